@@ -1,0 +1,1 @@
+"""The command line: one subcommand a file, each with its view. No logic lives here."""

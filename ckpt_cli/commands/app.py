@@ -1,0 +1,54 @@
+"""The `ckpt` command."""
+
+from __future__ import annotations
+
+import os
+import signal
+import sys
+from typing import Annotated
+
+import typer
+
+from ckpt_cli import __version__
+from ckpt_cli.commands import convert_zero, inspect, output
+
+app = typer.Typer(
+    name="ckpt",
+    help="Inspect, convert, compare and restore DeepSpeed and PyTorch checkpoints, without torch.",
+    epilog="Example: ckpt inspect runs/a\n\nExit codes: 0 done, 1 the answer is no, 2 could not do it, 130 interrupted.",
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+app.command("inspect", epilog=inspect.EXAMPLES)(inspect.inspect)
+app.command("convert-zero", epilog=convert_zero.EXAMPLES)(convert_zero.convert_zero)
+
+
+def _show_version(is_asked: bool) -> None:
+    if is_asked:
+        print(f"ckpt {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _before_any_command(
+    version: Annotated[
+        bool,
+        typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version and exit."),
+    ] = False,
+) -> None:
+    pass
+
+
+def main() -> None:
+    # We do no linear algebra, and a pool for every core costs start-up time and address space.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    # Schedulers and torchrun stop a job with SIGTERM, which should clean up as Ctrl-C does.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        app(prog_name="ckpt")
+    except SystemExit as stop:
+        if stop.code == output.FAILED and "--json" in sys.argv and not isinstance(stop, output.CommandExit):
+            output.Output(as_json=True).usage_failure()
+        raise

@@ -1,0 +1,155 @@
+"""`ckpt convert-zero`."""
+
+from __future__ import annotations
+
+import time
+from contextlib import ExitStack
+from typing import Annotated
+
+import typer
+
+from ckpt_cli.commands import options as shared
+from ckpt_cli.commands.output import DONE, Output
+
+EXAMPLES = shared.examples(
+    "ckpt convert-zero runs/a model.safetensors",
+    "ckpt convert-zero runs/a export/ --dtype bf16 --tag global_step500",
+    "ckpt convert-zero runs/lora adapter/ --format peft",
+    exit_codes="0 written, 1 --strict met a warning, 2 nothing was written.",
+)
+_DTYPE_SPELLINGS = {"float32": "fp32", "bfloat16": "bf16", "float16": "fp16"}
+
+
+def convert_zero(
+    source: Annotated[str, typer.Argument(metavar="SRC", help="Any checkpoint, as a path or a URL.")],
+    out: Annotated[
+        str,
+        typer.Argument(
+            metavar="OUT",
+            help="A .safetensors, .pt, .pth, .bin or .ckpt file; any other name is a Hugging Face folder.",
+        ),
+    ],
+    tag: shared.Tag = None,
+    dtype: Annotated[
+        str, typer.Option(metavar="fp32|bf16|fp16", help="Of floating parameters and buffers.")
+    ] = "fp32",
+    output_format: Annotated[
+        str | None,
+        typer.Option(
+            "--format",
+            metavar="FORMAT",
+            help="safetensors, torch, lightning or peft. By default, what OUT's name says.",
+        ),
+    ] = None,
+    max_shard_size: Annotated[
+        str,
+        typer.Option(
+            "--max-shard-size", "--max_shard_size", metavar="SIZE", help="Of each file in a folder output."
+        ),
+    ] = "5GB",
+    exclude_frozen: Annotated[
+        bool,
+        typer.Option(
+            "--exclude-frozen-parameters", "--exclude_frozen_parameters", help="Leave out frozen weights."
+        ),
+    ] = False,
+    tied: Annotated[
+        str,
+        typer.Option(metavar="copy|drop", help="Write a tied weight under every name, or only its first."),
+    ] = "copy",
+    base: Annotated[
+        str | None,
+        typer.Option(
+            metavar="MODEL", help="Supplies weights that were never saved, and the config and tokenizer."
+        ),
+    ] = None,
+    adapter: Annotated[
+        str | None, typer.Option(metavar="NAME", help="With --format peft: which of several adapters.")
+    ] = None,
+    adapter_config: Annotated[
+        str | None,
+        typer.Option(metavar="PATH", help="With --format peft: adapter_config.json, if not beside the tag."),
+    ] = None,
+    allow_missing: Annotated[
+        bool, typer.Option("--allow-missing", help="Write the rest when some keys have no values.")
+    ] = False,
+    key: shared.Key = None,
+    also: shared.Also = None,
+    tp_rules: shared.TpRules = None,
+    without_masters: shared.WithoutMasters = False,
+    include: shared.Include = None,
+    exclude: shared.Exclude = None,
+    strip_prefix: shared.StripPrefix = None,
+    rename: shared.Rename = None,
+    strict: Annotated[
+        bool, typer.Option("--strict", help="On any warning, write nothing and exit 1.")
+    ] = False,
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="Show the files, their sizes and the free space.")
+    ] = False,
+    force: shared.Force = False,
+    no_fsync: shared.NoFsync = False,
+    no_crc: Annotated[
+        bool, typer.Option("--no-crc", help="Do not check CRCs; corruption then passes through.")
+    ] = False,
+    jobs: shared.Jobs = None,
+    distributed: Annotated[
+        bool,
+        typer.Option("--distributed", help="Under torchrun: share the output's shards among the workers."),
+    ] = False,
+    safe_serialization: Annotated[
+        bool, typer.Option("--safe_serialization", "--safe-serialization", hidden=True)
+    ] = False,
+    as_json: shared.Json = False,
+    quiet: shared.Quiet = False,
+    debug: shared.Debug = False,
+) -> None:
+    """Consolidate a checkpoint's shards into whole weights."""
+    output = Output(as_json, quiet, debug)
+
+    def command() -> int:
+        from ckpt_cli.commands import convert_zero_view as view
+        from ckpt_cli.core.convert.operation import ConvertOptions, convert
+        from ckpt_cli.core.dtypes import BY_PRECISION
+        from ckpt_cli.core.io.remote import location_of
+        from ckpt_cli.core.publish.bundle import Crew, Solo
+        from ckpt_cli.core.publish.deliver import WriteOptions
+        from ckpt_cli.core.stream.engine import StreamOptions
+        from ckpt_cli.core.words import parse_size
+
+        started = time.monotonic()
+        with ExitStack() as stack:
+            crew: Crew = Solo()
+            if distributed:
+                from ckpt_cli.live.crew import torchrun_crew
+
+                crew = stack.enter_context(torchrun_crew())
+            output.is_muted = crew.rank > 0
+            stream = StreamOptions(jobs, not no_crc, output.progress)
+            options = ConvertOptions(
+                read=shared.read_options(tag, key, also, tp_rules, without_masters),
+                keys=shared.key_rules(include, exclude, strip_prefix, rename),
+                write=WriteOptions(force, not no_fsync, dry_run, stream, crew),
+                dtype=BY_PRECISION[
+                    shared.one_of("--dtype", _DTYPE_SPELLINGS.get(dtype, dtype), BY_PRECISION)
+                ],
+                format=output_format or ("safetensors" if safe_serialization else None),
+                max_shard_nbytes=parse_size(max_shard_size),
+                exclude_frozen=exclude_frozen,
+                drop_tied=shared.one_of("--tied", tied, ("copy", "drop")) == "drop",
+                base=None if base is None else location_of(base),
+                adapter=adapter,
+                adapter_config=None if adapter_config is None else location_of(adapter_config),
+                allow_missing=allow_missing,
+                strict=strict,
+            )
+            conversion = convert(source, out, options)
+        output.notes(conversion.notes)
+        output.warnings(conversion.warnings)
+        if as_json:
+            output.json(view.as_json(conversion))
+        elif dry_run or not quiet:
+            output.show(*view.summary(conversion, time.monotonic() - started, not no_crc))
+        return DONE
+
+    output.run(command)

@@ -1,0 +1,1 @@
+"""Reading, checking and writing checkpoints. Nothing here prints, or imports torch."""

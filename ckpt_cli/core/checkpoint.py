@@ -1,0 +1,153 @@
+"""The table that every command works on: name -> dtype, shape, and where the bytes lie."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from enum import Enum
+from functools import cached_property
+from types import MappingProxyType
+from typing import Any
+
+from ckpt_cli.core.data.mosaic import Shape
+from ckpt_cli.core.data.pieces import Data
+from ckpt_cli.core.dtypes import DType
+from ckpt_cli.core.errors import Problem
+from ckpt_cli.core.io.location import File, Location
+
+_NO_STATES: Mapping[str, Data] = MappingProxyType({})
+
+
+class Role(Enum):
+    TRAINABLE = "trainable"
+    FROZEN = "frozen"  # or left out of the optimizer, which looks the same
+    BUFFER = "buffer"
+    EXTRA_STATE = "extra_state"
+    UNKNOWN = "unknown"  # plain files do not say
+
+
+def is_extra_state(name: str) -> bool:
+    return name.rpartition(".")[2] == "_extra_state"
+
+
+@dataclass(frozen=True, slots=True)
+class Tensor:
+    shape: Shape
+    data: Data
+    role: Role = Role.UNKNOWN
+    tied_to: str | None = None
+    """The first name of this same tensor."""
+    copy: Data | None = None
+    """Where `data` is a master: the model's own copy of it, usually 16-bit."""
+    states: Mapping[str, Data] = field(default_factory=lambda: _NO_STATES)
+    """The optimizer's per-element state, such as `exp_avg`, each shaped like the tensor."""
+    group: int | None = None
+    """Its index in `Training.groups`."""
+
+    @property
+    def dtype(self) -> DType:
+        return self.data.dtype
+
+    @property
+    def numel(self) -> int:
+        return self.data.numel
+
+
+@dataclass(frozen=True, slots=True)
+class Value:
+    """An entry that is not a tensor, such as a dict of extra state. It holds inert nodes."""
+
+    node: Any
+
+
+@dataclass(frozen=True, slots=True)
+class Absent:
+    """A key of the saved module whose values we cannot give."""
+
+    reason: str
+    is_hollow: bool = False
+    tied_to: str | None = None
+    """Its first name, which a save that leaves out frozen parameters does not list."""
+
+
+Entry = Tensor | Value | Absent
+
+
+@dataclass(frozen=True)
+class Training:
+    """What DeepSpeed recorded of the run. Values may hold inert nodes."""
+
+    zero_stage: int
+    world_size: int
+    """The data-parallel size."""
+    precision: str | None = None
+    tensor_parallel: int = 1
+    pipeline_parallel: int = 1
+    expert_parallel: int = 1
+    global_steps: int | None = None
+    global_samples: int | None = None
+    skipped_steps: int | None = None
+    optimizer_step: int | None = None
+    ds_version: str | None = None
+    config: Any = None
+    groups: Sequence[Mapping[Any, Any]] = ()
+    """Each parameter group's hyperparameters."""
+    scheduler: Any = None
+    loss_scale: float | None = None
+    excludes_frozen: bool | None = None
+    """Whether frozen parameters were left out of the save; None where nothing records that."""
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    location: Location
+    """The tag folder, file or folder that was read."""
+    layout: str
+    entries: Mapping[str, Entry]
+    """Every key of the state dict, in its order."""
+    files: Sequence[File] = ()
+    training: Training | None = None
+    client_state: Mapping[Any, Any] = field(default_factory=dict)
+    """Whatever was saved beside the weights, as inert nodes, less DeepSpeed's own keys."""
+    module_versions: Any = None
+    """The state dict's `_metadata`, which `load_state_dict` hands to each module."""
+    framework: str | None = None
+    save_folder: Location | None = None
+    """The folder around the tag or file, where a framework keeps its config and the like."""
+    tag: str | None = None
+    key: str | None = None
+    """Where in a nested file the weights were found."""
+    notes: Sequence[str] = ()
+    warnings: Sequence[Problem] = ()
+    problems: Sequence[Problem] = ()
+    """Damage that leaves the weights readable, but stops a resume."""
+
+    @cached_property
+    def tensors(self) -> dict[str, Tensor]:
+        return {name: entry for name, entry in self.entries.items() if isinstance(entry, Tensor)}
+
+    @cached_property
+    def values(self) -> dict[str, Any]:
+        return {name: entry.node for name, entry in self.entries.items() if isinstance(entry, Value)}
+
+    @cached_property
+    def absent(self) -> dict[str, Absent]:
+        return {name: entry for name, entry in self.entries.items() if isinstance(entry, Absent)}
+
+    @cached_property
+    def is_remote(self) -> bool:
+        return self.location.is_remote or any(file.location.is_remote for file in self.files)
+
+
+def count_parameters(entries: Mapping[str, Entry]) -> int:
+    """Elements of parameters, a tied one once. Where roles are unknown, floating tensors count."""
+    return sum(
+        entry.numel
+        for entry in entries.values()
+        if isinstance(entry, Tensor)
+        and entry.tied_to is None
+        and (
+            entry.role in (Role.TRAINABLE, Role.FROZEN)
+            or (entry.role is Role.UNKNOWN and entry.dtype.is_floating)
+        )
+    )

@@ -1,0 +1,1 @@
+"""One file to objects and back: inert pickles, torch files and safetensors."""

@@ -1,0 +1,140 @@
+"""The directory of a zip archive, as torch writes it: stored entries, zip64, and CRCs that may be off."""
+
+from __future__ import annotations
+
+import struct
+from dataclasses import dataclass
+
+from ckpt_cli.core import limits
+from ckpt_cli.core.data.blob import Blob
+from ckpt_cli.core.errors import UnsupportedError
+from ckpt_cli.core.io.location import File, corrupt, truncated
+
+LOCAL_HEADER = struct.Struct("<4sHHHHHIIIHH")
+CENTRAL_HEADER = struct.Struct("<4sHHHHHHIIIHHHHHII")
+END_RECORD = struct.Struct("<4sHHHHIIH")
+END_RECORD_64 = struct.Struct("<4sQHHIIQQQQ")
+END_LOCATOR_64 = struct.Struct("<4sIQI")
+LOCAL_MAGIC = b"PK\x03\x04"
+CENTRAL_MAGIC = b"PK\x01\x02"
+END_MAGIC = b"PK\x05\x06"
+END_MAGIC_64 = b"PK\x06\x06"
+LOCATOR_MAGIC = b"PK\x06\x07"
+ZIP64_FIELD = 1
+OVERFLOW_32 = 0xFFFFFFFF
+
+_TAIL_NBYTES = (2048, 66_000)  # the usual case, then room for the longest comment
+
+
+class ZipEntry(Blob):
+    """Its position is that of its local header, whose own lengths say where the data starts."""
+
+    __slots__ = ("_start",)
+
+    def __init__(self, file: File, position: int, nbytes: int, crc: int | None, label: str) -> None:
+        super().__init__(file, position, nbytes, crc, label)
+        self._start: int | None = None
+
+    def start(self) -> int:
+        if self._start is None:
+            magic, *_, name_nbytes, extra_nbytes = LOCAL_HEADER.unpack(
+                self.file.read(self.position, LOCAL_HEADER.size)
+            )
+            start = self.position + LOCAL_HEADER.size + name_nbytes + extra_nbytes
+            if magic != LOCAL_MAGIC or start + self.nbytes > self.file.nbytes:
+                raise corrupt(self.file, f"the header of entry {self.label} is not what the directory says")
+            self._start = start
+        return self._start
+
+
+@dataclass(frozen=True)
+class ZipDirectory:
+    file: File
+    records: dict[str, tuple[int, int, int]]
+    """Position, size and CRC by name, without the archive's root folder."""
+    compressed: frozenset[str]
+    has_crcs: bool
+
+    def entry(self, name: str) -> ZipEntry:
+        if name in self.compressed:
+            raise UnsupportedError(
+                "compressed-zip",
+                f"entry {name} is compressed or encrypted, which torch.save never does",
+                self.file,
+                "If the file was zipped again, pack it without compression (zip -0).",
+            )
+        if name not in self.records:
+            raise corrupt(self.file, f"its entry {name[:80]} is missing")
+        position, nbytes, crc = self.records[name]
+        return ZipEntry(self.file, position, nbytes, crc if self.has_crcs else None, name)
+
+
+def read_directory(file: File, origin: int = 0, nbytes: int | None = None) -> ZipDirectory:
+    """The archive that fills `nbytes` of `file` from `origin`."""
+    nbytes = file.nbytes - origin if nbytes is None else nbytes
+    count, offset, listing = _read_listing(file, origin, nbytes)
+    records: dict[str, tuple[int, int, int]] = {}
+    compressed, root, at = set(), None, 0
+    try:
+        for _ in range(count):
+            fields = CENTRAL_HEADER.unpack_from(listing, at)
+            magic, _, _, flags, method, _, _, crc, packed, size, name_n, extra_n, comment_n, *_, position = (
+                fields
+            )
+            at += CENTRAL_HEADER.size
+            path = listing[at : at + name_n].decode("utf-8", "replace")
+            if OVERFLOW_32 in (size, packed, position):
+                extra = listing[at + name_n : at + name_n + extra_n]
+                size, packed, position = _widened(extra, size, packed, position)
+            at += name_n + extra_n + comment_n
+            folder, _, name = path.partition("/")
+            root = folder if root is None else root
+            if magic != CENTRAL_MAGIC or position + packed > offset or (folder == root and name in records):
+                raise corrupt(file, "its zip directory contradicts itself or the file's size")
+            if folder != root:
+                continue
+            if method or flags & 1:
+                compressed.add(name)
+            elif size != packed:
+                raise corrupt(file, f"its zip directory gives two sizes for entry {name[:80]}")
+            records[name] = (origin + position, size, crc)
+    except struct.error:
+        raise corrupt(file, "its zip directory ends too early") from None
+    # With `set_crc32_options(False)`, torch writes 0 for every entry.
+    return ZipDirectory(file, records, frozenset(compressed), any(crc for _, _, crc in records.values()))
+
+
+def _read_listing(file: File, origin: int, nbytes: int) -> tuple[int, int, bytes]:
+    """The number of entries, the directory's offset in the archive, and its bytes."""
+    for wanted in _TAIL_NBYTES:
+        tail_offset = max(0, nbytes - wanted)
+        tail = file.read(origin + tail_offset, nbytes - tail_offset)
+        end = tail.rfind(END_MAGIC, 0, len(tail) - END_RECORD.size + len(END_MAGIC))
+        if end >= 0:
+            break
+    else:
+        raise truncated(file, f"it ends after {nbytes:,} bytes, where its zip directory was expected")
+    *_, count, size, offset, _ = END_RECORD.unpack_from(tail, end)
+    locator = end - END_LOCATOR_64.size
+    if locator >= 0 and tail.startswith(LOCATOR_MAGIC, locator):
+        record = END_LOCATOR_64.unpack_from(tail, locator)[2] - tail_offset
+        if not 0 <= record <= locator - END_RECORD_64.size or not tail.startswith(END_MAGIC_64, record):
+            raise corrupt(file, "its zip directory is not where it should be; bytes were lost or added")
+        *_, count, size, offset = END_RECORD_64.unpack_from(tail, record)
+    if offset + size > nbytes or count * CENTRAL_HEADER.size > size:
+        raise corrupt(file, f"its zip directory lies outside the file's {nbytes:,} bytes")
+    limits.enforce(size, limits.HEADER_NBYTES, "the size of its zip directory in bytes", file)
+    if offset >= tail_offset:
+        return count, offset, tail[offset - tail_offset :][:size]
+    return count, offset, file.read(origin + offset, size)
+
+
+def _widened(extra: bytes, *values: int) -> list[int]:
+    """`values`, with each that overflowed taken in turn from the zip64 extra field."""
+    at = 0
+    while True:
+        kind, nbytes = struct.unpack_from("<HH", extra, at)
+        if kind == ZIP64_FIELD:
+            wide = iter(struct.unpack_from(f"<{values.count(OVERFLOW_32)}Q", extra, at + 4))
+            return [next(wide) if value == OVERFLOW_32 else value for value in values]
+        at += 4 + nbytes

@@ -1,0 +1,1 @@
+"""`convert-zero`: any checkpoint to one set of whole weights."""

@@ -1,0 +1,1 @@
+"""What Lightning, Trainer, accelerate and PEFT put around a tag, and expect of an output."""

@@ -1,0 +1,98 @@
+"""The folders of Trainer and accelerate, and the files that `from_pretrained` needs beside the weights."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from typing import Any
+
+from ckpt_cli.core.checkpoint import Checkpoint
+from ckpt_cli.core.containers.safetensors_file import parse_json
+from ckpt_cli.core.dtypes import DType
+from ckpt_cli.core.io.location import Location
+
+CONFIG = "config.json"
+_NUMBERED_FOLDER = re.compile(r"checkpoint[-_](\d{1,18})")
+_DTYPE_KEYS = ("dtype", "torch_dtype")
+# Files of one family must come from one folder: half of one tokenizer and half of another is neither.
+_FAMILIES = tuple(
+    re.compile(pattern)
+    for pattern in (
+        r"config\.json",
+        r"generation_config\.json",
+        r"tokenizer(_config)?\.json|(special_tokens_map|added_tokens|vocab|normalizer|tekken)\.json|(vocab|merges)\.txt"
+        r"|(tokenizer|spiece|sentencepiece(\.bpe)?|spm)\.model(\.v\d+)?|(source|target)\.spm|bpe\.codes|[\w.-]+\.tiktoken",
+        r"chat_template\.(jinja|json)|additional_chat_templates",
+        r"(video_)?preprocessor_config\.json|processor_config\.json",
+        r"(configuration|modeling|tokenization|processing|image_processing)_\w+\.py",
+    )
+)
+
+
+def checkpoint_number(name: str) -> int | None:
+    match = _NUMBERED_FOLDER.fullmatch(name)
+    return int(match[1]) if match else None
+
+
+def numbered_folders(names: Iterable[str]) -> list[str]:
+    """The `checkpoint-N` among `names`, oldest first."""
+    numbers = {name: number for name in names if (number := checkpoint_number(name)) is not None}
+    return sorted(numbers, key=numbers.__getitem__)
+
+
+def recognise(checkpoint: Checkpoint) -> Checkpoint:
+    folder = checkpoint.save_folder
+    if folder is not None and checkpoint.framework is None and checkpoint.training is not None:
+        for name, framework in (("trainer_state.json", "trainer"), ("random_states_0.pkl", "accelerate")):
+            if (folder / name).is_file():
+                return replace(checkpoint, framework=framework)
+    return checkpoint
+
+
+def folders_around(checkpoint: Checkpoint) -> list[Location]:
+    """Where a framework may have left the config: beside the tag, then in Trainer's output folder."""
+    folder = checkpoint.save_folder
+    if folder is None:
+        return []
+    return [folder] if checkpoint_number(folder.name) is None else [folder, folder.parent]
+
+
+def companion_files(folders: Sequence[Location]) -> dict[str, Location]:
+    """The config, tokenizer and template files, each family from the first folder that has it."""
+    listings = [(folder, folder.listing()) for folder in folders]
+    found: dict[str, Location] = {}
+    for family in _FAMILIES:
+        for folder, listing in listings:
+            names = [name for name in listing if family.fullmatch(name)]
+            for name in names:
+                inner = (folder / name).listing() if listing[name].is_folder else None
+                if inner is None:
+                    found[name] = folder / name
+                else:
+                    found |= {
+                        f"{name}/{each}": folder / name / each for each in inner if not inner[each].is_folder
+                    }
+            if names:
+                break
+    return found
+
+
+def config_with_dtype(location: Location, dtype: DType) -> bytes:
+    """transformers 5 loads a model in its config's dtype, so a stale one would round the weights again."""
+    raw = location.read_whole().removeprefix(b"\xef\xbb\xbf")
+    config = parse_json(raw, location, "content")
+    if "model_type" not in config and not config.keys() & {*_DTYPE_KEYS, "architectures"}:
+        return raw  # some other program's config.json
+
+    def set_dtype(section: dict[str, Any]) -> None:
+        section.update({key: dtype.name for key in _DTYPE_KEYS if key in section})
+        for key, value in section.items():
+            if isinstance(value, dict) and key != "quantization_config":
+                set_dtype(value)
+
+    if not config.keys() & set(_DTYPE_KEYS):
+        config.update(dict.fromkeys(_DTYPE_KEYS))
+    set_dtype(config)
+    return (json.dumps(config, indent=2) + "\n").encode()

@@ -1,0 +1,1 @@
+"""`inspect`: what a checkpoint holds, and whether it is sound."""

@@ -1,0 +1,82 @@
+"""Statistics of each tensor's values, streamed."""
+
+from __future__ import annotations
+
+import math
+import threading
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from ckpt_cli.core.checkpoint import Checkpoint
+from ckpt_cli.core.data.casts import Array, as_numbers
+from ckpt_cli.core.stream.engine import Stream, StreamOptions
+
+
+@dataclass(frozen=True)
+class Statistics:
+    """Of the finite values; complex ones count by their magnitude."""
+
+    finite: int = 0
+    min: float = math.inf
+    max: float = -math.inf
+    mean: float = 0.0
+    spread: float = 0.0  # the root of the summed squared deviations, which overflows later than the sum
+    zeros: int = 0
+    nan: int = 0
+    inf: int = 0
+
+    @property
+    def std(self) -> float | None:
+        """With Bessel's correction, as `torch.std` has."""
+        return self.spread / math.sqrt(self.finite - 1) if self.finite > 1 else None
+
+    def __add__(self, other: Statistics) -> Statistics:
+        finite = self.finite + other.finite
+        share, shift = other.finite / max(finite, 1), other.mean - self.mean
+        return Statistics(
+            finite,
+            min(self.min, other.min),
+            max(self.max, other.max),
+            self.mean + shift * share,
+            math.hypot(self.spread, other.spread, shift * math.sqrt(self.finite * share)),
+            self.zeros + other.zeros,
+            self.nan + other.nan,
+            self.inf + other.inf,
+        )
+
+    @classmethod
+    def of(cls, values: Array) -> Statistics:
+        values = np.abs(values) if values.dtype.kind == "c" else values
+        low, high, nan, inf = float(values.min()), float(values.max()), 0, 0
+        if not (math.isfinite(low) and math.isfinite(high)):
+            nan, inf = int(np.isnan(values).sum()), int(np.isinf(values).sum())
+            values = values[np.isfinite(values)]
+            if not len(values):
+                return cls(nan=nan, inf=inf)
+            low, high = float(values.min()), float(values.max())
+        wide, scale = values.astype(np.float64), max(-low, high)
+        scale = scale if scale > 1e100 else 1.0
+        if scale != 1:
+            wide /= scale
+        mean = float(wide.mean())
+        wide -= mean
+        spread = math.sqrt(float(np.einsum("i,i", wide, wide))) * scale
+        return cls(len(values), low, high, mean * scale, spread, int(np.count_nonzero(values == 0)), nan, inf)
+
+
+def statistics_of(checkpoint: Checkpoint, options: StreamOptions) -> dict[str, Statistics]:
+    tensors = checkpoint.tensors
+    names = [name for name, tensor in tensors.items() if not tensor.tied_to]
+    totals, lock = dict.fromkeys(names, Statistics()), threading.Lock()
+
+    def visit(row: int, _: int, buffers: Sequence[memoryview]) -> None:
+        with np.errstate(all="ignore"):
+            part = Statistics.of(as_numbers(buffers[0], tensors[names[row]].dtype))
+        with lock:
+            totals[names[row]] += part
+
+    with Stream(options, checkpoint.is_remote) as stream:
+        stream.scan("Reading weights", [[tensors[name].data] for name in names], visit)
+    return {name: totals[tensor.tied_to or name] for name, tensor in tensors.items()}

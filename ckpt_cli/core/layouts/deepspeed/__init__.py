@@ -1,0 +1,1 @@
+"""DeepSpeed tag folders. `tag.read_tag` is the way in."""

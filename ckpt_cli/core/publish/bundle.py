@@ -1,0 +1,92 @@
+"""What is to be published, and who writes it."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Protocol, TypeVar
+
+from ckpt_cli.core.stream.output import OutputFile
+
+T = TypeVar("T")
+
+MODEL_FILES = re.compile(
+    r"(model|pytorch_model)(-\d{5,}-of-\d{5,}(\.bridge\d+)?)?\.(safetensors|bin)(\.index\.json)?"
+)
+ADAPTER_FILES = re.compile(r"adapter_model\.(safetensors|bin)")
+
+
+@dataclass(frozen=True)
+class Bundle:
+    """One file; or, for a folder, weight files with their index and companions."""
+
+    weights: Sequence[OutputFile]
+    replaces: re.Pattern[str] | None = None
+    """For a folder: the names in it that make up an earlier output. None for one file."""
+    index_name: str | None = None
+    index: dict[str, Any] = field(default_factory=dict)
+    companions: Sequence[OutputFile] = ()
+
+    def index_file(self, renamed: Callable[[str], str] = str) -> OutputFile:
+        assert self.index_name is not None
+        weight_map = {key: renamed(name) for key, name in self.index["weight_map"].items()}
+        text = json.dumps({**self.index, "weight_map": weight_map}, indent=2) + "\n"
+        return OutputFile.of(self.index_name, text.encode())
+
+    @property
+    def small_files(self) -> list[OutputFile]:
+        return [*self.companions, *([self.index_file()] if self.index_name else [])]
+
+    @property
+    def files(self) -> list[OutputFile]:
+        return [*self.weights, *self.small_files]
+
+    @property
+    def entry_point(self) -> str:
+        """The file that a loader opens first. It is published last."""
+        return self.index_name or self.weights[0].name
+
+
+def is_entry_point(name: str) -> bool:
+    return "-of-" not in name
+
+
+class Crew(Protocol):
+    """The processes that share one job. Rank 0 leads."""
+
+    rank: int
+    size: int
+
+    def together(self, step: Callable[[], T]) -> list[T]:
+        """Every member calls this. Returns each one's result, or raises on all if any fails or dies."""
+
+    def check(self) -> None:
+        """Raises, in the middle of a step, if another member has failed."""
+
+
+class Solo:
+    rank = 0
+    size = 1
+
+    def together(self, step: Callable[[], T]) -> list[T]:
+        return [step()]
+
+    def check(self) -> None:
+        pass
+
+
+def by_leader(crew: Crew, step: Callable[[], T]) -> T:
+    return crew.together(lambda: [step()] if crew.rank == 0 else [])[0][0]
+
+
+def share_of(files: Sequence[OutputFile], crew: Crew) -> list[OutputFile]:
+    """This member's files: each goes to whoever has the fewest bytes so far."""
+    loads, own = [0] * crew.size, []
+    for file in files:
+        rank = loads.index(min(loads))
+        loads[rank] += file.nbytes
+        if rank == crew.rank:
+            own.append(file)
+    return own

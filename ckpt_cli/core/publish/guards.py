@@ -1,0 +1,76 @@
+"""What an output must not touch, and what it needs, checked before anything is written."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import shutil
+from collections.abc import Iterable
+from pathlib import Path
+
+from ckpt_cli.core.errors import CkptError, some_of
+from ckpt_cli.core.io.location import File, Location
+from ckpt_cli.core.layouts.deepspeed.tag_files import holds_tag_files
+from ckpt_cli.core.words import size_text
+
+
+def exists_error(target: object, names: Iterable[str] = ()) -> CkptError:
+    listed = some_of(names, 3)
+    message = f"already holds {listed}" if listed else "already exists"
+    return CkptError("exists", message, target, "Pass --force to replace it, or choose another output.")
+
+
+def refuse_tag_folder(folder: Location) -> None:
+    """Nothing is written into a tag: its files may be the only copy, and a later save may clear it."""
+    current = folder if folder.is_remote else Location(str(folder.real_path()))
+    for _ in range(4):  # a tag's own folders go no deeper
+        with contextlib.suppress(CkptError):
+            is_tag = current.is_folder() and holds_tag_files(current.listing())
+            if is_tag:
+                break
+        current = current.parent
+    else:
+        return
+    raise CkptError(
+        "inside-tag", "is a tag folder, and outputs may not lie in one", current, "Write beside it instead."
+    )
+
+
+def refuse_inputs(doomed: Iterable[Location], inputs: Iterable[File]) -> None:
+    """`doomed` are the paths that publishing would replace or remove."""
+
+    def identity(location: Location) -> object:
+        return location if location.is_remote else location.real_path()
+
+    existing = {identity(location): location for location in doomed if location.is_file()}
+    for file in inputs if existing else ():
+        if identity(file.location) in existing:
+            message = "is being read, so the output may not replace it"
+            raise CkptError(
+                "output-is-input", message, existing[identity(file.location)], "Choose another output."
+            )
+
+
+def nearest_folder(path: Path) -> Path:
+    return next(each for each in (path, *path.parents) if os.path.isdir(each))
+
+
+def require_room(target: Path, nbytes: int) -> int:
+    """The free bytes on the target's disk. An old output stays until the new one is whole, so frees none."""
+    folder = nearest_folder(target.absolute())
+    if not os.access(folder, os.W_OK | os.X_OK):
+        raise CkptError(
+            "permission",
+            "cannot write there: permission denied",
+            folder,
+            "Choose a folder that you may write to.",
+        )
+    usage = shutil.disk_usage(folder)
+    if usage.total and usage.free < nbytes:  # some network mounts report no size at all
+        raise CkptError(
+            "disk-full",
+            f"not enough disk space: the output needs {size_text(nbytes)}, and {size_text(usage.free)} are free",
+            target,
+            "Free some space, or write to another disk.",
+        )
+    return usage.free

@@ -1,0 +1,1 @@
+"""The only code that imports torch or deepspeed, and it does so when called."""
