@@ -30,9 +30,7 @@ def convert_zero(
         ),
     ],
     tag: shared.Tag = None,
-    dtype: Annotated[
-        str, typer.Option(metavar="fp32|bf16|fp16", help="Of floating parameters and buffers.")
-    ] = "fp32",
+    dtype: Annotated[str, typer.Option(metavar="fp32|bf16|fp16", help="Of floating parameters and buffers.")] = "fp32",
     output_format: Annotated[
         str | None,
         typer.Option(
@@ -43,32 +41,24 @@ def convert_zero(
     ] = None,
     max_shard_size: Annotated[
         str,
-        typer.Option(
-            "--max-shard-size", "--max_shard_size", metavar="SIZE", help="Of each file in a folder output."
-        ),
+        typer.Option("--max-shard-size", "--max_shard_size", metavar="SIZE", help="Of each file in a folder output."),
     ] = "5GB",
     exclude_frozen: Annotated[
         bool,
-        typer.Option(
-            "--exclude-frozen-parameters", "--exclude_frozen_parameters", help="Leave out frozen weights."
-        ),
+        typer.Option("--exclude-frozen-parameters", "--exclude_frozen_parameters", help="Leave out frozen weights."),
     ] = False,
     tied: Annotated[
-        str,
-        typer.Option(metavar="copy|drop", help="Write a tied weight under every name, or only its first."),
+        str, typer.Option(metavar="copy|drop", help="Write a tied weight under every name, or only its first.")
     ] = "copy",
     base: Annotated[
         str | None,
-        typer.Option(
-            metavar="MODEL", help="Supplies weights that were never saved, and the config and tokenizer."
-        ),
+        typer.Option(metavar="MODEL", help="Supplies weights that were never saved, and the config and tokenizer."),
     ] = None,
     adapter: Annotated[
         str | None, typer.Option(metavar="NAME", help="With --format peft: which of several adapters.")
     ] = None,
     adapter_config: Annotated[
-        str | None,
-        typer.Option(metavar="PATH", help="With --format peft: adapter_config.json, if not beside the tag."),
+        str | None, typer.Option(metavar="PATH", help="With --format peft: adapter_config.json, if not beside the tag.")
     ] = None,
     allow_missing: Annotated[
         bool, typer.Option("--allow-missing", help="Write the rest when some keys have no values.")
@@ -81,12 +71,8 @@ def convert_zero(
     exclude: shared.Exclude = None,
     strip_prefix: shared.StripPrefix = None,
     rename: shared.Rename = None,
-    strict: Annotated[
-        bool, typer.Option("--strict", help="On any warning, write nothing and exit 1.")
-    ] = False,
-    dry_run: Annotated[
-        bool, typer.Option("--dry-run", help="Show the files, their sizes and the free space.")
-    ] = False,
+    strict: Annotated[bool, typer.Option("--strict", help="On any warning, write nothing and exit 1.")] = False,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Show the files, their sizes and the free space.")] = False,
     force: shared.Force = False,
     no_fsync: shared.NoFsync = False,
     no_crc: Annotated[
@@ -94,8 +80,7 @@ def convert_zero(
     ] = False,
     jobs: shared.Jobs = None,
     distributed: Annotated[
-        bool,
-        typer.Option("--distributed", help="Under torchrun: share the output's shards among the workers."),
+        bool, typer.Option("--distributed", help="Under torchrun: share the output's shards among the workers.")
     ] = False,
     safe_serialization: Annotated[
         bool, typer.Option("--safe_serialization", "--safe-serialization", hidden=True)
@@ -130,9 +115,7 @@ def convert_zero(
                 read=shared.read_options(tag, key, also, tp_rules, without_masters),
                 keys=shared.key_rules(include, exclude, strip_prefix, rename),
                 write=WriteOptions(force, not no_fsync, dry_run, stream, crew),
-                dtype=BY_PRECISION[
-                    shared.one_of("--dtype", _DTYPE_SPELLINGS.get(dtype, dtype), BY_PRECISION)
-                ],
+                dtype=BY_PRECISION[shared.one_of("--dtype", _DTYPE_SPELLINGS.get(dtype, dtype), BY_PRECISION)],
                 format=output_format or ("safetensors" if safe_serialization else None),
                 max_shard_nbytes=parse_size(max_shard_size),
                 exclude_frozen=exclude_frozen,

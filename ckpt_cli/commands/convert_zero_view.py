@@ -37,26 +37,21 @@ def as_json(conversion: Conversion) -> dict[str, Any]:
 
 def summary(conversion: Conversion, seconds: float, checks_crc: bool) -> list[RenderableType]:
     nbytes, delivery = sum(file.nbytes for file in conversion.files), conversion.delivery
-    content = f"{counted(conversion.tensors, 'tensor')}, {counted(conversion.parameters, 'parameter')}, {conversion.dtype}"
+    content = (
+        f"{counted(conversion.tensors, 'tensor')}, {counted(conversion.parameters, 'parameter')}, {conversion.dtype}"
+    )
     shown: list[RenderableType] = [
         line(("Read  ", "bold"), f"{conversion.checkpoint.location} ({describe(conversion.checkpoint)})"),
-        line(
-            ("Would write " if conversion.is_dry_run else "Wrote ", "bold green"),
-            f"{conversion.out}: {content}",
-        ),
+        line(("Would write " if conversion.is_dry_run else "Wrote ", "bold green"), f"{conversion.out}: {content}"),
     ]
     if conversion.is_dry_run:
-        shown.append(
-            table(["File", ">Size"], [[file.path, size_text(file.nbytes)] for file in conversion.files])
-        )
+        shown.append(table(["File", ">Size"], [[file.path, size_text(file.nbytes)] for file in conversion.files]))
         free = "" if delivery.free_nbytes is None else f"; {size_text(delivery.free_nbytes)} free"
         return [*shown, Text(f"{size_text(nbytes)} in all{free}. Nothing was written.")]
     if not checks_crc:
         checks = "CRCs were not checked"
     elif delivery.unchecked:
-        checks = (
-            f"data in {counted(len(delivery.unchecked), 'source file')} has no checksum, so is not checkable"
-        )
+        checks = f"data in {counted(len(delivery.unchecked), 'source file')} has no checksum, so is not checkable"
     else:
         checks = "all CRCs match"
     files = counted(len(conversion.files), "file")

@@ -76,12 +76,8 @@ def _tensor(name: str, tensor: Tensor, statistics: Statistics | None) -> dict[st
     }
     if statistics is None:
         return fields
-    values = {
-        key: getattr(statistics, key) if statistics.finite else None for key in ("min", "max", "mean", "std")
-    }
-    return fields | {
-        "stats": values | {"zeros": statistics.zeros, "nan": statistics.nan, "inf": statistics.inf}
-    }
+    values = {key: getattr(statistics, key) if statistics.finite else None for key in ("min", "max", "mean", "std")}
+    return fields | {"stats": values | {"zeros": statistics.zeros, "nan": statistics.nan, "inf": statistics.inf}}
 
 
 def _optimizer(checkpoint: Checkpoint) -> dict[str, Any] | None:
@@ -91,9 +87,7 @@ def _optimizer(checkpoint: Checkpoint) -> dict[str, Any] | None:
     return {
         "step": training.optimizer_step,
         "states": state_names(checkpoint),
-        "groups": [
-            asdict(group.count) | {"settings": group.settings} for group in parameter_groups(checkpoint)
-        ],
+        "groups": [asdict(group.count) | {"settings": group.settings} for group in parameter_groups(checkpoint)],
         "scheduler": plain(training.scheduler),
         "loss_scale": training.loss_scale,
     }

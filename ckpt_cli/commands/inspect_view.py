@@ -28,12 +28,7 @@ _MOST_ROWS = 12
 _MOST_STATISTICS = 60
 _LONGEST_VALUE = 110
 _ROLES = {"unknown": "weights", "buffer": "buffers", "extra_state": "extra state", TIED: "tied names"}
-_BYTES = {
-    "masters": "masters",
-    "moments": "optimizer moments",
-    "copies": "model's copies",
-    "weights": "other tensors",
-}
+_BYTES = {"masters": "masters", "moments": "optimizer moments", "copies": "model's copies", "weights": "other tensors"}
 _FRAMEWORKS = {"lightning": "Lightning", "trainer": "Hugging Face Trainer", "accelerate": "accelerate"}
 View = Iterator[RenderableType]
 
@@ -63,11 +58,7 @@ def _facts(checkpoint: Checkpoint) -> list[list[Cell]]:
     training = checkpoint.training
     facts = {"Layout": describe(checkpoint), "Key": checkpoint.key}
     if training is not None:
-        skipped = (
-            f" ({counted(training.skipped_steps, 'step')} skipped on overflow)"
-            if training.skipped_steps
-            else ""
-        )
+        skipped = f" ({counted(training.skipped_steps, 'step')} skipped on overflow)" if training.skipped_steps else ""
         writers = [
             training.ds_version and f"DeepSpeed {training.ds_version}",
             _FRAMEWORKS.get(checkpoint.framework or ""),
@@ -77,9 +68,7 @@ def _facts(checkpoint: Checkpoint) -> list[list[Cell]]:
             "Saved by": ", ".join(filter(None, writers)),
         }
     else:
-        facts["Dtypes"] = ", ".join(
-            dict.fromkeys(tensor.dtype.name for tensor in checkpoint.tensors.values())
-        )
+        facts["Dtypes"] = ", ".join(dict.fromkeys(tensor.dtype.name for tensor in checkpoint.tensors.values()))
     facts["Parameters"] = f"{count_parameters(checkpoint.entries):,}"
     return [[text((label, "dim")), value] for label, value in facts.items() if value]
 
@@ -89,23 +78,15 @@ def _tags(inspection: Inspection, show_all: bool) -> View:
     statuses = inspection.tags
     if not show_all:
         statuses = [
-            s
-            for i, s in enumerate(statuses, 1 - len(statuses) + _MOST_ROWS)
-            if i > 0 or s.source.location == chosen
+            s for i, s in enumerate(statuses, 1 - len(statuses) + _MOST_ROWS) if i > 0 or s.source.location == chosen
         ]
 
     def row(status: Status) -> list[Cell]:
         source = status.source
         name = source.name if source.save_folder == root else os.path.relpath(source.location.path, root.path)
-        state = (
-            ("complete", "green")
-            if status.is_complete
-            else ("not read" if status.is_unread else "damaged", "red")
-        )
+        state = ("complete", "green") if status.is_complete else ("not read" if status.is_unread else "damaged", "red")
         detail = "" if status.is_complete else f" ({status.problems[0].kind})"
-        marks = ["latest"] * (source.is_latest and source.save_folder == root) + ["shown"] * (
-            source.location == chosen
-        )
+        marks = ["latest"] * (source.is_latest and source.save_folder == root) + ["shown"] * (source.location == chosen)
         step = "" if status.global_steps is None else f"{status.global_steps:,}"
         return [name, step, text(state, detail), text((f"<- {', '.join(marks)}" if marks else "", "cyan"))]
 
@@ -146,21 +127,15 @@ def _mapping(title: str, values: Any, show_all: bool) -> View:
     if not isinstance(values, dict) or not values:
         return
     shown = {
-        key: value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-        for key, value in values.items()
+        key: value if isinstance(value, str) else json.dumps(value, ensure_ascii=False) for key, value in values.items()
     }
     rows = list(shown.items()) if show_all else list(shown.items())[:_MOST_ROWS]
-    is_cut = not show_all and (
-        len(rows) < len(shown) or any(len(value) > _LONGEST_VALUE for _, value in rows)
-    )
+    is_cut = not show_all and (len(rows) < len(shown) or any(len(value) > _LONGEST_VALUE for _, value in rows))
     yield heading(title)
     yield table(
         ["", ""],
         (
-            [
-                text((key, "dim")),
-                value if show_all or len(value) <= _LONGEST_VALUE else f"{value[:_LONGEST_VALUE]}...",
-            ]
+            [text((key, "dim")), value if show_all or len(value) <= _LONGEST_VALUE else f"{value[:_LONGEST_VALUE]}..."]
             for key, value in rows
         ),
     )
@@ -211,16 +186,12 @@ def _statistics(statistics: Mapping[str, Statistics], show_all: bool) -> View:
         ]
 
     def row(name: str, each: Statistics) -> list[Cell]:
-        values = [
-            number(value if each.finite else None) for value in (each.min, each.max, each.mean, each.std)
-        ]
+        values = [number(value if each.finite else None) for value in (each.min, each.max, each.mean, each.std)]
         bad = text((f"{each.nan + each.inf:,}", "bold red")) if each.nan or each.inf else "0"
         return [name, *values, f"{each.zeros:,}", bad]
 
     yield heading("Values")
-    yield table(
-        ["Tensor", ">Min", ">Max", ">Mean", ">Std", ">Zeros", ">NaN/Inf"], (row(*each) for each in rows)
-    )
+    yield table(["Tensor", ">Min", ">Max", ">Mean", ">Std", ">Zeros", ">NaN/Inf"], (row(*each) for each in rows))
     if len(rows) < len(statistics):
         yield text(("Repeated layers are pooled; --all shows each one.", "dim"))
 
@@ -232,23 +203,15 @@ def _verdict(problems: Sequence[Problem], checked: Verification | None, show_all
         yield text(("Damaged.", "bold red"))
         yield from (line(str(problem)) for problem in shown)
         yield from _more(len(problems) - len(shown), "problem")
-        yield from (
-            line(("hint: ", "cyan"), hint) for hint in dict.fromkeys(each.hint for each in shown) if hint
-        )
+        yield from (line(("hint: ", "cyan"), hint) for hint in dict.fromkeys(each.hint for each in shown) if hint)
     elif checked is None:
         yield text(("Complete.", "bold green"), " The data was not checked; --verify reads it all.")
     else:
         findings = [f"CRCs match over {size_text(checked.checked_nbytes)}."] if checked.checked_nbytes else []
-        findings += (
-            [f"{counted(checked.compared, 'master')} round to the model's copy."] if checked.compared else []
-        )
+        findings += [f"{counted(checked.compared, 'master')} round to the model's copy."] if checked.compared else []
         if checked.unchecked:
-            findings.append(
-                f"Not checkable, for lack of a checksum: {counted(len(checked.unchecked), 'file')}."
-            )
-        yield text(
-            ("No damage found." if checked.unchecked else "Verified.", "bold green"), " ", " ".join(findings)
-        )
+            findings.append(f"Not checkable, for lack of a checksum: {counted(len(checked.unchecked), 'file')}.")
+        yield text(("No damage found." if checked.unchecked else "Verified.", "bold green"), " ", " ".join(findings))
 
 
 def _more(count: int, noun: str) -> View:

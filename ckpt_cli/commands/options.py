@@ -14,27 +14,19 @@ if TYPE_CHECKING:
     from ckpt_cli.core.layouts.options import ReadOptions
 
 Tag = Annotated[
-    str | None,
-    typer.Option("--tag", "-t", metavar="TAG", help="Read this tag, not the one that `latest` names."),
+    str | None, typer.Option("--tag", "-t", metavar="TAG", help="Read this tag, not the one that `latest` names.")
 ]
-Key = Annotated[
-    str | None, typer.Option("--key", metavar="A.B", help="Where the weights are inside a nested file.")
-]
+Key = Annotated[str | None, typer.Option("--key", metavar="A.B", help="Where the weights are inside a nested file.")]
 Also = Annotated[
     list[str] | None,
-    typer.Option(
-        "--also", metavar="FOLDER", help="Another node's folder with more ranks of the same tag. Repeatable."
-    ),
+    typer.Option("--also", metavar="FOLDER", help="Another node's folder with more ranks of the same tag. Repeatable."),
 ]
 TpRules = Annotated[
     str | None,
     typer.Option("--tp-rules", metavar="FILE", help="YAML or JSON rules for merging tensor-parallel slices."),
 ]
 WithoutMasters = Annotated[
-    bool,
-    typer.Option(
-        "--without-masters", help="Stages 0-2: take the model file's own weights, and open no shard."
-    ),
+    bool, typer.Option("--without-masters", help="Stages 0-2: take the model file's own weights, and open no shard.")
 ]
 
 Include = Annotated[
@@ -49,26 +41,22 @@ StripPrefix = Annotated[
 ]
 Rename = Annotated[
     list[str] | None,
-    typer.Option(
-        "--rename", metavar="REGEX=REPLACEMENT", help="Rewrite keys, in the order given. Repeatable."
-    ),
+    typer.Option("--rename", metavar="REGEX=REPLACEMENT", help="Rewrite keys, in the order given. Repeatable."),
 ]
 
 Jobs = Annotated[
     int | None,
-    typer.Option(
-        "--jobs", "-j", min=1, metavar="N", help="Threads. By default, the CPUs that this process may use."
-    ),
+    typer.Option("--jobs", "-j", min=1, metavar="N", help="Threads. By default, the CPUs that this process may use."),
 ]
-Force = Annotated[
-    bool, typer.Option("--force", help="Replace an existing output, once the new one is whole.")
-]
+Force = Annotated[bool, typer.Option("--force", help="Replace an existing output, once the new one is whole.")]
 NoFsync = Annotated[bool, typer.Option("--no-fsync", help="Do not wait for the output to reach the disk.")]
 ShowAll = Annotated[bool, typer.Option("--all", help="Show every row: fold nothing and shorten nothing.")]
-Json = Annotated[bool, typer.Option("--json", help="Print one JSON object on stdout.")]
-Quiet = Annotated[
-    bool, typer.Option("--quiet", "-q", help="No notes or progress. Warnings and errors still show.")
+Report = Annotated[
+    list[str] | None,
+    typer.Option("--report", metavar="FILE", help="Also write a report, as FILE.md or FILE.html. Repeatable."),
 ]
+Json = Annotated[bool, typer.Option("--json", help="Print one JSON object on stdout.")]
+Quiet = Annotated[bool, typer.Option("--quiet", "-q", help="No notes or progress. Warnings and errors still show.")]
 Debug = Annotated[bool, typer.Option("--debug", "-d", help="Show the traceback of an error.")]
 
 
@@ -98,10 +86,7 @@ def read_options(
 
 
 def key_rules(
-    include: list[str] | None,
-    exclude: list[str] | None,
-    strip_prefix: list[str] | None,
-    rename: list[str] | None,
+    include: list[str] | None, exclude: list[str] | None, strip_prefix: list[str] | None, rename: list[str] | None
 ) -> KeyRules:
     from ckpt_cli.core.keys import KeyRules
 

@@ -55,9 +55,7 @@ def _strict(value: Any) -> Any:
 def _write(stream: TextIO, text: str) -> None:
     """A reader that has gone, as `head` does, changes neither the work nor the exit code."""
     try:
-        stream.write(
-            text.encode(stream.encoding or "utf-8", "backslashreplace").decode(stream.encoding or "utf-8")
-        )
+        stream.write(text.encode(stream.encoding or "utf-8", "backslashreplace").decode(stream.encoding or "utf-8"))
         stream.flush()
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
@@ -104,8 +102,7 @@ class Output:
     def json(self, fields: dict[str, Any]) -> None:
         if not self.is_muted:
             _write(
-                sys.stdout,
-                json.dumps(_strict({"schema_version": SCHEMA_VERSION, **fields}), allow_nan=False) + "\n",
+                sys.stdout, json.dumps(_strict({"schema_version": SCHEMA_VERSION, **fields}), allow_nan=False) + "\n"
             )
 
     def line(self, text: str) -> None:
@@ -173,9 +170,7 @@ def _console(stream: TextIO) -> Console:
     from rich.console import Console
 
     is_plain = bool(os.environ.get("NO_COLOR"))
-    return Console(
-        file=stream, markup=False, emoji=False, highlight=False, color_system=None if is_plain else "auto"
-    )
+    return Console(file=stream, markup=False, emoji=False, highlight=False, color_system=None if is_plain else "auto")
 
 
 def _explained(error: Exception) -> CkptError:
@@ -189,7 +184,5 @@ def _explained(error: Exception) -> CkptError:
         return io_error(error, "use", error.filename)
     message = scrub_foreign(f"{type(error).__name__}: {error}")
     return CkptError(
-        "internal",
-        f"a fault in ckpt itself ({message})",
-        hint="Please report it, with the output of --debug.",
+        "internal", f"a fault in ckpt itself ({message})", hint="Please report it, with the output of --debug."
     )

@@ -32,10 +32,7 @@ class _Branch:
             is_index = name.isascii() and name.isdecimal() and len(name) < 10 and name == str(int(name))
             alike.setdefault(child.outline if is_index else name, []).append(name)
         return [
-            (
-                names[0] if len(names) == 1 else f"{{{ranges_text(map(int, names), '..', ',')}}}",
-                self.children[names[0]],
-            )
+            (names[0] if len(names) == 1 else f"{{{ranges_text(map(int, names), '..', ',')}}}", self.children[names[0]])
             for names in alike.values()
         ]
 
@@ -43,11 +40,7 @@ class _Branch:
 def _details(entry: Entry | None) -> tuple[str, str, str]:
     if isinstance(entry, Tensor):
         role = "" if entry.role in (Role.TRAINABLE, Role.UNKNOWN) else entry.role.value.replace("_", " ")
-        return (
-            shape_text(entry.shape),
-            entry.dtype.name,
-            f"tied to {entry.tied_to}" if entry.tied_to else role,
-        )
+        return (shape_text(entry.shape), entry.dtype.name, f"tied to {entry.tied_to}" if entry.tied_to else role)
     if isinstance(entry, Absent):
         return "", "", "hollow" if entry.is_hollow else "no values"
     return "", "", "" if entry is None else "not a tensor"
@@ -55,9 +48,7 @@ def _details(entry: Entry | None) -> tuple[str, str, str]:
 
 def tensor_tree(entries: Mapping[str, Entry], show_all: bool) -> Iterator[RenderableType]:
     if show_all:
-        yield table(
-            ["Name", ">Shape", "Dtype", ""], ([name, *_details(entry)] for name, entry in entries.items())
-        )
+        yield table(["Name", ">Shape", "Dtype", ""], ([name, *_details(entry)] for name, entry in entries.items()))
         return
     root = _Branch()
     for name, entry in entries.items():
@@ -77,10 +68,7 @@ class _Tree:
         yield table(["Name", ">Shape", "Dtype", ""], rows[:_MOST_ROWS])
         if len(rows) > _MOST_ROWS:
             yield text(
-                (
-                    f"And {len(rows) - _MOST_ROWS:,} more rows; --all shows them, and --include narrows them.",
-                    "dim",
-                )
+                (f"And {len(rows) - _MOST_ROWS:,} more rows; --all shows them, and --include narrows them.", "dim")
             )
 
 

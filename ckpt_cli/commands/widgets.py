@@ -28,9 +28,7 @@ _EIGHTHS = " ▏▎▍▌▋▊▉"
 
 def text(*parts: str | tuple[str, str]) -> Text:
     """Each part is a string, or a string and its style."""
-    return Text.assemble(
-        *(safe(part) if isinstance(part, str) else (safe(part[0]), part[1]) for part in parts)
-    )
+    return Text.assemble(*(safe(part) if isinstance(part, str) else (safe(part[0]), part[1]) for part in parts))
 
 
 def line(*parts: str | tuple[str, str]) -> Text:
@@ -58,10 +56,7 @@ def table(columns: Sequence[str], rows: Iterable[Sequence[Cell]]) -> Table:
     for title in columns:
         is_number = title.startswith(">")
         grid.add_column(
-            title.removeprefix(">"),
-            justify="right" if is_number else "left",
-            overflow="fold",
-            no_wrap=is_number,
+            title.removeprefix(">"), justify="right" if is_number else "left", overflow="fold", no_wrap=is_number
         )
     for row in rows:
         grid.add_row(*(text(cell) if isinstance(cell, str) else cell for cell in row))
@@ -81,8 +76,7 @@ class Bar:
         eighths = round(self.share * min(self.width, options.max_width) * 8)
         whole, rest = divmod(max(eighths, self.share > 0), 8)
         yield Text(
-            "#" * (whole + (rest > 0)) if options.ascii_only else "█" * whole + _EIGHTHS[rest].strip(),
-            self.style,
+            "#" * (whole + (rest > 0)) if options.ascii_only else "█" * whole + _EIGHTHS[rest].strip(), self.style
         )
 
 

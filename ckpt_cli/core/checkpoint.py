@@ -146,8 +146,5 @@ def count_parameters(entries: Mapping[str, Entry]) -> int:
         for entry in entries.values()
         if isinstance(entry, Tensor)
         and entry.tied_to is None
-        and (
-            entry.role in (Role.TRAINABLE, Role.FROZEN)
-            or (entry.role is Role.UNKNOWN and entry.dtype.is_floating)
-        )
+        and (entry.role in (Role.TRAINABLE, Role.FROZEN) or (entry.role is Role.UNKNOWN and entry.dtype.is_floating))
     )

@@ -29,9 +29,7 @@ def fold(names: Iterable[str], alike: Callable[[str], Hashable] = lambda _: None
     for members in families.values():
         texts = _INDEX.split(next(iter(members.values())), _MOST_INDEXES)[::2]
         for axes, covered in _products(sorted(members)):
-            labels = [
-                str(axis[0]) if len(axis) == 1 else f"{{{ranges_text(axis, '..', ',')}}}" for axis in axes
-            ]
+            labels = [str(axis[0]) if len(axis) == 1 else f"{{{ranges_text(axis, '..', ',')}}}" for axis in axes]
             label = "".join(text + index for text, index in zip(texts, [*labels, ""], strict=True))
             folds.append(Fold(label, [members[indexes] for indexes in covered]))
     return folds

@@ -32,10 +32,10 @@ def diagnose_hollow(checkpoint: Checkpoint) -> Problem | None:
             if any(map(is_adapter_key, hollow)) and checkpoint.location.name.startswith("adapter")
             else ""
         )
-        out = checkpoint.location.parent / (
-            "rebuilt.ckpt" if checkpoint.framework == "lightning" else "rebuilt"
+        out = checkpoint.location.parent / ("rebuilt.ckpt" if checkpoint.framework == "lightning" else "rebuilt")
+        hint = (
+            f"Rebuild it from the tag nearby: ckpt convert-zero {shlex.quote(str(tag))} {shlex.quote(str(out))}{flags}"
         )
-        hint = f"Rebuild it from the tag nearby: ckpt convert-zero {shlex.quote(str(tag))} {shlex.quote(str(out))}{flags}"
     return Problem("hollow", message, str(checkpoint.location), hint, tuple(hollow))
 
 

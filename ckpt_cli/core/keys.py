@@ -49,9 +49,7 @@ class KeyRules:
         idle = [f"--include {glob}" for glob in self.include if not any(map(_any_of([glob]).match, names))]
         idle += [f"--exclude {glob}" for glob in self.exclude if not any(map(_any_of([glob]).match, names))]
         names = [name for name in names if self.keeps(name)] if self else []
-        steps = [
-            (f"--strip-prefix {prefix}", KeyRules(strip_prefix=[prefix])) for prefix in self.strip_prefix
-        ]
+        steps = [(f"--strip-prefix {prefix}", KeyRules(strip_prefix=[prefix])) for prefix in self.strip_prefix]
         for flag, step in [*steps, *((f"--rename {rule}", KeyRules(rename=[rule])) for rule in self.rename)]:
             before, names = names, [step.new_name(name) for name in names]
             if before == names:
@@ -60,9 +58,7 @@ class KeyRules:
 
     @cached_property
     def _globs(self) -> tuple[re.Pattern[str] | None, re.Pattern[str] | None]:
-        return _any_of(self.include) if self.include else None, _any_of(
-            self.exclude
-        ) if self.exclude else None
+        return _any_of(self.include) if self.include else None, _any_of(self.exclude) if self.exclude else None
 
     @cached_property
     def _renames(self) -> list[tuple[re.Pattern[str], str]]:

@@ -12,12 +12,7 @@ from ckpt_cli.core.errors import CkptError, DamagedError, Problem, some_of
 from ckpt_cli.core.frameworks.huggingface import numbered_folders
 from ckpt_cli.core.io.location import COPY_AGAIN, Listed, Location
 from ckpt_cli.core.layouts.dcp import holds_dcp_files
-from ckpt_cli.core.layouts.deepspeed.tag_files import (
-    SWAP_FOLDER,
-    UNIVERSAL_FOLDER,
-    holds_tag_files,
-    is_tag_file,
-)
+from ckpt_cli.core.layouts.deepspeed.tag_files import SWAP_FOLDER, UNIVERSAL_FOLDER, holds_tag_files, is_tag_file
 from ckpt_cli.core.layouts.plain_files import ENTRY_POINTS, NUMBERED_SHARD
 
 LATEST_FILES = ("latest", "latest_universal")
@@ -70,12 +65,7 @@ def locate(location: Location, tag: str | None = None, as_plain_file: bool = Fal
         raise CkptError("not-found", "no such file or folder", location, hint)
     folder = location if found.is_folder else None if as_plain_file else _folder_meant_by(location)
     located = _locate_folder(folder, tag, 0) if folder else _only(Kind.FILE, location, location.parent)
-    if (
-        tag is not None
-        and located.pick is not None
-        and located.pick.kind is not Kind.TAG
-        and located.pick.name != tag
-    ):
+    if tag is not None and located.pick is not None and located.pick.kind is not Kind.TAG and located.pick.name != tag:
         raise CkptError("usage", "has no tags to choose from", location, "Leave out --tag.")
     return located
 
@@ -107,21 +97,15 @@ def _locate_folder(folder: Location, tag: str | None, depth: int) -> Located:
     if numbered := numbered_folders(folders):
         return _locate_numbered(folder, numbered, tag, depth)
     indexes = [name for name in listing if name.endswith((".safetensors.index.json", ".bin.index.json"))]
-    if entry := next(
-        (name for name in ENTRY_POINTS if name in listing), indexes[0] if len(indexes) == 1 else None
-    ):
+    if entry := next((name for name in ENTRY_POINTS if name in listing), indexes[0] if len(indexes) == 1 else None):
         return _only(Kind.FILE, folder / entry, folder)
     if shard := next(filter(None, map(NUMBERED_SHARD.fullmatch, listing)), None):
-        raise DamagedError(
-            "missing-index", f"has shards, but no {shard[1]}{shard[2]}.index.json", folder, COPY_AGAIN
-        )
+        raise DamagedError("missing-index", f"has shards, but no {shard[1]}{shard[2]}.index.json", folder, COPY_AGAIN)
     inside = [name for name in listing if _WEIGHTS_NAME.fullmatch(name)]
     inside = inside or [name for name in folders if name in ("checkpoints", "pytorch_model_fsdp_0")]
     if len(inside) == 1 and depth < _DEEPEST_SEARCH:
         inner = folder / inside[0]
-        located = (
-            _locate_folder(inner, tag, depth + 1) if inside[0] in folders else _only(Kind.FILE, inner, folder)
-        )
+        located = _locate_folder(inner, tag, depth + 1) if inside[0] in folders else _only(Kind.FILE, inner, folder)
         return replace(located, notes=[f"Took {inside[0]}, the only checkpoint in {folder}.", *located.notes])
     if inside:
         raise CkptError(
@@ -147,10 +131,7 @@ def _locate_beside(tag_folder: Location, tag: str | None) -> Located:
             around = _locate_tag(save_folder, listing, tag or own.name)
     if tag not in (None, own.name):
         raise CkptError(
-            "usage",
-            f"is the folder of the tag {own.name}, not of {tag}",
-            tag_folder,
-            "Give the folder above it.",
+            "usage", f"is the folder of the tag {own.name}, not of {tag}", tag_folder, "Give the folder above it."
         )
     return around or Located(save_folder, [own], own)
 
@@ -169,16 +150,12 @@ def tags_in(folder: Location, listing: dict[str, Listed], latest: str | None) ->
         with contextlib.suppress(CkptError):  # such as lost+found
             # A save that died at once leaves its folder empty.
             if listed.is_folder and (
-                re.fullmatch(r"global_step\d+", name)
-                or name == latest
-                or holds_tag_files((folder / name).listing())
+                re.fullmatch(r"global_step\d+", name) or name == latest or holds_tag_files((folder / name).listing())
             ):
                 tags.append(Source(Kind.TAG, folder / name, name, folder, name == latest))
     return sorted(
         tags,
-        key=lambda tag: [
-            int(part) if index % 2 else part for index, part in enumerate(re.split(r"(\d+)", tag.name))
-        ],
+        key=lambda tag: [int(part) if index % 2 else part for index, part in enumerate(re.split(r"(\d+)", tag.name))],
     )
 
 
@@ -192,9 +169,7 @@ def _locate_tag(folder: Location, listing: dict[str, Listed], tag: str | None) -
     if wanted is None:
         if len(tags) > 1:
             return replace(located, rivals=tags)
-        return replace(
-            located, pick=tags[0], notes=[f"There is no `latest` file; took the only tag, {tags[0].name}."]
-        )
+        return replace(located, pick=tags[0], notes=[f"There is no `latest` file; took the only tag, {tags[0].name}."])
     if pick := next((each for each in tags if each.name == wanted), None):
         return replace(located, pick=pick)
     try:
@@ -222,25 +197,19 @@ def _locate_numbered(folder: Location, names: list[str], tag: str | None, depth:
     inner: dict[str, Located] = {}
     for name in names:
         try:
-            inner[name] = (
-                _locate_folder(folder / name, None, depth + 1) if depth < _DEEPEST_SEARCH else Located(folder)
-            )
+            inner[name] = _locate_folder(folder / name, None, depth + 1) if depth < _DEEPEST_SEARCH else Located(folder)
         except CkptError as error:
             inner[name] = Located(folder / name, trouble=error.problems[0])
         pick = inner[name].pick
         if pick is not None and pick.kind is not Kind.TAG:
-            inner[name] = replace(
-                inner[name], pick=replace(pick, name=name), choices=[replace(pick, name=name)]
-            )
+            inner[name] = replace(inner[name], pick=replace(pick, name=name), choices=[replace(pick, name=name)])
     choices = [source for located in inner.values() for source in located.choices]
     if tag is None or tag in inner:
         name = tag or names[-1]
         note = (
             []
             if tag
-            else [
-                f"Took {name}, the newest of {len(names)} checkpoints." if len(names) > 1 else f"Took {name}."
-            ]
+            else [f"Took {name}, the newest of {len(names)} checkpoints." if len(names) > 1 else f"Took {name}."]
         )
         return replace(inner[name], root=folder, choices=choices, notes=[*note, *inner[name].notes])
     named = [source for source in choices if source.name == tag]

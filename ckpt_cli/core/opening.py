@@ -25,15 +25,7 @@ from ckpt_cli.core.spot_check import spot_check
 PathLike = str | os.PathLike[str] | Location
 _MOST_ALTERNATIVES = 5
 # What goes wrong when a file parses, but holds other things than its layout promises.
-_SURPRISES = (
-    AttributeError,
-    ArithmeticError,
-    LookupError,
-    RecursionError,
-    StopIteration,
-    TypeError,
-    ValueError,
-)
+_SURPRISES = (AttributeError, ArithmeticError, LookupError, RecursionError, StopIteration, TypeError, ValueError)
 
 
 @dataclass(frozen=True)
@@ -61,9 +53,7 @@ def open_checkpoint(path: PathLike, options: ReadOptions | None = None) -> Check
     except DamagedError as error:
         raise with_alternatives(error, located, source, options) from None
     return replace(
-        checkpoint,
-        notes=[*notes, *checkpoint.notes],
-        warnings=[*checkpoint.warnings, *spot_check(checkpoint)],
+        checkpoint, notes=[*notes, *checkpoint.notes], warnings=[*checkpoint.warnings, *spot_check(checkpoint)]
     )
 
 
@@ -115,9 +105,7 @@ def _read(source: Source, options: ReadOptions) -> Checkpoint:
     if source.kind is Kind.TAG:
         if options.key is not None:
             hint = "--include and --strip-prefix choose a part of the model."
-            raise CkptError(
-                "usage", "--key is for nested files, and this is a DeepSpeed tag", source.location, hint
-            )
+            raise CkptError("usage", "--key is for nested files, and this is a DeepSpeed tag", source.location, hint)
         files = scan_tag(source.location, [_same_tag_in(folder, source) for folder in options.also])
         if not files.sizes:
             raise DamagedError(
@@ -135,16 +123,10 @@ def _read(source: Source, options: ReadOptions) -> Checkpoint:
 def _partial_file_warnings(checkpoint: Checkpoint) -> list[Problem]:
     path = str(checkpoint.location)
     if NUMBERED_SHARD.fullmatch(checkpoint.location.name):
-        return [
-            Problem("one-shard", "is one shard of a larger model", path, "Give its folder to read them all.")
-        ]
+        return [Problem("one-shard", "is one shard of a larger model", path, "Give its folder to read them all.")]
     if {"ds_version", "dp_world_size"} <= checkpoint.client_state.keys() and checkpoint.key == "module":
-        message = (
-            "is DeepSpeed's model file, which holds the model's own copy of the weights, not the fp32 masters"
-        )
-        return [
-            Problem("no-masters", message, path, "Give the tag folder, with its shards, to get the masters.")
-        ]
+        message = "is DeepSpeed's model file, which holds the model's own copy of the weights, not the fp32 masters"
+        return [Problem("no-masters", message, path, "Give the tag folder, with its shards, to get the masters.")]
     return []
 
 
@@ -160,23 +142,17 @@ def _same_tag_in(folder: Location, source: Source) -> Location:
 
 def status_of(source: Source, options: ReadOptions) -> Status:
     try:
-        checkpoint = open_source(
-            source, ReadOptions(also=options.also, merge_tensor_parallel=False, thorough=True)
-        )
+        checkpoint = open_source(source, ReadOptions(also=options.also, merge_tensor_parallel=False, thorough=True))
     except CkptError as error:
         return Status(source, None, error.problems, is_unread=not isinstance(error, DamagedError))
-    return Status(
-        source, checkpoint.training.global_steps if checkpoint.training else None, checkpoint.problems
-    )
+    return Status(source, checkpoint.training.global_steps if checkpoint.training else None, checkpoint.problems)
 
 
 def with_alternatives(
     error: DamagedError, located: Located, source: Source | None, options: ReadOptions
 ) -> DamagedError:
     """`error`, with the intact neighbours added to its hint. We name them, but never switch unasked."""
-    others = [
-        each for each in reversed(located.choices) if source is None or each.location != source.location
-    ]
+    others = [each for each in reversed(located.choices) if source is None or each.location != source.location]
     intact: list[Source] = []
     for other in others:
         if len(intact) < _MOST_ALTERNATIVES and status_of(other, options).is_complete:

@@ -12,11 +12,7 @@ _MOST_TENSORS = 128
 
 
 def spot_check(checkpoint: Checkpoint) -> list[Problem]:
-    pairs = [
-        (name, t.data, t.copy)
-        for name, t in checkpoint.tensors.items()
-        if t.copy and t.numel and not t.tied_to
-    ]
+    pairs = [(name, t.data, t.copy) for name, t in checkpoint.tensors.items() if t.copy and t.numel and not t.tied_to]
     pairs = pairs[:: 1 + len(pairs) // _MOST_TENSORS]
     if not pairs:
         return []

@@ -50,9 +50,7 @@ def verify(
     def visit(row: int, _: int, buffers: Sequence[memoryview]) -> None:
         tensor = tensors[row][1]
         is_suspect = tensor.role is not Role.EXTRA_STATE and not all_finite(buffers[0], tensor.dtype)
-        if is_suspect and (
-            tensor.role is not Role.BUFFER or np.isnan(as_numbers(buffers[0], tensor.dtype)).any()
-        ):
+        if is_suspect and (tensor.role is not Role.BUFFER or np.isnan(as_numbers(buffers[0], tensor.dtype)).any()):
             non_finite.add(row)
         if tensor.copy and (count := count_differences(buffers[1], buffers[2], tensor.copy.dtype)):
             with lock:
@@ -70,20 +68,13 @@ def verify(
     if differing:
         names = [tensors[row][0] for row in sorted(differing)]
         described = (
-            f"{tensors[row][0]} ({differing[row]:,} of {tensors[row][1].numel:,})"
-            for row in sorted(differing)
+            f"{tensors[row][0]} ({differing[row]:,} of {tensors[row][1].numel:,})" for row in sorted(differing)
         )
         message = f"the master weights do not round to the model file's copy in: {some_of(described)}"
-        hint = (
-            "The files may be of different steps, or training code changed the weights after the last step."
-        )
-        problems.append(
-            Problem("masters-differ-from-copy", message, str(checkpoint.location), hint, tuple(names))
-        )
+        hint = "The files may be of different steps, or training code changed the weights after the last step."
+        problems.append(Problem("masters-differ-from-copy", message, str(checkpoint.location), hint, tuple(names)))
     compared = sum(tensor.copy is not None for _, tensor in tensors)
-    return Verification(
-        checked, unchecked, compared, [tensors[row][0] for row in sorted(non_finite)], problems
-    )
+    return Verification(checked, unchecked, compared, [tensors[row][0] for row in sorted(non_finite)], problems)
 
 
 def _check_the_rest(stream: Stream, checkpoint: Checkpoint, files: Sequence[File]) -> tuple[int, list[str]]:

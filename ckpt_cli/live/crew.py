@@ -86,9 +86,7 @@ class GlooCrew:
 def torchrun_crew() -> Iterator[GlooCrew]:
     if unset := [name for name in _VARIABLES if name not in os.environ]:
         hint = "Start it as: torchrun --nproc-per-node N -m ckpt_cli convert-zero SRC OUT --distributed"
-        raise CkptError(
-            "usage", f"--distributed needs torchrun, and {', '.join(unset)} are not set", hint=hint
-        )
+        raise CkptError("usage", f"--distributed needs torchrun, and {', '.join(unset)} are not set", hint=hint)
     try:
         import torch
         import torch.distributed

@@ -70,19 +70,13 @@ class _Writer:
         found = self._memo.get(value if type(value) in (str, Global) else id(value))
         if found is not None:
             index = found[0]
-            self.out += (
-                pickle.BINGET + bytes([index])
-                if index < 256
-                else pickle.LONG_BINGET + struct.pack("<I", index)
-            )
+            self.out += pickle.BINGET + bytes([index]) if index < 256 else pickle.LONG_BINGET + struct.pack("<I", index)
         return found is not None
 
     def _remember(self, value: Any) -> None:
         index = len(self._memo)
         self._memo[value if type(value) in (str, Global) else id(value)] = (index, value)
-        self.out += (
-            pickle.BINPUT + bytes([index]) if index < 256 else pickle.LONG_BINPUT + struct.pack("<I", index)
-        )
+        self.out += pickle.BINPUT + bytes([index]) if index < 256 else pickle.LONG_BINPUT + struct.pack("<I", index)
 
     def _integer(self, value: int) -> None:
         if 0 <= value < 256:
@@ -92,9 +86,7 @@ class _Writer:
         else:
             raw = value.to_bytes(value.bit_length() // 8 + 1, "little", signed=True)
             is_short = len(raw) < 256
-            self.out += (
-                pickle.LONG1 + bytes([len(raw)]) if is_short else pickle.LONG4 + struct.pack("<I", len(raw))
-            )
+            self.out += pickle.LONG1 + bytes([len(raw)]) if is_short else pickle.LONG4 + struct.pack("<I", len(raw))
             self.out += raw
 
     def _tuple(self, value: tuple[Any, ...]) -> None:

@@ -117,9 +117,7 @@ def validate_header(header: bytes, file_nbytes: int, shown_as: object) -> None:
         validate(stand_in.name, shown_as)
 
 
-def safetensors_file(
-    name: str, tensors: Mapping[str, tuple[Shape, Data]], watched: Container[str]
-) -> OutputFile:
+def safetensors_file(name: str, tensors: Mapping[str, tuple[Shape, Data]], watched: Container[str]) -> OutputFile:
     """Keys keep their order; data goes by descending element size, so that every tensor is aligned."""
     unfit = [key for key, (_, data) in tensors.items() if not data.dtype.safetensors_code or not _is_key(key)]
     if unfit:
@@ -139,10 +137,7 @@ def safetensors_file(
         header[key] = {"dtype": data.dtype.safetensors_code, "shape": shape, "data_offsets": offsets}
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
-    parts = [
-        InMemory(len(text).to_bytes(_LENGTH_NBYTES, "little") + text),
-        *(tensors[key][1] for key in laid_out),
-    ]
+    parts = [InMemory(len(text).to_bytes(_LENGTH_NBYTES, "little") + text), *(tensors[key][1] for key in laid_out)]
     labels = {index: key for index, key in enumerate(laid_out, 1) if key in watched}
     return OutputFile(name, parts, labels, is_safetensors=True)
 

@@ -38,9 +38,7 @@ def sniff(file: File) -> Container:
     if head.startswith(b"\x80") and _LEGACY_MAGIC in head[:24]:
         return Container.TORCH_LEGACY
     if not head:
-        raise DamagedError(
-            "empty", "is empty (0 bytes)", file, f"A save or a copy was cut short. {COPY_AGAIN}"
-        )
+        raise DamagedError("empty", "is empty (0 bytes)", file, f"A save or a copy was cut short. {COPY_AGAIN}")
     if head.startswith(_LFS_MAGIC):
         raise DamagedError(
             "lfs-pointer",
@@ -49,9 +47,7 @@ def sniff(file: File) -> Container:
             "Run `git lfs install && git lfs pull` in that repository.",
         )
     if not any(head):
-        raise DamagedError(
-            "corrupt", "begins with zeros, as a file does that was never written", file, COPY_AGAIN
-        )
+        raise DamagedError("corrupt", "begins with zeros, as a file does that was never written", file, COPY_AGAIN)
     if head[8:9] == b"{" and head[7] == 0:
         return Container.SAFETENSORS
     if LOCAL_MAGIC.startswith(head) or (b"\x80\x02" + _LEGACY_MAGIC).startswith(head):

@@ -45,8 +45,7 @@ def read_archive(directory: ZipDirectory) -> Any:
             entry = directory.entry(f"data/{key}")
             if entry.nbytes != numel * dtype.itemsize:
                 raise corrupt(
-                    file,
-                    f"entry {entry.label} should have {numel * dtype.itemsize:,} bytes, not {entry.nbytes:,}",
+                    file, f"entry {entry.label} should have {numel * dtype.itemsize:,} bytes, not {entry.nbytes:,}"
                 )
             storages[key] = Storage(Piece(entry, 0, dtype, numel), key, untyped)
         if storages[key].data.dtype is not dtype and not numel:  # empty storages may share a key

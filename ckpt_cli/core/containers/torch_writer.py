@@ -65,9 +65,7 @@ def _local_header(path: bytes, offset: int, nbytes: int) -> bytes:
 
 
 def _descriptor(index: int, nbytes: int, crc_of: CrcOf) -> bytes:
-    return _DESCRIPTOR_MAGIC + struct.pack(
-        "<IQQ" if nbytes >= OVERFLOW_32 else "<III", crc_of(index), nbytes, nbytes
-    )
+    return _DESCRIPTOR_MAGIC + struct.pack("<IQQ" if nbytes >= OVERFLOW_32 else "<III", crc_of(index), nbytes, nbytes)
 
 
 def _directory(records: list[tuple[bytes, int, int, int]], offset: int, crc_of: CrcOf) -> bytes:
@@ -86,6 +84,4 @@ def _directory(records: list[tuple[bytes, int, int, int]], offset: int, crc_of: 
     )
     listing += zip_format.END_LOCATOR_64.pack(zip_format.LOCATOR_MAGIC, 0, offset + size, 1)
     count, size, offset = min(count, 0xFFFF), min(size, OVERFLOW_32), min(offset, OVERFLOW_32)
-    return bytes(
-        listing + zip_format.END_RECORD.pack(zip_format.END_MAGIC, 0, 0, count, count, size, offset, 0)
-    )
+    return bytes(listing + zip_format.END_RECORD.pack(zip_format.END_MAGIC, 0, 0, count, count, size, offset, 0))

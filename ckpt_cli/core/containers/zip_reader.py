@@ -37,9 +37,7 @@ class ZipEntry(Blob):
 
     def start(self) -> int:
         if self._start is None:
-            magic, *_, name_nbytes, extra_nbytes = LOCAL_HEADER.unpack(
-                self.file.read(self.position, LOCAL_HEADER.size)
-            )
+            magic, *_, name_nbytes, extra_nbytes = LOCAL_HEADER.unpack(self.file.read(self.position, LOCAL_HEADER.size))
             start = self.position + LOCAL_HEADER.size + name_nbytes + extra_nbytes
             if magic != LOCAL_MAGIC or start + self.nbytes > self.file.nbytes:
                 raise corrupt(self.file, f"the header of entry {self.label} is not what the directory says")
@@ -78,9 +76,7 @@ def read_directory(file: File, origin: int = 0, nbytes: int | None = None) -> Zi
     try:
         for _ in range(count):
             fields = CENTRAL_HEADER.unpack_from(listing, at)
-            magic, _, _, flags, method, _, _, crc, packed, size, name_n, extra_n, comment_n, *_, position = (
-                fields
-            )
+            magic, _, _, flags, method, _, _, crc, packed, size, name_n, extra_n, comment_n, *_, position = fields
             at += CENTRAL_HEADER.size
             path = listing[at : at + name_n].decode("utf-8", "replace")
             if OVERFLOW_32 in (size, packed, position):

@@ -49,9 +49,7 @@ def fill_from_base(checkpoint: Checkpoint, base: Checkpoint) -> Filled:
             unplaced.append(name)
         elif isinstance(own, Absent) or (own is None and may_omit):
             tied_to = names.get(tensor.tied_to or "")
-            entries[own_name] = replace(
-                tensor, role=Role.FROZEN, tied_to=tied_to if tied_to in filled else None
-            )
+            entries[own_name] = replace(tensor, role=Role.FROZEN, tied_to=tied_to if tied_to in filled else None)
             filled.append(own_name)
     for name, entry in entries.items():
         first = entries.get(entry.tied_to or "") if isinstance(entry, Absent) else None
@@ -60,22 +58,14 @@ def fill_from_base(checkpoint: Checkpoint, base: Checkpoint) -> Filled:
 
     warnings = []
     if reshaped:
-        message = (
-            f"differs in shape from the checkpoint, so it may be another model: {folded_text(reshaped, 3)}"
-        )
+        message = f"differs in shape from the checkpoint, so it may be another model: {folded_text(reshaped, 3)}"
         warnings.append(Problem("base-differs", message, str(base.location)))
     if unplaced and checkpoint.training and checkpoint.training.excludes_frozen:
-        message = (
-            f"has weights that fit no module of the checkpoint, and were not used: {folded_text(unplaced)}"
-        )
+        message = f"has weights that fit no module of the checkpoint, and were not used: {folded_text(unplaced)}"
         hint = "If they are frozen weights that the running model holds under other names, the output lacks them."
         warnings.append(Problem("base-unused", message, str(base.location), hint, tuple(unplaced)))
     order = {path: position for position, path in enumerate(listed)}
-    in_order = (
-        sorted(entries, key=lambda name: order.get(name.rpartition(".")[0], len(order)))
-        if filled
-        else entries
-    )
+    in_order = sorted(entries, key=lambda name: order.get(name.rpartition(".")[0], len(order))) if filled else entries
     note = f"Took {counted(len(filled), 'tensor')} from {base.location}" + (
         f": {folded_text(filled, 4)}." if filled else "."
     )
@@ -98,9 +88,7 @@ def _implied_modules(entries: Mapping[str, Entry]) -> list[str]:
             modules.append(".".join(parts[:-1]))
         else:
             modules.append(
-                ".".join(
-                    [*parts[:depth], "original_module" if parts[depth] == "modules_to_save" else "base_layer"]
-                )
+                ".".join([*parts[:depth], "original_module" if parts[depth] == "modules_to_save" else "base_layer"])
             )
     return modules
 
@@ -109,9 +97,7 @@ def _prefixes(modules: Collection[str], base: Checkpoint) -> tuple[str, str]:
     """What to take from, and put before, the base's keys so that most fall in a module of the checkpoint."""
     owners = {name.rpartition(".")[0] for name in base.tensors}
     firsts = {f"{owner.partition('.')[0]}." for owner in owners if "." in owner}
-    inner = {
-        (first, owner.removeprefix(first)) for owner in owners for first in firsts if owner.startswith(first)
-    }
+    inner = {(first, owner.removeprefix(first)) for owner in owners for first in firsts if owner.startswith(first)}
     droppable: dict[str, list[str]] = {owner: [""] for owner in owners}
     for first, owner in inner:
         droppable.setdefault(owner, []).append(first)
@@ -129,9 +115,7 @@ def _prefixes(modules: Collection[str], base: Checkpoint) -> tuple[str, str]:
             "Give the model that training began with.",
         )
     most = max(votes.values())
-    best = sorted(
-        (pair for pair, count in votes.items() if count == most), key=lambda pair: (len(pair[0]), pair)
-    )
+    best = sorted((pair for pair, count in votes.items() if count == most), key=lambda pair: (len(pair[0]), pair))
     if rivals := [added for dropped, added in best[1:] if dropped == best[0][0]]:
         message = f"fits under more than one prefix of the checkpoint: `{best[0][1]}` and `{rivals[0]}`"
         raise CkptError(

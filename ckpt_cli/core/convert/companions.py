@@ -28,9 +28,7 @@ def companions_for(
                 files.append(file)
             else:
                 kept.append(name)
-    message = (
-        f"keeps its own {some_of(kept)}, although this output calls for other content, such as its dtype"
-    )
+    message = f"keeps its own {some_of(kept)}, although this output calls for other content, such as its dtype"
     hint = "Write to a new folder. --force replaces such files too, unless they are the checkpoint's own."
     return files, [Problem("companion-kept", message, str(out), hint)] if kept else []
 

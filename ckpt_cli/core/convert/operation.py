@@ -103,10 +103,7 @@ def convert(source: PathLike, destination: PathLike, options: ConvertOptions) ->
         out,
         plan.kind.format,
         options.dtype,
-        [
-            WrittenFile(str(out / file.name if plan.kind.is_folder else out), file.nbytes)
-            for file in plan.bundle.files
-        ],
+        [WrittenFile(str(out / file.name if plan.kind.is_folder else out), file.nbytes) for file in plan.bundle.files],
         sum(isinstance(entry, Tensor) for entry in plan.entries.values()),
         count_parameters(plan.entries),
         options.write.dry_run,
@@ -129,11 +126,7 @@ def _plan(source: PathLike, out: Location, options: ConvertOptions) -> _Plan:
     kind = OutputKind.of(out, options.format)
     checkpoint = open_checkpoint(source, options.read)
     plan = _Plan(
-        checkpoint,
-        kind,
-        [*checkpoint.files],
-        [*checkpoint.notes],
-        [*checkpoint.warnings, *checkpoint.problems],
+        checkpoint, kind, [*checkpoint.files], [*checkpoint.notes], [*checkpoint.warnings, *checkpoint.problems]
     )
     folders = folders_around(checkpoint)
     if options.base is not None and options.base.is_folder():
@@ -149,9 +142,7 @@ def _plan(source: PathLike, out: Location, options: ConvertOptions) -> _Plan:
         entries, warnings = peft.adapter_entries(entries, adapter, config)
         plan.warnings += warnings
         # With a config.json beside it, an adapter would be taken for a whole model.
-        sources = {name: each for name, each in sources.items() if name != CONFIG} | {
-            peft.ADAPTER_CONFIG: config
-        }
+        sources = {name: each for name, each in sources.items() if name != CONFIG} | {peft.ADAPTER_CONFIG: config}
     plan.warnings += options.keys.unused(entries)
     entries = _selected(options.keys.apply(entries), plan, options)
     plan.warnings += _missing_weights(entries, checkpoint, options.allow_missing)
@@ -170,9 +161,7 @@ def _plan(source: PathLike, out: Location, options: ConvertOptions) -> _Plan:
         and CONFIG not in sources
         and checkpoint.framework in ("trainer", "accelerate")
     ):
-        plan.notes.append(
-            "Found no config.json, which `from_pretrained` needs; --base FOLDER takes it from there."
-        )
+        plan.notes.append("Found no config.json, which `from_pretrained` needs; --base FOLDER takes it from there.")
     return plan
 
 
@@ -192,9 +181,7 @@ def _with_base(plan: _Plan, options: ConvertOptions) -> Mapping[str, Entry]:
         if is_incomplete and not options.exclude_frozen:
             hint = "--base MODEL fills them in."
             hint += (
-                " --format peft writes just the adapter."
-                if any(map(peft.is_adapter_key, checkpoint.entries))
-                else ""
+                " --format peft writes just the adapter." if any(map(peft.is_adapter_key, checkpoint.entries)) else ""
             )
             message = "was saved with exclude_frozen_parameters, so any frozen weights are not in it, nor in the output"
             plan.warnings.append(Problem("frozen-not-saved", message, str(checkpoint.location), hint))
@@ -222,26 +209,18 @@ def _selected(entries: dict[str, Entry], plan: _Plan, options: ConvertOptions) -
     return rekeyed(entries, lambda name: None if name in dropped else name)
 
 
-def _missing_weights(
-    entries: Mapping[str, Entry], checkpoint: Checkpoint, allow_missing: bool
-) -> list[Problem]:
+def _missing_weights(entries: Mapping[str, Entry], checkpoint: Checkpoint, allow_missing: bool) -> list[Problem]:
     by_reason: defaultdict[Absent, list[str]] = defaultdict(list)
     for name, entry in entries.items():
         if isinstance(entry, Absent):
             by_reason[replace(entry, tied_to=None)].append(name)
-    hint = (
-        None
-        if allow_missing
-        else "--base MODEL takes them from another model; --allow-missing writes the rest."
-    )
+    hint = None if allow_missing else "--base MODEL takes them from another model; --allow-missing writes the rest."
     problems = []
     for absent, names in by_reason.items():
         outcome = "left out, having no values" if allow_missing else "no values for"
         message = f"{outcome}{':' if allow_missing else ''} {folded_text(names)} ({absent.reason})"
         problem = Problem("missing-weights", message, str(checkpoint.location), hint, tuple(names))
-        problems.append(
-            diagnose_hollow(checkpoint) or problem if absent.is_hollow and not allow_missing else problem
-        )
+        problems.append(diagnose_hollow(checkpoint) or problem if absent.is_hollow and not allow_missing else problem)
     if problems and not allow_missing:
         raise CkptError.of(problems)
     return problems

@@ -71,9 +71,7 @@ def companion_files(folders: Sequence[Location]) -> dict[str, Location]:
                 if inner is None:
                     found[name] = folder / name
                 else:
-                    found |= {
-                        f"{name}/{each}": folder / name / each for each in inner if not inner[each].is_folder
-                    }
+                    found |= {f"{name}/{each}": folder / name / each for each in inner if not inner[each].is_folder}
             if names:
                 break
     return found

@@ -39,10 +39,7 @@ def recognise(checkpoint: Checkpoint) -> Checkpoint:
         checkpoint,
         entries=rekeyed(checkpoint.entries, lambda name: name.removeprefix(prefix)),
         module_versions=versions,
-        notes=[
-            *checkpoint.notes,
-            f"Removed the prefix `{prefix}` that Lightning {version} added to every key.",
-        ],
+        notes=[*checkpoint.notes, f"Removed the prefix `{prefix}` that Lightning {version} added to every key."],
     )
 
 

@@ -37,15 +37,11 @@ def choose_adapter(names: Iterable[str], wanted: str | None) -> str | None:
     found = sorted({match["adapter"] for match in matches if match["adapter"] not in _NOT_ADAPTER_NAMES})
     if wanted is None and len(found) > 1:
         raise CkptError(
-            "ambiguous-key",
-            f"there are several adapters: {some_of(found)}",
-            hint="Choose one with --adapter.",
+            "ambiguous-key", f"there are several adapters: {some_of(found)}", hint="Choose one with --adapter."
         )
     if wanted is not None and wanted not in found:
         raise CkptError(
-            "no-such-key",
-            f"there is no adapter '{wanted}'",
-            hint=f"The adapters are: {some_of(found) or 'none'}",
+            "no-such-key", f"there is no adapter '{wanted}'", hint=f"The adapters are: {some_of(found) or 'none'}"
         )
     return wanted or next(iter(found), None)
 

@@ -63,9 +63,7 @@ def inspect(path: PathLike, options: InspectOptions) -> Inspection:
         checkpoint = _open(source, read)
     except DamagedError as error:
         own = Status(source, None, error.problems) if source else None
-        return Inspection(
-            located, source, tags=_statuses(located, own, read), notes=notes, problems=error.problems
-        )
+        return Inspection(located, source, tags=_statuses(located, own, read), notes=notes, problems=error.problems)
 
     hollow = diagnose_hollow(checkpoint)
     problems = [*checkpoint.problems, *([hollow] if hollow else [])]
@@ -94,9 +92,7 @@ def inspect(path: PathLike, options: InspectOptions) -> Inspection:
     own = Status(source, checkpoint.training.global_steps if checkpoint.training else None, problems)
     tags = _statuses(located, own, read)
     notes = [*notes, *checkpoint.notes]
-    return Inspection(
-        located, source, checkpoint, tags, nbytes, statistics, verification, notes, warnings, problems
-    )
+    return Inspection(located, source, checkpoint, tags, nbytes, statistics, verification, notes, warnings, problems)
 
 
 def _open(source: Source, read: ReadOptions) -> Checkpoint:
@@ -112,9 +108,7 @@ def _open(source: Source, read: ReadOptions) -> Checkpoint:
 
 def _statuses(located: Located, own: Status | None, read: ReadOptions) -> list[Status]:
     return [
-        replace(own, source=source)
-        if own and source.location == own.source.location
-        else status_of(source, read)
+        replace(own, source=source) if own and source.location == own.source.location else status_of(source, read)
         for source in located.choices
     ]
 
@@ -124,17 +118,10 @@ def _omissions(checkpoint: Checkpoint) -> list[Problem]:
     if checkpoint.training and checkpoint.training.excludes_frozen:
         message = "was saved with exclude_frozen_parameters, so any frozen weights are not in it"
         found.append(Problem("frozen-not-saved", message, path, "`convert-zero --base MODEL` fills them in."))
-    for reason in dict.fromkeys(
-        absent.reason for absent in checkpoint.absent.values() if not absent.is_hollow
-    ):
+    for reason in dict.fromkeys(absent.reason for absent in checkpoint.absent.values() if not absent.is_hollow):
         names = [name for name, absent in checkpoint.absent.items() if absent.reason == reason]
         found.append(
-            Problem(
-                "missing-weights",
-                f"no values for {folded_text(names)} ({reason})",
-                path,
-                tensors=tuple(names),
-            )
+            Problem("missing-weights", f"no values for {folded_text(names)} ({reason})", path, tensors=tuple(names))
         )
     return found
 

@@ -63,9 +63,7 @@ def _read_metadata(folder: Location) -> tuple[File, dict[Any, Any]]:
                 "dcp-per-rank", "has one metadata file for each rank, which is not read", folder, hint
             )
         hint = "It is written last, so the save was cut short, or a copy left out hidden files."
-        raise DamagedError(
-            "missing-metadata", f"is a distributed checkpoint without its {METADATA}", folder, hint
-        )
+        raise DamagedError("missing-metadata", f"is a distributed checkpoint without its {METADATA}", folder, hint)
     file = (folder / METADATA).open()
     limits.enforce(file.nbytes, limits.PICKLE_NBYTES, "the size of its pickle in bytes", file)
     metadata = unpickle_whole(file.read(0, file.nbytes), file)
@@ -98,10 +96,7 @@ def _ranges(
         if not head.startswith(LOCAL_MAGIC) and head.endswith(b"\0{"):
             hint = "Load it with torch, and save it again in the default serialization format."
             raise UnsupportedError(
-                "dcp-safetensors",
-                "is a distributed checkpoint's safetensors variant, which is not read",
-                file,
-                hint,
+                "dcp-safetensors", "is a distributed checkpoint's safetensors variant, which is not read", file, hint
             )
         return file
 
@@ -142,9 +137,7 @@ def _chunk(name: str, place: _Range, dtype: DType, size: Shape) -> Data:
     def find() -> Data:
         tensor = read_archive(read_directory(*place))
         if not isinstance(tensor, TorchTensor) or (tensor.dtype, tensor.shape) != (dtype, size):
-            raise corrupt(
-                place[0], f"expected a {dtype} chunk of {name} with shape {list(size)}, found {tensor!r:.80}"
-            )
+            raise corrupt(place[0], f"expected a {dtype} chunk of {name} with shape {list(size)}, found {tensor!r:.80}")
         return tensor.data
 
     return Deferred(dtype, prod(size), find)

@@ -13,9 +13,7 @@ from ckpt_cli.core.errors import CkptError, UnsupportedError, some_of
 from ckpt_cli.core.layouts.state_dict import unread_tensor
 
 _USUAL_NAMES = ("state_dict", "model", "module", "model_state_dict")
-_NOT_THE_MODEL = re.compile(
-    r"optim|^opt$|schedul|scaler|rng|random_state|^callbacks$|^loops$|^hyper_parameters$"
-)
+_NOT_THE_MODEL = re.compile(r"optim|^opt$|schedul|scaler|rng|random_state|^callbacks$|^loops$|^hyper_parameters$")
 _SECOND_COPY = re.compile(r"(?<![a-z])(ema|swa|avg|averaged?)(?![a-z])")
 _MOST_DICTS = 200_000
 Path = tuple[Any, ...]
@@ -37,9 +35,10 @@ def find_weights(root: Any, key: str | None, file: object) -> Found:
     if isinstance(root, list | tuple):
         root = dict(enumerate(root))
     if not isinstance(root, dict):
+        held = f"a whole pickled {root.class_name}" if isinstance(root, Instance) else "one plain value"
         raise UnsupportedError(
             "no-weights",
-            f"holds {f'a whole pickled {root.class_name}' if isinstance(root, Instance) else 'one plain value'}, not a state dict",
+            f"holds {held}, not a state dict",
             file,
             "Only the model's own code knows its keys. Save `model.state_dict()` instead.",
         )
@@ -101,9 +100,7 @@ def _at_key(root: dict[Any, Any], key: str, holders: dict[Path, dict[Any, Any]],
         own = f"{_dotted(path)}." if path else ""
         prefix = f"{wanted}.".removeprefix(own)
         if f"{wanted}.".startswith(own):
-            inside = {
-                name.removeprefix(prefix): v for name, v in holder.items() if str(name).startswith(prefix)
-            }
+            inside = {name.removeprefix(prefix): v for name, v in holder.items() if str(name).startswith(prefix)}
             if inside:
                 return Found(wanted, inside, _without(root, path), [])
     below = [path for path in holders if _dotted(path).startswith(f"{wanted}.") and _rank(path[-1:])[0] == 0]
@@ -111,10 +108,7 @@ def _at_key(root: dict[Any, Any], key: str, holders: dict[Path, dict[Any, Any]],
         return Found(_dotted(below[0]), holders[below[0]], _without(root, below[0]), [])
     choices = some_of((_described(path, holders[path]) for path in sorted(holders, key=_rank)), 8)
     raise CkptError(
-        "no-such-key",
-        f"has no weights under the key '{key}'",
-        file,
-        f"Tensors are under: {choices or 'no key'}",
+        "no-such-key", f"has no weights under the key '{key}'", file, f"Tensors are under: {choices or 'no key'}"
     )
 
 

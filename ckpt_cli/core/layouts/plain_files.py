@@ -45,17 +45,13 @@ def _content(file: File, container: Container) -> Any:
     return read_safetensors(file) if container is Container.SAFETENSORS else read_torch(file)
 
 
-def table_of(
-    root: Any, location: Location, layout: str, files: Sequence[File], key: str | None
-) -> Checkpoint:
+def table_of(root: Any, location: Location, layout: str, files: Sequence[File], key: str | None) -> Checkpoint:
     found = find_weights(root, key, location)
     limits.enforce(len(found.weights), limits.TENSOR_COUNT, "its number of tensors", location)
     notes = []
     if found.key is not None or found.others:
         others = f" (--key chooses another: {some_of(found.others)})" if found.others else ""
-        notes.append(
-            f"Took the weights {f'under the key `{found.key}`' if found.key else 'at the top level'}{others}."
-        )
+        notes.append(f"Took the weights {f'under the key `{found.key}`' if found.key else 'at the top level'}{others}.")
     return Checkpoint(
         location,
         layout,
@@ -88,9 +84,7 @@ def _read_sharded(index: File, key: str | None) -> Checkpoint:
 
     def read(_: str, location: Location) -> tuple[File, dict[Any, Any]]:
         if not location.is_file():
-            raise DamagedError(
-                "missing-shard", f"is missing; {index.location.name} names it", location, COPY_AGAIN
-            )
+            raise DamagedError("missing-shard", f"is missing; {index.location.name} names it", location, COPY_AGAIN)
         file = location.open()
         try:
             content = _content(file, sniff(file))
@@ -109,22 +103,14 @@ def _read_sharded(index: File, key: str | None) -> Checkpoint:
     lost = [tensor for tensor, name in weight_map.items() if name in shards and tensor not in shards[name][1]]
     if lost:
         problems.append(
-            Problem(
-                "missing-tensor",
-                f"lists tensors that their files lack: {some_of(lost)}",
-                str(index),
-                COPY_AGAIN,
-            )
+            Problem("missing-tensor", f"lists tensors that their files lack: {some_of(lost)}", str(index), COPY_AGAIN)
         )
     if problems:
         raise DamagedError.of(problems)
     merged = {tensor: shards[name][1][tensor] for tensor, name in weight_map.items()}
     # Loaders read whole files, so they see the unlisted tensors too.
     merged |= {
-        tensor: value
-        for _, content in shards.values()
-        for tensor, value in content.items()
-        if tensor not in merged
+        tensor: value for _, content in shards.values() for tensor, value in content.items() if tensor not in merged
     }
     files = [index, *(file for file, _ in shards.values())]
     return replace(table_of(merged, index.location, "sharded", files, key), warnings=warnings)

@@ -15,9 +15,7 @@ T = TypeVar("T")
 _REMOTE_READERS = 16
 
 
-def read_each(
-    locations: Mapping[K, Location], read: Callable[[K, Location], T]
-) -> tuple[dict[K, T], list[Problem]]:
+def read_each(locations: Mapping[K, Location], read: Callable[[K, Location], T]) -> tuple[dict[K, T], list[Problem]]:
     """What could be read, and what is wrong with the rest, so that all damage is reported at once."""
 
     def attempt(key: K) -> T | DamagedError:
@@ -28,7 +26,5 @@ def read_each(
 
     threads = _REMOTE_READERS if any(location.is_remote for location in locations.values()) else 1
     results = dict(zip(locations, map_in_threads(attempt, list(locations), threads), strict=True))
-    problems = [
-        each for result in results.values() if isinstance(result, DamagedError) for each in result.problems
-    ]
+    problems = [each for result in results.values() if isinstance(result, DamagedError) for each in result.problems]
     return {key: result for key, result in results.items() if not isinstance(result, DamagedError)}, problems

@@ -10,9 +10,7 @@ from ckpt_cli.core.checkpoint import Absent, Entry, Role, Tensor, Value, is_extr
 from ckpt_cli.core.containers.nodes import Instance, TorchTensor
 from ckpt_cli.core.errors import UnsupportedError
 
-HOLLOW = Absent(
-    "it was saved with shape [0], as ZeRO-3 leaves a parameter that was not gathered", is_hollow=True
-)
+HOLLOW = Absent("it was saved with shape [0], as ZeRO-3 leaves a parameter that was not gathered", is_hollow=True)
 _PARAMETER_ENDINGS = ("weight", "bias", "embedding", "lora_A", "lora_B", "_embedding_A", "_embedding_B")
 _UNREAD_KINDS = {
     "_rebuild_meta_tensor_no_storage": "it is on the meta device, and has no values",
@@ -31,9 +29,7 @@ def unread_tensor(value: Any) -> str | None:
     inner = value.args[0] if value.args else None
     if name.startswith("_rebuild_from_type"):
         name = str(inner).rpartition(".")[2]
-    return unread_tensor(inner) or _UNREAD_KINDS.get(
-        name, f"it is a tensor of a kind that is not read ({name})"
-    )
+    return unread_tensor(inner) or _UNREAD_KINDS.get(name, f"it is a tensor of a kind that is not read ({name})")
 
 
 def entry_of(name: str, value: Any, role: Role) -> Entry:

@@ -20,13 +20,7 @@ from ckpt_cli.core.stream.output import OutputFile
 
 FORMATS = ("safetensors", "torch", "lightning", "peft")
 DEFAULT_SHARD_NBYTES = 5 * 10**9
-_BY_SUFFIX = {
-    "safetensors": "safetensors",
-    "pt": "torch",
-    "pth": "torch",
-    "bin": "torch",
-    "ckpt": "lightning",
-}
+_BY_SUFFIX = {"safetensors": "safetensors", "pt": "torch", "pth": "torch", "bin": "torch", "ckpt": "lightning"}
 _FOLDER_NAMES = {"safetensors": ("model", "safetensors"), "torch": ("pytorch_model", "bin")}
 
 
@@ -41,14 +35,10 @@ class OutputKind:
         _, dot, suffix = out.name.rpartition(".")
         implied = _BY_SUFFIX.get(suffix.lower()) if dot else None
         if asked is not None and asked not in FORMATS:
-            raise CkptError(
-                "usage", f"--format {asked} is not known", hint=f"Choose from: {', '.join(FORMATS)}."
-            )
+            raise CkptError("usage", f"--format {asked} is not known", hint=f"Choose from: {', '.join(FORMATS)}.")
         kind = cls(asked or implied or "safetensors", implied is None)
         if kind.format == "lightning" and kind.is_folder:
-            raise CkptError(
-                "usage", "a Lightning checkpoint is one file", out, "End the output's name with .ckpt."
-            )
+            raise CkptError("usage", "a Lightning checkpoint is one file", out, "End the output's name with .ckpt.")
         if kind.format == "peft" and not kind.is_folder:
             raise CkptError("usage", "an adapter is a folder, with its config", out, "Give a folder's name.")
         if implied is not None and (implied == "safetensors") != (kind.format == "safetensors"):
@@ -76,20 +66,14 @@ def bundle_of(
 ) -> tuple[Bundle, list[Problem]]:
     entries = {name: entry for name, entry in content.entries.items() if isinstance(entry, Tensor | Value)}
     warnings = []
-    if not kind.holds_objects and (
-        objects := [name for name, entry in entries.items() if isinstance(entry, Value)]
-    ):
+    if not kind.holds_objects and (objects := [name for name, entry in entries.items() if isinstance(entry, Value)]):
         entries = {name: entry for name, entry in entries.items() if isinstance(entry, Tensor)}
         message = f"safetensors holds only tensors, so this extra state is left out: {folded_text(objects)}"
         warnings.append(
-            Problem(
-                "extra-state-dropped", message, hint="A torch output (.pt) keeps it.", tensors=tuple(objects)
-            )
+            Problem("extra-state-dropped", message, hint="A torch output (.pt) keeps it.", tensors=tuple(objects))
         )
     if not any(isinstance(entry, Tensor) for entry in entries.values()):
-        raise CkptError(
-            "no-tensors", "no tensor is left to write", hint="`ckpt inspect --tensors` lists the names."
-        )
+        raise CkptError("no-tensors", "no tensor is left to write", hint="`ckpt inspect --tensors` lists the names.")
 
     if not kind.is_folder:
         return Bundle([_file(out.name, entries, kind, content)]), warnings
@@ -103,9 +87,7 @@ def bundle_of(
         return Bundle(
             [_file(f"{stem}.{suffix}", entries, kind, content)], MODEL_FILES, companions=content.companions
         ), warnings
-    named = {
-        f"{stem}-{number:05d}-of-{len(shards):05d}.{suffix}": shard for number, shard in enumerate(shards, 1)
-    }
+    named = {f"{stem}-{number:05d}-of-{len(shards):05d}.{suffix}": shard for number, shard in enumerate(shards, 1)}
     homes = {key: name for name, shard in named.items() for key in shard}
     total = sum(_nbytes(entry, kind.holds_objects) for entry in entries.values())
     index = {
@@ -120,9 +102,7 @@ def _nbytes(entry: Tensor | Value, shares_ties: bool) -> int:
     return 0 if isinstance(entry, Value) or (shares_ties and entry.tied_to) else entry.data.nbytes
 
 
-def _split(
-    entries: Mapping[str, Tensor | Value], limit: int, shares_ties: bool
-) -> list[dict[str, Tensor | Value]]:
+def _split(entries: Mapping[str, Tensor | Value], limit: int, shares_ties: bool) -> list[dict[str, Tensor | Value]]:
     """In order, a new shard whenever the next tensor would pass `limit`. Shared storage stays together."""
     shards: list[dict[str, Tensor | Value]] = [{}]
     homes: dict[str, int] = {}
@@ -142,14 +122,10 @@ def _split(
 def _file(name: str, entries: Mapping[str, Tensor | Value], kind: OutputKind, content: Content) -> OutputFile:
     tensors = {key: entry for key, entry in entries.items() if isinstance(entry, Tensor)}
     watched = {
-        key
-        for key, tensor in tensors.items()
-        if tensor.dtype.is_floating and tensor.role is not Role.EXTRA_STATE
+        key for key, tensor in tensors.items() if tensor.dtype.is_floating and tensor.role is not Role.EXTRA_STATE
     }
     if not kind.holds_objects:
-        return safetensors_file(
-            name, {key: (tensor.shape, tensor.data) for key, tensor in tensors.items()}, watched
-        )
+        return safetensors_file(name, {key: (tensor.shape, tensor.data) for key, tensor in tensors.items()}, watched)
     state_dict = Ordered(state=content.module_versions)
     labels: dict[Storage, str] = {}
     for key, entry in entries.items():
@@ -161,6 +137,4 @@ def _file(name: str, entries: Mapping[str, Tensor | Value], kind: OutputKind, co
             state_dict[key] = TorchTensor.of(entry.data, entry.shape)
             labels.update({state_dict[key].storage: key} if key in watched else {})
     is_lightning = kind.format == "lightning"
-    return torch_file(
-        name, lightning_content(content.client_state, state_dict) if is_lightning else state_dict, labels
-    )
+    return torch_file(name, lightning_content(content.client_state, state_dict) if is_lightning else state_dict, labels)

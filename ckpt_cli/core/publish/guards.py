@@ -46,9 +46,7 @@ def refuse_inputs(doomed: Iterable[Location], inputs: Iterable[File]) -> None:
     for file in inputs if existing else ():
         if identity(file.location) in existing:
             message = "is being read, so the output may not replace it"
-            raise CkptError(
-                "output-is-input", message, existing[identity(file.location)], "Choose another output."
-            )
+            raise CkptError("output-is-input", message, existing[identity(file.location)], "Choose another output.")
 
 
 def nearest_folder(path: Path) -> Path:
@@ -60,10 +58,7 @@ def require_room(target: Path, nbytes: int) -> int:
     folder = nearest_folder(target.absolute())
     if not os.access(folder, os.W_OK | os.X_OK):
         raise CkptError(
-            "permission",
-            "cannot write there: permission denied",
-            folder,
-            "Choose a folder that you may write to.",
+            "permission", "cannot write there: permission denied", folder, "Choose a folder that you may write to."
         )
     usage = shutil.disk_usage(folder)
     if usage.total and usage.free < nbytes:  # some network mounts report no size at all

@@ -42,16 +42,10 @@ class LocalTarget:
 
     def _old_names(self) -> list[str]:
         pattern = self._bundle.replaces
-        return (
-            sorted(filter(pattern.fullmatch, os.listdir(self._path)))
-            if pattern and self._path.is_dir()
-            else []
-        )
+        return sorted(filter(pattern.fullmatch, os.listdir(self._path))) if pattern and self._path.is_dir() else []
 
     def _require_force(self) -> None:
-        if not self._force and (
-            self._old_names() or (not self._bundle.replaces and os.path.lexists(self._path))
-        ):
+        if not self._force and (self._old_names() or (not self._bundle.replaces and os.path.lexists(self._path))):
             raise exists_error(self._location, self._old_names())
 
     @contextmanager
@@ -118,9 +112,7 @@ class LocalTarget:
     def _bridge(self, shards: Sequence[str], old: Sequence[str]) -> list[str]:
         """Old and new shards have the same names, so first switch to the new ones under other names."""
         work = self._staging.work
-        mark = next(
-            f".bridge{number}." for number in count() if not any(f".bridge{number}." in name for name in old)
-        )
+        mark = next(f".bridge{number}." for number in count() if not any(f".bridge{number}." in name for name in old))
 
         def renamed(name: str) -> str:
             return mark.join(name.rsplit(".", 1))

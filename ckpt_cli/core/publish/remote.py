@@ -78,11 +78,7 @@ class RemoteTarget:
 
             return place.call(send, "write")
 
-        return {
-            name: counts
-            for found in map_in_threads(upload, files, in_flight)
-            for name, counts in found.items()
-        }
+        return {name: counts for found in map_in_threads(upload, files, in_flight) for name, counts in found.items()}
 
     def publish(self, crew: Crew) -> None:
         entry_point, new = self._bundle.entry_point, {file.name for file in self._bundle.files}
@@ -98,9 +94,7 @@ class RemoteTarget:
         old = by_leader(crew, withdraw)
         crew.together(lambda: self._commit([name for name in self._uploads if name != entry_point]))
         crew.together(lambda: self._commit(list(self._uploads)))
-        by_leader(
-            crew, lambda: self._remove(sorted(set(old) - new, key=lambda name: not is_entry_point(name)))
-        )
+        by_leader(crew, lambda: self._remove(sorted(set(old) - new, key=lambda name: not is_entry_point(name))))
 
     def _commit(self, names: Sequence[str]) -> None:
         for name in names:

@@ -82,9 +82,7 @@ class Staging:
         path = self.root / "lock"
         while True:
             if self.root.is_symlink():
-                raise CkptError(
-                    "unsafe-path", "should be our own work folder, but is a link", self.root, "Remove it."
-                )
+                raise CkptError("unsafe-path", "should be our own work folder, but is a link", self.root, "Remove it.")
             self.root.mkdir(parents=True, exist_ok=True)
             try:
                 descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)

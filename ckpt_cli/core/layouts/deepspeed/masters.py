@@ -48,9 +48,7 @@ class MasterReader:
             return self._experts_without_zero(first, self.experts)
         buffers = [name for ranks in stages for name in ranks.model.buffer_names]
         optimizers = [ranks.model.saved.get("optimizer") for ranks in stages]
-        return zero0.read_masters(
-            optimizers, possible_parameters(self.saved, buffers), self.tag.folder, self.cloned
-        )
+        return zero0.read_masters(optimizers, possible_parameters(self.saved, buffers), self.tag.folder, self.cloned)
 
     def _flat_group(self, ranks: RankSet, group: int) -> Masters:
         model, shards = ranks.model, ranks.shards
@@ -59,9 +57,7 @@ class MasterReader:
         if size == 1:
             return zero12.read_group(model, shards, group, self.saved, self.cloned)
         if self.experts is None:
-            raise moe.refusal(
-                model, "a parameter group that is cut over only some ranks, but no expert files"
-            )
+            raise moe.refusal(model, "a parameter group that is cut over only some ranks, but no expert files")
         self.expert_parallel = max(self.expert_parallel, size)
         data_first = bool(model.setting("use_data_before_expert_parallelism"))
         experts = self.experts
@@ -71,9 +67,7 @@ class MasterReader:
             own = {name: value for name, value in local.items() if experts.is_expert(name)}
             masters = zero12.read_group(model, held, group, own, self.cloned)
             if strangers := [name for name in masters.tensors if not experts.is_expert(name)]:
-                raise moe.refusal(
-                    model, f"an expert group with a parameter of no known expert ({strangers[0]})"
-                )
+                raise moe.refusal(model, f"an expert group with a parameter of no known expert ({strangers[0]})")
             return masters
 
         return experts.gather(size, read)
@@ -84,17 +78,13 @@ class MasterReader:
         for index, shapes in enumerate(zero3.sub_group_shapes(ranks.model, shards)):
             teams = _teams(shards, index)
 
-            def read(
-                rank: int, _: object, index: int = index, shapes: Any = shapes, teams: Any = teams
-            ) -> Masters:
+            def read(rank: int, _: object, index: int = index, shapes: Any = shapes, teams: Any = teams) -> Masters:
                 return Masters(zero3.read_sub_group(shapes, teams[rank], index, swap_files))
 
             if len(teams) == 1:
                 found.add(read(0, None))
             elif self.experts is None or not all(map(self.experts.is_expert, shapes)):
-                raise moe.refusal(
-                    ranks.model, "a sub-group that is cut over only some ranks, and is not of experts"
-                )
+                raise moe.refusal(ranks.model, "a sub-group that is cut over only some ranks, and is not of experts")
             else:
                 self.expert_parallel = max(self.expert_parallel, len(teams))
                 found.add(self.experts.gather(len(teams), read))
@@ -104,9 +94,7 @@ class MasterReader:
 
     def _experts_without_zero(self, ranks: RankSet, experts: moe.Experts) -> Masters:
         """Each expert rank has a file with its whole optimizer."""
-        read, problems = read_each(
-            self.tag.expert_optimizers, lambda _, each: read_dict(each, "an optimizer")
-        )
+        read, problems = read_each(self.tag.expert_optimizers, lambda _, each: read_dict(each, "an optimizer"))
         if problems:
             raise DamagedError.of(problems)
         optimizers = {rank: saved.get("optimizer") for rank, (_, saved) in read.items()}
@@ -127,12 +115,10 @@ class MasterReader:
 
         found = experts.gather(size, read_rank)
         lost = [
-            name
-            for name in possible_parameters(experts.saved)
-            if experts.is_expert(name) and name not in found.tensors
+            name for name in possible_parameters(experts.saved) if experts.is_expert(name) and name not in found.tensors
         ]
         if lost and len(lost) >= sum(map(experts.is_expert, found.tensors)) > 0:
-            message = "half of the experts or more have no fp32 masters; if they were trained, an expp_rank file is missing"
+            message = "most experts have no fp32 masters; if they were trained, an expp_rank file is missing"
             found.warnings.append(Problem("no-masters", message, str(self.tag.folder)))
         return found
 

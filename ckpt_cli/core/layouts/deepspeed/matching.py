@@ -44,9 +44,7 @@ def samples(data: Sequence[Data]) -> list[bytes]:
                 count = min(each.numel, _SAMPLE_NUMEL)
                 ranges += [(each, 0, count), (each, each.numel - count, each.numel)]
             buffers = reader.read(*ranges)
-            found += [
-                bytes(head) + bytes(tail) for head, tail in zip(buffers[::2], buffers[1::2], strict=True)
-            ]
+            found += [bytes(head) + bytes(tail) for head, tail in zip(buffers[::2], buffers[1::2], strict=True)]
     return found
 
 
@@ -80,9 +78,7 @@ def copies_of(masters: Mapping[K, Data], candidates: Mapping[str, TorchTensor]) 
         by_sample[tensor.numel, tensor.dtype, sample].append(name)
         dtypes_by_size[tensor.numel].add(tensor.dtype)
 
-    rounded = [
-        (key, cast(data, dtype)) for key, data in masters.items() for dtype in dtypes_by_size[data.numel]
-    ]
+    rounded = [(key, cast(data, dtype)) for key, data in masters.items() for dtype in dtypes_by_size[data.numel]]
     digests: dict[str, bytes] = {}
     found: dict[K, list[str]] = {key: [] for key in masters}
     for (key, data), sample in zip(rounded, samples([data for _, data in rounded]), strict=True):

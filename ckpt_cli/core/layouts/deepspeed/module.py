@@ -15,13 +15,7 @@ from ckpt_cli.core.data.mosaic import Shape
 from ckpt_cli.core.errors import DamagedError, Problem
 from ckpt_cli.core.folding import folded_text
 from ckpt_cli.core.keys import rekeyed
-from ckpt_cli.core.layouts.deepspeed.matching import (
-    copies_of,
-    digest,
-    is_constant,
-    possible_parameters,
-    samples,
-)
+from ckpt_cli.core.layouts.deepspeed.matching import copies_of, digest, is_constant, possible_parameters, samples
 from ckpt_cli.core.layouts.deepspeed.ranks import MIXED_HINT
 from ckpt_cli.core.layouts.deepspeed.zero12 import UNKNOWN_SHAPE
 from ckpt_cli.core.layouts.state_dict import entry_of
@@ -29,9 +23,7 @@ from ckpt_cli.core.words import shape_text
 
 # Wrappers whose names `state_dict()` hides, although `named_parameters()` shows them.
 _HIDDEN_WRAPPERS = re.compile(r"(?<![^.])(_checkpoint_wrapped_module|_orig_mod)\.")
-_NOT_SAVED = (
-    "stage 3 saved only a placeholder, as it does for parameters that are frozen or not in the optimizer"
-)
+_NOT_SAVED = "stage 3 saved only a placeholder, as it does for parameters that are frozen or not in the optimizer"
 
 
 @dataclass
@@ -91,9 +83,7 @@ def assemble(module: Module) -> dict[str, Entry]:
     unlisted = {name: each for name, each in (module.frozen | module.masters).items() if name not in entries}
     for name, entry in unlisted.items():
         is_shapeless = isinstance(entry, Tensor) and entry.shape == UNKNOWN_SHAPE
-        entries[name] = (
-            Absent("its values were saved, but its shape is in no file") if is_shapeless else entry
-        )
+        entries[name] = Absent("its values were saved, but its shape is in no file") if is_shapeless else entry
     if unlisted and module.saved and not module.masters_are_merged:
         message = f"the saved module lacks these parameters, which keep the optimizer's names: {folded_text(unlisted)}"
         module.warnings.append(Problem("not-in-module", message, str(module.path)))
@@ -109,9 +99,7 @@ def _consolidated(entry: Entry) -> Entry:
 
 def _is_placeholder(value: Any, module: Module) -> bool:
     return (
-        module.placeholder is not None
-        and isinstance(value, TorchTensor)
-        and value.shape in ((0,), module.placeholder)
+        module.placeholder is not None and isinstance(value, TorchTensor) and value.shape in ((0,), module.placeholder)
     )
 
 
@@ -124,9 +112,7 @@ def _with_copy(name: str, master: Tensor, value: Any, module: Module) -> Tensor:
         return replace(master, copy=value.data) if value.dtype.is_floating else master
     if module.masters_are_merged:
         return master
-    message = (
-        f"{name} has the shape {shape_text(value.shape)}, but the optimizer's has {shape_text(master.shape)}"
-    )
+    message = f"{name} has the shape {shape_text(value.shape)}, but the optimizer's has {shape_text(master.shape)}"
     raise DamagedError("size-mismatch", message, module.path, MIXED_HINT)
 
 
@@ -163,9 +149,7 @@ def _ties(module: Module, buffers: set[str]) -> dict[str, str]:
     ties = {}
     for names in families.values():
         if len(names) > 1:
-            owners = [name for name in names if is_owned(name)] or [
-                name for name in names if name in buffers
-            ][:1]
+            owners = [name for name in names if is_owned(name)] or [name for name in names if name in buffers][:1]
             if len(owners) <= 1:  # else the storage is shared by chance, and says nothing
                 first = (owners or names)[0]
                 ties.update({name: first for name in names if name != first})
@@ -185,16 +169,11 @@ def _ties(module: Module, buffers: set[str]) -> dict[str, str]:
 def _cloned_ties(module: Module, known: Mapping[str, str]) -> dict[str, str]:
     """An entry without a master that equals a trained parameter in every element is that parameter."""
     unowned = {name: tensor for name, tensor in _unowned(module).items() if name not in known}
-    trained = {
-        name: module.saved[name] for name in module.masters if isinstance(module.saved.get(name), TorchTensor)
-    }
+    trained = {name: module.saved[name] for name in module.masters if isinstance(module.saved.get(name), TorchTensor)}
     ties = {}
     for name, equals in copies_of({name: tensor.data for name, tensor in unowned.items()}, trained).items():
         tensor = unowned[name]
-        if len(equals) == 1 and (trained[equals[0]].shape, trained[equals[0]].dtype) == (
-            tensor.shape,
-            tensor.dtype,
-        ):
+        if len(equals) == 1 and (trained[equals[0]].shape, trained[equals[0]].dtype) == (tensor.shape, tensor.dtype):
             is_telling = not is_constant(samples([tensor.data])[0], tensor.dtype)
             if is_telling and digest(tensor.data) == digest(trained[equals[0]].data):
                 ties[name] = equals[0]

@@ -37,9 +37,7 @@ def autoep_layers(model: ModelFile) -> list[dict[str, Any]]:
 
 def refusal(model: ModelFile, what: str) -> UnsupportedError:
     hint = "Load it with DeepSpeed, and save the weights from the running engine."
-    return UnsupportedError(
-        "moe-layout", f"holds {what}, which is not read", model.file.location.parent, hint
-    )
+    return UnsupportedError("moe-layout", f"holds {what}, which is not read", model.file.location.parent, hint)
 
 
 class Experts:
@@ -47,9 +45,7 @@ class Experts:
 
     def __init__(self, files: TagFiles, model: ModelFile, dense: dict[str, Any], in_files: bool) -> None:
         self.files: list[File] = []
-        self._stacked = {
-            f"{layer['expert_key_prefix']}.w{n}": layer for layer in autoep_layers(model) for n in "123"
-        }
+        self._stacked = {f"{layer['expert_key_prefix']}.w{n}": layer for layer in autoep_layers(model) for n in "123"}
         self._counts: defaultdict[str, int] = defaultdict(int)
         for layer in autoep_layers(model):
             ranks = (layer.get("expert_placement") or {}).get("ranks", ())
@@ -59,9 +55,7 @@ class Experts:
         if in_files:
             experts = self._read_files(files, model)
         else:  # stage 3 and universal checkpoints have AutoEP's experts only as masters
-            experts = {
-                layer["expert_key_prefix"].removesuffix("experts"): {} for layer in self._stacked.values()
-            }
+            experts = {layer["expert_key_prefix"].removesuffix("experts"): {} for layer in self._stacked.values()}
             for name, layer in self._stacked.items():
                 experts[layer["expert_key_prefix"].removesuffix("experts")][name] = None
         self.saved = _with_experts(dense, experts)
@@ -70,16 +64,10 @@ class Experts:
         counts = model.saved.get("num_experts")
         counts = counts if isinstance(counts, list) else [counts or 0]
         if sum(counts) > 1000 * (1 + len(files.experts)) + 100_000:
-            raise DamagedError(
-                "missing-expert", f"expected {sum(counts):,} expert files", files.folder, MISSING_HINT
-            )
+            raise DamagedError("missing-expert", f"expected {sum(counts):,} expert files", files.folder, MISSING_HINT)
         wanted = [(layer, expert) for layer, count in enumerate(counts) for expert in range(count)]
-        if missing := [
-            f"expert {e} of MoE layer {layer}" for layer, e in wanted if (layer, e) not in files.experts
-        ]:
-            raise DamagedError(
-                "missing-expert", f"no file holds {some_of(missing)}", files.folder, MISSING_HINT
-            )
+        if missing := [f"expert {e} of MoE layer {layer}" for layer, e in wanted if (layer, e) not in files.experts]:
+            raise DamagedError("missing-expert", f"no file holds {some_of(missing)}", files.folder, MISSING_HINT)
         locations = {key: files.experts[key] for key in wanted or sorted(files.experts)}
         read, problems = read_each(locations, lambda _, each: read_dict(each, "an expert's weights"))
         if problems:
@@ -145,11 +133,7 @@ class Experts:
 
 def _stack(parts: Sequence[Tensor]) -> Tensor:
     first = parts[0]
-    shape = (
-        UNKNOWN_SHAPE
-        if first.shape == UNKNOWN_SHAPE
-        else (sum(part.shape[0] for part in parts), *first.shape[1:])
-    )
+    shape = UNKNOWN_SHAPE if first.shape == UNKNOWN_SHAPE else (sum(part.shape[0] for part in parts), *first.shape[1:])
     keys = [key for key in first.states if all(key in part.states for part in parts)]
     states = {key: chain([part.states[key] for part in parts]) for key in keys}
     return replace(first, shape=shape, data=chain([part.data for part in parts]), states=states)

@@ -36,19 +36,13 @@ class Masters:
 def master_in(flat: Tensor, offset: int, shape: Shape, numel: int) -> Tensor:
     """One parameter of a flat group, with its share of each state."""
     states = {key: data.slice(offset, offset + numel) for key, data in flat.states.items()}
-    return Tensor(
-        shape, flat.data.slice(offset, offset + numel), Role.TRAINABLE, states=states, group=flat.group
-    )
+    return Tensor(shape, flat.data.slice(offset, offset + numel), Role.TRAINABLE, states=states, group=flat.group)
 
 
-def name_flat(
-    flat: Tensor, slack: int, candidates: Mapping[str, TorchTensor], path: object, cloned: bool
-) -> Masters:
+def name_flat(flat: Tensor, slack: int, candidates: Mapping[str, TorchTensor], path: object, cloned: bool) -> Masters:
     """Cut a flat group, which ends in less than `slack` elements of padding, into its parameters."""
     if views := _views_of(flat.data, slack, candidates):
-        return Masters(
-            {name: master_in(flat, view.offset, view.shape, view.numel) for name, view in views.items()}
-        )
+        return Masters({name: master_in(flat, view.offset, view.shape, view.numel) for name, view in views.items()})
     return name_shaped([_cut_by_values(flat, slack, candidates, path)], candidates, path, cloned)
 
 
@@ -61,25 +55,19 @@ def _views_of(flat: Data, slack: int, candidates: Mapping[str, TorchTensor]) -> 
     for views in families.values():
         end = 0
         for view in views.values():
-            end = (
-                end + view.numel if view.offset == end and is_row_major(view.shape, view.strides) else -slack
-            )
+            end = end + view.numel if view.offset == end and is_row_major(view.shape, view.strides) else -slack
         if 0 <= flat.numel - end < slack and end > 0:
             own = next(iter(views.values())).typed.slice(0, end)
             if len(set(samples([own, cast(flat.slice(0, end), own.dtype)]))) == 1 or len(views) > 1:
                 fitting.append((views, own))
     if len(fitting) > 1:
         fitting = [
-            (views, own)
-            for views, own in fitting
-            if digest(own) == digest(cast(flat.slice(0, own.numel), own.dtype))
+            (views, own) for views, own in fitting if digest(own) == digest(cast(flat.slice(0, own.numel), own.dtype))
         ]
     return fitting[0][0] if len(fitting) == 1 else None
 
 
-def _cut_by_values(
-    flat: Tensor, slack: int, candidates: Mapping[str, TorchTensor], path: object
-) -> list[Tensor]:
+def _cut_by_values(flat: Tensor, slack: int, candidates: Mapping[str, TorchTensor], path: object) -> list[Tensor]:
     """Walk the flat group, each time taking the next unused candidate that it goes on with."""
     views, parts, offset = list(candidates.values()), [], 0
     unused, last = set(range(len(views))), -1
@@ -96,9 +84,7 @@ def _cut_by_values(
 
         while offset < flat.numel:
             in_turn = (index % len(views) for index in range(last + 1, last + 1 + len(views)))
-            fits = (
-                index for index in in_turn if index in unused and offset + views[index].numel <= flat.numel
-            )
+            fits = (index for index in in_turn if index in unused and offset + views[index].numel <= flat.numel)
             last = next((index for index in fits if lies_here(views[index])), -1)
             if last < 0:
                 if flat.numel - offset < slack:
@@ -114,9 +100,7 @@ def name_shaped(
     groups: Sequence[Sequence[Tensor]], candidates: Mapping[str, TorchTensor], path: object, cloned: bool
 ) -> Masters:
     """Match each master to the entry that it rounds to. Equal entries are told apart by their order."""
-    masters = {
-        (g, i): master for g, group in enumerate(groups) for i, master in enumerate(group) if master.numel
-    }
+    masters = {(g, i): master for g, group in enumerate(groups) for i, master in enumerate(group) if master.numel}
     names, position = list(candidates), {name: index for index, name in enumerate(candidates)}
     by_shape = _positions_by_shape(candidates)
     options, doubtful = {}, set()
@@ -140,20 +124,12 @@ def name_shaped(
         # Masters that are the same to the bit may take their equal names in any order.
         twins = [other for other in masters if options[other] == options[place]]
         free = [index for index in options[place] if index not in chosen.values()]
-        if (
-            place not in chosen
-            and len(twins) == len(free)
-            and len({digest(masters[t].data) for t in twins}) == 1
-        ):
+        if place not in chosen and len(twins) == len(free) and len({digest(masters[t].data) for t in twins}) == 1:
             chosen.update(zip(twins, free, strict=True))
             masters.update({twin: replace(masters[twin], states={}) for twin in twins})
     if unresolved := [place for place in masters if place not in chosen]:
-        rivals_text = folded_text(
-            dict.fromkeys(names[index] for place in unresolved for index in options[place])
-        )
-        detail = (
-            f"they could belong to any of {rivals_text}" if rivals_text else "no saved tensor has their shape"
-        )
+        rivals_text = folded_text(dict.fromkeys(names[index] for place in unresolved for index in options[place]))
+        detail = f"they could belong to any of {rivals_text}" if rivals_text else "no saved tensor has their shape"
         raise _unnamed(f"{len(unresolved):,} master weights cannot be named: {detail}", path)
     named = Masters({names[chosen[place]]: master for place, master in masters.items()})
     if doubtful:
@@ -165,9 +141,7 @@ def name_shaped(
     return named
 
 
-def name_by_order(
-    groups: Sequence[Sequence[Shape]], candidates: Mapping[str, TorchTensor]
-) -> dict[_Place, str]:
+def name_by_order(groups: Sequence[Sequence[Shape]], candidates: Mapping[str, TorchTensor]) -> dict[_Place, str]:
     """Names for the places whose shape and order leave only one choice."""
     names, by_shape = list(candidates), _positions_by_shape(candidates)
     options = {(g, i): by_shape[shape] for g, group in enumerate(groups) for i, shape in enumerate(group)}

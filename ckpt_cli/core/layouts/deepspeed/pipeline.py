@@ -22,9 +22,7 @@ _TIED = "tied_modules."
 
 def read_layers(locations: Mapping[int, Location]) -> tuple[dict[str, Any], list[File]]:
     """The layers' entries under the names that a one-stage PipelineModule gives them."""
-    layers, problems = read_each(
-        dict(sorted(locations.items())), lambda _, each: read_dict(each, "a layer's weights")
-    )
+    layers, problems = read_each(dict(sorted(locations.items())), lambda _, each: read_dict(each, "a layer's weights"))
     if problems:
         raise DamagedError.of(problems)
     saved = {f"{index}.{key}": value for index, (_, layer) in layers.items() for key, value in layer.items()}
@@ -50,9 +48,7 @@ def name_tied_layers(module: Module) -> None:
         alike = {
             index: layer[inner]
             for index, layer in layers.items()
-            if index not in trained
-            and masters.keys() <= layer.keys()
-            and isinstance(layer[inner], TorchTensor)
+            if index not in trained and masters.keys() <= layer.keys() and isinstance(layer[inner], TorchTensor)
         }
         for index in copies_of({key: largest.data}, alike)[key]:
             for name, value in layers.pop(index).items():
@@ -76,12 +72,7 @@ def require_every_layer(module: Module) -> None:
         for n, v in module.saved.items()
     ):
         raise DamagedError(
-            "missing-layer",
-            f"the file of the tied layer that has {tied[0]} is missing",
-            module.path,
-            MISSING_HINT,
+            "missing-layer", f"the file of the tied layer that has {tied[0]} is missing", module.path, MISSING_HINT
         )
     if not module.saved:
-        raise DamagedError(
-            "missing-layer", "is of a pipeline, but has no layer files", module.path, MISSING_HINT
-        )
+        raise DamagedError("missing-layer", "is of a pipeline, but has no layer files", module.path, MISSING_HINT)

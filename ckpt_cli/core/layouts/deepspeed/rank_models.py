@@ -88,10 +88,7 @@ def read_rank_models(files: TagFiles, ranks: RankSet, thorough: bool) -> RankMod
         fragment, placeholder = own.get(name), (model.saved["module"] or {}).get(name)
         if not isinstance(fragment, TorchTensor):
             found.frozen[name] = Absent("it is frozen, and its slices were not saved")
-        elif (
-            isinstance(placeholder, TorchTensor)
-            and placeholder.dtype.is_floating > fragment.dtype.is_floating
-        ):
+        elif isinstance(placeholder, TorchTensor) and placeholder.dtype.is_floating > fragment.dtype.is_floating:
             found.frozen[name] = Absent("it is a quantized frozen weight, saved without its scales")
         elif not prod(shape):
             found.frozen[name] = Tensor(shape, Zeros(fragment.dtype, 0), Role.FROZEN)
@@ -100,24 +97,16 @@ def read_rank_models(files: TagFiles, ranks: RankSet, thorough: bool) -> RankMod
         else:
             wanted[name] = (fragment.dtype, partition.stripe_numel(prod(shape), world_size))
 
-    locations = {
-        rank: each for rank, each in sorted(files.rank_models[ranks.mp_rank].items()) if rank < world_size
-    }
+    locations = {rank: each for rank, each in sorted(files.rank_models[ranks.mp_rank].items()) if rank < world_size}
     if missing := [rank for rank in range(world_size) if rank not in locations]:
         names = some_of((model_file_name(ranks.mp_rank, rank) for rank in missing), 2)
         message = f"the model file of {ranks_text(missing)} is missing ({names})"
-        hint = (
-            "It holds that rank's slices of the frozen parameters."
-            if wanted
-            else "DeepSpeed needs it to resume."
-        )
+        hint = "It holds that rank's slices of the frozen parameters." if wanted else "DeepSpeed needs it to resume."
         found.problems.append(Problem("missing-rank", message, str(files.folder), hint))
     if not wanted and not thorough:  # then only what the listing shows to be wrong is opened
         locations = {rank: each for rank, each in locations.items() if not files.sizes[each]}
     outlines: dict[tuple[int, int], _Outline] = {}
-    models, problems = read_each(
-        locations, lambda rank, each: _read(each, None if rank else model, wanted, outlines)
-    )
+    models, problems = read_each(locations, lambda rank, each: _read(each, None if rank else model, wanted, outlines))
     steps = {rank: each.global_steps for rank, each in models.items()}
     mixed = disagreement(steps, "mixed-steps", "model files are from different steps", files.folder)
     found.problems += problems + mixed
@@ -141,9 +130,7 @@ def _read(
     directory = read_directory(file) if sniff(file) is Container.TORCH_ZIP else None
     if directory is None or not directory.has_crcs:
         model = model or ModelFile.read(location)
-        return _RankModel(
-            file, model.count("global_steps"), whole=[each.data for each in _fragments(model, wanted)]
-        )
+        return _RankModel(file, model.count("global_steps"), whole=[each.data for each in _fragments(model, wanted)])
     pickled = directory.entry("data.pkl")
     outline = outlines.get((pickled.nbytes, pickled.crc or 0))
     if outline is None:

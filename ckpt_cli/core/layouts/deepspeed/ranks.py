@@ -12,19 +12,12 @@ from ckpt_cli.core import limits
 from ckpt_cli.core.errors import CkptError, DamagedError, Problem, some_of
 from ckpt_cli.core.io.location import Location
 from ckpt_cli.core.layouts.deepspeed.records import ModelFile, Shard
-from ckpt_cli.core.layouts.deepspeed.tag_files import (
-    TagFiles,
-    folders_with_ranks,
-    model_file_name,
-    shard_name,
-)
+from ckpt_cli.core.layouts.deepspeed.tag_files import TagFiles, folders_with_ranks, model_file_name, shard_name
 from ckpt_cli.core.layouts.reading import read_each
 from ckpt_cli.core.words import counted, ranks_text
 
 MISSING_HINT = "The save or a copy was cut short. Copy the missing files here, or use an earlier tag."
-MIXED_HINT = (
-    "The folder holds files of more than one save. Use another tag, or put back the files of one save."
-)
+MIXED_HINT = "The folder holds files of more than one save. Use another tag, or put back the files of one save."
 
 
 @dataclass
@@ -67,16 +60,12 @@ def load_rank_sets(files: TagFiles, with_shards: bool = True) -> list[RankSet]:
                 sets.append(_load_rank_set(files, mp_rank, with_shards))
                 if len(sets) == 1:
                     count = sets[0].model.count("mp_world_size") or count
-                    limits.enforce(
-                        count, limits.RANK_COUNT, "the number of model-parallel ranks", files.folder
-                    )
+                    limits.enforce(count, limits.RANK_COUNT, "the number of model-parallel ranks", files.folder)
         except DamagedError as error:
             problems += error.problems
         mp_rank += 1
     steps = {each.mp_rank: each.model.count("global_steps") for each in sets}
-    problems += disagreement(
-        steps, "mixed-steps", "model-parallel ranks are from different steps", files.folder
-    )
+    problems += disagreement(steps, "mixed-steps", "model-parallel ranks are from different steps", files.folder)
     if problems:
         raise DamagedError.of(problems)
     if surplus := sorted(rank for rank in present if rank >= count):
@@ -100,9 +89,7 @@ def _load_rank_set(files: TagFiles, mp_rank: int, with_shards: bool) -> RankSet:
     shards: list[Shard] = []
     warnings: list[Problem] = []
     named = {is_bf16: found for (rank, is_bf16), found in files.shards.items() if rank == mp_rank}
-    has_own_optimizer = (
-        model is not None and not model.expects_shards and model.saved.get("optimizer") is not None
-    )
+    has_own_optimizer = model is not None and not model.expects_shards and model.saved.get("optimizer") is not None
     if has_own_optimizer and named and not is_stage_3:
         warnings.append(_surplus(files, "the ZeRO shards"))
     elif with_shards and (named or is_stage_3 or (model is not None and model.expects_shards)):
@@ -126,12 +113,8 @@ def _is_stage_3(files: TagFiles, mp_rank: int) -> bool:
         with contextlib.suppress(DamagedError):
             if rank == mp_rank:
                 stages.add(Shard.read(shards[min(shards)]).stage == 3)
-    if mp_rank in files.models and (
-        len(stages) != 1 or not ModelFile.read(files.models[mp_rank]).expects_shards
-    ):
-        raise DamagedError(
-            "mixed-stages", "holds the model files of two ZeRO stages", files.folder, MIXED_HINT
-        )
+    if mp_rank in files.models and (len(stages) != 1 or not ModelFile.read(files.models[mp_rank]).expects_shards):
+        raise DamagedError("mixed-stages", "holds the model files of two ZeRO stages", files.folder, MIXED_HINT)
     return True in stages
 
 
@@ -145,9 +128,7 @@ def _load_shards(
 ) -> list[Shard]:
     precision = model.precision if model else None
     if len(named) == 2 and precision is None:
-        raise DamagedError(
-            "mixed-precision", "holds shards with and without `bf16_`", files.folder, MIXED_HINT
-        )
+        raise DamagedError("mixed-precision", "holds shards with and without `bf16_`", files.folder, MIXED_HINT)
     is_bf16 = next(iter(named)) if len(named) == 1 else precision == "bf16"
     locations = dict(sorted(named.get(is_bf16, {}).items()))
     if len(named) == 2:
@@ -165,9 +146,7 @@ def _load_shards(
     if problems:
         raise DamagedError.of(problems)
     if surplus := [rank for rank in locations if rank >= world_size]:
-        warnings.append(
-            _surplus(files, f"the shards of {ranks_text(surplus)}, beyond world size {world_size},")
-        )
+        warnings.append(_surplus(files, f"the shards of {ranks_text(surplus)}, beyond world size {world_size},"))
     return [shards[rank] for rank in range(world_size)]
 
 
@@ -176,9 +155,7 @@ def _recorded_world_size(model: ModelFile | None, is_stage_3: bool) -> int | Non
     if model is None:
         return None
     group_size = model.setting("zero_optimization", "mics_shard_size")
-    if is_stage_3 and (
-        isinstance(model.saved.get("ds_config"), str) or (type(group_size) is int and group_size > 0)
-    ):
+    if is_stage_3 and (isinstance(model.saved.get("ds_config"), str) or (type(group_size) is int and group_size > 0)):
         return None
     return model.count("dp_world_size") or None
 
@@ -204,9 +181,7 @@ def _missing_shards(
     return Problem("missing-rank", message, str(files.folder), hint)
 
 
-def _inconsistencies(
-    folder: Location, shards: dict[int, Shard], world_size: int, is_stage_3: bool
-) -> list[Problem]:
+def _inconsistencies(folder: Location, shards: dict[int, Shard], world_size: int, is_stage_3: bool) -> list[Problem]:
     sizes: defaultdict[int, list[int]] = defaultdict(list)
     for rank, shard in shards.items():
         sizes[shard.world_size].append(rank)
@@ -215,21 +190,13 @@ def _inconsistencies(
         message = f"mixes world sizes: expected {world_size} in every shard, found {found}"
         return [Problem("mixed-world-sizes", message, str(folder), MIXED_HINT)]
     if any((shard.stage == 3) != is_stage_3 for shard in shards.values()):
-        return [
-            Problem(
-                "mixed-stages", "its shards and model files are of different stages", str(folder), MIXED_HINT
-            )
-        ]
+        return [Problem("mixed-stages", "its shards and model files are of different stages", str(folder), MIXED_HINT)]
     facts: Sequence[tuple[str, str, Callable[[Shard], Hashable]]] = (
         ("mixed-steps", "are from different steps", lambda shard: shard.step),
         ("mixed-saves", "are from different stages", lambda shard: shard.stage),
         ("mixed-saves", "are from different DeepSpeed versions", lambda shard: str(shard.version)),
         ("mixed-saves", "have different numbers of groups", lambda shard: len(shard.masters)),
-        (
-            "mixed-saves",
-            "have masters of different dtypes",
-            lambda s: ", ".join(str(m.dtype) for m in s.masters),
-        ),
+        ("mixed-saves", "have masters of different dtypes", lambda s: ", ".join(str(m.dtype) for m in s.masters)),
     )
     for kind, words, fact in facts:
         found_in = {rank: fact(shard) for rank, shard in shards.items()}
@@ -246,14 +213,11 @@ def disagreement(found: Mapping[int, Hashable], kind: str, words: str, folder: L
     if len(ranks_by_value) <= 1:
         return []
     described = (
-        f"{'none' if value is None else value} in {ranks_text(ranks)}"
-        for value, ranks in ranks_by_value.items()
+        f"{'none' if value is None else value} in {ranks_text(ranks)}" for value, ranks in ranks_by_value.items()
     )
     return [Problem(kind, f"its {words}: {some_of(described)}", str(folder), MIXED_HINT)]
 
 
 def _surplus(files: TagFiles, what: str) -> Problem:
     message = f"{what} are left over from another save, and were ignored"
-    return Problem(
-        "surplus-files", message, str(files.folder), "DeepSpeed does not clear a tag before saving to it."
-    )
+    return Problem("surplus-files", message, str(files.folder), "DeepSpeed does not clear a tag before saving to it.")

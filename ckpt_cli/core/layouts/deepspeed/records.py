@@ -106,9 +106,7 @@ class ModelFile:
     @property
     def configured_stage(self) -> int:
         return (
-            1
-            if self.setting("zero_optimization") is True
-            else integer(self.setting("zero_optimization", "stage")) or 0
+            1 if self.setting("zero_optimization") is True else integer(self.setting("zero_optimization", "stage")) or 0
         )
 
 
@@ -162,9 +160,7 @@ class Shard:
         if not keep_all:
             outer = {}
             inner = {key: value for key, value in inner.items() if key != "universal_checkpoint_info"}
-        return cls(
-            file, stage, counts, masters, states, groups, step_of(states, groups), version, inner, outer
-        )
+        return cls(file, stage, counts, masters, states, groups, step_of(states, groups), version, inner, outer)
 
 
 def _states_by_flat(
@@ -177,11 +173,7 @@ def _states_by_flat(
     state, groups = optimizer.get("state") or {}, list(optimizer.get("param_groups") or ())
     keys = [key for group in groups for key in group.get("params", ())]
     if len(keys) != count:
-        keys = (
-            list(range(count))
-            if stage == 3
-            else [next(iter(group.get("params", ())), None) for group in groups]
-        )
+        keys = list(range(count)) if stage == 3 else [next(iter(group.get("params", ())), None) for group in groups]
     return [state.get(key, {}) for key in keys] + [{}] * (count - len(keys)), groups
 
 

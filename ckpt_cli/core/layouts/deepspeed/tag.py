@@ -32,9 +32,7 @@ def read_tag(tag: TagFiles, options: ReadOptions) -> Checkpoint:
     sets = load_rank_sets(tag, with_shards=not (options.without_masters or tag.is_universal))
     model = sets[0].model
     _refuse_unread_kinds(tag, sets, options)
-    found = _Findings(
-        [file for ranks in sets for file in (ranks.model.file, *(each.file for each in ranks.shards))]
-    )
+    found = _Findings([file for ranks in sets for file in (ranks.model.file, *(each.file for each in ranks.shards))])
     found.warnings += [warning for ranks in sets for warning in ranks.warnings]
     tp_size = _tensor_parallel_size(tag, sets)
 
@@ -73,13 +71,9 @@ def read_tag(tag: TagFiles, options: ReadOptions) -> Checkpoint:
 def _refuse_unread_kinds(tag: TagFiles, sets: Sequence[RankSet], options: ReadOptions) -> None:
     model = sets[0].model
     for key, name in (("nebula", "Nebula"), ("datastates", "DataStates")):
-        if model.setting(key, "enabled") is True or (
-            key == "datastates" and model.setting("datastates_ckpt")
-        ):
+        if model.setting(key, "enabled") is True or (key == "datastates" and model.setting("datastates_ckpt")):
             hint = "Load it with DeepSpeed, and save it again with the default checkpoint engine."
-            raise UnsupportedError(
-                key, f"was written through {name}, whose format is not read", tag.folder, hint
-            )
+            raise UnsupportedError(key, f"was written through {name}, whose format is not read", tag.folder, hint)
     if options.without_masters and sets[0].is_stage_3:
         raise CkptError(
             "usage", "at stage 3 the model files hold no weights", tag.folder, "Leave out --without-masters."
@@ -175,9 +169,7 @@ def _read_module(
     return module
 
 
-def _add_frozen(
-    module: Module, tag: TagFiles, ranks: RankSet, options: ReadOptions, found: _Findings
-) -> None:
+def _add_frozen(module: Module, tag: TagFiles, ranks: RankSet, options: ReadOptions, found: _Findings) -> None:
     if ranks.is_stage_3:
         module.placeholder = (1,) if ranks.model.version < (0, 6) else (0,)
         others = read_rank_models(tag, ranks, options.thorough)

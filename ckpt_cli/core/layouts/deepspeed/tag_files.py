@@ -45,9 +45,7 @@ class TagFiles:
     """Below stage 3, by model-parallel rank."""
     rank_models: defaultdict[int, dict[int, Location]] = field(default_factory=lambda: defaultdict(dict))
     """At stage 3, by model-parallel and then data-parallel rank."""
-    shards: defaultdict[tuple[int, bool], dict[int, Location]] = field(
-        default_factory=lambda: defaultdict(dict)
-    )
+    shards: defaultdict[tuple[int, bool], dict[int, Location]] = field(default_factory=lambda: defaultdict(dict))
     """By model-parallel rank and whether the name starts with `bf16_`, then by data-parallel rank."""
     layers: defaultdict[int, dict[int, Location]] = field(default_factory=lambda: defaultdict(dict))
     """By tensor-parallel rank, then by layer."""
@@ -109,12 +107,7 @@ def folders_with_ranks(files: TagFiles, mp_rank: int, ranks: Iterable[int]) -> l
             for part in below:
                 other /= part
             if other not in files.folders and other.name == tag and other.is_folder():
-                held = {
-                    rank
-                    for key, shards in scan_tag(other).shards.items()
-                    if key[0] == mp_rank
-                    for rank in shards
-                }
+                held = {rank for key, shards in scan_tag(other).shards.items() if key[0] == mp_rank for rank in shards}
                 if held & wanted and not held - wanted:
                     found.append(other)
         if found:

@@ -44,12 +44,7 @@ def merge(
         entries = [table[name] for table in tables]
         slices = [entry for entry in entries if isinstance(entry, Tensor)]
         merged[name] = next((entry for entry in entries if isinstance(entry, Absent)), first)
-        if (
-            len(slices) < len(tables)
-            or name in whole
-            or slices[0].tied_to
-            or slices[0].role is Role.EXTRA_STATE
-        ):
+        if len(slices) < len(tables) or name in whole or slices[0].tied_to or slices[0].role is Role.EXTRA_STATE:
             continue
         is_parameter = slices[0].role is not Role.BUFFER
         rule = user.rule_for(name) or recorded.rule_for(name, slices[0].shape, is_parameter)
@@ -97,15 +92,9 @@ def _joined(name: str, slices: Sequence[Tensor], rule: Rule, folder: Location) -
     shape, data = rule.join([(each.shape, each.data) for each in slices], disagreement)
     # A sum or a scale holds for the weights only: moments and rounded copies do not add up that way.
     is_copy = isinstance(rule.how, Combine) and rule.how.how in ("replicate", "first") and rule.rows is None
-    is_rearranged = isinstance(rule.how, Concatenate) or (
-        not isinstance(rule.how, Combine) and not rule.how.is_scaled
-    )
-    states = {
-        key: joined for key in slices[0].states if (joined := join([each.states.get(key) for each in slices]))
-    }
-    return replace(
-        slices[0], shape=shape, data=data, states=states, copy=join([each.copy for each in slices])
-    )
+    is_rearranged = isinstance(rule.how, Concatenate) or (not isinstance(rule.how, Combine) and not rule.how.is_scaled)
+    states = {key: joined for key in slices[0].states if (joined := join([each.states.get(key) for each in slices]))}
+    return replace(slices[0], shape=shape, data=data, states=states, copy=join([each.copy for each in slices]))
 
 
 def _rules_needed(unruled: Mapping[str, Sequence[Tensor]], size: int, folder: Location) -> UnsupportedError:

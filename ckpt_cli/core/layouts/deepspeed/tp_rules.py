@@ -70,9 +70,7 @@ class Combine:
             raise ValueError("its slices differ in shape")
         if self.how == "replicate":
             return shape, Replicas(parts, disagreement)
-        return shape, parts[0] if self.how == "first" else Sum(
-            parts, len(parts) if self.how == "average" else 1
-        )
+        return shape, parts[0] if self.how == "first" else Sum(parts, len(parts) if self.how == "average" else 1)
 
 
 @dataclass(frozen=True)
@@ -83,9 +81,7 @@ class Affine:
 
     @property
     def is_scaled(self) -> bool:
-        return any(
-            piece.get("scale", 1) != 1 for held in self.spec["ranks"].values() for piece in held["pieces"]
-        )
+        return any(piece.get("scale", 1) != 1 for held in self.spec["ranks"].values() for piece in held["pieces"])
 
     def join(self, slices: Sequence[Slice], disagreement: Disagreement) -> Slice:
         whole = as_shape(self.spec["logical_shape"])

@@ -33,9 +33,7 @@ class UserRules:
     def __init__(self, location: Location | None) -> None:
         rules = {} if location is None else read_settings(location)
         if location is not None and not (isinstance(rules, dict) and rules):
-            raise CkptError(
-                "bad-rules", "expected a mapping of name patterns to rules", location, _RULE_FORMS
-            )
+            raise CkptError("bad-rules", "expected a mapping of name patterns to rules", location, _RULE_FORMS)
         self._rules = [(str(glob), _parse_rule(str(glob), rule, location)) for glob, rule in rules.items()]
 
     def rule_for(self, name: str) -> Rule | None:
@@ -50,9 +48,7 @@ def _parse_rule(glob: str, rule: Any, location: Location | None) -> Rule:
         counts = [*(parts if isinstance(parts, list) and parts else [parts]), 1 if rows is None else rows]
         if type(dim) is int and all(type(count) is int and count > 0 for count in counts):
             return Rule(Concatenate(dim, parts), rows)
-    raise CkptError(
-        "bad-rules", f"the rule for '{glob[:200]}' is not one that we know", location, _RULE_FORMS
-    )
+    raise CkptError("bad-rules", f"the rule for '{glob[:200]}' is not one that we know", location, _RULE_FORMS)
 
 
 class _Patterns:
@@ -77,9 +73,7 @@ class _Patterns:
                     raise ValueError(f"the recorded pattern {pattern[:80]!r} is malformed") from error
 
     def find(self, name: str) -> str | None:
-        return self._literal.get(name) or next(
-            (each.pattern for each in self._general if each.match(name)), None
-        )
+        return self._literal.get(name) or next((each.pattern for each in self._general if each.match(name)), None)
 
 
 class RecordedRules:
@@ -92,8 +86,7 @@ class RecordedRules:
             raise ValueError(f"its affine map has the unknown version {affine['version']}")
         self._affine = affine.get("params") or {}
         specs = (
-            each if isinstance(each, dict) else each.attributes
-            for each in self._listed("parameter_with_sub_params")
+            each if isinstance(each, dict) else each.attributes for each in self._listed("parameter_with_sub_params")
         )
         self._sub_params = {pattern: spec for spec in specs for pattern in spec["patterns"]}
         self._patterns = {
@@ -120,11 +113,7 @@ class RecordedRules:
             return Rule(Affine(self._affine[pattern]))
         if self._find("autotp_unsupported_parameter_patterns", name):
             return None
-        rows = (
-            self._info.get("original_vocab_size")
-            if self._find("vocabulary_parameter_patterns", name)
-            else None
-        )
+        rows = self._info.get("original_vocab_size") if self._find("vocabulary_parameter_patterns", name) else None
         for key, how in _PATTERN_LISTS.items():
             if self._find(key, name):
                 return Rule(how, rows)

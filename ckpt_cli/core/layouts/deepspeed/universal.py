@@ -29,9 +29,7 @@ def read_optimizer(tag: TagFiles) -> tuple[list[File], dict[Any, Any]]:
     return [file], saved
 
 
-def read_masters(
-    tag: TagFiles, sets: Sequence[RankSet], thorough: bool
-) -> tuple[dict[str, Tensor], list[File]]:
+def read_masters(tag: TagFiles, sets: Sequence[RankSet], thorough: bool) -> tuple[dict[str, Tensor], list[File]]:
     root = tag.folder / UNIVERSAL_FOLDER
     recorded: dict[str, tuple[int, Shape]] = {}
     for ranks in sets:
@@ -39,13 +37,9 @@ def read_masters(
             recorded.update({name: (group, shape) for name, shape in shapes.items()})
     listings = {name: (root / name).listing() for name, listed in root.listing().items() if listed.is_folder}
     # Newer converters also write an fp32.pt for buffers and ties, made from the 16-bit copy.
-    names = list(
-        dict.fromkeys([*recorded, *(name for name, held in listings.items() if "exp_avg.pt" in held)])
-    )
+    names = list(dict.fromkeys([*recorded, *(name for name, held in listings.items() if "exp_avg.pt" in held)]))
     if missing := [name for name in names if _MASTER_FILE not in listings.get(name, ())]:
-        raise DamagedError(
-            "missing-parameter", f"has no {_MASTER_FILE} for {some_of(missing)}", root, COPY_AGAIN
-        )
+        raise DamagedError("missing-parameter", f"has no {_MASTER_FILE} for {some_of(missing)}", root, COPY_AGAIN)
     files: list[File] = []
 
     def tensor_in(location: Location, name: str) -> TorchTensor:
@@ -59,10 +53,7 @@ def read_masters(
         shape = recorded[name][1]  # from stage 3, a bare flat tensor
         if tensor.numel != prod(shape):
             raise DamagedError(
-                "size-mismatch",
-                f"expected {prod(shape):,} elements, found {tensor.numel:,}",
-                file,
-                COPY_AGAIN,
+                "size-mismatch", f"expected {prod(shape):,} elements, found {tensor.numel:,}", file, COPY_AGAIN
             )
         return TorchTensor.of(tensor.data, shape)
 

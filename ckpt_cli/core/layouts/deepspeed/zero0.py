@@ -62,10 +62,7 @@ def _per_element(state: Mapping[Any, Any], like: TorchTensor) -> dict[str, Data]
     return {
         key: value.data
         for key, value in state.items()
-        if key != "step"
-        and isinstance(value, TorchTensor)
-        and value.shape == like.shape
-        and value.dtype.is_floating
+        if key != "step" and isinstance(value, TorchTensor) and value.shape == like.shape and value.dtype.is_floating
     }
 
 
@@ -78,15 +75,11 @@ def _own_masters(optimizers: Sequence[Any], candidates: Mapping[str, TorchTensor
             (g, moment, state)
             for g, states in enumerate(inner_optimizer(optimizer)[0])
             for state in states
-            if isinstance(
-                moment := next(filter(None, map(state.get, _SHAPED_LIKE_THE_PARAMETER)), None), TorchTensor
-            )
+            if isinstance(moment := next(filter(None, map(state.get, _SHAPED_LIKE_THE_PARAMETER)), None), TorchTensor)
             and moment.numel
         ]
         # A tied layer has the same moments on every stage that uses it.
-        marks = (
-            samples([moment.data for _, moment, _ in stage]) if len(optimizers) > 1 else [b""] * len(stage)
-        )
+        marks = samples([moment.data for _, moment, _ in stage]) if len(optimizers) > 1 else [b""] * len(stage)
         for (g, moment, state), mark in zip(stage, marks, strict=True):
             groups += [[] for _ in range(g + 1 - len(groups))]
             if mark not in earlier_stages:
@@ -94,16 +87,10 @@ def _own_masters(optimizers: Sequence[Any], candidates: Mapping[str, TorchTensor
         earlier_stages.update(marks)
 
     shapes = [[moment.shape for moment, _ in group] for group in groups]
-    lost = Counter(shape for group in shapes for shape in group) - Counter(
-        each.shape for each in candidates.values()
-    )
+    lost = Counter(shape for group in shapes for shape in group) - Counter(each.shape for each in candidates.values())
     if lost and len(optimizers) > 1:
-        message = (
-            f"a layer file is missing: none holds the optimizer's parameter of shape {shape_text(min(lost))}"
-        )
-        raise DamagedError(
-            "missing-layer", message, path, "Copy the missing file here, or use an earlier tag."
-        )
+        message = f"a layer file is missing: none holds the optimizer's parameter of shape {shape_text(min(lost))}"
+        raise DamagedError("missing-layer", message, path, "Copy the missing file here, or use an earlier tag.")
     found = Masters()
     for (g, i), name in name_by_order(shapes, candidates).items():
         own = candidates[name]

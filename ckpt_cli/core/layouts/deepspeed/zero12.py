@@ -33,18 +33,14 @@ def read_group(
         return name_flat(_flat(shards, group, lengths), 2 * len(shards), candidates, folder, cloned)
     gaps = shards[0].inner.get("param_alignment_paddings")
     try:
-        offsets = partition.flat_offsets(
-            [numel for _, numel in members.values()], gaps[group] if gaps else None
-        )
+        offsets = partition.flat_offsets([numel for _, numel in members.values()], gaps[group] if gaps else None)
         flat = _flat(shards, group, partition.held_numels(offsets[-1], lengths))
     except ValueError as error:
         message = f"the shards do not fit the model file's parameters in group {group}: {error}"
         raise DamagedError("size-mismatch", message, folder, MIXED_HINT) from None
     placed = dict(zip(members, offsets, strict=False))
     _check_against_views(placed, saved, model)
-    return Masters(
-        {name: master_in(flat, placed[name], shape, numel) for name, (shape, numel) in members.items()}
-    )
+    return Masters({name: master_in(flat, placed[name], shape, numel) for name, (shape, numel) in members.items()})
 
 
 def _flat(shards: Sequence[Shard], group: int, held: Sequence[int]) -> Tensor:
@@ -72,18 +68,14 @@ def _members(model: ModelFile, shards: Sequence[Shard], group: int) -> dict[str,
         recorded = [shapes_in(each) for each in in_shard]
     if recorded is not None:
         if len(recorded) != len(shards[0].masters):
-            message = (
-                f"the model file has {len(recorded)} parameter groups, the shards {len(shards[0].masters)}"
-            )
+            message = f"the model file has {len(recorded)} parameter groups, the shards {len(shards[0].masters)}"
             raise DamagedError("size-mismatch", message, model.file.location.parent, MIXED_HINT)
         return {name: (shape, prod(shape)) for name, shape in recorded[group].items()}
     if not all(shard.inner.get("param_slice_mappings") for shard in shards):
         return None
     numels: dict[str, int] = {}
     for shard in shards:
-        fragments = {
-            name: each.attributes for name, each in shard.inner["param_slice_mappings"][group].items()
-        }
+        fragments = {name: each.attributes for name, each in shard.inner["param_slice_mappings"][group].items()}
         for name in sorted(fragments, key=lambda name: fragments[name]["start"]):
             numels[name] = numels.get(name, 0) + fragments[name]["numel"]
     names = list(numels)
@@ -102,9 +94,7 @@ def _check_against_views(placed: Mapping[str, int], saved: Mapping[str, Any], mo
         raise zenflow_refusal(model, stage=2)
     for name, view in views.items():
         if view.offset != placed[name]:
-            message = (
-                f"the shards place {name} at element {placed[name]:,}, the model file at {view.offset:,}"
-            )
+            message = f"the shards place {name} at element {placed[name]:,}, the model file at {view.offset:,}"
             raise DamagedError("layout-mismatch", message, model.file.location.parent, MIXED_HINT)
 
 

@@ -21,13 +21,9 @@ from ckpt_cli.core.layouts.deepspeed.swap_files import SwapFiles
 def sub_group_shapes(model: ModelFile, shards: Sequence[Shard]) -> list[dict[str, Shape]]:
     first, folder = shards[0], model.file.location.parent
     recorded: Any = model.param_shapes if model.param_shapes is not None else first.outer.get("param_shapes")
-    if recorded is None or (
-        model.version < (0, 4, 3) and isinstance(recorded, dict) and len(first.param_groups) > 1
-    ):
+    if recorded is None or (model.version < (0, 4, 3) and isinstance(recorded, dict) and len(first.param_groups) > 1):
         message = "does not record the order of its parameters, as DeepSpeed before 0.4.3 did not"
-        raise UnsupportedError(
-            "no-parameter-order", message, folder, "Load it with that release, and save it again."
-        )
+        raise UnsupportedError("no-parameter-order", message, folder, "Load it with that release, and save it again.")
     if isinstance(recorded, dict):  # before 0.5.4: one dict, so the borders follow from the lengths
         shapes = shapes_in(recorded)
         widths = [partition.stripe_numel(prod(shape), len(shards)) for shape in shapes.values()]
@@ -62,27 +58,19 @@ def read_sub_group(
     for shard in shards:
         master = flat(shard, shard.masters[index], is_needed=True)
         if master is None:
-            message = (
-                f"expected {length:,} elements in sub-group {index}, found {shard.masters[index].numel:,}"
-            )
+            message = f"expected {length:,} elements in sub-group {index}, found {shard.masters[index].numel:,}"
             raise DamagedError("size-mismatch", message, shard.file, MIXED_HINT)
         masters.append(master)
     states = {}
     for key in shards[0].states[index]:
-        parts = [
-            part for shard in shards if (part := flat(shard, shard.states[index].get(key), is_needed=False))
-        ]
+        parts = [part for shard in shards if (part := flat(shard, shard.states[index].get(key), is_needed=False))]
         if key != "step" and len(parts) == len(shards):
             states[key] = parts
 
-    group = next(
-        (g for g, each in enumerate(shards[0].param_groups) if index in each.get("params", ())), None
-    )
+    group = next((g for g, each in enumerate(shards[0].param_groups) if index in each.get("params", ())), None)
     tensors = {}
     for (name, shape), offset, width in zip(shapes.items(), offsets, widths, strict=False):
         numel = prod(shape)
         own = {key: Stripes(parts, offset, width, numel) for key, parts in states.items()}
-        tensors[name] = Tensor(
-            shape, Stripes(masters, offset, width, numel), Role.TRAINABLE, states=own, group=group
-        )
+        tensors[name] = Tensor(shape, Stripes(masters, offset, width, numel), Role.TRAINABLE, states=own, group=group)
     return tensors

@@ -1,0 +1,20 @@
+import os
+import sys
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+TESTS = Path(__file__).parent
+
+os.environ.update(DS_ACCELERATOR="cpu", GLOO_SOCKET_IFNAME="lo", OMP_NUM_THREADS="1", COLUMNS="80")
+os.environ.pop("FORCE_COLOR", None)
+# For child processes: our support modules, and the `ninja` that DeepSpeed compiles with.
+os.environ["PYTHONPATH"] = os.pathsep.join([str(TESTS), str(TESTS / "generators")])
+os.environ["PATH"] = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
+
+pytest.register_assert_rewrite("support")
+settings.register_profile(
+    "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")

@@ -1,0 +1,1 @@
+"""What the tests share. `cli` runs the command, `corpus` holds real checkpoints, `ranks` runs real DeepSpeed."""
