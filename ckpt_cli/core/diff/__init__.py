@@ -1,0 +1,1 @@
+"""`diff-state`: how two checkpoints, or two argument files, differ."""

@@ -1,0 +1,1 @@
+"""`load-mismatch`: what of a checkpoint loads into a model, and why the rest does not."""

@@ -1,0 +1,66 @@
+"""Between torch's tensors and the table's data, in both directions."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from ckpt_cli.core import dtypes
+from ckpt_cli.core.data.mosaic import Shape
+from ckpt_cli.core.data.pieces import Batch, Data
+from ckpt_cli.core.errors import UnsupportedError, missing_extra
+from ckpt_cli.core.mismatch.model import NoValues
+from ckpt_cli.core.stream.engine import Stream, read_into
+
+
+def import_torch(purpose: str) -> Any:
+    try:
+        import torch
+    except ImportError:
+        raise missing_extra("torch", purpose) from None
+    return torch
+
+
+class LiveData(Data):
+    """The elements of a tensor in memory, on any device."""
+
+    __slots__ = ("_flat", "tensor")
+
+    def __init__(self, tensor: Any) -> None:
+        self.tensor, self.dtype, self.numel = tensor, dtype_of(tensor), tensor.numel()
+        self._flat: Any = None
+
+    def request(self, start: int, stop: int, out: memoryview, batch: Batch) -> None:
+        flat = self._flat if self._flat is not None else self.tensor.detach().reshape(-1)
+        self._flat = flat if stop < self.numel else None  # flattening may have made a copy
+        out[:] = bytes_of(flat[start:stop])
+
+
+def dtype_of(tensor: Any) -> dtypes.DType:
+    name = str(tensor.dtype).removeprefix("torch.")
+    if name not in dtypes.BY_NAME:
+        raise UnsupportedError("dtype", f"tensors of the dtype {name} are not supported")
+    return dtypes.BY_NAME[name]
+
+
+def data_of(tensor: Any) -> Data:
+    return NoValues(dtype_of(tensor), tensor.numel()) if tensor.is_meta else LiveData(tensor)
+
+
+def bytes_of(tensor: Any) -> memoryview:
+    torch = import_torch("Reading a tensor")
+    flat = tensor.detach().resolve_conj().resolve_neg().cpu().contiguous().reshape(-1)
+    if not flat.numel():
+        return memoryview(b"")
+    # One element counts as contiguous whatever its stride, but only a stride of 1 can be viewed as bytes.
+    return memoryview(flat.as_strided(flat.shape, (1,)).view(torch.uint8).numpy())
+
+
+def read_tensor(stream: Stream, data: Data, shape: Shape) -> Any:
+    """A tensor on the CPU, or the one that `data` came from. It is not checked until `stream` has ended."""
+    if isinstance(data, LiveData):
+        return data.tensor.reshape(shape) if data.tensor.shape != shape else data.tensor
+    torch = import_torch("Loading tensors")
+    tensor = torch.empty(shape, dtype=getattr(torch, data.dtype.name), device="cpu")
+    if data.numel:
+        read_into(stream, data, memoryview(tensor.view(-1).view(torch.uint8).numpy()))
+    return tensor
