@@ -35,6 +35,42 @@ def round_robin(items: Sequence[T], world_size: int) -> list[T]:
     return [item for first in range(min(world_size, len(items))) for item in items[first::world_size]]
 
 
+def undo_round_robin(items: Sequence[T], world_size: int) -> list[T]:
+    """The order that `items` had before `round_robin`."""
+    origins = round_robin(range(len(items)), world_size)
+    return [items[place] for place in sorted(range(len(items)), key=origins.__getitem__)]
+
+
+def alignment_gaps(numels: Sequence[int], alignment: int) -> list[int]:
+    """The padding after each parameter that starts the next at a multiple of `alignment`."""
+    return [-numel % alignment for numel in numels[:-1]] + [0] * bool(numels)
+
+
+def partition_numel(total: int, world_size: int) -> int:
+    """Stages 1 and 2: the length of each rank's partition, padding included. It is always even."""
+    return 2 * -(-total // (2 * world_size))
+
+
+def fragments(offsets: Sequence[int], numels: Sequence[int], start: int, stop: int) -> dict[int, tuple[int, int]]:
+    """For each parameter that reaches into `start` to `stop`: where it begins in that range, and its length there."""
+    spans = ((max(offset, start), min(offset + numel, stop)) for offset, numel in zip(offsets, numels, strict=False))
+    return {index: (first - start, last - first) for index, (first, last) in enumerate(spans) if first < last}
+
+
+def sub_group_counts(numels: Sequence[int], world_size: int, sub_group_size: int) -> list[int]:
+    """Stage 3: how many of a group's parameters, all of one dtype, go into each sub-group."""
+    widths = [stripe_numel(numel, world_size) for numel in numels]
+    if sum(widths) <= sub_group_size:
+        return [len(widths)] if widths else []
+    counts, first, filled = [], 0, 0
+    for end, width in enumerate(widths, 1):
+        filled += width
+        if filled >= sub_group_size or end == len(widths):
+            counts.append(end - first)
+            first, filled = end, 0
+    return counts
+
+
 def stripe_numel(numel: int, world_size: int) -> int:
     """Stage 3: the length of each rank's slice of one parameter, padding included."""
     return -(-numel // world_size)
@@ -61,3 +97,10 @@ def expert_shards(world_size: int, expert_parallel: int, expert_rank: int, data_
     if data_first:
         return range(expert_rank * replicas, (expert_rank + 1) * replicas)
     return range(expert_rank, world_size, expert_parallel)
+
+
+def expert_place(world_size: int, expert_parallel: int, rank: int, data_first: bool) -> tuple[int, int]:
+    """The expert rank that a data-parallel rank is of, and which of its partitions it holds."""
+    if data_first:
+        return divmod(rank, world_size // expert_parallel)
+    return rank % expert_parallel, rank // expert_parallel

@@ -1,0 +1,1 @@
+"""Writes a DeepSpeed checkpoint again for another world size or ZeRO stage."""
