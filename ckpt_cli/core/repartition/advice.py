@@ -33,6 +33,11 @@ def advise(model: ModelFile, training: Training, framework: str | None, target: 
     if changed:
         settings = " and ".join(f"`{key}` to {str(value).lower()}" for key, value in changed.items())
         notes.append(f"In the new run's `zero_optimization`, set {settings}.")
+    if target.stage in (1, 2) and training.zero_stage == 3 and "round_robin_gradients" not in changed:
+        notes.append(
+            f"Keep `round_robin_gradients` {'on' if target.round_robin else 'off'}: "
+            "DeepSpeed does not check it, and would load the weights in the wrong order."
+        )
     if size != training.world_size:
         notes.append(_batch_note(model, training, _SETTING_NAMES.get(framework or "", _DEEPSPEED_NAMES), size))
     secondary = integer(old.get("zero_hpz_partition_size")) or 1

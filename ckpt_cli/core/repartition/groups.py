@@ -19,6 +19,9 @@ from ckpt_cli.core.layouts.deepspeed.tag_files import TagFiles
 from ckpt_cli.core.repartition.options import Remarks
 from ckpt_cli.core.repartition.states import shared_state
 
+STAGE_1_SHUFFLES_FROM = (0, 13)
+"""Earlier releases ignore `round_robin_gradients` at stage 1."""
+
 
 @dataclass(frozen=True)
 class Group:
@@ -98,8 +101,9 @@ def _shuffle_shown(team: Sequence[Shard], index: int, flat: Mapping[str, Tensor]
 
 
 def _shuffle_configured(ranks: RankSet) -> bool:
-    # No release without slice mappings shuffled at stage 1.
-    can_shuffle = ranks.shards[0].stage is not None and (ranks.stage == 2 or ranks.model.version >= (0, 7, 4))
+    can_shuffle = ranks.shards[0].stage is not None and (
+        ranks.stage == 2 or ranks.model.version >= STAGE_1_SHUFFLES_FROM
+    )
     return can_shuffle and bool(ranks.model.setting("zero_optimization", "round_robin_gradients"))
 
 

@@ -110,6 +110,8 @@ class Shards:
             "partition_count": world_size if has_one_count else counts,
             "ds_version": source.inner.get("ds_version", source.version),
         }
+        if is_elastic and "base_optimizer_state_step" not in source.inner:
+            new["base_optimizer_state_step"] = source.step  # DeepSpeed requires it, but saves it only for FusedAdam
         optional = {
             "group_paddings": paddings,
             "groups_padding": paddings,

@@ -17,13 +17,11 @@ from ckpt_cli.core.layouts import partition
 from ckpt_cli.core.layouts.deepspeed import moe
 from ckpt_cli.core.layouts.deepspeed.ranks import RankSet
 from ckpt_cli.core.layouts.deepspeed.tag_files import TagFiles
-from ckpt_cli.core.repartition.groups import Group, model_dtype, module_of
+from ckpt_cli.core.repartition.groups import STAGE_1_SHUFFLES_FROM, Group, model_dtype, module_of
 from ckpt_cli.core.repartition.options import Remarks, RepartitionOptions
 
 _DEFAULT_SUB_GROUP_SIZE = 10**9
 _ALIGNMENT_NBYTES = 16
-# Earlier releases may ignore `round_robin_gradients` at stage 1.
-_STAGE_1_SHUFFLES_FROM = (0, 10, 3)
 
 
 @dataclass(frozen=True)
@@ -172,10 +170,8 @@ def _round_robin(
     if shown and (stage == ranks.stage or (stage == 2 and True in shown)):
         return True in shown
     is_set = True in shown or bool(ranks.model.setting("zero_optimization", "round_robin_gradients"))
-    if is_set and stage == 1 and ranks.model.version < _STAGE_1_SHUFFLES_FROM:
-        message = (
-            "sets `round_robin_gradients`, which its release of DeepSpeed may ignore at stage 1 but later ones use"
-        )
+    if is_set and stage == 1 and ranks.model.version < STAGE_1_SHUFFLES_FROM:
+        message = "sets `round_robin_gradients`, which its release of DeepSpeed ignores at stage 1 but later ones use"
         raise remarks.refusal("round-robin", message, "Say what the new run does: --round-robin or --no-round-robin.")
     return is_set
 
