@@ -12,6 +12,7 @@ from ckpt_cli.core.checkpoint import Checkpoint, Role
 from ckpt_cli.core.data.computed import Cast
 from ckpt_cli.core.errors import CkptError, DamagedError, Problem
 from ckpt_cli.core.folding import folded_text
+from ckpt_cli.core.frameworks.lightning_progress import progress_warnings
 from ckpt_cli.core.hollow import diagnose_hollow
 from ckpt_cli.core.io.location import Location
 from ckpt_cli.core.io.remote import location_of
@@ -68,7 +69,7 @@ def inspect(path: PathLike, options: InspectOptions) -> Inspection:
     hollow = diagnose_hollow(checkpoint)
     problems = [*checkpoint.problems, *([hollow] if hollow else [])]
     warnings = [*checkpoint.warnings, *options.keys.unused(checkpoint.entries), *_omissions(checkpoint)]
-    warnings += _hollow_exports(checkpoint, located.root)
+    warnings += [*_hollow_exports(checkpoint, located.root), *progress_warnings(checkpoint)]
     nbytes = _where_the_bytes_are(checkpoint)
     checkpoint = replace(checkpoint, entries=options.keys.apply(checkpoint.entries))
     if options.keys and not checkpoint.entries:

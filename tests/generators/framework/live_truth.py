@@ -89,7 +89,8 @@ def live_state(model, engine, by_address=False):
         if isinstance(value, torch.nn.Parameter) and value.requires_grad:
             master = masters[id(value)] if by_address else deepspeed.utils.safe_get_full_fp32_param(value)
             master = master.detach().cpu().clone()
-            assert master.dtype == torch.float32 and master.isfinite().all(), key
+            assert master.dtype == torch.float32, key
+            assert master.isfinite().all(), key
             assert torch.equal(master.to(seen.dtype).float(), seen.float()), f"{key}: not this parameter's master"
             if seen.dtype != torch.float32:
                 finer.append(not torch.equal(master, seen.float()))

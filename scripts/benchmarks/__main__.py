@@ -1,0 +1,37 @@
+"""Times whole processes side by side on generated checkpoints, which are deleted afterwards. Linux only."""
+
+import argparse
+import os
+import tempfile
+from pathlib import Path
+
+from benchmarks import converting
+from benchmarks.workshop import Workshop
+
+SUITES = {
+    suite.__name__: suite
+    for suite in (
+        *(converting.stage2, converting.stage3, converting.inspect, converting.cold),
+        *(converting.sizes, converting.wide, converting.planning),
+    )
+}
+
+
+def main() -> None:
+    listing = "suites:\n" + "\n".join(f"  {name:10} {suite.__doc__}" for name, suite in SUITES.items())
+    parser = argparse.ArgumentParser(
+        "scripts/benchmark", description=__doc__, epilog=listing, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("suites", nargs="*", metavar="SUITE", help="by default, all")
+    parser.add_argument("--folder", type=Path, help="where to work; by default, the temporary folder")
+    parser.add_argument("--rounds", type=int, default=5)
+    args = parser.parse_args()
+    if unknown := set(args.suites) - SUITES.keys():
+        parser.error(f"no such suite: {', '.join(sorted(unknown))}")
+    os.environ["DS_ACCELERATOR"] = "cpu"
+    for name in args.suites or SUITES:
+        with tempfile.TemporaryDirectory(prefix="ckpt-benchmark-", dir=args.folder) as folder:
+            SUITES[name](Workshop(Path(folder), args.rounds))
+
+
+main()

@@ -1,0 +1,52 @@
+"""The checkpoints and commands that the suites share."""
+
+import importlib.util
+import subprocess
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+from benchmarks.timing import Contender, race, remove
+
+CKPT = Path(sys.executable).with_name("ckpt")
+_STOCK = Path(importlib.util.find_spec("deepspeed").origin).parent / "utils"
+_GENERATOR = Path(__file__).with_name("make_large_checkpoint.py")
+
+
+@dataclass
+class Workshop:
+    folder: Path
+    rounds: int
+
+    @property
+    def out(self) -> Path:
+        return self.folder / "out"
+
+    def checkpoint(self, name: str, *flags: object) -> Path:
+        """Made in a process of its own, so that torch's memory is not counted against our children."""
+        subprocess.run(
+            [sys.executable, _GENERATOR, self.folder / name, *map(str, flags)], check=True, stdout=subprocess.DEVNULL
+        )
+        return self.folder / name
+
+    def export(self, run: Path, name: str = "export.safetensors") -> Path:
+        subprocess.run([CKPT, "convert-zero", run, self.folder / name, "--quiet", "--force"], check=True)
+        return self.folder / name
+
+    def clear(self) -> None:
+        for path in list(self.folder.iterdir()):
+            remove(path)
+
+    def race(self, title: str, *contenders: Contender, cold: bool = False) -> None:
+        race(title, contenders, self.out, self.rounds, cold)
+
+    def convert(self, label: str, run: Path, name: str, *flags: object) -> Contender:
+        return Contender(label, [CKPT, "convert-zero", run, self.out / name, *flags], [run])
+
+    def stock(self, script: str, run: Path, *flags: object) -> Contender:
+        label = " ".join([script, *map(str, flags)])
+        return Contender(f"`{label}`", [sys.executable, _STOCK / script, run, self.out, *flags], [run], most_rounds=2)
+
+    def copy(self, path: Path) -> Contender:
+        label = "`cp` of the output" if path.is_file() else "`cp -r` of the checkpoint"
+        return Contender(label, ["cp", "-r", path, self.out], [path])

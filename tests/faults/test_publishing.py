@@ -1,0 +1,218 @@
+"""Outputs appear whole or not at all, whatever happens and whenever."""
+
+import errno
+import fcntl
+import itertools
+import os
+import shutil
+import signal
+import stat
+import types
+
+import pytest
+
+import ckpt_cli
+from ckpt_cli.core.io import system
+from ckpt_cli.core.publish.staging import Staging
+from ckpt_cli.core.stream.engine import read_checked
+from support import corpus
+from support.cli import ckpt, ckpt_process
+
+OLD, NEW = corpus.source("z2-bf16-w3"), corpus.source("z3-bf16-w3")
+SHARDED = ["--max-shard-size", "1400"]
+OPERATIONS = ("replace", "link", "unlink", "mkdir", "rmdir", "pwrite", "fsync", "posix_fallocate")
+
+
+def weights(path):
+    return {name: read_checked(each.data) for name, each in ckpt_cli.open_checkpoint(path).tensors.items()}
+
+
+def at_operation(patch, number, act, names=OPERATIONS):
+    """Call `act` in place of the file operation with that number. The list holds True once that has happened."""
+    counter, reached = itertools.count(), []
+    for name in names:
+
+        def wrapped(*args, real=getattr(os, name), **kwargs):
+            if next(counter) == number:
+                reached.append(True)
+                act()
+            return real(*args, **kwargs)
+
+        patch.setattr(os, name, wrapped)
+    return reached
+
+
+def killed_at(number, *args):
+    """Whether the command got as far as that operation, where it dies with no chance to clean up."""
+    child = os.fork()
+    if not child:
+        at_operation(pytest.MonkeyPatch(), number, lambda: os._exit(9))
+        os._exit(ckpt(*args).code)
+    code = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+    assert code in (0, 9)
+    return code == 9
+
+
+def disk_full_at(number, *args):
+    def fail():
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    with pytest.MonkeyPatch.context() as patch:
+        reached = at_operation(patch, number, fail, set(OPERATIONS) - {"unlink", "rmdir"})
+        result = ckpt(*args, "--json")
+    assert result.code == 0 or result.expect(2).kinds("error") == ["disk-full"]
+    return bool(reached)
+
+
+@pytest.mark.parametrize("interrupted_at", [killed_at, disk_full_at])
+@pytest.mark.parametrize(
+    ("name", "old_flags", "new_flags"),
+    [
+        ("out.pt", None, []),
+        ("out.safetensors", [], []),
+        ("out", None, SHARDED),
+        ("out", "empty", SHARDED),
+        ("out", [], SHARDED),
+        ("out", SHARDED, []),
+        ("out", SHARDED, SHARDED),
+        ("out", SHARDED, [*SHARDED, "--format", "torch"]),
+    ],
+)
+def test_interruption_at_every_file_operation(interrupted_at, name, old_flags, new_flags, tmp_path):
+    start, clean, work = tmp_path / "start", tmp_path / "clean", tmp_path / "work"
+    start.mkdir()
+    has_old = isinstance(old_flags, list)
+    if has_old:
+        ckpt("convert-zero", OLD, start / name, *old_flags).expect(0)
+    if name == "out" and old_flags is not None:
+        (start / name).mkdir(exist_ok=True)
+        (start / name / "README.md").write_text("the user's")
+    flags = [*new_flags, "--jobs", "1", "--quiet", *["--force"] * has_old]
+    shutil.copytree(start, clean)
+    ckpt("convert-zero", NEW, clean / name, *flags).expect(0)
+    whole = [weights(NEW), *[weights(OLD)] * has_old]
+    for number in itertools.count():
+        shutil.rmtree(work, ignore_errors=True)
+        shutil.copytree(start, work)
+        if not interrupted_at(number, "convert-zero", NEW, work / name, *flags):
+            break
+        is_published = has_old or (work / name).is_file() or any(work.glob(f"{name}/*.index.json"))
+        assert not is_published or weights(work / name) in whole, number
+        ckpt("convert-zero", NEW, work / name, *flags, "--no-fsync", *["--force"] * is_published).expect(0)
+        assert corpus.snapshot(work) == corpus.snapshot(clean), number
+    assert number >= 5
+
+
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM])
+def test_ctrl_c_leaves_nothing(stop, tmp_path):
+    prelude = (
+        "import os, signal; signal.signal(signal.SIGINT, signal.default_int_handler); real = os.pwrite\n"
+        f"os.pwrite = lambda *args: (os.kill(os.getpid(), {int(stop)}), setattr(os, 'pwrite', real)) and real(*args)"
+    )
+    ckpt_process("convert-zero", NEW, tmp_path / "a" / "out", *SHARDED, prelude=prelude).expect(130)
+    assert not os.listdir(tmp_path)
+
+
+@pytest.mark.parametrize("has_locks", [True, False])
+def test_two_runs_onto_one_target(has_locks, tmp_path, monkeypatch):
+    def unsupported(*_):
+        raise OSError(errno.ENOSYS, "no locks on this mount")
+
+    if not has_locks:
+        monkeypatch.setattr(fcntl, "flock", unsupported)
+    with Staging(tmp_path / "out.pt") as first:
+        (first.work / "half").write_text("written")
+        assert ckpt("convert-zero", NEW, tmp_path / "out.pt", "--force", "--json").expect(2).kinds("error") == [
+            "target-busy"
+        ]
+        assert (first.work / "half").exists()
+    assert killed_at(6, "convert-zero", NEW, tmp_path / "out.pt", "--jobs", "1")
+    ckpt("convert-zero", NEW, tmp_path / "out.pt", "--force").expect(0)
+    assert os.listdir(tmp_path) == ["out.pt"]
+
+
+def test_a_target_that_appears_meanwhile_is_not_replaced(tmp_path, monkeypatch):
+    at_operation(monkeypatch, 0, lambda: (tmp_path / "out.pt").write_text("theirs"), ["pwrite"])
+    assert ckpt("convert-zero", NEW, tmp_path / "out.pt", "--json").expect(2).kinds("error") == ["exists"]
+    assert corpus.snapshot(tmp_path) == {"out.pt": b"theirs"}
+
+
+@pytest.mark.parametrize(
+    "change", [lambda path: path.write_bytes(path.read_bytes()), lambda path: os.truncate(path, 99), os.unlink]
+)
+@pytest.mark.parametrize("moment", ["posix_fallocate", "fsync"])
+def test_a_source_that_changes_while_it_is_read(change, moment, tmp_path, monkeypatch):
+    run = corpus.copy_of("z3-bf16-w2-python-writer", tmp_path)  # no CRCs to give it away
+    at_operation(monkeypatch, 0, lambda: change(corpus.only(run, "*rank_1*optim*")), [moment])
+    assert ckpt("convert-zero", run, tmp_path / "out.pt", "--json").expect(2).kinds("error") == ["source-changed"]
+    assert os.listdir(tmp_path) == ["run"]
+
+
+def test_outputs_never_touch_inputs(tmp_path, monkeypatch):
+    run = corpus.copy_of("z2-bf16-w2-three-tags", tmp_path)
+    monkeypatch.chdir(run)
+    ckpt("convert-zero", ".", "out/").expect(0)
+    os.symlink("out/model.safetensors", "link.safetensors")
+    os.symlink("best", "linked-tag")
+    before = corpus.snapshot(run)
+    for source, out, kind in [
+        (".", "global_step10/out.pt", "inside-tag"),
+        (".", "best/mp_rank_00_model_states.pt", "inside-tag"),
+        (".", "linked-tag/deeper/out", "inside-tag"),
+        (".", "latest", "exists"),
+        ("out", "out", "output-is-input"),
+        ("link.safetensors", "out/model.safetensors", "output-is-input"),
+    ]:
+        assert ckpt("convert-zero", source, out, "--force", "--json").expect(2).kinds("error") == [kind]
+    assert corpus.snapshot(run) == before
+
+
+def test_a_lightning_folder_is_never_replaced_by_its_file(tmp_path):
+    folder = corpus.copy_of("lightning-z2", tmp_path) / "epoch=0-step=3.ckpt"
+    assert "is a folder" in ckpt("convert-zero", folder, folder, "--force").expect(2).err
+
+
+def test_a_folders_own_config_is_replaced_only_by_force(tmp_path):
+    (tmp_path / "config.json").write_text("{}")
+    source = corpus.source("hf-llama-z3")
+    assert ckpt("convert-zero", source, tmp_path, "--json").expect(0).kinds("warnings") == ["companion-kept"]
+    assert (tmp_path / "config.json").read_text() == "{}"
+    ckpt("convert-zero", source, tmp_path, "--force", "--strict").expect(0)
+    assert "float32" in (tmp_path / "config.json").read_text()
+
+
+def test_too_little_disk_is_known_before_writing(tmp_path, monkeypatch):
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: types.SimpleNamespace(total=10**6, free=1000))
+    monkeypatch.setattr(system, "write_at", None)
+    assert "1 KB are free" in ckpt("convert-zero", NEW, tmp_path / "out.pt").expect(2).err
+    assert not os.listdir(tmp_path)
+
+
+def test_no_write_permission(tmp_path):
+    run = corpus.copy_of("z2-bf16-w3", tmp_path)
+    ckpt("convert-zero", run, tmp_path / "warm.pt").expect(0)  # so that the child has nothing left to import
+    tmp_path.chmod(0o555)
+    child = os.fork()
+    if not child:
+        os.chdir(tmp_path)
+        if os.geteuid() == 0:  # permissions do not bind root
+            os.setuid(65534)
+        result = ckpt("convert-zero", "run", "/usr/out.pt", "--json")
+        os._exit(0 if result.code == 2 and result.kinds("error") == ["permission"] else 1)
+    status = os.waitpid(child, 0)[1]
+    tmp_path.chmod(0o755)
+    assert status == 0
+
+
+def test_modes_follow_the_umask_and_outputs_are_synced(tmp_path, monkeypatch):
+    synced, real, before = [], os.fsync, os.umask(0o027)
+    monkeypatch.setattr(os, "fsync", lambda fd: synced.append(os.fstat(fd).st_ino) or real(fd))
+    try:
+        ckpt("convert-zero", NEW, tmp_path / "quick", "--no-fsync").expect(0)
+        assert not synced
+        ckpt("convert-zero", NEW, tmp_path / "out", *SHARDED).expect(0)
+    finally:
+        os.umask(before)
+    paths = [tmp_path / "out", *(tmp_path / "out").iterdir()]
+    assert {stat.S_IMODE(path.stat().st_mode) for path in paths} == {0o750, 0o640}
+    assert {path.stat().st_ino for path in [tmp_path, *paths]} == set(synced)

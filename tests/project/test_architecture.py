@@ -1,0 +1,78 @@
+"""Imports run one way, and heavy libraries stay out of start-up."""
+
+import ast
+import graphlib
+
+import pytest
+
+from support import corpus
+from support.cli import ckpt_process
+
+PACKAGE = corpus.ROOT / "ckpt_cli"
+# Each may import those before it.
+LAYERS = [
+    *("core.errors", "core.limits", "core.words", "core.dtypes", "core.folding", "core.io", "core.data", "core.stream"),
+    *("core.containers", "core.checkpoint", "core.keys", "core.layouts", "core.frameworks", "core.locate"),
+    *("core.spot_check", "core.hollow", "core.opening", "core.verify", "core.publish", "core.matching"),
+    *("core.inspect", "core.convert", "core.diff", "core.mismatch", "core.repartition", "core.restore"),
+    *("live", "api", "commands", "__main__"),
+]
+FRAMEWORKS = {"torch", "deepspeed", "transformers", "peft", "lightning"}
+
+
+def name_of(path):
+    return ".".join(path.relative_to(PACKAGE).with_suffix("").parts)
+
+
+MODULES = {name_of(path): ast.parse(path.read_text()) for path in PACKAGE.rglob("*.py") if path.stem != "__init__"}
+
+
+def imported_by(tree):
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            yield node.module
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+
+
+GRAPH = {
+    name: {each.removeprefix("ckpt_cli.") for each in imported_by(tree)} & MODULES.keys()
+    for name, tree in MODULES.items()
+}
+
+
+def layer(module):
+    (index,) = (index for index, name in enumerate(LAYERS) if f"{module}.".startswith(f"{name}."))
+    return index
+
+
+def test_imports_run_one_way():
+    assert [
+        (module, other) for module, others in GRAPH.items() for other in others if layer(other) > layer(module)
+    ] == []
+    assert len(list(graphlib.TopologicalSorter(GRAPH).static_order())) == len(MODULES)
+
+
+def test_only_live_imports_frameworks_and_only_commands_print():
+    for module, tree in MODULES.items():
+        packages = {name.partition(".")[0] for name in imported_by(tree)}
+        assert module.startswith("live.") or not packages & FRAMEWORKS, module
+        assert module.startswith("commands.") or not packages & {"rich", "typer"}, module
+
+
+@pytest.mark.parametrize(
+    ("command", "unwanted"),
+    [
+        (["inspect"], {"numpy", "ml_dtypes", "fsspec"}),
+        (["convert-zero", "out.safetensors", "--dtype", "bf16"], {"ml_dtypes", "fsspec"}),
+        (["restore"], {"ml_dtypes", "fsspec"}),
+    ],
+)
+def test_heavy_libraries_are_not_imported(command, unwanted, tmp_path):
+    prelude = "import atexit, sys; atexit.register(lambda: print(*sys.modules, file=sys.stderr))"
+    result = ckpt_process(command[0], corpus.source("z2-bf16-w3"), *command[1:], prelude=prelude, cwd=tmp_path).expect(
+        0
+    )
+    assert "ckpt_cli.core.opening" in result.err.split()
+    assert not set(result.err.split()) & (unwanted | FRAMEWORKS)
