@@ -69,7 +69,7 @@ def read_state_dict(checkpoint: Checkpoint, dtype: DType | None, trusted: bool) 
     state: OrderedDict[str, Any] = OrderedDict()
     with Stream(remote=checkpoint.is_remote) as stream:
         for name, entry in checkpoint.entries.items():
-            if isinstance(entry, Tensor) and entry.tied_to in state:
+            if isinstance(entry, Tensor) and entry.tied_to and entry.tied_to in state:
                 state[name] = state[entry.tied_to]
             elif isinstance(entry, Tensor | Value):
                 state[name] = read_entry(entry, stream, trusted, dtype)

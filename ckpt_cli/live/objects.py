@@ -39,6 +39,9 @@ def tensor_to_object(tensor: Any, *, trusted: bool = False) -> Any:
 
 
 def to_nodes(value: Any) -> Any:
+    if holds_inert(value):
+        hint = "Leave that extra state out with --exclude, or write the output without --post-process."
+        raise CkptError("inert", "extra state with objects in it cannot be written after a post-process", hint=hint)
     return _unpickled(_pickled(value))
 
 

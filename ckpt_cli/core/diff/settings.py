@@ -16,6 +16,7 @@ from ckpt_cli.core.containers.sniff import Container, sniff
 from ckpt_cli.core.containers.torch_reader import read_torch
 from ckpt_cli.core.errors import CkptError
 from ckpt_cli.core.io.location import Location
+from ckpt_cli.core.words import counted
 
 _COUNTERS = ("global_steps", "global_samples", "skipped_steps", "optimizer_step", "loss_scale")
 Path = tuple[str, ...]
@@ -42,6 +43,15 @@ class SettingsDiff:
     @property
     def equal(self) -> bool:
         return self.has_same_keys and not self.changed
+
+    @property
+    def summary(self) -> str:
+        parts: list[tuple[Sequence[object], str, str]] = [
+            (self.changed, "value", "changed"),
+            (self.only_in_a, "key", "only in A"),
+            (self.only_in_b, "key", "only in B"),
+        ]
+        return ", ".join(f"{counted(len(found), noun)} {what}" for found, noun, what in parts if found)
 
 
 def read_arguments(location: Location) -> Any:

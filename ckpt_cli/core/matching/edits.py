@@ -48,6 +48,13 @@ class Edit:
         return _WRAPPER.sub("", _dotted(self.old)) == _WRAPPER.sub("", _dotted(self.new))
 
     @property
+    def description(self) -> str:
+        old, new = (text if self.renumbers else INDEX.sub("N", text) for text in (self.old, self.new))
+        if old and new:
+            return f"`{old}` is renamed to `{new}`"
+        return f"`{self.old}.` is removed" if old else f"`{self.new}.` is added"
+
+    @property
     def renumbers(self) -> bool:
         return bool(self.old and self.new) and INDEX.findall(self.old) != INDEX.findall(self.new)
 

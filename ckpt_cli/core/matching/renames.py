@@ -51,12 +51,7 @@ class Rename:
 
     @property
     def description(self) -> str:
-        old, new = (
-            INDEX.sub("N", text) if not self.edit.renumbers else text for text in (self.edit.old, self.edit.new)
-        )
-        if old and new:
-            return f"`{old}` is renamed to `{new}`"
-        return f"`{self.edit.old}.` is removed" if old else f"`{self.edit.new}.` is added"
+        return self.edit.description
 
 
 def shapes_of(entries: Mapping[str, Entry]) -> dict[str, Shape | None]:
@@ -176,7 +171,9 @@ class _Search:
                 continue
             pairs = {self._given[old]: new for old, new in self._tested(each.edit).items() if new in self._target}
             if pairs:
-                doubt = f"--rename {shlex.quote(rival.edit.rule)} fits too" if rival else "only the shapes suggest it"
+                doubt = (
+                    "only the shapes suggest it" if rival is None else f"keys also match if {rival.edit.description}"
+                )
                 offered.append((Rename(each.edit, pairs, doubt), rival is None))
                 taken.update(each.pairs)
                 filled.update(each.sources)

@@ -14,7 +14,6 @@ from ckpt_cli.core.hollow import diagnose_hollow
 from ckpt_cli.core.matching.edits import INDEX
 from ckpt_cli.core.matching.renames import Rename
 from ckpt_cli.core.mismatch.report import Cause
-from ckpt_cli.core.words import counted
 
 _WARM_START = "For a warm start, --min-coverage sets the bar; --fill --output OUT takes the rest from the model."
 _RESIZE = "--resize --output OUT copies the part that overlaps, and takes the rest from the model."
@@ -130,8 +129,9 @@ class Diagnosis:
     @cached_property
     def _hollow(self) -> list[Cause]:
         problem = diagnose_hollow(self._checkpoint)
+        hint = problem.hint if problem else None
         return [
-            Cause("hollow", "The checkpoint is hollow: ZeRO-3 left these with shape [0]", problem and problem.hint),
+            Cause("hollow", "The checkpoint is hollow: ZeRO-3 left these with shape [0]", hint),
             Cause("hollow", "The model is hollow: ZeRO-3 left these with shape [0]", "Give its config.json instead."),
         ]
 
@@ -156,8 +156,7 @@ class Diagnosis:
         return {
             stack: Cause(
                 "layer-count",
-                f"Another depth: the checkpoint has {counted(len(saved[stack]), 'layer')} "
-                f"{f'in `{stack[:-1]}`' if stack else 'at the top'}, the model {len(wanted[stack]):,}",
+                f"Another layer count: {len(saved[stack]):,} in the checkpoint, {len(wanted[stack]):,} in the model",
                 "Check the number of layers in the model's config.",
             )
             for stack in saved.keys() & wanted.keys()

@@ -48,7 +48,7 @@ class Conventions:
 class BuiltModel(Checkpoint):
     """The table of a module, which can say more than a file does."""
 
-    conventions: Conventions = Conventions()  # noqa: RUF009 (it is frozen)
+    conventions: Conventions = Conventions()
 
 
 def conventions_of(model: Checkpoint) -> Conventions:

@@ -13,7 +13,7 @@ from ckpt_cli.core.keys import KeyRules
 from ckpt_cli.core.matching.renames import Rename, infer_renames, shapes_of, sure_pairs
 from ckpt_cli.core.mismatch import causes
 from ckpt_cli.core.mismatch.model import EMBEDDING, LM_HEAD, Conventions, conventions_of, first_names
-from ckpt_cli.core.mismatch.report import Cause, Key, Match, OtherDtype, OtherShape
+from ckpt_cli.core.mismatch.report import RENAMES, Cause, Key, Match, OtherDtype, OtherShape
 
 _COUNTER = "num_batches_tracked"
 _OLD_BUFFERS = (".masked_bias", "position_ids", "rotary_emb.inv_freq")
@@ -33,8 +33,19 @@ def match(checkpoint: Checkpoint, model: Checkpoint, auto_rename: bool = False) 
     conventions = conventions_of(model)
     renames = infer_renames(shapes_of(checkpoint.entries), shapes_of(model.entries))
     sure = [rename for rename in renames if rename.doubt is None]
-    if not (auto_rename and sure):
-        return _Matcher(checkpoint, model, conventions, renames).report()
+    if auto_rename and sure:
+        return _once_renamed(checkpoint, model, conventions, renames)
+    found = _Matcher(checkpoint, model, conventions, renames).report()
+    is_explained = all(group.cause.kind in RENAMES or group.cause.is_harmless for group in found.groups)
+    if sure and not (is_explained and found.coverage_if_renamed == 1):
+        return replace(found, if_renamed=_once_renamed(checkpoint, model, conventions, renames))
+    return found
+
+
+def _once_renamed(
+    checkpoint: Checkpoint, model: Checkpoint, conventions: Conventions, renames: Sequence[Rename]
+) -> Match:
+    sure = [rename for rename in renames if rename.doubt is None]
     rules = KeyRules(rename=[rename.rule for rename in sure])
     renamed = replace(checkpoint, entries=rules.apply(checkpoint.entries))
     doubtful = [

@@ -4,6 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import groupby
+from operator import attrgetter
 
 from ckpt_cli.core.checkpoint import Checkpoint
 from ckpt_cli.core.data.mosaic import Shape
@@ -11,6 +14,9 @@ from ckpt_cli.core.folding import folded_text
 from ckpt_cli.core.matching.renames import Rename
 from ckpt_cli.core.matching.shares import share_text
 from ckpt_cli.core.words import counted
+
+RENAMES = ("wrapper", "renamed")
+"""The kinds of cause that a suggested rename cures."""
 
 
 @dataclass(frozen=True)
@@ -78,6 +84,8 @@ class Match:
     """The same, once the unambiguous renames are applied."""
     suggested_renames: Sequence[Rename] = ()
     applied_renames: Sequence[Rename] = ()
+    if_renamed: Match | None = field(default=None, repr=False)
+    """The match once the unambiguous renames are applied, where they would not cure everything."""
 
     @property
     def loads(self) -> bool:
@@ -96,18 +104,14 @@ class Match:
     def unexpected_keys(self) -> list[str]:
         return [key.name for key in self.unexpected]
 
-    @property
+    @cached_property
     def groups(self) -> list[Group]:
         """The differences by cause, harmless ones last."""
-        groups: dict[int, Group] = {}
+        groups: dict[Cause, Group] = {}
         for side in ("missing", "unexpected", "shape_mismatch"):
-            for key in getattr(self, side):
-                if id(key.cause) not in groups:
-                    known = (group for group in groups.values() if group.cause == key.cause)
-                    groups[id(key.cause)] = next(known, Group(key.cause))
-                getattr(groups[id(key.cause)], side).append(key)
-        distinct = {id(group): group for group in groups.values()}.values()
-        return sorted(distinct, key=lambda group: group.cause.is_harmless)
+            for cause, keys in groupby(getattr(self, side), attrgetter("cause")):
+                getattr(groups.setdefault(cause, Group(cause)), side).extend(keys)
+        return sorted(groups.values(), key=lambda group: group.cause.is_harmless)
 
     @property
     def verdict(self) -> str:

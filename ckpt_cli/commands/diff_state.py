@@ -1,0 +1,102 @@
+"""`ckpt diff-state`."""
+
+from __future__ import annotations
+
+from typing import Annotated
+
+import typer
+
+from ckpt_cli.commands import options as shared
+from ckpt_cli.commands.output import DONE, NO, Output
+
+EXAMPLES = shared.examples(
+    "ckpt diff-state runs/a export/model.safetensors",
+    "ckpt diff-state runs/a runs/a --tag-a global_step100 --optimizer",
+    "ckpt diff-state old.yaml new.yaml --keys-only --exclude local_rank",
+    exit_codes="0 the same, 1 different, 2 unreadable or nothing to compare.",
+)
+_SIDE = "Any checkpoint, or a JSON, YAML or training_args.bin file of arguments."
+
+
+def diff_state(
+    a: Annotated[str, typer.Argument(metavar="A", help=_SIDE)],
+    b: Annotated[str, typer.Argument(metavar="B", help="The same, to compare it with.")],
+    tag_a: Annotated[str | None, typer.Option(metavar="TAG", help="Read this tag of A.")] = None,
+    tag_b: Annotated[str | None, typer.Option(metavar="TAG", help="Read this tag of B.")] = None,
+    tag: Annotated[str | None, typer.Option("--tag", "-t", metavar="TAG", help="Read this tag of both.")] = None,
+    key_a: Annotated[str | None, typer.Option(metavar="A.B", help="Where the weights are inside A.")] = None,
+    key_b: Annotated[str | None, typer.Option(metavar="A.B", help="Where the weights are inside B.")] = None,
+    key: shared.Key = None,
+    atol: Annotated[float, typer.Option(metavar="X", help="Allow |a - b| up to atol + rtol * |b|.")] = 0.0,
+    rtol: Annotated[float, typer.Option(metavar="X", help="See --atol.")] = 0.0,
+    ignore_dtype: Annotated[bool, typer.Option("--ignore-dtype", help="Equal values are equal in any dtype.")] = False,
+    keys_only: Annotated[
+        bool, typer.Option("--keys-only", help="Read no tensor's values. Changed settings are shown, but do not fail.")
+    ] = False,
+    optimizer: Annotated[bool, typer.Option("--optimizer", help="Also compare Adam's moments, by name.")] = False,
+    metadata: Annotated[
+        bool, typer.Option("--metadata", help="Also compare ds_config, hyperparameters and counters.")
+    ] = False,
+    auto_rename: Annotated[
+        bool, typer.Option("--auto-rename", help="Do not count unambiguous renames as differences.")
+    ] = False,
+    include: shared.Include = None,
+    exclude: shared.Exclude = None,
+    strip_prefix: shared.StripPrefix = None,
+    rename: shared.Rename = None,
+    also_a: Annotated[
+        list[str] | None, typer.Option(metavar="FOLDER", help="Another node's folder with more ranks of A.")
+    ] = None,
+    also_b: Annotated[list[str] | None, typer.Option(metavar="FOLDER", help="The same for B.")] = None,
+    tp_rules: shared.TpRules = None,
+    without_masters: shared.WithoutMasters = False,
+    show_all: shared.ShowAll = False,
+    report: shared.Report = None,
+    force: shared.Force = False,
+    no_fsync: shared.NoFsync = False,
+    jobs: shared.Jobs = None,
+    as_json: shared.Json = False,
+    quiet: shared.Quiet = False,
+    debug: shared.Debug = False,
+) -> None:
+    """Compare two checkpoints, or two files of arguments."""
+    output = Output(as_json, quiet, debug)
+
+    def command() -> int:
+        from ckpt_cli.commands.report.document import EVERYTHING, IN_REPORT, IN_TERMINAL
+        from ckpt_cli.commands.report.files import Reports
+        from ckpt_cli.core.diff.numbers import Tolerance
+        from ckpt_cli.core.diff.operation import DiffOptions, diff
+        from ckpt_cli.core.diff.report import Strictness
+        from ckpt_cli.core.stream.engine import StreamOptions
+
+        reports = Reports(report, force, not no_fsync)
+        options = DiffOptions(
+            shared.read_options(tag_a or tag, key_a or key, also_a, tp_rules, without_masters),
+            shared.read_options(tag_b or tag, key_b or key, also_b, tp_rules, without_masters),
+            shared.key_rules(include, exclude, strip_prefix, rename),
+            Strictness(Tolerance(atol, rtol), keys_only, ignore_dtype, auto_rename),
+            StreamOptions(jobs, progress=output.progress),
+            optimizer,
+            metadata,
+        )
+        found = diff(a, b, options)
+        if reports:
+            from ckpt_cli.commands.diff_state_view import diff_view
+
+            blocks = diff_view(found, EVERYTHING if show_all else IN_REPORT)
+            reports.write("ckpt diff-state", blocks, found.warnings, found.files)
+        output.notes(found.notes)
+        if as_json:
+            from ckpt_cli.commands.diff_state_json import diff_json
+
+            output.json(diff_json(found))
+        else:
+            from ckpt_cli.commands.diff_state_view import diff_view
+            from ckpt_cli.commands.report.terminal import renderables
+
+            output.show(*renderables(diff_view(found, EVERYTHING if show_all else IN_TERMINAL)))
+        output.warnings(found.warnings)
+        return DONE if found.equal else NO
+
+    output.run(command)

@@ -1,0 +1,185 @@
+"""`diff-state`, for people."""
+
+from __future__ import annotations
+
+import json
+import math
+from collections.abc import Iterator, Sequence
+from itertools import groupby
+from typing import Any
+
+from ckpt_cli.commands.report.document import (
+    Bar,
+    Block,
+    Chart,
+    Command,
+    Detail,
+    Facts,
+    Heading,
+    Paragraph,
+    Table,
+    Tone,
+    Verdict,
+    more,
+)
+from ckpt_cli.commands.widgets import describe, number
+from ckpt_cli.core.data.mosaic import Shape
+from ckpt_cli.core.diff.numbers import Difference
+from ckpt_cli.core.diff.report import ArgumentsDiff, Compared, Layer, OneSided, StateDiff
+from ckpt_cli.core.diff.settings import SettingsDiff
+from ckpt_cli.core.folding import fold
+from ckpt_cli.core.matching.edits import INDEX
+from ckpt_cli.core.matching.shares import share_text
+from ckpt_cli.core.words import counted, shape_text
+
+_LONGEST_VALUE = 200
+_BARS_PER_ROW = 4
+View = Iterator[Block]
+
+
+def diff_view(diff: StateDiff | ArgumentsDiff, detail: Detail) -> View:
+    yield Verdict([each.message for each in diff.verdicts], diff.equal)
+    if isinstance(diff, ArgumentsDiff):
+        yield Facts([("A", str(diff.a)), ("B", str(diff.b))])
+        yield from _settings(diff.settings, "", detail)
+        return
+    yield Facts([(side, f"{each.location} ({describe(each)})") for side, each in (("A", diff.a), ("B", diff.b))])
+    yield from _renames(diff)
+    yield from _one_sided("Only in A", diff.only_in_a, detail)
+    yield from _one_sided("Only in B", diff.only_in_b, detail)
+    yield from _structure(diff, detail)
+    yield from _changes("Changed values", [each for each in diff.changed if each.state is None], detail)
+    yield from _drift(diff.layers, detail)
+    yield from _changes("Changed optimizer state", [each for each in diff.changed if each.state is not None], detail)
+    if diff.metadata is not None:
+        yield from _settings(diff.metadata, "Metadata: ", detail)
+
+
+def _folded(rows: Sequence[Sequence[str]], detail: Detail) -> list[list[str]]:
+    """Rows that differ only in the layer number of their first cell become one."""
+    cells = {row[0]: tuple(row[1:]) for row in rows}
+    if not detail.folds:
+        return [list(row) for row in rows]
+    return [[each.label, *cells[each.names[0]]] for each in fold(cells, cells.__getitem__)]
+
+
+def _shape(shape: Shape | None) -> str:
+    return "-" if shape is None else shape_text(shape)
+
+
+def _renames(diff: StateDiff) -> View:
+    if not diff.renames:
+        return
+    yield Heading("Other names")
+    for rename in diff.renames:
+        doubt = f" Not compared, as this is uncertain: {rename.doubt}." if rename.doubt else ""
+        keys = counted(len(rename.pairs), "key")
+        yield Paragraph(f"{keys} of {diff.renamed_side.upper()} match once {rename.description}.{doubt}")
+        if diff.are_renames_flags:
+            yield Command(rename.flag)
+    if not diff.strictness.auto_rename and any(rename.doubt is None for rename in diff.renames):
+        yield Paragraph("With --auto-rename, the names do not count as a difference.", Tone.QUIET)
+
+
+def _one_sided(title: str, keys: Sequence[OneSided], detail: Detail) -> View:
+    rows = [[key.name, _shape(key.shape), key.dtype or "-"] for key in keys if not (key.is_renamed and detail.folds)]
+    if rows:
+        yield Heading(f"{title} ({len(rows):,})")
+        yield from detail.table(["Key", ">Shape", "Dtype"], _folded(rows, detail))
+
+
+def _structure(diff: StateDiff, detail: Detail) -> View:
+    def overlap(difference: Difference | None) -> str:
+        return "" if difference is None else "changed" if difference.changed else "unchanged"
+
+    if diff.shape_mismatch:
+        yield Heading(f"Other shapes ({len(diff.shape_mismatch):,})")
+        rows = [[each.name, _shape(each.a), _shape(each.b), overlap(each.overlap)] for each in diff.shape_mismatch]
+        yield from detail.table(["Tensor", ">A", ">B", "Shared rows"], _folded(rows, detail))
+    pairs = {(each.a, each.b) for each in diff.dtype_mismatch}
+    # One cast of everything is said in the verdict.
+    if pairs and not (detail.folds and len(pairs) == 1 and len(diff.dtype_mismatch) >= len(diff.compared)):
+        yield Heading(f"Other dtypes ({len(diff.dtype_mismatch):,})")
+        rows = [[each.name, each.a, each.b] for each in diff.dtype_mismatch]
+        yield from detail.table(["Tensor", "A", "B"], _folded(rows, detail))
+    if diff.not_compared:
+        yield Heading(f"Not compared ({len(diff.not_compared):,})")
+        rows = [[each.name, f"in {each.side.upper()}, {each.reason}"] for each in diff.not_compared]
+        yield from detail.table(["Key", "Why"], _folded(rows, detail))
+
+
+def _changes(title: str, changed: Sequence[Compared], detail: Detail) -> View:
+    if not changed:
+        return
+    shown = detail.first(changed)
+    has_non_finite = any(each.difference and each.difference.non_finite_changed for each in shown)
+
+    def row(each: Compared) -> list[str]:
+        found = each.difference
+        if found is None:
+            return [each.name, "-", "-", "-", "-"]
+        cosine = "-" if found.cosine is None else f"{found.cosine:.4f}"
+        third = f"{found.non_finite_a:,}/{found.non_finite_b:,}" if has_non_finite else cosine
+        return [each.name, number(found.max_abs), number(found.rel_l2), third, share_text(found.changed_share)]
+
+    yield Heading(f"{title} ({len(changed):,}), largest first")
+    columns = ["Tensor", ">Max abs", ">Rel L2", ">NaN A/B" if has_non_finite else ">Cosine", ">Changed"]
+    yield Table(columns, [row(each) for each in shown])
+    yield from more(len(changed) - len(shown), "more tensor")
+
+
+def _drift(layers: Sequence[Layer], detail: Detail) -> View:
+    if len(layers) < 2 or not any(layer.changed_tensors for layer in layers):
+        return
+    pooled = [
+        (fold(layer.name for layer in run)[0].label, sum((layer.difference for layer in run[1:]), run[0].difference))
+        for run in _runs(layers, detail)
+    ]
+    shown = detail.first(pooled, _BARS_PER_ROW + 1)
+    longest = max((each.rel_l2 for _, each in pooled if math.isfinite(each.rel_l2)), default=0.0) or 1.0
+
+    def bar(label: str, found: Difference) -> Bar:
+        if not found.changed:
+            return Bar(label, 0.0, "within tol." if found.unequal else "unchanged", Tone.QUIET)
+        if math.isinf(found.rel_l2):
+            return Bar(label, 1.0, "NaN/Inf", Tone.BAD) if found.non_finite_changed else Bar(label, 1.0, "from zero")
+        return Bar(label, found.rel_l2 / longest, f"{found.rel_l2:.2e}")
+
+    yield Heading("Drift by layer (relative L2)")
+    yield Chart([bar(*each) for each in shown])
+    yield from more(len(pooled) - len(shown))
+
+
+def _runs(layers: Sequence[Layer], detail: Detail) -> Iterator[Sequence[Layer]]:
+    """Neighbours that did not move share a bar. In a very deep model, so do a few that did."""
+    moved = sum(layer.changed_tensors > 0 for layer in layers)
+    size = 1 if detail.rows is None else max(1, math.ceil(moved / (detail.rows * _BARS_PER_ROW)))
+
+    def kind(layer: Layer) -> tuple[str, bool, bool]:
+        stack = INDEX.sub("0", layer.name) if detail.folds else layer.name
+        return stack, layer.changed_tensors > 0, math.isinf(layer.difference.rel_l2)
+
+    for (_, has_moved, is_unbounded), members in groupby(layers, kind):
+        run = list(members)
+        step = size if has_moved and not is_unbounded else len(run)
+        yield from (run[start : start + step] for start in range(0, len(run), step))
+
+
+def _settings(settings: SettingsDiff, prefix: str, detail: Detail) -> View:
+    def spelled(value: Any) -> str:
+        text = json.dumps(value, ensure_ascii=False)
+        return text if detail.rows is None or len(text) <= _LONGEST_VALUE else f"{text[:_LONGEST_VALUE]}... (see --all)"
+
+    def title(text: str, count: int) -> Heading:
+        return Heading(f"{prefix}{text if prefix else text[0].upper() + text[1:]} ({count:,})")
+
+    # Settings are few, and each one matters.
+    detail = Detail(detail.rows and detail.rows * 5)
+    if settings.changed:
+        yield title("changed", len(settings.changed))
+        rows = [[each.name, spelled(each.a), spelled(each.b)] for each in settings.changed]
+        yield from detail.table(["Setting", "A", "B"], rows)
+    for side, names in (("A", settings.only_in_a), ("B", settings.only_in_b)):
+        if names:
+            yield title(f"only in {side}", len(names))
+            yield from detail.table([""], [[name] for name in names])

@@ -1,0 +1,106 @@
+"""`ckpt load-mismatch`."""
+
+from __future__ import annotations
+
+from typing import Annotated
+
+import typer
+
+from ckpt_cli.commands import options as shared
+from ckpt_cli.commands.output import DONE, NO, Output
+
+EXAMPLES = shared.examples(
+    "ckpt load-mismatch runs/a base/config.json",
+    "ckpt load-mismatch last.ckpt models.py:build --auto-rename --min-coverage 0.95",
+    "ckpt load-mismatch runs/a fresh/ --resize --fill --output start.safetensors",
+    exit_codes="0 it loads, 1 it does not, 2 could not be read.",
+)
+
+
+def load_mismatch(
+    checkpoint: Annotated[str, typer.Argument(metavar="CHECKPOINT", help="Any checkpoint, as a path or a URL.")],
+    model: Annotated[
+        str,
+        typer.Argument(
+            metavar="MODEL", help="Any weights, a config.json, or package.module:factory or file.py:factory (run)."
+        ),
+    ],
+    tag: shared.Tag = None,
+    auto_rename: Annotated[bool, typer.Option("--auto-rename", help="Apply the unambiguous renames.")] = False,
+    min_coverage: Annotated[
+        float | None, typer.Option(metavar="0.95", help="Pass if this share of the model's parameters loads.")
+    ] = None,
+    out: Annotated[
+        str | None, typer.Option("--output", "-o", metavar="OUT", help="Write what loads, as a file or a folder.")
+    ] = None,
+    resize: Annotated[
+        bool, typer.Option("--resize", help="Where shapes differ, copy the overlap and take the rest from MODEL.")
+    ] = False,
+    fill: Annotated[bool, typer.Option("--fill", help="With --output: take missing tensors from MODEL.")] = False,
+    post_process: Annotated[
+        str | None, typer.Option(metavar="MODULE:FUNCTION", help="First run this on the whole state dict.")
+    ] = None,
+    key: shared.Key = None,
+    model_tag: Annotated[str | None, typer.Option(metavar="TAG", help="Read this tag of MODEL.")] = None,
+    model_key: Annotated[str | None, typer.Option(metavar="A.B", help="Where the weights are inside MODEL.")] = None,
+    also: shared.Also = None,
+    tp_rules: shared.TpRules = None,
+    without_masters: shared.WithoutMasters = False,
+    include: shared.Include = None,
+    exclude: shared.Exclude = None,
+    strip_prefix: shared.StripPrefix = None,
+    rename: shared.Rename = None,
+    show_all: shared.ShowAll = False,
+    report: shared.Report = None,
+    force: shared.Force = False,
+    no_fsync: shared.NoFsync = False,
+    jobs: shared.Jobs = None,
+    as_json: shared.Json = False,
+    quiet: shared.Quiet = False,
+    debug: shared.Debug = False,
+) -> None:
+    """Show what of a checkpoint loads into a model, why the rest does not, and the fix."""
+    output = Output(as_json, quiet, debug)
+
+    def command() -> int:
+        from ckpt_cli.commands.report.document import EVERYTHING, IN_REPORT, IN_TERMINAL
+        from ckpt_cli.commands.report.files import Reports
+        from ckpt_cli.core.io.remote import location_of
+        from ckpt_cli.core.publish.deliver import WriteOptions
+        from ckpt_cli.core.stream.engine import StreamOptions
+        from ckpt_cli.live.trial import TrialOptions, try_loading
+
+        reports = Reports(report, force, not no_fsync)
+        options = TrialOptions(
+            read=shared.read_options(tag, key, also, tp_rules, without_masters),
+            read_model=shared.read_options(model_tag, model_key, tp_rules=tp_rules),
+            keys=shared.key_rules(include, exclude, strip_prefix, rename),
+            write=WriteOptions(force, not no_fsync, stream=StreamOptions(jobs, progress=output.progress)),
+            auto_rename=auto_rename,
+            min_coverage=min_coverage,
+            resize=resize,
+            fill=fill,
+            post_process=post_process,
+            out=None if out is None else location_of(out),
+        )
+        trial = try_loading(checkpoint, model, options)
+        if reports:
+            from ckpt_cli.commands.load_mismatch_view import trial_view
+
+            blocks = trial_view(trial, EVERYTHING if show_all else IN_REPORT)
+            inputs = [*trial.match.checkpoint.files, *trial.match.model.files]
+            reports.write("ckpt load-mismatch", blocks, trial.warnings, inputs)
+        output.notes(trial.notes)
+        if as_json:
+            from ckpt_cli.commands.load_mismatch_json import trial_json
+
+            output.json(trial_json(trial))
+        else:
+            from ckpt_cli.commands.load_mismatch_view import trial_view
+            from ckpt_cli.commands.report.terminal import renderables
+
+            output.show(*renderables(trial_view(trial, EVERYTHING if show_all else IN_TERMINAL)))
+        output.warnings(trial.warnings)
+        return DONE if trial.passes else NO
+
+    output.run(command)

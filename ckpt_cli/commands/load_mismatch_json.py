@@ -1,0 +1,72 @@
+"""`load-mismatch --json`."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from ckpt_cli.commands.output import problem_json
+from ckpt_cli.core.checkpoint import Checkpoint
+from ckpt_cli.core.matching.renames import Rename
+from ckpt_cli.core.mismatch.report import Key
+from ckpt_cli.live.trial import Trial
+
+
+def trial_json(trial: Trial) -> dict[str, Any]:
+    match, mended = trial.match, trial.mended
+    return {
+        "loads": trial.loads,
+        "loads_strictly": match.loads_strictly,
+        "passed": trial.passes,
+        "verdict": trial.verdict,
+        "checkpoint": _side(match.checkpoint),
+        "model": _side(match.model),
+        "coverage": trial.coverage,
+        "coverage_if_renamed": match.coverage_if_renamed,
+        "min_coverage": trial.min_coverage,
+        "parameters": match.parameters,
+        "loaded": len(match.loaded),
+        "missing": [_key(key) for key in match.missing],
+        "unexpected": [_key(key) for key in match.unexpected],
+        "shape_mismatch": [
+            {"name": key.name, "checkpoint": key.checkpoint_shape, "model": key.model_shape, "cause": key.cause.kind}
+            for key in match.shape_mismatch
+        ],
+        "dtype_mismatch": [
+            {"name": key.name, "checkpoint": key.checkpoint_dtype, "model": key.model_dtype}
+            for key in match.dtype_mismatch
+        ],
+        "causes": [
+            {
+                "kind": group.cause.kind,
+                "message": group.cause.message,
+                "hint": group.cause.hint,
+                "harmless": group.cause.is_harmless,
+                "keys": len(group.missing) + len(group.unexpected) + len(group.shape_mismatch),
+            }
+            for group in match.groups
+        ],
+        "suggested_renames": [_rename(each) for each in match.suggested_renames],
+        "applied_renames": [_rename(each) for each in match.applied_renames],
+        "output": trial.written and str(trial.written),
+        **{step: [{"name": name} for name in getattr(mended, step, ())] for step in ("resized", "filled", "dropped")},
+        "notes": trial.notes,
+        "warnings": [problem_json(each) for each in trial.warnings],
+    }
+
+
+def _side(checkpoint: Checkpoint) -> dict[str, Any]:
+    return {"path": str(checkpoint.location), "layout": checkpoint.layout, "tag": checkpoint.tag, "key": checkpoint.key}
+
+
+def _key(key: Key) -> dict[str, Any]:
+    return {"name": key.name, "shape": key.shape, "cause": key.cause.kind, "harmless": key.cause.is_harmless}
+
+
+def _rename(rename: Rename) -> dict[str, Any]:
+    return {
+        "flag": rename.flag,
+        "rule": rename.rule,
+        "cause": rename.cause,
+        "keys": len(rename.pairs),
+        "unambiguous": rename.doubt is None,
+    }

@@ -1,0 +1,121 @@
+"""`load-mismatch`, for people."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator
+
+from ckpt_cli.commands.report.document import Block, Command, Detail, Facts, Heading, Paragraph, Tone, Verdict
+from ckpt_cli.commands.widgets import describe
+from ckpt_cli.core.checkpoint import Checkpoint
+from ckpt_cli.core.data.mosaic import Shape
+from ckpt_cli.core.folding import fold
+from ckpt_cli.core.matching.renames import Rename
+from ckpt_cli.core.matching.shares import share_text
+from ckpt_cli.core.mismatch.model import BuiltModel
+from ckpt_cli.core.mismatch.report import RENAMES, Group, Match
+from ckpt_cli.core.words import counted, shape_text
+from ckpt_cli.live.tables import IN_MEMORY
+from ckpt_cli.live.trial import Trial
+
+View = Iterator[Block]
+
+
+def trial_view(trial: Trial, detail: Detail) -> View:
+    match = trial.match
+    yield Verdict([trial.verdict], trial.passes)
+    loaded = f"{len(match.loaded):,} of {counted(len(match.model.entries), 'key')}"
+    loaded += f", {match.loaded_parameters:,} of {counted(match.parameters, 'parameter')}"
+    facts = [("Checkpoint", _described(match.checkpoint)), ("Model", _described(match.model)), ("Fits", loaded)]
+    if trial.written is not None and trial.mended is not None:
+        facts.append(("Wrote", f"{trial.written} ({_contents(trial)})"))
+    yield Facts(facts)
+    if match.applied_renames:
+        yield Heading("Renames applied", Tone.GOOD)
+        for rename in match.applied_renames:
+            yield from _rename(rename)
+    if match.suggested_renames:
+        yield from _suggestions(match)
+    rest = match.if_renamed if match.if_renamed and detail.folds else match
+    for group in rest.groups:
+        # A rename says in one line what its keys would take a screen to say.
+        if group.cause.kind == "base-prefix" and detail.folds:
+            yield Heading(f"Harmless. {group.cause.message}", Tone.GOOD)
+            yield Paragraph(group.cause.hint or "")
+        elif group.cause.kind not in RENAMES or not detail.folds:
+            yield from _group(group, trial, detail)
+    yield from _dtypes(rest, detail)
+
+
+def _described(checkpoint: Checkpoint) -> str:
+    if isinstance(checkpoint, BuiltModel):
+        return str(checkpoint.location)
+    return f"{checkpoint.location} ({'post-processed' if checkpoint.layout == IN_MEMORY else describe(checkpoint)})"
+
+
+def _contents(trial: Trial) -> str:
+    mended = trial.mended
+    assert mended is not None
+    steps = {"resized": mended.resized, "from the model": mended.filled, "dropped": mended.dropped}
+    parts = [f"{len(names):,} {step}" for step, names in steps.items() if names]
+    return ", ".join([counted(len(mended.entries), "key"), *parts])
+
+
+def _suggestions(match: Match) -> View:
+    sure = [rename for rename in match.suggested_renames if rename.doubt is None]
+    if sure:
+        is_wrapper = all(rename.cause == "wrapper" for rename in sure)
+        is_needed = match.coverage_if_renamed > match.coverage or not match.loads
+        yield Heading(
+            "A wrapper's name is in the keys" if is_wrapper else "Other names", Tone.BAD if is_needed else Tone.PLAIN
+        )
+        for rename in sure:
+            yield from _rename(rename)
+        old, new = next(iter(sure[-1].pairs.items()))
+        yield Paragraph(f"For example, {old} becomes {new}.", Tone.QUIET)
+        flags = "this flag" if len(sure) == 1 else "these flags in this order"
+        coverage = share_text(match.coverage_if_renamed)
+        yield Paragraph(f"With {flags}, or --auto-rename, {coverage} of the parameters load.", Tone.GOOD)
+        if match.if_renamed is not None:
+            yield Paragraph("What would still differ follows.")
+    if doubtful := match.suggested_renames[len(sure) :]:
+        yield Heading("Perhaps other names; --auto-rename does not apply these", Tone.WARNING)
+        for rename in doubtful:
+            yield from _rename(rename)
+
+
+def _rename(rename: Rename) -> View:
+    doubt = f", but {rename.doubt}" if rename.doubt else ""
+    yield Paragraph(f"{counted(len(rename.pairs), 'key matches', 'keys match')} once {rename.description}{doubt}.")
+    yield Command(rename.flag)
+
+
+def _shape(shape: Shape | None) -> str:
+    return "no shape" if shape is None else shape_text(shape)
+
+
+def _group(group: Group, trial: Trial, detail: Detail) -> View:
+    cause = group.cause
+    cells = {key.name: ("-", _shape(key.shape)) for key in group.missing}
+    cells |= {key.name: (_shape(key.shape), "-") for key in group.unexpected}
+    cells |= {key.name: (_shape(key.checkpoint_shape), _shape(key.model_shape)) for key in group.shape_mismatch}
+    is_resized = trial.mended is not None and cells.keys() <= set(trial.mended.resized)
+    label = "Harmless. " if cause.is_harmless else "Resized. " if is_resized else ""
+    yield Heading(f"{label}{cause.message} ({counted(len(cells), 'key')})", Tone.GOOD if label else Tone.BAD)
+    folds = fold(cells, lambda name: cells[name] if detail.folds else name)
+    yield from detail.table(["Key", ">Checkpoint", ">Model"], [[each.label, *cells[each.names[0]]] for each in folds])
+    if cause.hint and not is_resized and not trial.passes:
+        yield Paragraph(cause.hint, Tone.WARNING)
+
+
+def _dtypes(match: Match, detail: Detail) -> View:
+    if not match.dtype_mismatch:
+        return
+    yield Heading("Other dtypes, which loading casts")
+    if detail.folds:
+        pairs = Counter((key.checkpoint_dtype, key.model_dtype) for key in match.dtype_mismatch)
+        for (saved, wanted), count in pairs.items():
+            yield Paragraph(f"{counted(count, 'key')}: {saved} in the checkpoint, {wanted} in the model.")
+    else:
+        rows = [[key.name, key.checkpoint_dtype, key.model_dtype] for key in match.dtype_mismatch]
+        yield from detail.table(["Key", "Checkpoint", "Model"], rows)

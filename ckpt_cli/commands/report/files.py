@@ -1,0 +1,50 @@
+"""`--report`: saves a result as Markdown or HTML."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+
+from ckpt_cli.commands.report.document import Block, Heading, Paragraph, Tone
+from ckpt_cli.commands.report.markdown import markdown
+from ckpt_cli.commands.report.page import page
+from ckpt_cli.core.errors import CkptError, Problem
+from ckpt_cli.core.io.location import File, Location
+from ckpt_cli.core.io.remote import location_of
+from ckpt_cli.core.publish.bundle import Bundle
+from ckpt_cli.core.publish.deliver import WriteOptions, deliver
+from ckpt_cli.core.stream.output import OutputFile
+
+_RENDERERS = {"md": markdown, "markdown": markdown, "html": page, "htm": page}
+_MOST_WARNINGS = 50
+
+
+class Reports:
+    """Made before the work, so that a report which cannot be written is refused at once."""
+
+    def __init__(self, paths: Sequence[str] | None, force: bool = False, fsync: bool = True) -> None:
+        self._locations = [location_of(path) for path in dict.fromkeys(paths or ())]
+        self._force, self._fsync = force, fsync
+        for location in self._locations:
+            if _suffix(location) not in _RENDERERS:
+                raise CkptError("usage", "a report's name must end in .md or .html", location)
+            self._deliver(location, b"", (), dry_run=True)
+
+    def __bool__(self) -> bool:
+        return bool(self._locations)
+
+    def write(self, title: str, blocks: Iterable[Block], warnings: Sequence[Problem], inputs: Sequence[File]) -> None:
+        content = [*blocks, *([Heading("Warnings", Tone.WARNING)] if warnings else [])]
+        content += [Paragraph(f"{each}. {each.hint or ''}".strip()) for each in warnings[:_MOST_WARNINGS]]
+        if len(warnings) > _MOST_WARNINGS:
+            content.append(Paragraph(f"And {len(warnings) - _MOST_WARNINGS:,} more; --json lists them.", Tone.QUIET))
+        for location in self._locations:
+            self._deliver(location, _RENDERERS[_suffix(location)](title, content).encode(), inputs, dry_run=False)
+
+    def _deliver(self, location: Location, content: bytes, inputs: Sequence[File], dry_run: bool) -> None:
+        bundle = Bundle([OutputFile.of(location.name, content)])
+        deliver(bundle, location, inputs, WriteOptions(self._force, self._fsync, dry_run))
+
+
+def _suffix(location: Location) -> str:
+    _, dot, suffix = location.name.rpartition(".")
+    return suffix.lower() if dot else ""
