@@ -1,0 +1,113 @@
+"""`ckpt restore`."""
+
+from __future__ import annotations
+
+from typing import Annotated
+
+import typer
+
+from ckpt_cli.commands import options as shared
+from ckpt_cli.commands.output import DONE, NO, Output
+from ckpt_cli.core.errors import CkptError
+
+EXAMPLES = shared.examples(
+    "ckpt restore runs/a",
+    "ckpt restore runs/a --apply",
+    'train.py --resume_from_checkpoint "$(ckpt restore runs/a --print-path)"',
+    "ckpt restore runs/a --to runs/b --world-size 16",
+    exit_codes="0 something usable was found, 1 --args has other keys, 2 nothing was, or it could not be done.",
+)
+
+
+def restore(
+    run: Annotated[str, typer.Argument(metavar="RUN", help="The folder that a run saves to, as a path or a URL.")],
+    tag: Annotated[
+        str | None, typer.Option("--tag", "-t", metavar="TAG", help="Consider only this tag, folder or file.")
+    ] = None,
+    model: Annotated[
+        str | None,
+        typer.Option("--model", metavar="MODEL", help="The model to resume into, as load-mismatch takes it."),
+    ] = None,
+    arguments: Annotated[
+        str | None, typer.Option("--args", metavar="FILE", help="The new run's arguments, to compare with the saved.")
+    ] = None,
+    ignored_arguments: Annotated[
+        list[str] | None, typer.Option("--ignore-arg", metavar="GLOB", help="Leave it out of --args. Repeatable.")
+    ] = None,
+    print_path: Annotated[bool, typer.Option("--print-path", help="Print only the path to resume from.")] = False,
+    apply: Annotated[
+        bool, typer.Option("--apply", help="Make the framework's own resume work. Nothing is deleted.")
+    ] = False,
+    to: Annotated[str | None, typer.Option("--to", metavar="DIR", help="Write a verified copy there instead.")] = None,
+    world_size: Annotated[
+        int | None, typer.Option("--world-size", min=1, metavar="M", help="With --to: partition it for M ranks.")
+    ] = None,
+    stage: Annotated[
+        int | None, typer.Option("--stage", min=0, max=3, metavar="S", help="With --to: partition it for ZeRO stage S.")
+    ] = None,
+    sub_group_size: Annotated[
+        int | None, typer.Option("--sub-group-size", min=1, metavar="N", help="The new run's sub_group_size (stage 3).")
+    ] = None,
+    round_robin: Annotated[
+        bool | None,
+        typer.Option("--round-robin/--no-round-robin", help="The new run's round_robin_gradients (stages 1 and 2)."),
+    ] = None,
+    fix_progress: Annotated[
+        bool, typer.Option("--fix-progress", help="With --to: correct Lightning's batch progress.")
+    ] = False,
+    accumulation: Annotated[
+        int | None,
+        typer.Option("--accumulate-grad-batches", min=1, metavar="N", help="For --fix-progress, if it was not saved."),
+    ] = None,
+    also: shared.Also = None,
+    force: shared.Force = False,
+    no_fsync: shared.NoFsync = False,
+    jobs: shared.Jobs = None,
+    as_json: shared.Json = False,
+    quiet: shared.Quiet = False,
+    debug: shared.Debug = False,
+) -> None:
+    """Get a crashed run back to the best state that it can resume from."""
+    output = Output(as_json, quiet, debug)
+
+    def command() -> int:
+        from ckpt_cli.commands import restore_view as view
+        from ckpt_cli.core.io.remote import location_of
+        from ckpt_cli.core.publish.deliver import WriteOptions
+        from ckpt_cli.core.repartition.options import RepartitionOptions
+        from ckpt_cli.core.restore import operation
+        from ckpt_cli.core.stream.engine import StreamOptions
+
+        if print_path and as_json:
+            raise CkptError("usage", "--print-path and --json both want stdout", hint="The JSON has a field `path`.")
+        wanted = None
+        if model is not None:
+            from ckpt_cli.live.models import open_model
+
+            wanted = open_model(model)
+        shape = (world_size, stage, sub_group_size, round_robin)
+        options = operation.RestoreOptions(
+            tag=tag,
+            also=[location_of(folder) for folder in also or ()],
+            model=wanted,
+            arguments=None if arguments is None else location_of(arguments),
+            ignored_arguments=ignored_arguments or (),
+            apply=apply,
+            to=None if to is None else location_of(to),
+            reshape=RepartitionOptions(*shape) if any(each is not None for each in shape) else None,
+            fix_progress=fix_progress,
+            accumulation=accumulation,
+            write=WriteOptions(force, not no_fsync, stream=StreamOptions(jobs, progress=output.progress)),
+        )
+        result = operation.restore(location_of(run), options)
+        output.notes([*result.notes, *(view.aside(result) if print_path else ())])
+        output.warnings([*result.warnings, *view.argument_warnings(result, in_full=print_path)])
+        if as_json:
+            output.json(view.as_json(result))
+        elif print_path:
+            output.line(str(result.path))
+        else:
+            output.show(*view.report(result, is_dry_run=not apply and to is None))
+        return DONE if result.arguments_fit else NO
+
+    output.run(command)

@@ -1,0 +1,111 @@
+"""`Restorer`'s files for a DeepSpeed engine: `deepspeed_restore/` and its backup, each with a `restore_ckpt.pt`."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from ckpt_cli.core.errors import CkptError, UnsupportedError
+from ckpt_cli.core.io.location import Location
+from ckpt_cli.core.io.retry import retrying
+from ckpt_cli.core.io.system import sync_folder
+from ckpt_cli.core.publish.staging import Staging
+from ckpt_cli.core.restore.choose import Choice
+from ckpt_cli.core.restore.levels import Level
+from ckpt_cli.core.restore.names import RESTORE_FOLDER, STEP_FILE, backup_name
+from ckpt_cli.live import stored
+from ckpt_cli.live.agreement import on_every_rank, on_first_rank, rank_and_size
+from ckpt_cli.live.resume import Plan, Resumed, load_planned, plan_for
+from ckpt_cli.live.save import is_worth_retrying, write_synced
+from ckpt_cli.live.tensors import import_torch
+
+
+class EngineStore:
+    name = RESTORE_FOLDER
+
+    def __init__(self, folder: Path, engine: Any, parts: stored.Parts, dtype: Any, retries: int) -> None:
+        if dtype is not None:
+            hint = "Leave out `dtype`. `ckpt convert-zero --dtype` exports 16-bit weights."
+            raise CkptError("usage", "DeepSpeed resumes from its fp32 masters, so they cannot be narrowed", hint=hint)
+        if engine.use_node_local_storage():
+            raise UnsupportedError("node-local", "`Restorer` needs a folder that all ranks share", folder)
+        self._path, self._engine, self._retries = folder / self.name, engine, retries
+        self.module = engine.module
+        # The engine saves its optimizer and its own scheduler.
+        scheduler = None if parts.scheduler is engine.lr_scheduler else parts.scheduler
+        self._parts = replace(parts, optimizer=None, scheduler=scheduler)
+        self._parts.states()  # what cannot be stored is refused now, not a thousand steps on
+
+    def save(self, record: Mapping[str, Any]) -> None:
+        """Written under a hidden name, so that a save that dies, even the first, is never a candidate."""
+        staging = Staging(self._path)
+        new = staging.work / self.name
+        on_first_rank(lambda: self._patiently(staging.__enter__))
+        try:
+            # Not retried: it has barriers inside, so the ranks would fall out of step.
+            self._engine.save_checkpoint(str(new), tag=f"global_step{self._engine.global_steps}")
+            on_every_rank(self._wait_for_writer)
+            on_first_rank(lambda: self._publish(new, {**record, **self._parts.states()}))
+        finally:
+            if rank_and_size()[0] == 0:
+                staging.__exit__()
+
+    def _wait_for_writer(self) -> None:
+        writer = getattr(self._engine, "checkpoint_engine", None)
+        if writer is not None and hasattr(writer, "is_decoupled") and writer.is_decoupled():
+            self._engine._commit_decoupled_checkpoint()
+
+    def _patiently(self, action: Callable[[], object]) -> None:
+        retrying(action, is_worth_retrying, self._retries)
+
+    def _publish(self, new: Path, record: Mapping[str, Any]) -> None:
+        self._patiently(lambda: write_synced(import_torch("Restorer"), record, new / STEP_FILE))
+        for folder, _, files in os.walk(new):
+            for name in files:
+                with open(Path(folder, name), "rb+") as file:
+                    os.fsync(file.fileno())
+            sync_folder(Path(folder))
+        whole, backup = self._path.with_name(f"{self.name}.tmp"), self._path.with_name(backup_name(self.name))
+        # Between any two renames, `ckpt restore` finds a whole save that is no older than the last one.
+        moves = [(whole, new.with_name("unfinished")), (new, whole)]
+        if self._path.exists():
+            moves += [(backup, new.with_name("oldest")), (self._path, backup)]
+        for source, target in [*moves, (whole, self._path)]:
+            self._rename(source, target)
+
+    def _rename(self, source: Path, target: Path) -> None:
+        if os.path.lexists(source):
+            self._patiently(lambda: os.rename(source, target))
+            self._patiently(lambda: sync_folder(self._path.parent))
+
+    def record_of(self, choice: Choice) -> dict[Any, Any]:
+        location = choice.candidate.path / STEP_FILE
+        is_damaged = any(problem.path == str(location) for problem in choice.finding.problems)
+        return stored.outline_of(location) if location.is_file() and not is_damaged else {}
+
+    def plan(self, choice: Choice, at_least: Level, saved: Mapping[Any, Any]) -> Plan:
+        return plan_for(self._engine, choice, at_least, self._parts.scheduler_misfit(saved))
+
+    def moved(self, plan: Plan, path: Location) -> Plan:
+        inner = path / plan.source.location.name
+        source = replace(plan.source, location=inner, save_folder=path)
+        return replace(plan, source=source, result=replace(plan.result, path=str(path)))
+
+    def load(self, plan: Plan) -> tuple[Resumed, Mapping[Any, Any]]:
+        parts, location = self._parts, plan.source.save_folder / STEP_FILE
+        resumed = load_planned(self._engine, plan)
+        saved: dict[Any, Any] = {}
+
+        def load() -> None:
+            if plan.level.reaches(Level.NO_OPTIMIZER) and location.is_file():
+                saved.update(stored.load(location, parts.trusted))
+            if plan.level is Level.FULL and parts.scheduler is not None:
+                parts.scheduler.load_state_dict(saved["scheduler"])
+            if parts.scaler is not None and saved.get("scaler"):
+                parts.scaler.load_state_dict(saved["scaler"])
+
+        on_every_rank(load)
+        return resumed, saved

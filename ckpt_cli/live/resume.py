@@ -1,0 +1,260 @@
+"""Resumes a live DeepSpeed engine from the best checkpoint in a folder, at the best level that fits it."""
+
+from __future__ import annotations
+
+import logging
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from ckpt_cli.core.checkpoint import Checkpoint, Training
+from ckpt_cli.core.errors import CkptError, UnsupportedError
+from ckpt_cli.core.io.location import Location
+from ckpt_cli.core.layouts.deepspeed.records import DEEPSPEED_KEYS
+from ckpt_cli.core.layouts.options import ReadOptions
+from ckpt_cli.core.locate import Kind, Source
+from ckpt_cli.core.mismatch.operation import match
+from ckpt_cli.core.opening import open_source
+from ckpt_cli.core.restore.candidates import find_candidates
+from ckpt_cli.core.restore.choose import Choice, Chooser, reason_against
+from ckpt_cli.core.restore.levels import Level
+from ckpt_cli.core.stream.engine import Stream, StreamOptions
+from ckpt_cli.live.agreement import on_every_rank, on_first_rank, rank_and_size
+from ckpt_cli.live.fit import optimizer_misfit, partition_misfit, scheduler_misfit
+from ckpt_cli.live.load_into import load_into
+from ckpt_cli.live.objects import revive
+from ckpt_cli.live.save import local_path
+from ckpt_cli.live.tables import table_of_module
+from ckpt_cli.live.tensors import read_tensor
+
+logger = logging.getLogger("ckpt_cli")
+
+
+@dataclass(frozen=True)
+class Resumed:
+    """False if there was no checkpoint yet, and the run starts fresh."""
+
+    level: str | None = None
+    path: str | None = None
+    tag: str | None = None
+    global_steps: int | None = None
+    """The checkpoint's step. The run goes on from it only at `no-optimizer` and above."""
+    reasons: Mapping[str, str] = field(default_factory=dict)
+    """Why each higher level was not reached."""
+    skipped: Mapping[str, str] = field(default_factory=dict)
+    """Why each better checkpoint was passed over."""
+    client_state: Mapping[Any, Any] = field(default_factory=dict, repr=False)
+
+    def __bool__(self) -> bool:
+        return self.level is not None
+
+
+@dataclass(frozen=True)
+class Plan:
+    """What rank 0 decided."""
+
+    result: Resumed
+    level: Level
+    source: Source
+    without_masters: bool
+    is_by_name: bool
+    """Whether our own reader loads it. DeepSpeed's is used only where all of its assumptions hold."""
+    is_strict: bool
+
+
+class Ladder:
+    """Starts at `full`, and remembers what closed each level."""
+
+    def __init__(self) -> None:
+        self.level = Level.FULL
+        self.reasons: dict[str, str] = {}
+
+    def step_down(self, to: Level, reason: str | None) -> None:
+        if reason:
+            self.reasons |= {each.value: reason for each in list(Level)[self.level.depth : to.depth]}
+            self.level = self.level.at_most(to)
+
+    def require(self, at_least: Level, path: object) -> None:
+        if not self.level.reaches(at_least):
+            message = f"can resume only at level `{self.level}`, not `{at_least}`: {self.reasons[at_least.value]}"
+            raise CkptError("below-level", message, path, f'Nothing was loaded. at_least="{self.level}" accepts that.')
+
+
+def resume(engine: Any, folder: str | os.PathLike[str], tag: str | None = None, at_least: str = "weights") -> Resumed:
+    """Call it on every rank, on an engine that has not trained yet. All ranks return the same, or all raise."""
+    floor, run = Level.named(at_least), Location(str(local_path(folder)))
+    choice_of_tag = None if tag is None else str(tag)
+
+    def decide() -> Plan | None:
+        choice = choose_in(run, choice_of_tag)
+        return None if choice is None else plan_for(engine, choice, floor)
+
+    plan = on_first_rank(decide)
+    return Resumed() if plan is None else load_planned(engine, plan)
+
+
+def choose_in(run: Location, tag: str | None = None) -> Choice | None:
+    """None if nothing has been saved yet."""
+    candidates = find_candidates(run, tag)
+    if not candidates and tag is not None:
+        raise CkptError("no-such-tag", f"has no tag '{tag}', nor any other", run, "Leave out `tag` to start fresh.")
+    if not candidates:
+        return None
+    choice = Chooser(run, candidates, StreamOptions()).choose()
+    choice.refuse_to_pass_unread()
+    return choice
+
+
+def report_of(choice: Choice, ladder: Ladder) -> Resumed:
+    skipped = {str(each.finding.candidate.path): each.reason for each in choice.skipped}
+    for path, reason in skipped.items():
+        logger.warning("Passed over %s: %s", path, reason)
+    for problem in choice.finding.warnings:
+        logger.warning("%s", problem)
+    path = str(choice.candidate.path)
+    if ladder.reasons:
+        causes = "; ".join(dict.fromkeys(ladder.reasons.values()))
+        logger.warning("Resuming from %s at level `%s` (%s): %s", path, ladder.level, ladder.level.meaning, causes)
+    return Resumed(ladder.level.value, path, choice.candidate.tag, choice.step, ladder.reasons, skipped)
+
+
+def plan_for(engine: Any, choice: Choice, at_least: Level, other_scheduler: str | None = None) -> Plan:
+    """`other_scheduler` says why a scheduler that the engine does not own cannot be restored."""
+    finding, checkpoint, source = choice.finding, choice.finding.checkpoint, choice.candidate.source
+    assert checkpoint is not None
+    assert source is not None
+    training, ladder = checkpoint.training, Ladder()
+    ladder.step_down(choice.level, reason_against(finding))
+    ladder.step_down(Level.NO_SCHEDULER, other_scheduler)
+    is_split = engine.mp_world_size > 1 or engine.has_moe_layers or hasattr(engine.module, "ckpt_layer_path")
+    misplaced = None
+    if training is None:
+        if source.kind is Kind.TAG:  # the tag is lost, and these are the weights that were exported beside it
+            source = replace(source, kind=Kind.FILE, location=checkpoint.location)
+        ladder.step_down(Level.WEIGHTS, "it holds weights, and is not a DeepSpeed tag")
+    elif engine.optimizer is None or engine.basic_optimizer is None:
+        ladder.step_down(Level.WEIGHTS, "this engine has no optimizer")
+    elif ladder.level.reaches(Level.NO_OPTIMIZER):
+        misplaced = partition_misfit(engine, checkpoint, training)
+        states = {name for tensor in checkpoint.tensors.values() for name in tensor.states}
+        ladder.step_down(Level.NO_SCHEDULER, scheduler_misfit(engine.lr_scheduler, training.scheduler))
+        ladder.step_down(
+            Level.NO_OPTIMIZER, misplaced or optimizer_misfit(engine.basic_optimizer, training.groups, states)
+        )
+    is_strict = not (training is not None and training.excludes_frozen)
+    if is_split:  # each rank holds a part of the model under names of its own, which only DeepSpeed can fill
+        _require_same_split(engine, checkpoint, training, misplaced)
+    else:
+        is_strict = _match_keys(engine, checkpoint, ladder)
+    ladder.require(at_least, choice.candidate.path)
+    is_by_name = not is_split and not ladder.level.reaches(Level.NO_SCHEDULER)
+    return Plan(report_of(choice, ladder), ladder.level, source, finding.without_masters, is_by_name, is_strict)
+
+
+def _require_same_split(engine: Any, checkpoint: Checkpoint, training: Training | None, misplaced: str | None) -> None:
+    saved = training.tensor_parallel * training.pipeline_parallel if training else None
+    if checkpoint.layout != "universal" and saved != engine.mp_world_size:
+        misplaced = f"it was saved on {saved or 1} model-parallel ranks, and this run has {engine.mp_world_size}"
+    if misplaced:
+        hint = "Resume with the same layout, or convert the tag with DeepSpeed's ds_to_universal."
+        raise UnsupportedError("other-layout", f"cannot fill a split model: {misplaced}", checkpoint.location, hint)
+
+
+def _match_keys(engine: Any, checkpoint: Checkpoint, ladder: Ladder) -> bool:
+    """Whether a strict load would accept the keys."""
+    report = match(checkpoint, table_of_module(engine.module, type(engine.module).__name__))
+    if not report.loaded:
+        raise CkptError("nothing-matched", str(report), checkpoint.location)
+    # A save with exclude_frozen_parameters leaves the frozen weights to the script. At stage 1 nothing records it.
+    parameters = engine.module.named_parameters(remove_duplicate=False)
+    frozen = {name for name, parameter in parameters if not parameter.requires_grad}
+    may_lack_frozen = checkpoint.training is not None and checkpoint.training.excludes_frozen is not False
+    lacks_only_frozen = may_lack_frozen and frozen == set(report.missing_keys)
+    if not report.loads and not (lacks_only_frozen and not report.unexpected and not report.shape_mismatch):
+        ladder.step_down(Level.PARTIAL, str(report))
+    return report.loads_strictly
+
+
+def load_planned(engine: Any, plan: Plan) -> Resumed:
+    def require_in_sight() -> None:
+        if plan.source.location.describe() is None:
+            message = f"cannot be seen from rank {rank_and_size()[0]}"
+            raise CkptError("not-found", message, plan.source.location, "All ranks need the same shared folder.")
+
+    on_every_rank(require_in_sight)
+    client_state = _load_by_name(engine, plan) if plan.is_by_name else _load_with_deepspeed(engine, plan)
+    return replace(plan.result, client_state=client_state)
+
+
+def _load_with_deepspeed(engine: Any, plan: Plan) -> dict[Any, Any]:
+    groups = engine.optimizer.param_groups if plan.level.reaches(Level.NO_SCHEDULER) else []
+    fresh = [{key: value for key, value in group.items() if key != "params"} for group in groups]
+    arguments = {**plan.level.load_arguments, "load_module_strict": plan.is_strict}
+    client_state: dict[Any, Any] = {}
+
+    def load() -> None:
+        path, saved = engine.load_checkpoint(plan.source.save_folder.path, plan.source.name, **arguments)
+        if path is None:
+            raise CkptError("load-failed", "DeepSpeed could not load it", plan.source.location)
+        client_state.update({key: value for key, value in saved.items() if key not in DEEPSPEED_KEYS})
+
+    on_every_rank(load)
+    if plan.level is Level.NO_SCHEDULER:
+        keep_schedule(engine.optimizer.param_groups, fresh)
+    elif not plan.level.reaches(Level.NO_SCHEDULER) and not engine.zero_optimization_partition_weights():
+        _refresh_masters(engine)  # some releases leave them stale, and the first step would undo the load
+    return client_state
+
+
+def keep_schedule(groups: list[dict[str, Any]], fresh: list[dict[str, Any]]) -> None:
+    """Saved groups replace the live ones whole, and with them what the new scheduler had put there."""
+    for group, own in zip(groups, fresh, strict=True):
+        group.update({key: value for key, value in own.items() if key not in group or key in ("lr", "initial_lr")})
+
+
+def _load_by_name(engine: Any, plan: Plan) -> dict[Any, Any]:
+    opened: list[Checkpoint] = []
+    options = ReadOptions(without_masters=plan.without_masters)
+    on_every_rank(lambda: opened.append(open_source(plan.source, options)))
+    (checkpoint,) = opened
+    client_state: dict[Any, Any] = {}
+
+    def load() -> None:
+        load_into(engine, checkpoint)
+        if not engine.zero_optimization_stage() and type(engine.optimizer).__name__ != "BF16_Optimizer":
+            _set_unpartitioned_masters(engine, checkpoint)
+        if checkpoint.training is not None:
+            with Stream() as stream:
+                client_state.update(revive(dict(checkpoint.client_state), stream, trusted=False))
+
+    on_every_rank(load)
+    if plan.level is Level.NO_OPTIMIZER and checkpoint.training is not None:
+        engine.global_steps = checkpoint.training.global_steps or 0
+        engine.global_samples = checkpoint.training.global_samples or engine.global_steps * engine.train_batch_size()
+        engine.skipped_steps = checkpoint.training.skipped_steps or 0
+    return client_state
+
+
+def _refresh_masters(engine: Any) -> None:
+    if hasattr(engine.optimizer, "refresh_fp32_params"):
+        engine.optimizer.refresh_fp32_params()
+
+
+def _set_unpartitioned_masters(engine: Any, checkpoint: Checkpoint) -> None:
+    """Without ZeRO, DeepSpeed offers no way to set a master, so its optimizer's buffers are filled here."""
+    _refresh_masters(engine)
+    optimizer = engine.optimizer
+    masters: dict[int, Any] = {}
+    for index, group in enumerate(getattr(optimizer, "fp16_groups", ())):
+        if hasattr(optimizer, "fp32_groups_flat"):
+            own = optimizer.fp32_groups_flat[index].data.split([each.numel() for each in group])
+        else:
+            own = optimizer.fp32_groups[index]
+        masters |= {id(parameter): master.data for parameter, master in zip(group, own, strict=True)}
+    with Stream() as stream:
+        for name, parameter in engine.module.named_parameters():
+            saved = checkpoint.tensors.get(name)
+            if id(parameter) in masters and saved is not None and saved.shape == tuple(parameter.shape):
+                master = masters[id(parameter)]
+                master.copy_(read_tensor(stream, saved.data, saved.shape).view_as(master))

@@ -1,0 +1,161 @@
+"""`torch.save` that a kill, a full disk or a flaky mount cannot turn into a lost checkpoint."""
+
+from __future__ import annotations
+
+import copy
+import errno
+import os
+import re
+import shutil
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from ckpt_cli.core.checkpoint import is_extra_state
+from ckpt_cli.core.dtypes import BY_PRECISION
+from ckpt_cli.core.errors import CkptError, DamagedError
+from ckpt_cli.core.io.location import Location
+from ckpt_cli.core.io.remote import location_of
+from ckpt_cli.core.io.retry import retrying
+from ckpt_cli.core.io.system import sync_folder
+from ckpt_cli.core.publish.staging import Staging
+from ckpt_cli.core.restore.companions import check_file
+from ckpt_cli.core.restore.names import backup_name
+from ckpt_cli.live.tensors import import_torch
+
+_NOT_WEIGHTS = re.compile(r"optim|^opt$|schedul|scaler|rng|random", re.IGNORECASE)
+_LASTING_ERRNOS = {
+    *(errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EEXIST),
+    *(errno.EISDIR, errno.ENOTDIR, errno.ENAMETOOLONG, errno.EINVAL, errno.ELOOP, errno.EXDEV),
+}
+
+
+def save(
+    state: Any, path: str | os.PathLike[str], keep_backup: bool = True, retries: int = 10, dtype: Any = None
+) -> Path:
+    """Write `state` to `path`, which holds the old file or the new one at every moment.
+
+    The previous `restore.pt` becomes `restore_backup.pt`. `dtype` casts the weights, and never an
+    optimizer's state. Transient I/O errors are retried with back-off; the last one is raised.
+    """
+    torch = import_torch("save")
+    target = local_path(path)
+    if target.is_dir():
+        raise CkptError("exists", "is a folder, and `save` writes a file", target, "Give the path of a file.")
+    if dtype is not None:
+        state = with_weights_as(state, precision_of(dtype))
+
+    def patiently(action: Callable[[], object]) -> None:
+        retrying(action, is_worth_retrying, retries)
+
+    staging = Staging(target)
+    patiently(staging.__enter__)
+    try:
+        new, previous = staging.work / "new", staging.work / "previous"
+        patiently(lambda: write_synced(torch, state, new))
+        # A damaged file must not displace a sound backup.
+        has_previous = keep_backup and target.is_file() and _looks_whole(target)
+        if has_previous:
+            patiently(lambda: _second_name(target, previous))
+        patiently(lambda: os.replace(new, target))
+        if has_previous:
+            patiently(lambda: sync_folder(target.parent))
+            patiently(lambda: os.replace(previous, target.with_name(backup_name(target.name))))
+        patiently(lambda: sync_folder(target.parent))
+    finally:
+        staging.__exit__()
+    return target
+
+
+def local_path(path: str | os.PathLike[str]) -> Path:
+    location = location_of(path)
+    if location.is_remote:
+        hint = "Save to a mounted folder, and copy from there."
+        raise CkptError("usage", "is a URL, where a file cannot be replaced in one step", location, hint)
+    return Path(location.path)
+
+
+def write_synced(torch: Any, state: Any, path: Path) -> None:
+    """A retry writes it all again: after a failed sync, the kernel may have dropped the pages."""
+    try:
+        with open(path, "wb") as file:
+            torch.save(state, file)
+            file.flush()
+            os.fsync(file.fileno())
+    except RuntimeError as error:  # torch's writer hides the OSError behind a complaint of its own
+        raise next((each for each in _causes(error) if isinstance(each, OSError)), error) from None
+
+
+def is_worth_retrying(error: Exception) -> bool:
+    cause = next((each for each in _causes(error) if isinstance(each, OSError)), None)
+    if cause is not None:
+        return cause.errno not in _LASTING_ERRNOS and not isinstance(cause, PermissionError)
+    return isinstance(error, RuntimeError) and bool(re.search("PytorchStreamWriter failed|unexpected pos", str(error)))
+
+
+def _causes(error: BaseException) -> Iterator[BaseException]:
+    """`error`, and the one that it was raised over."""
+    yield error
+    if isinstance(error, RuntimeError | CkptError) and (cause := error.__cause__ or error.__context__):
+        yield cause
+
+
+def _looks_whole(path: Path) -> bool:
+    try:
+        check_file(Location(str(path)))
+    except DamagedError:
+        return False
+    except CkptError:  # it cannot be told, so it is kept
+        pass
+    return True
+
+
+def _second_name(path: Path, other: Path) -> None:
+    """Not a rename, which would leave a moment in which a restart finds no file and begins from nothing."""
+    other.unlink(missing_ok=True)
+    try:
+        os.link(os.path.realpath(path), other)
+    except OSError:  # a mount without hard links
+        shutil.copy2(path, other)
+        with open(other, "rb+") as file:
+            os.fsync(file.fileno())
+
+
+def precision_of(dtype: Any) -> Any:
+    torch = import_torch("save")
+    name = BY_PRECISION[dtype].name if isinstance(dtype, str) and dtype in BY_PRECISION else str(dtype)
+    if name.removeprefix("torch.") not in {each.name for each in BY_PRECISION.values()}:
+        raise CkptError("usage", f"dtype {dtype} is not known", hint="Choose float32, bfloat16 or float16.")
+    return getattr(torch, name.removeprefix("torch."))
+
+
+def with_weights_as(state: Any, dtype: Any) -> Any:
+    """A copy of `state`. Adam's second moments would underflow in 16 bits, so an optimizer is left as it is."""
+    torch = import_torch("save")
+    cast: dict[tuple[object, ...], Any] = {}
+
+    def convert(value: Any, name: str) -> Any:
+        if isinstance(value, torch.Tensor):
+            if not value.is_floating_point() or value.dtype == dtype or not value.ndim:
+                return value
+            view = (value.device, value.data_ptr(), value.dtype, value.shape, value.stride())
+            if view not in cast:  # tied weights stay tied
+                cast[view] = _narrowed(value.detach(), dtype, name)
+            return cast[view]
+        if isinstance(value, dict) and "param_groups" not in value:
+            converted = copy.copy(value)  # which keeps a state dict's `_metadata`
+            for key, member in value.items():
+                is_weights = not (is_extra_state(str(key)) or ("." not in str(key) and _NOT_WEIGHTS.search(str(key))))
+                converted[key] = convert(member, str(key)) if is_weights else member
+            return converted
+        return type(value)(convert(member, name) for member in value) if type(value) in (list, tuple) else value
+
+    return convert(state, "the tensor")
+
+
+def _narrowed(tensor: Any, dtype: Any, name: str) -> Any:
+    narrow = tensor.to(dtype)
+    if (narrow.isinf() & tensor.isfinite()).any():
+        hint = "float16 ends at 65,504. bfloat16 has nearly the range of float32."
+        raise CkptError("overflow", f"{name} overflows to Inf as {dtype}, so nothing was saved", hint=hint)
+    return narrow.cpu()
