@@ -10,12 +10,15 @@ from typing import Annotated
 import typer
 
 from ckpt_cli import __version__
-from ckpt_cli.commands import convert_zero, inspect, output
+from ckpt_cli.commands import convert_zero, diff_state, inspect, load_mismatch, output, restore
+from ckpt_cli.commands.options import examples
 
 app = typer.Typer(
     name="ckpt",
     help="Inspect, convert, compare and restore DeepSpeed and PyTorch checkpoints, without torch.",
-    epilog="Example: ckpt inspect runs/a\n\nExit codes: 0 done, 1 the answer is no, 2 could not do it, 130 interrupted.",
+    epilog=examples(
+        "ckpt inspect runs/a", exit_codes="0 done, 1 the answer is no, 2 could not do it, 130 interrupted."
+    ),
     no_args_is_help=True,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
@@ -23,6 +26,9 @@ app = typer.Typer(
 )
 app.command("inspect", epilog=inspect.EXAMPLES)(inspect.inspect)
 app.command("convert-zero", epilog=convert_zero.EXAMPLES)(convert_zero.convert_zero)
+app.command("diff-state", epilog=diff_state.EXAMPLES)(diff_state.diff_state)
+app.command("load-mismatch", epilog=load_mismatch.EXAMPLES)(load_mismatch.load_mismatch)
+app.command("restore", epilog=restore.EXAMPLES)(restore.restore)
 
 
 def _show_version(is_asked: bool) -> None:
@@ -34,8 +40,7 @@ def _show_version(is_asked: bool) -> None:
 @app.callback()
 def _before_any_command(
     version: Annotated[
-        bool,
-        typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version and exit."),
+        bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version and exit.")
     ] = False,
 ) -> None:
     pass

@@ -39,6 +39,9 @@ def inspect(
     exclude: shared.Exclude = None,
     strip_prefix: shared.StripPrefix = None,
     rename: shared.Rename = None,
+    report: shared.Report = None,
+    force: shared.Force = False,
+    no_fsync: shared.NoFsync = False,
     jobs: shared.Jobs = None,
     as_json: shared.Json = False,
     quiet: shared.Quiet = False,
@@ -58,7 +61,14 @@ def inspect(
             statistics=stats,
             verify=verify,
         )
+        if report:  # the writing machinery would slow down every other run's start
+            from ckpt_cli.commands.report.files import Reports
+            from ckpt_cli.commands.report.inspection import write_inspection
+
+            reports = Reports(report, force, not no_fsync)
         inspection = operation.inspect(path, options)
+        if report:
+            write_inspection(reports, inspection, show_all)
         output.notes(inspection.notes)
         if as_json:
             from ckpt_cli.commands.inspect_json import inspection_json

@@ -85,6 +85,16 @@ def test_shards_of_two_steps(tmp_path):
     assert "global_step9" in result.json["error"]["hint"]
 
 
+def test_shards_of_two_steps_of_an_optimizer_that_does_not_count(tmp_path):
+    run = corpus.copy_of("z3-fp32-w2", tmp_path)
+    for rank in range(2):
+        sgd = {"state": {}, "param_groups": [{"lr": 0.5**rank, "params": [0]}]}
+        corpus.edit(
+            shard(run, rank), lambda saved, sgd=sgd: saved["optimizer_state_dict"].update(optimizer_state_dict=sgd)
+        )
+    assert refused(run).kinds("error") == ["mixed-steps"]
+
+
 def test_model_file_of_another_step_is_a_warning_and_fails_verification(tmp_path):
     run = corpus.copy_of("z2-bf16-w2-three-tags", tmp_path)
     shutil.copy(run / "global_step9" / "mp_rank_00_model_states.pt", run / "global_step10")
@@ -186,6 +196,9 @@ def test_things_that_are_no_checkpoint(command, tmp_path, monkeypatch):
     os.mkfifo("pipe.pt")
     (tmp_path / "logs" / "notes.txt").write_text("lr 0.1")
     (tmp_path / "config.json").write_text("{}")
+    shutil.make_archive("packed", "zip", corpus.source("z2-bf16-w3"))
     kinds = {"logs": "no-checkpoint", "nowhere": "not-found", "pipe.pt": "not-found"}
-    for path, kind in (kinds | dict.fromkeys(["logs/notes.txt", "config.json"], "not-a-checkpoint")).items():
+    for path, kind in (
+        kinds | dict.fromkeys(["logs/notes.txt", "config.json", "packed.zip"], "not-a-checkpoint")
+    ).items():
         assert ckpt(command[0], path, *command[1:], "--json").expect(2).kinds("error") == [kind]

@@ -31,8 +31,9 @@ def at_operation(patch, number, act, names=OPERATIONS):
     """Call `act` in place of the file operation with that number. The list holds True once that has happened."""
     counter, reached = itertools.count(), []
     for name in names:
+        real = getattr(os, name)
 
-        def wrapped(*args, real=getattr(os, name), **kwargs):
+        def wrapped(*args, real=real, **kwargs):
             if next(counter) == number:
                 reached.append(True)
                 act()

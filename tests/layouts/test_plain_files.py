@@ -78,6 +78,17 @@ def test_unclear_files_are_refused(content, flags, kind, words, tmp_path):
     assert all(word in result.err for word in words)
 
 
+def test_a_lone_model_file_gives_its_own_copy_and_says_so(tmp_path):
+    lone = tmp_path / "mp_rank_00_model_states.pt"
+    lone.write_bytes(corpus.only(corpus.source("z2-bf16-w3"), lone.name).read_bytes())
+    (tmp_path / "notes.txt").write_text("not a tag folder")
+    result = ckpt("convert-zero", lone, tmp_path / "out.pt", "--key", "module", "--json").expect(0)
+    assert result.kinds("warnings") == ["no-masters"]
+    corpus.assert_same_bits(
+        torch.load(tmp_path / "out.pt"), {k: v.float() for k, v in torch.load(lone)["module"].items()}
+    )
+
+
 @pytest.fixture
 def sharded(tmp_path):
     ckpt("convert-zero", corpus.source("z2-bf16-w3"), tmp_path / "model", "--max-shard-size", "1KB").expect(0)

@@ -10,7 +10,7 @@ from support import corpus
 from support.cli import ckpt
 
 CASE = "tp-z2-bf16-w4-tp2-dp2"
-RULES = '\ufeff# columns, then rows\r\n"*.up_proj.*": {concat: 0}\r\n"*.down_proj.weight":\r\n  concat: 1\r\n"*": replicate\r\n'
+RULES = '\ufeff# rules\r\n"*.up_proj.*": {concat: 0}\r\n"*.down_proj.weight":\r\n  concat: 1\r\n"*": replicate\r\n'
 
 
 def without(case, tmp_path, *keys):

@@ -15,7 +15,7 @@ LAYERS = [
     *("core.containers", "core.checkpoint", "core.keys", "core.layouts", "core.frameworks", "core.locate"),
     *("core.spot_check", "core.hollow", "core.opening", "core.verify", "core.publish", "core.matching"),
     *("core.inspect", "core.convert", "core.diff", "core.mismatch", "core.repartition", "core.restore"),
-    *("live", "api", "commands", "__main__"),
+    *("api", "live", "commands", "__main__"),
 ]
 FRAMEWORKS = {"torch", "deepspeed", "transformers", "peft", "lightning"}
 

@@ -11,7 +11,7 @@ from ckpt_cli.core.containers.unpickle import CutShortError, unpickle, unpickle_
 from ckpt_cli.core.containers.zip_reader import ZipDirectory, read_directory
 from ckpt_cli.core.data.blob import Blob
 from ckpt_cli.core.data.pieces import Piece
-from ckpt_cli.core.errors import DamagedError, UnsupportedError
+from ckpt_cli.core.errors import CkptError, DamagedError, UnsupportedError
 from ckpt_cli.core.io.location import File, corrupt, truncated
 from ckpt_cli.core.stream.checksums import crc32, crc_mismatch
 
@@ -35,6 +35,9 @@ def read_archive(directory: ZipDirectory) -> Any:
         raise UnsupportedError(
             "torchscript", "is a TorchScript program", file, "Save `torch.jit.load(path).state_dict()` first."
         )
+    if not directory.records.keys() & {"data.pkl", "version", ".data/version"}:
+        hint = "If it is an archive of a checkpoint, unpack it first."
+        raise CkptError("not-a-checkpoint", "is a zip archive that torch.save did not write", file, hint)
     if "byteorder" in directory.records and directory.records["byteorder"][1] == len("big"):
         raise _big_endian(file)
     storages: dict[str, Storage] = {}

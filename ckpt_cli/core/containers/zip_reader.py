@@ -88,6 +88,8 @@ def read_directory(file: File, origin: int = 0, nbytes: int | None = None) -> Zi
             if magic != CENTRAL_MAGIC or position + packed > offset or (folder == root and name in records):
                 raise corrupt(file, "its zip directory contradicts itself or the file's size")
             if folder != root:
+                if root and path.endswith("/version"):  # torch puts everything under one folder
+                    raise corrupt(file, "its zip directory has entries under two different folders")
                 continue
             if method or flags & 1:
                 compressed.add(name)

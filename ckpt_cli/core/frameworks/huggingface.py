@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import re
 from collections.abc import Iterable, Sequence
@@ -11,6 +12,7 @@ from typing import Any
 from ckpt_cli.core.checkpoint import Checkpoint
 from ckpt_cli.core.containers.safetensors_file import parse_json
 from ckpt_cli.core.dtypes import DType
+from ckpt_cli.core.errors import CkptError
 from ckpt_cli.core.io.location import Location
 
 CONFIG = "config.json"
@@ -61,7 +63,10 @@ def folders_around(checkpoint: Checkpoint) -> list[Location]:
 
 def companion_files(folders: Sequence[Location]) -> dict[str, Location]:
     """The config, tokenizer and template files, each family from the first folder that has it."""
-    listings = [(folder, folder.listing()) for folder in folders]
+    listings = []
+    for folder in folders:
+        with contextlib.suppress(CkptError):  # a file can be readable in a folder that is not
+            listings.append((folder, folder.listing()))
     found: dict[str, Location] = {}
     for family in _FAMILIES:
         for folder, listing in listings:

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from ckpt_cli.core.errors import CkptError, some_of
 from ckpt_cli.core.io.location import File, Location
-from ckpt_cli.core.layouts.deepspeed.tag_files import holds_tag_files
+from ckpt_cli.core.layouts.deepspeed.tag_files import is_tag_file
 from ckpt_cli.core.words import size_text
 
 
@@ -25,8 +25,7 @@ def refuse_tag_folder(folder: Location) -> None:
     current = folder if folder.is_remote else Location(str(folder.real_path()))
     for _ in range(4):  # a tag's own folders go no deeper
         with contextlib.suppress(CkptError):
-            is_tag = current.is_folder() and holds_tag_files(current.listing())
-            if is_tag:
+            if current.is_folder() and _is_tag(current):
                 break
         current = current.parent
     else:
@@ -34,6 +33,13 @@ def refuse_tag_folder(folder: Location) -> None:
     raise CkptError(
         "inside-tag", "is a tag folder, and outputs may not lie in one", current, "Write beside it instead."
     )
+
+
+def _is_tag(folder: Location) -> bool:
+    """One model file that was copied in among other things does not make a tag."""
+    listing = folder.listing()
+    count = sum(map(is_tag_file, listing))
+    return count > 1 or (count == 1 and (len(listing) == 1 or (folder.parent / "latest").is_file()))
 
 
 def refuse_inputs(doomed: Iterable[Location], inputs: Iterable[File]) -> None:

@@ -9,6 +9,7 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from ckpt_cli.core import limits
+from ckpt_cli.core.containers.plain import plain
 from ckpt_cli.core.errors import CkptError, DamagedError, Problem, some_of
 from ckpt_cli.core.io.location import Location
 from ckpt_cli.core.layouts.deepspeed.records import ModelFile, Shard
@@ -193,6 +194,7 @@ def _inconsistencies(folder: Location, shards: dict[int, Shard], world_size: int
         return [Problem("mixed-stages", "its shards and model files are of different stages", str(folder), MIXED_HINT)]
     facts: Sequence[tuple[str, str, Callable[[Shard], Hashable]]] = (
         ("mixed-steps", "are from different steps", lambda shard: shard.step),
+        ("mixed-steps", "are from different steps, by their learning rates", _rates_if_uncounted),
         ("mixed-saves", "are from different stages", lambda shard: shard.stage),
         ("mixed-saves", "are from different DeepSpeed versions", lambda shard: str(shard.version)),
         ("mixed-saves", "have different numbers of groups", lambda shard: len(shard.masters)),
@@ -203,6 +205,11 @@ def _inconsistencies(folder: Location, shards: dict[int, Shard], world_size: int
         if problems := disagreement(found_in, kind, f"shards {words}", folder):
             return problems
     return []
+
+
+def _rates_if_uncounted(shard: Shard) -> str | None:
+    """SGD keeps no step count, so a schedule's rates are the only trace of one."""
+    return str([plain(group.get("lr")) for group in shard.param_groups]) if shard.step is None else None
 
 
 def disagreement(found: Mapping[int, Hashable], kind: str, words: str, folder: Location) -> list[Problem]:

@@ -70,10 +70,13 @@ def read_tag(tag: TagFiles, options: ReadOptions) -> Checkpoint:
 
 def _refuse_unread_kinds(tag: TagFiles, sets: Sequence[RankSet], options: ReadOptions) -> None:
     model = sets[0].model
-    for key, name in (("nebula", "Nebula"), ("datastates", "DataStates")):
-        if model.setting(key, "enabled") is True or (key == "datastates" and model.setting("datastates_ckpt")):
+    for key, name in (("nebula", "Nebula"), ("datastates_ckpt", "DataStates")):
+        # DataStates is switched on by its section alone.
+        if model.setting(key, "enabled") or (name == "DataStates" and model.setting(key)):
             hint = "Load it with DeepSpeed, and save it again with the default checkpoint engine."
-            raise UnsupportedError(key, f"was written through {name}, whose format is not read", tag.folder, hint)
+            raise UnsupportedError(
+                name.lower(), f"was written through {name}, whose format is not read", tag.folder, hint
+            )
     if options.without_masters and sets[0].is_stage_3:
         raise CkptError(
             "usage", "at stage 3 the model files hold no weights", tag.folder, "Leave out --without-masters."

@@ -1,0 +1,93 @@
+"""The manual's examples run, and its links lead somewhere."""
+
+import os
+import re
+import shlex
+import shutil
+import subprocess
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from ckpt_cli.core.io.location import Location
+from ckpt_cli.core.layouts.deepspeed.tp_sources import UserRules
+from support import corpus
+from support.cli import ckpt
+from support.ranks import free_port
+
+PAGES = [corpus.ROOT / "README.md", *sorted((corpus.ROOT / "docs").glob("*.md"))]
+RUNS = {
+    "deepspeed": "z2-bf16-w2-three-tags",
+    "crashed": "z2-bf16-w2-three-tags",
+    "trainer": "hf-llama-z3",
+    "accelerate": "hf-accelerate-z3",
+    "lora": "hf-lora-z3",
+    "lightning": "lightning-z2",
+    "fsdp": "dcp-fsdp2-w3-nested",
+}
+
+
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", (corpus.ROOT / page).read_text(), re.DOTALL)
+
+
+@pytest.fixture
+def readers_folder(tmp_path, monkeypatch):
+    """Holds what the examples speak of."""
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(corpus.ROOT / "examples", "examples")
+    for name, case in RUNS.items():
+        shutil.copytree(corpus.CORPUS / case / "ckpt", f"runs/{name}")
+    os.truncate(corpus.only(tmp_path / "runs/crashed/global_step10", "*rank_1*"), 999)
+    shutil.copytree(corpus.source("hf-llama-z2"), "base-model", ignore=shutil.ignore_patterns("global_step*", "latest"))
+    base = load_file("base-model/model.safetensors")
+    torch.save({f"module.{name}": each for name, each in base.items()}, "wrapped.pt")
+    save_file({name: torch.empty(0) for name in base}, "runs/trainer/model.safetensors")
+    for node in range(2):
+        shutil.copytree(
+            corpus.source("z2-fp32-w2"), f"node{node}/run", ignore=shutil.ignore_patterns(f"zero_pp_rank_{1 - node}*")
+        )
+
+
+@pytest.mark.usefixtures("readers_folder")
+@pytest.mark.parametrize("page", ["README.md", "docs/recipes.md", "docs/scripting.md"])
+def test_examples_run(page):
+    lines = [line for block in blocks(page, "bash") for line in block.splitlines()]
+    assert lines
+    for line in lines:
+        words = shlex.split(line.replace("$PORT", str(free_port())), comments=True)
+        if words[0] == "ckpt":
+            ckpt(*words[1:]).expect(1 if line.endswith("# exit 1") else 0)
+        else:
+            subprocess.run(words, check=True, capture_output=True, timeout=180)
+
+
+def test_the_workflow_runs_the_tested_commands():
+    workflow = (
+        blocks("docs/scripting.md", "yaml")[0].replace('"$RUN"', "runs/trainer").replace('"$BASE"', "base-model/")
+    )
+    assert re.findall(r"run: (ckpt .*)", workflow) == blocks("docs/scripting.md", "bash")[0].splitlines()
+
+
+def test_the_example_rules_parse(tmp_path):
+    (tmp_path / "rules.yaml").write_text(blocks("docs/formats.md", "yaml")[0])
+    assert UserRules(Location(str(tmp_path / "rules.yaml"))).rule_for("2.attention.dense.weight").how.dim == 1
+
+
+@pytest.mark.parametrize("command", ["", "inspect", "convert-zero", "diff-state", "load-mismatch", "restore"])
+def test_help_has_an_example_and_the_manual_has_every_flag(command):
+    shown = ckpt(*command.split(), "--help").expect(0).out
+    assert f"ckpt {command}" in shown.partition("Examples:")[2]
+    manual = "".join(page.read_text() for page in PAGES)
+    flags = set(re.findall(r"--[a-z][\w-]+", shown)) - {"--show-completion"}
+    assert {flag for flag in flags if flag not in manual} == set()
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links(page):
+    for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / path if path else page
+        titles = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+        assert not anchor or anchor in [re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles]
+    assert page.name == "README.md" or f"docs/{page.name}" in PAGES[0].read_text()
