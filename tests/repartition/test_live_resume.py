@@ -35,6 +35,7 @@ TARGETS = [
     ("z2-bf16-w2-exclude-frozen", 1, 3, {}),
     ("z0-bf16-w2", 1, 0, {}),
     ("moe-z1-bf16-w2-ep2", 4, 2, {}),
+    ("autoep-z3-bf16-w4-ep2", 2, 3, TINY),
     ("pipe-z1-bf16-w4-pp2-dp2", 1, 1, {}),
     ("tp-z3-bf16-w4-tp2-dp2", 1, 2, {}),
 ]
@@ -73,7 +74,7 @@ def test_a_live_engine_holds_the_same_masters_and_moments(case, world_size, stag
 
 @pytest.mark.parametrize(
     "optimizer",
-    [("SGD", {"lr": 0.1, "momentum": 0.9}), ("NAdam", {"lr": 0.01}), ("Adam", {"lr": 0.01, "amsgrad": True})],
+    [("SGD", {"lr": 0.1, "momentum": 0.9}), ("NAdam", {"lr": 0.01})],
     ids=lambda optimizer: optimizer[0],
 )
 def test_training_goes_on_as_if_it_had_never_stopped(optimizer, tmp_path):

@@ -75,7 +75,7 @@ def publish_tree(
         if options.dry_run:
             return Delivery(require_room(target.path, nbytes))
         with target.staged() as work:
-            free_nbytes = require_room(work, nbytes)
+            free_nbytes = require_room(target.path, nbytes)
             non_finite: dict[str, NonFinite] = {}
             with Stream(options.stream, any(file.location.is_remote for file in inputs)) as stream:
                 stream.progress = _OneTotal(options.stream.progress, nbytes)

@@ -82,5 +82,8 @@ def _batch_sizes(model: ModelFile, training: Training) -> tuple[int | None, int 
         # The counters stay true when a checkpoint is re-partitioned; its config's product does not.
         average, rest = divmod(training.global_samples, training.global_steps)
         total = None if rest or (micro and average % (micro * (steps or 1))) else average
-    total = total or (micro or 0) * (steps or 1) * training.world_size
+    product = (micro or 0) * (steps or 1) * training.world_size
+    if total and total != product and model.setting("tensor_parallel", "autotp_size"):
+        total //= training.tensor_parallel  # without an `mpu`, DeepSpeed counts every process as a data-parallel rank
+    total = total or product
     return micro or total // ((steps or 1) * training.world_size), total

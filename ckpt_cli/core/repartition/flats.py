@@ -64,14 +64,14 @@ class SubGroup:
 
     def __init__(self, group: Group, names: Sequence[str], world_size: int) -> None:
         self.group, self.names = group, names
-        self._world_size = world_size
-        self._sliced: dict[str | None, Sliced] = {}
+        self._partition_count = world_size // len(group.copies)
+        self._sliced: dict[tuple[int, str | None], Sliced] = {}
 
-    def share(self, key: str | None, rank: int) -> Data:
-        if key not in self._sliced:
-            parts = [_part(self.group.parameters[name], key) for name in self.names]
-            self._sliced[key] = Sliced(parts, self._world_size)
-        return self._sliced[key].of_rank(rank)
+    def share(self, key: str | None, copy: int, index: int) -> Data:
+        if (copy, key) not in self._sliced:
+            parts = [_part(self.group.copies[copy][name], key) for name in self.names]
+            self._sliced[copy, key] = Sliced(parts, self._partition_count)
+        return self._sliced[copy, key].of_rank(index)
 
 
 def cut_sub_groups(groups: Sequence[Group], module: Mapping[str, Any], target: Target) -> list[SubGroup]:

@@ -19,6 +19,7 @@ from ckpt_cli.core.layouts.deepspeed.tag_files import TagFiles
 from ckpt_cli.core.repartition.options import Remarks
 from ckpt_cli.core.repartition.states import shared_state
 
+PLACEMENT_KEY = "ds_zero_partition_groups"
 STAGE_1_SHUFFLES_FROM = (0, 13)
 """Earlier releases ignore `round_robin_gradients` at stage 1."""
 
@@ -65,11 +66,7 @@ def experts_come_last(ranks: RankSet) -> bool:
 
 def _flat_group(ranks: RankSet, index: int, module: Mapping[str, Any], remarks: Remarks) -> Group:
     shards, first = ranks.shards, ranks.shards[0]
-    size = len(shards) // first.partition_counts[min(index, len(first.partition_counts) - 1)]
-    teams = [
-        [shards[rank] for rank in partition.expert_shards(len(shards), size, expert_rank, experts_come_last(ranks))]
-        for expert_rank in range(size)
-    ]
+    teams = _teams(ranks, len(shards) // first.partition_counts[min(index, len(first.partition_counts) - 1)])
     copies = [zero12.read_group(ranks.model, team, index, module, cloned=False).tensors for team in teams]
     saved = list(copies[0])
     was_shuffled = _shuffle_shown(teams[0], index, copies[0], remarks)
@@ -111,7 +108,7 @@ def _stage_3_groups(tag: TagFiles, ranks: RankSet, remarks: Remarks) -> list[Gro
     shards = ranks.shards
     swap_files = SwapFiles(tag, shards, (ranks.model.count("mp_world_size") or 1) > 1)
     flats = [
-        zero3.read_sub_group(shapes, shards, index, swap_files)
+        [zero3.read_sub_group(shapes, team, index, swap_files) for team in _stage_3_teams(ranks, index, remarks)]
         for index, shapes in enumerate(zero3.sub_group_shapes(ranks.model, shards))
     ]
     members = [list(group.get("params", ())) for group in shards[0].param_groups]
@@ -119,10 +116,41 @@ def _stage_3_groups(tag: TagFiles, ranks: RankSet, remarks: Remarks) -> list[Gro
         raise remarks.refusal("no-parameter-order", "does not record which parameter group each sub-group is of")
     groups = []
     for number, (hyperparameters, indexes) in enumerate(zip(shards[0].param_groups, members, strict=True)):
-        parameters = {name: tensor for index in indexes for name, tensor in flats[index].items()}
-        state = _state(shards, indexes, [parameters], number, remarks)
-        groups.append(Group([parameters], state, hyperparameters, [list(flats[index]) for index in indexes]))
+        if len(sizes := {len(flats[index]) for index in indexes} or {1}) > 1:
+            raise remarks.refusal("expert-parallel", f"has experts and other parameters together in group {number}")
+        copies = [
+            {name: tensor for index in indexes for name, tensor in flats[index][copy].items()}
+            for copy in range(sizes.pop())
+        ]
+        state = _state(shards, indexes, copies, number, remarks)
+        groups.append(Group(copies, state, hyperparameters, [list(flats[index][0]) for index in indexes]))
     return groups
+
+
+def _stage_3_teams(ranks: RankSet, index: int, remarks: Remarks) -> list[list[Shard]]:
+    """Under AutoEP, each shard records the ranks with which it shares a sub-group."""
+    if PLACEMENT_KEY not in ranks.shards[0].inner:
+        return [ranks.shards]
+    size = ranks.world_size // ranks.shards[0].inner[PLACEMENT_KEY][index]["partition_count"]
+    for rank, shard in enumerate(ranks.shards):
+        if not placement(ranks, ranks.world_size, size, rank).items() <= shard.inner[PLACEMENT_KEY][index].items():
+            raise remarks.refusal("expert-parallel", "has its experts on other ranks than its config implies")
+    return _teams(ranks, size)
+
+
+def placement(ranks: RankSet, world_size: int, expert_parallel: int, rank: int) -> dict[str, Any]:
+    copy, index = partition.expert_place(world_size, expert_parallel, rank, experts_come_last(ranks))
+    team = list(partition.expert_shards(world_size, expert_parallel, copy, experts_come_last(ranks)))
+    return {"partition_count": len(team), "partition_rank": index, "partition_ranks": team}
+
+
+def _teams(ranks: RankSet, expert_parallel: int) -> list[list[Shard]]:
+    """For each expert rank, the shards that hold its partitions, in order."""
+    size, data_first = ranks.world_size, experts_come_last(ranks)
+    return [
+        [ranks.shards[rank] for rank in partition.expert_shards(size, expert_parallel, copy, data_first)]
+        for copy in range(expert_parallel)
+    ]
 
 
 def _state(

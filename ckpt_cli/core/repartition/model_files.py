@@ -9,12 +9,13 @@ from ckpt_cli.core.checkpoint import Tensor
 from ckpt_cli.core.containers.nodes import Ordered, Size, TorchTensor
 from ckpt_cli.core.containers.torch_writer import torch_file
 from ckpt_cli.core.folding import folded_text
+from ckpt_cli.core.layouts import partition
 from ckpt_cli.core.layouts.deepspeed import moe
 from ckpt_cli.core.layouts.deepspeed.ranks import RankSet
 from ckpt_cli.core.layouts.deepspeed.records import MASTERS_KEY, ModelFile
 from ckpt_cli.core.layouts.deepspeed.tag_files import TagFiles, model_file_name
 from ckpt_cli.core.repartition.flats import Sliced
-from ckpt_cli.core.repartition.groups import Group, module_of
+from ckpt_cli.core.repartition.groups import Group, experts_come_last, module_of
 from ckpt_cli.core.repartition.module import flat_views, placeholders, take_census, with_parameters
 from ckpt_cli.core.repartition.options import Remarks
 from ckpt_cli.core.repartition.shards import Shards
@@ -24,19 +25,27 @@ from ckpt_cli.core.stream.output import OutputFile
 _SHAPES, _FRAGMENTS = "frozen_param_shapes", "frozen_param_fragments"
 
 
-def resized(saved: Mapping[Any, Any], target: Target) -> dict[Any, Any]:
-    """A model file's content, with every record of the world size and the stage brought up to date."""
+def resized(saved: Mapping[Any, Any], target: Target, replica: int = 0) -> dict[Any, Any]:
+    """A model file's content, with every record of the world size and the stage brought up to date.
+
+    `replica` is the rank's place among those that hold the same experts.
+    """
     new = {**saved, "dp_world_size": target.world_size}
     if "ds_config" in saved:
         new["ds_config"] = target.config(saved["ds_config"])
-    for key in ("ds_autoep_layers", "autoep_layers"):
-        if saved.get(key):
-            size = "expert_data_parallel_world_size"
-            new[key] = [
-                {**layer, size: target.world_size // layer["ep_size"]} if size in layer else layer
-                for layer in saved[key]
-            ]
-    return new
+    if isinstance(info := saved.get("universal_checkpoint_info"), dict):
+        new["universal_checkpoint_info"] = info | _autoep_layers(info, target.world_size, replica)
+    return new | _autoep_layers(saved, target.world_size, replica)
+
+
+def _autoep_layers(holder: Mapping[Any, Any], world_size: int, replica: int) -> dict[str, Any]:
+    def moved(layer: dict[str, Any]) -> dict[str, Any]:
+        if "expert_data_parallel_rank" not in layer:
+            return layer
+        replicas = world_size // layer["ep_size"]
+        return layer | {"expert_data_parallel_rank": replica, "expert_data_parallel_world_size": replicas}
+
+    return {key: list(map(moved, holder[key])) for key in ("ds_autoep_layers", "autoep_layers") if holder.get(key)}
 
 
 class ModelFiles:
@@ -50,6 +59,10 @@ class ModelFiles:
         self._saved = module_of(ranks)
         self._census = census = take_census(tag, ranks, groups)
         self._trained = [name for group in groups for name in group.parameters]
+        sizes = {len(group.copies) for group in groups} - {1}
+        self._expert_parallel = max(sizes, default=1)
+        if ranks.is_stage_3 and sizes and (len(sizes) > 1 or any(".experts." in name for name in census.frozen)):
+            raise remarks.refusal("expert-parallel", "has frozen experts, or several expert sizes, at stage 3")
         self._refuse_lost()
         self.frozen = {**census.frozen, **self._taken_as_frozen()}
         self._changes = self._module_changes(shards)
@@ -68,12 +81,17 @@ class ModelFiles:
 
     def file(self, folder: str, rank: int) -> OutputFile:
         ranks, is_stage_3 = self._ranks, self._target.stage == 3
-        model = ranks.model
-        if ranks.is_stage_3 and 0 < rank < ranks.world_size:  # its buffers and client state may be its own
-            model = ModelFile.read(self._tag.rank_models[ranks.mp_rank][rank])
-        saved = resized(model.saved, self._target) | self._changes
+        data_first, size = experts_come_last(ranks), self._expert_parallel
+        expert_rank, replica = partition.expert_place(self._target.world_size, size, rank, data_first)
+        # Buffers and client state may differ between ranks, so each keeps its own. A new one takes the first's.
+        team = partition.expert_shards(ranks.world_size, size, expert_rank, data_first)
+        donor = team[replica if replica < len(team) else 0] if ranks.is_stage_3 else 0
+        model = ModelFile.read(self._tag.rank_models[ranks.mp_rank][donor]) if donor else ranks.model
+        saved = resized(model.saved, self._target, replica) | self._changes
         if is_stage_3 and self.frozen:
             saved[_FRAGMENTS] = Ordered((name, self._fragment(name, each, rank)) for name, each in self.frozen.items())
+        if rank and saved.get("shared_params"):
+            saved["shared_params"] = {}  # only rank 0 lists ties
         if self._is_unsure:
             saved = {key: value for key, value in saved.items() if key not in (_SHAPES, _FRAGMENTS)}
         weights = [*(saved.get(_FRAGMENTS) or {}).values()]

@@ -16,7 +16,7 @@ from ckpt_cli.core.layouts.deepspeed.ranks import RankSet
 from ckpt_cli.core.layouts.deepspeed.records import MASTERS_KEY, STAGE_3_MASTERS_KEY
 from ckpt_cli.core.layouts.deepspeed.tag_files import shard_name
 from ckpt_cli.core.repartition.flats import MASTERS, Flat, SubGroup, cut_sub_groups, param_shapes
-from ckpt_cli.core.repartition.groups import Group, experts_come_last, module_of
+from ckpt_cli.core.repartition.groups import PLACEMENT_KEY, Group, experts_come_last, module_of, placement
 from ckpt_cli.core.repartition.options import Remarks
 from ckpt_cli.core.repartition.states import PER_ELEMENT, holds_arrays, own_copy
 from ckpt_cli.core.repartition.target import Target
@@ -73,22 +73,40 @@ class Shards:
             inner["zero_stage"] = max(stage, 2) if self._ranks.model.version < (0, 7) else stage
         return inner | (self._stage_3(rank) if stage == 3 else self._below_stage_3(rank))
 
+    def _place(self, group: Group, rank: int) -> tuple[int, int]:
+        return partition.expert_place(self._target.world_size, len(group.copies), rank, experts_come_last(self._ranks))
+
     def _stage_3(self, rank: int) -> dict[str, Any]:
-        states = [_state(each.group, partial(each.share, rank=rank)) for each in self._sub_groups]
-        return {
+        masters, states = [], []
+        for each in self._sub_groups:
+            copy, index = self._place(each.group, rank)
+            masters.append(TorchTensor.of(each.share(MASTERS, copy, index)))
+            states.append(_state(each.group, partial(each.share, copy=copy, index=index)))
+        new = {
             "partition_count": self._target.world_size,
             "optimizer_state_dict": self._torch_state(self._sub_groups, states),
-            STAGE_3_MASTERS_KEY: [TorchTensor.of(each.share(MASTERS, rank)) for each in self._sub_groups],
+            STAGE_3_MASTERS_KEY: masters,
         }
+        return new | ({PLACEMENT_KEY: self._placements(rank)} if PLACEMENT_KEY in self._source.inner else {})
+
+    def _placements(self, rank: int) -> list[dict[str, Any]]:
+        """AutoEP's record of each sub-group, which its loader compares with the live run's."""
+        flats = (flat for group in self._groups for flat in group.saved_flats)
+        saved = {
+            name: each for flat, each in zip(flats, self._source.inner[PLACEMENT_KEY], strict=True) for name in flat
+        }
+        return [
+            {**saved[each.names[0]], "sub_group": number}
+            | placement(self._ranks, self._target.world_size, len(each.group.copies), rank)
+            for number, each in enumerate(self._sub_groups)
+        ]
 
     def _below_stage_3(self, rank: int) -> dict[str, Any]:
         source, world_size = self._source, self._target.world_size
         is_elastic, is_bf16_optimizer = not source.param_groups, source.stage is None
         masters, states, paddings, mappings = [], [], [], []
         for flat in self.flats:
-            copy, index = partition.expert_place(
-                world_size, len(flat.group.copies), rank, experts_come_last(self._ranks)
-            )
+            copy, index = self._place(flat.group, rank)
 
             def share(key: str | None, flat: Flat = flat, copy: int = copy, index: int = index) -> Data:
                 is_stripped = not is_bf16_optimizer if key is MASTERS else is_elastic

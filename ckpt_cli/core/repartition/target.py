@@ -51,9 +51,6 @@ def refuse_layout(
 ) -> None:
     """Everything that is decided by the kind of run alone."""
     model = ranks.model
-    if model.saved.get("folding") or (ranks.is_stage_3 and moe.has_experts(tag, model)):
-        message = "is of AutoEP at stage 3 or with folding, where each rank records its place among the experts"
-        raise remarks.refusal("expert-parallel", message, "DeepSpeed's ds_to_universal can move it.")
     if world_size % training.expert_parallel:
         size = training.expert_parallel
         message = f"has its experts on {size} ranks, and a world size of {world_size} would change that expert size"
@@ -77,8 +74,8 @@ def _why_stage_is_fixed(tag: TagFiles, ranks: RankSet, stage: int) -> str | None
         return "without ZeRO the optimizer's state has another form, and no names"
     if ranks.model.saved["module"] is None:
         return "DeepSpeed's pipeline engine runs at stages 0 and 1 only"
-    if stage == 3 and moe.has_experts(tag, ranks.model):
-        return "experts are not partitioned at stage 3 as they are here"
+    if 3 in (stage, ranks.stage) and moe.has_experts(tag, ranks.model):
+        return "stage 3 saves experts in another form than the other stages"
     if stage == 3 and not ranks.shards[0].param_groups:
         return "an elastic checkpoint has no hyperparameters, and stage 3 must load them"
     if 3 in (stage, ranks.stage) and ranks.model.version < (0, 8):
@@ -111,7 +108,7 @@ def settle_target(
 
 def sub_groups(group: Group, module: Mapping[str, Any], world_size: int, sub_group_size: int) -> list[list[str]]:
     """Stage 3 cuts each dtype of a group by itself. The source has them in order already."""
-    cut = []
+    cut, world_size = [], world_size // len(group.copies)
     for _, flats in groupby(group.saved_flats, key=lambda names: model_dtype(names[0], module)):
         members = {name for flat in flats for name in flat}
         names = [name for name in group.parameters if name in members]
