@@ -21,12 +21,11 @@ from ckpt_cli.core.restore.choose import Choice, Chooser, reason_against
 from ckpt_cli.core.restore.levels import Level
 from ckpt_cli.core.stream.engine import Stream, StreamOptions
 from ckpt_cli.live.agreement import on_every_rank, on_first_rank, rank_and_size
+from ckpt_cli.live.engine_weights import load_weights, refresh_masters
 from ckpt_cli.live.fit import optimizer_misfit, partition_misfit, scheduler_misfit
-from ckpt_cli.live.load_into import load_into
 from ckpt_cli.live.objects import revive
 from ckpt_cli.live.save import local_path
 from ckpt_cli.live.tables import table_of_module
-from ckpt_cli.live.tensors import read_tensor
 
 logger = logging.getLogger("ckpt_cli")
 
@@ -203,7 +202,7 @@ def _load_with_deepspeed(engine: Any, plan: Plan) -> dict[Any, Any]:
     if plan.level is Level.NO_SCHEDULER:
         keep_schedule(engine.optimizer.param_groups, fresh)
     elif not plan.level.reaches(Level.NO_SCHEDULER) and not engine.zero_optimization_partition_weights():
-        _refresh_masters(engine)  # some releases leave them stale, and the first step would undo the load
+        refresh_masters(engine)  # some releases leave them stale, and the first step would undo the load
     return client_state
 
 
@@ -220,41 +219,15 @@ def _load_by_name(engine: Any, plan: Plan) -> dict[Any, Any]:
     (checkpoint,) = opened
     client_state: dict[Any, Any] = {}
 
-    def load() -> None:
-        load_into(engine, checkpoint)
-        if not engine.zero_optimization_stage() and type(engine.optimizer).__name__ != "BF16_Optimizer":
-            _set_unpartitioned_masters(engine, checkpoint)
+    def read_client_state() -> None:
         if checkpoint.training is not None:
             with Stream() as stream:
                 client_state.update(revive(dict(checkpoint.client_state), stream, trusted=False))
 
-    on_every_rank(load)
+    on_every_rank(read_client_state)
+    load_weights(engine, checkpoint)
     if plan.level is Level.NO_OPTIMIZER and checkpoint.training is not None:
         engine.global_steps = checkpoint.training.global_steps or 0
         engine.global_samples = checkpoint.training.global_samples or engine.global_steps * engine.train_batch_size()
         engine.skipped_steps = checkpoint.training.skipped_steps or 0
     return client_state
-
-
-def _refresh_masters(engine: Any) -> None:
-    if hasattr(engine.optimizer, "refresh_fp32_params"):
-        engine.optimizer.refresh_fp32_params()
-
-
-def _set_unpartitioned_masters(engine: Any, checkpoint: Checkpoint) -> None:
-    """Without ZeRO, DeepSpeed offers no way to set a master, so its optimizer's buffers are filled here."""
-    _refresh_masters(engine)
-    optimizer = engine.optimizer
-    masters: dict[int, Any] = {}
-    for index, group in enumerate(getattr(optimizer, "fp16_groups", ())):
-        if hasattr(optimizer, "fp32_groups_flat"):
-            own = optimizer.fp32_groups_flat[index].data.split([each.numel() for each in group])
-        else:
-            own = optimizer.fp32_groups[index]
-        masters |= {id(parameter): master.data for parameter, master in zip(group, own, strict=True)}
-    with Stream() as stream:
-        for name, parameter in engine.module.named_parameters():
-            saved = checkpoint.tensors.get(name)
-            if id(parameter) in masters and saved is not None and saved.shape == tuple(parameter.shape):
-                master = masters[id(parameter)]
-                master.copy_(read_tensor(stream, saved.data, saved.shape).view_as(master))

@@ -87,6 +87,10 @@ def correct(saved: Mapping[Any, Any], lag: Lag) -> None:
     for scope, count in lag.trained.items():
         counters = loop[_BATCHES][scope]
         counters.update({name: max(count, integer(counters.get(name)) or 0) for name in _COUNTERS})
+    # After an epoch's last batch, only a checkpoint that says the epoch was processed starts the next one.
+    for scope in lag.trained if loop[_BATCHES].get("is_last_batch") is True else ():
+        if isinstance(epochs := _at(loop, "epoch_progress", scope), dict) and "started" in epochs:
+            epochs["processed"] = epochs["started"]
     # The loggers' step. Lightning adds the missing one on resume only while it sees the lag.
     stepped = integer(_at(loop, _LOOP_STATE, _STEPPED))
     if stepped is not None and stepped < lag.steps:

@@ -1,0 +1,191 @@
+"""Small real training runs for the tests of restore and resume. Most functions run on each rank of `run_ranks`."""
+
+import os
+import shutil
+import signal
+from pathlib import Path
+
+import torch
+from torch import nn
+
+
+class Net(nn.Module):
+    def __init__(self, classes=5, dropout=0.0, swapped=False):
+        super().__init__()
+        self.embed = nn.Embedding(13, 7)
+        for name in ("b", "a") if swapped else ("a", "b"):
+            setattr(self, name, nn.Linear(7, 7))
+        self.drop = nn.Dropout(dropout)
+        self.head = nn.Linear(7, classes)
+        self.register_buffer("scale", torch.rand(7) + 0.5)
+
+    def forward(self, ids):
+        hidden = self.embed(ids)
+        hidden = self.drop(self.b(self.a(hidden * self.scale.to(hidden.dtype)).tanh()).tanh())
+        return nn.functional.cross_entropy(self.head(hidden).float(), ids % self.head.out_features)
+
+
+def batch(step):
+    rank = torch.distributed.get_rank() if torch.distributed.is_initialized() else 0
+    return torch.randint(13, (4,), generator=torch.Generator().manual_seed(100 * step + rank))
+
+
+def make_engine(
+    stage, seed=0, optimizer="AdamW", scheduler="StepLR", lr=0.05, frozen=False, zero=None, config=None, **net
+):
+    import deepspeed
+
+    torch.manual_seed(seed)
+    model = Net(**net)
+    model.a.requires_grad_(not frozen)
+    trainable = [each for each in model.parameters() if each.requires_grad]
+    basic = getattr(torch.optim, optimizer)(trainable, lr=lr, **({"momentum": 0.9} if optimizer == "SGD" else {}))
+    schedulers = {
+        "StepLR": lambda: torch.optim.lr_scheduler.StepLR(basic, 1, 0.9),
+        "Cosine": lambda: torch.optim.lr_scheduler.CosineAnnealingLR(basic, 10),
+        None: lambda: None,
+    }
+    config = {
+        **(config or {}),
+        "train_micro_batch_size_per_gpu": 4,
+        "bf16": {"enabled": True},
+        "zero_allow_untested_optimizer": True,
+        "zero_optimization": {"stage": stage, "reduce_bucket_size": 500, "allgather_bucket_size": 500},
+    }
+    config["zero_optimization"].update(zero or {})
+    if stage == 3:
+        config["zero_optimization"].update(stage3_param_persistence_threshold=10, stage3_prefetch_bucket_size=50)
+    return deepspeed.initialize(model=model, optimizer=basic, lr_scheduler=schedulers[scheduler](), config=config)[0]
+
+
+def train(engine, until):
+    losses = []
+    while engine.global_steps < until:
+        loss = engine(batch(engine.global_steps))
+        engine.backward(loss)
+        engine.step()
+        losses.append(loss.item())
+    return losses
+
+
+def weights_of(engine):
+    """Each parameter as the model computes with it, and its master where DeepSpeed gives one."""
+    import deepspeed
+
+    weights, masters = {}, {}
+    for name, parameter in engine.module.named_parameters():
+        with deepspeed.zero.GatheredParameters([parameter]):
+            weights[name] = parameter.detach().float().tolist()
+        master = deepspeed.utils.safe_get_full_fp32_param(parameter) if parameter.requires_grad else None
+        masters[name] = None if master is None else master.tolist()
+    return {"weights": weights, "masters": masters, "scale": engine.module.scale.float().tolist()}
+
+
+def train_and_save(stage, saves=(2, 4), until=7, settings=None, **save_options):
+    engine = make_engine(stage, **settings or {})
+    losses, states = [], {}
+    for step in saves:
+        losses += train(engine, step)
+        engine.save_checkpoint("run", client_state={"seen": step}, **save_options)
+        states[step] = weights_of(engine)
+    return {"losses": losses + train(engine, until), "states": states}
+
+
+def save_without_frozen(stage):
+    return train_and_save(stage, settings={"frozen": True}, exclude_frozen_parameters=True)
+
+
+def die_in_a_save(stage, tag=None, truncate=True):
+    """Step 2 is saved whole. In the save of step 4, rank 1 is killed half-way through its shard."""
+    engine = make_engine(stage)
+    train(engine, 2)
+    engine.save_checkpoint("run", tag=tag and "earlier")
+    if tag:
+        engine.save_checkpoint("run", tag=tag)
+    train(engine, 4)
+    real_save = torch.save
+
+    def dying_save(state, path, **options):
+        if "optim_states" in str(path) and not truncate:
+            torch.distributed.barrier()  # every rank's model file is whole
+            os.kill(os.getpid(), signal.SIGKILL)
+        real_save(state, path, **options)
+        if "optim_states" in str(path) and torch.distributed.get_rank() == 1:
+            os.truncate(path, os.path.getsize(path) // 2)
+            Path("run/latest").write_text(Path(path).parent.name)  # as rank 0 did by then, in older releases
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    torch.save = dying_save
+    engine.save_checkpoint("run", tag=tag)
+
+
+def stock_resume(stage, arguments=None, until=7):
+    engine = make_engine(stage, seed=1)
+    engine.load_checkpoint(**arguments or {"load_dir": "run"})
+    start, state = engine.global_steps, weights_of(engine)
+    return {"start": start, "state": state, "losses": train(engine, until)}
+
+
+def resume_and_step(stage, settings=None, options=None, until=None, broken_rank=None):
+    """Resumes a differently seeded engine, then trains on; without `until`, for one step at lr 0."""
+    import ckpt_cli
+
+    engine = make_engine(stage, seed=1, **settings or {})
+    fresh = weights_of(engine)
+    if torch.distributed.get_rank() == broken_rank:
+        os.chdir("/")
+    try:
+        result = ckpt_cli.resume(engine, "run", **options or {})
+    except ckpt_cli.CkptError as error:
+        return {"error": error.kind, "message": str(error), "untouched": weights_of(engine) == fresh}
+    found = {"result": result, "start": engine.global_steps, "fresh": fresh, "lr": engine.get_lr()[0]}
+    found["loaded"] = weights_of(engine)
+    for group in engine.optimizer.param_groups if until is None else ():
+        group["lr"] = 0.0
+    found["losses"] = train(engine, until or engine.global_steps + 1)
+    return {**found, "stepped": weights_of(engine)}
+
+
+def restorer_loop(stage, until, seed=0, moments_folder=None):
+    """With `stage` None, plain torch under DistributedDataParallel."""
+    from ckpt_cli import Restorer
+    from ckpt_cli.core.restore import growth
+
+    growth.LOOKS_APART_S = 0
+    if stage is None:
+        torch.manual_seed(seed)
+        model = nn.parallel.DistributedDataParallel(Net(dropout=0.3))
+        optimizer = torch.optim.AdamW(model.parameters(), 0.05)
+    else:
+        model, optimizer = make_engine(stage, seed, dropout=0.3), None
+    torch.manual_seed(seed + 10 * torch.distributed.get_rank())
+    restorer = Restorer("run", model, optimizer, every=2, args={"stage": stage})
+    start, losses = restorer.global_step, []
+    while restorer.global_step < until:
+        loss = model(batch(restorer.global_step))
+        if optimizer is None:
+            model.backward(loss)
+            model.step()
+        else:
+            loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        losses.append(loss.item())
+        if moments_folder is not None and restorer.global_step == until - 1:
+            return _moments_of_a_save(restorer, moments_folder)
+        restorer.step()
+    return {"start": start, "losses": losses}
+
+
+def _moments_of_a_save(restorer, scratch):
+    """Keeps a copy of the folder as it is before each rename, which is what a kill there would leave."""
+    real_rename, copies = os.rename, []
+
+    def rename(*paths):
+        copies.append(shutil.copytree("run", Path(scratch) / str(len(copies))))
+        real_rename(*paths)
+
+    os.rename = rename
+    restorer.step()
+    os.rename = real_rename
+    return copies
