@@ -34,6 +34,7 @@ from ckpt_cli.core.words import counted, shape_text
 
 _LONGEST_VALUE = 200
 _BARS_PER_ROW = 4
+_LONGEST_LEADING_TABLE = 20
 View = Iterator[Block]
 
 
@@ -48,8 +49,11 @@ def diff_view(diff: StateDiff | ArgumentsDiff, detail: Detail) -> View:
     yield from _one_sided("Only in A", diff.only_in_a, detail)
     yield from _one_sided("Only in B", diff.only_in_b, detail)
     yield from _structure(diff, detail)
-    yield from _changes("Changed values", [each for each in diff.changed if each.state is None], detail)
-    yield from _drift(diff.layers, detail)
+    weights = [each for each in diff.changed if each.state is None]
+    sections = [_changes("Changed values", weights, detail), _drift(diff.layers, detail)]
+    # A long table would bury the chart.
+    for section in sections if len(detail.first(weights)) <= _LONGEST_LEADING_TABLE else reversed(sections):
+        yield from section
     yield from _changes("Changed optimizer state", [each for each in diff.changed if each.state is not None], detail)
     if diff.metadata is not None:
         yield from _settings(diff.metadata, "Metadata: ", detail)

@@ -36,14 +36,16 @@ def trial_view(trial: Trial, detail: Detail) -> View:
             yield from _rename(rename)
     if match.suggested_renames:
         yield from _suggestions(match)
+    # A rename says in one line what its keys would take a screen to say.
+    brief = (*RENAMES, "base-prefix") if detail.folds else ()
     rest = match.if_renamed if match.if_renamed and detail.folds else match
     for group in rest.groups:
-        # A rename says in one line what its keys would take a screen to say.
-        if group.cause.kind == "base-prefix" and detail.folds:
+        if group.cause.kind not in brief:
+            yield from _group(group, trial, detail)
+    for group in match.groups:
+        if group.cause.kind in brief and group.cause.is_harmless:
             yield Heading(f"Harmless. {group.cause.message}", Tone.GOOD)
             yield Paragraph(group.cause.hint or "")
-        elif group.cause.kind not in RENAMES or not detail.folds:
-            yield from _group(group, trial, detail)
     yield from _dtypes(rest, detail)
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -15,6 +14,7 @@ from ckpt_cli.core.mismatch.report import Match
 from ckpt_cli.core.opening import PathLike
 from ckpt_cli.core.stream.engine import Stream
 from ckpt_cli.live.loading import opened, read_entry, read_state_dict, warn
+from ckpt_cli.live.masters import module_of, refresh_masters, set_master
 from ckpt_cli.live.objects import holds_inert
 from ckpt_cli.live.tables import IN_MEMORY, table_of_module, table_of_state_dict
 from ckpt_cli.live.tensors import import_torch
@@ -44,7 +44,7 @@ def load_into(
     Under ZeRO-3, call it on every rank.
     """
     import_torch("load_into")
-    module = _module_of(model)
+    module = module_of(model)
     if isinstance(path_or_dict, Mapping):
         inner = path_or_dict.get("state_dict")
         checkpoint = table_of_state_dict(inner if isinstance(inner, Mapping) else path_or_dict, "the state dict")
@@ -72,6 +72,8 @@ def load_into(
         raise type(error).of([replace(error.problems[0], hint=hint), *error.problems[1:]]) from None
     for name, value in extra_state.items():
         targets.put_extra_state(name, value)
+    if module is not model and not targets.has_set_masters:
+        refresh_masters(model)
     return report
 
 
@@ -82,12 +84,6 @@ def post_processed(checkpoint: Checkpoint, transform: Transform, trusted: bool =
     entries = table_of_state_dict(state if result is None else result, "the result of the post-process").entries
     absent = {name: entry for name, entry in checkpoint.absent.items() if name not in entries}
     return replace(checkpoint, entries={**entries, **absent}, layout=IN_MEMORY, module_versions=None)
-
-
-def _module_of(model: Any) -> Any:
-    """An engine's own state dict would put `module.` before every key."""
-    deepspeed = sys.modules.get("deepspeed")
-    return model.module if deepspeed is not None and isinstance(model, deepspeed.DeepSpeedEngine) else model
 
 
 def _listed(texts: str | Sequence[str]) -> list[str]:
@@ -121,6 +117,7 @@ class _Targets:
         self._module, self._state, self._torch = module, state, import_torch("load_into")
         self._homes: dict[int, list[tuple[dict[str, Any], str]]] = {}
         self._first_names: dict[int, str] = {}
+        self.has_set_masters = False
         for each in module.modules():
             for holder in (each._parameters, each._buffers):
                 for leaf, tensor in holder.items():
@@ -145,11 +142,7 @@ class _Targets:
                 target.copy_(distribute_tensor(value.to(target.dtype), target.device_mesh, target.placements))
             else:
                 self._copy(name, target, value)
-            if target.requires_grad and (hasattr(target, "_z3_optimizer") or hasattr(target, "_hp_mapping")):
-                from deepspeed.utils import safe_set_full_fp32_param
-
-                # An engine's next step would otherwise bring the old weights back from its masters.
-                safe_set_full_fp32_param(target, value.to(target.device, self._torch.float32))
+            self.has_set_masters |= set_master(target, value)
 
     def _copy(self, name: str, target: Any, value: Any) -> None:
         first = self._first_names.setdefault(id(target), name)

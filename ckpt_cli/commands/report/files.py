@@ -10,9 +10,6 @@ from ckpt_cli.commands.report.page import page
 from ckpt_cli.core.errors import CkptError, Problem
 from ckpt_cli.core.io.location import File, Location
 from ckpt_cli.core.io.remote import location_of
-from ckpt_cli.core.publish.bundle import Bundle
-from ckpt_cli.core.publish.deliver import WriteOptions, deliver
-from ckpt_cli.core.stream.output import OutputFile
 
 _RENDERERS = {"md": markdown, "markdown": markdown, "html": page, "htm": page}
 _MOST_WARNINGS = 50
@@ -41,6 +38,10 @@ class Reports:
             self._deliver(location, _RENDERERS[_suffix(location)](title, content).encode(), inputs, dry_run=False)
 
     def _deliver(self, location: Location, content: bytes, inputs: Sequence[File], dry_run: bool) -> None:
+        from ckpt_cli.core.publish.bundle import Bundle  # most runs write no report
+        from ckpt_cli.core.publish.deliver import WriteOptions, deliver
+        from ckpt_cli.core.stream.output import OutputFile
+
         bundle = Bundle([OutputFile.of(location.name, content)])
         deliver(bundle, location, inputs, WriteOptions(self._force, self._fsync, dry_run))
 

@@ -55,9 +55,10 @@ def _blocks(inspection: Inspection, detail: Detail) -> Iterator[Block]:
         yield from more(len(inspection.problems) - len(shown), "more problem")
     if inspection.tags:
         yield Heading("Tags")
+        root = inspection.located.root
         rows = [
             [
-                status.source.name + " (latest)" * status.source.is_latest,
+                status.source.name + " (latest)" * (status.source.is_latest and status.source.save_folder == root),
                 "" if status.global_steps is None else f"{status.global_steps:,}",
                 "complete" if status.is_complete else status.problems[0].kind,
             ]

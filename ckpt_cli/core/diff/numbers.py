@@ -15,7 +15,8 @@ import numpy as np
 from ckpt_cli.core.data.casts import Array, as_numbers, cast_into
 from ckpt_cli.core.dtypes import BFLOAT16, FLOAT16, FLOAT32, DType
 
-_BLOCK_NUMEL = 1 << 17
+_BLOCK_NUMEL = 1 << 18
+_LINE_NBYTES = 64
 _PROBE_NBYTES = 64
 _PROBE_NUMEL = 16
 # Sums of squares between these bounds are safe in float32.
@@ -107,7 +108,7 @@ def difference(
     roundings: frozenset[Rounding] = ROUNDINGS,
 ) -> Difference:
     """`roundings` are those that earlier parts of the same tensors have not ruled out."""
-    total = None
+    total, given = None, roundings
     size_a, size_b = dtype_a.itemsize, dtype_b.itemsize
     with np.errstate(all="ignore"):
         for start in range(0, len(raw_a) // size_a, _BLOCK_NUMEL):
@@ -117,17 +118,20 @@ def difference(
             b = a if dtype_a is dtype_b and _same_bytes(one, other) else _numbers(other, dtype_b, 1)
             part = _quick(a, b, tolerance) if a.dtype == b.dtype == np.float32 else None
             part = part or _careful(a, b, tolerance)
-            if part.unequal:
+            if part.unequal and roundings:
                 is_floating = dtype_a.is_floating and dtype_b.is_floating
                 roundings = frozenset(each for each in roundings if is_floating and _is_rounded(a, b, each))
             total = part if total is None else total + part
     total = total or Difference()
-    return total if roundings is ROUNDINGS else replace(total, roundings=roundings)
+    # Those that were passed in are already in the caller's total.
+    return total if roundings == given else replace(total, roundings=roundings)
 
 
 def _workspace(row: int, numel: int) -> Array:
     if not hasattr(_per_thread, "rows"):
-        _per_thread.rows = np.empty((5, _BLOCK_NUMEL), np.float32)
+        spare = np.empty(5 * _BLOCK_NUMEL + _LINE_NBYTES, np.float32)
+        first = -spare.ctypes.data % _LINE_NBYTES // spare.itemsize  # stores across cache lines are slow
+        _per_thread.rows = spare[first : first + 5 * _BLOCK_NUMEL].reshape(5, _BLOCK_NUMEL)
     rows: Array = _per_thread.rows
     return rows[row, :numel]
 
@@ -137,9 +141,10 @@ def _flags(numel: int) -> Array:
 
 
 def _numbers(raw: memoryview, dtype: DType, row: int) -> Array:
-    if dtype is not BFLOAT16 and dtype is not FLOAT16:
+    """As float32, if that holds them exactly."""
+    if dtype.itemsize > 2 or dtype.name.startswith("float8"):
         return as_numbers(raw, dtype)
-    wide = _workspace(row, len(raw) // 2)
+    wide = _workspace(row, len(raw) // dtype.itemsize)
     cast_into(raw, dtype, wide.data.cast("B"), FLOAT32)
     return wide
 

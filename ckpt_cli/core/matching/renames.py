@@ -15,6 +15,7 @@ from typing import TypeVar
 
 from ckpt_cli.core.checkpoint import Entry, Role, Tensor
 from ckpt_cli.core.data.mosaic import Shape
+from ckpt_cli.core.frameworks.peft import is_adapter_key
 from ckpt_cli.core.matching.edits import INDEX, WRAPPERS, Edit, edits_between, unwrappings
 
 T = TypeVar("T")
@@ -195,6 +196,7 @@ class _Search:
         edits = {
             edit.rule: edit
             for name, partner in _lookalikes({name: shapes[name] for name in probes}, free)
+            if is_adapter_key(name) == is_adapter_key(partner)  # `q.lora_A.weight` is never `q.weight`
             for edit in edits_between(name, partner)
         }
         distinct: dict[Hashable, _Candidate] = {}
@@ -206,7 +208,14 @@ class _Search:
             effect = tuple(pairs.items())
             if (2 * fitting > len(pairs) or is_named) and effect not in distinct and not edit.moves(matched):
                 distinct[effect] = _Candidate(edit, pairs)
-        return sorted(distinct.values(), key=lambda each: (-len(each.pairs), -_likeness(each.edit.old, each.edit.new)))
+        bounds = (min(free), max(free))  # what these two begin with, all do
+
+        def rank(each: _Candidate) -> tuple[bool, int, float]:
+            # A prefix that every key needs must come first: later, it would undo the keys that match by then.
+            is_for_all = each.edit.pattern == "^" and all(name.startswith(each.edit.replacement) for name in bounds)
+            return not is_for_all, -len(each.pairs), -_likeness(each.edit.old, each.edit.new)
+
+        return sorted(distinct.values(), key=rank)
 
 
 def _fits(one: Shape | None, other: Shape | None) -> bool:

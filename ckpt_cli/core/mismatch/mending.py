@@ -43,7 +43,7 @@ class Mended:
 def mend(match: Match, resize: bool, fill: bool) -> Mended:
     saved, model = match.checkpoint.entries, match.model
     ties = first_names(model, conventions_of(model))
-    entries = {name: saved[match.sources[name]] for name in match.loaded}
+    entries = {name: _first(saved, match.sources[name]) for name in match.loaded}
     resized, filled, needs_values = [], [], []
     overlaps: dict[str, int] = {}
     for key in match.shape_mismatch if resize else ():
@@ -66,7 +66,7 @@ def mend(match: Match, resize: bool, fill: bool) -> Mended:
         if name not in entries and ties.get(name, name) in twins:
             entries[name] = twins[ties.get(name, name)]
         elif name not in entries:
-            entries[name] = entry
+            entries[name] = _first(model.entries, name)
             filled.append(name)
             has_values = isinstance(entry, Value) or (
                 isinstance(entry, Tensor) and not isinstance(entry.data, NoValues)
@@ -91,6 +91,11 @@ def mend(match: Match, resize: bool, fill: bool) -> Mended:
         bool(used) and (is_whole or (fill and not is_misnamed and not needs_values)),
         needs_values,
     )
+
+
+def _first(entries: Mapping[str, Entry], name: str) -> Entry:
+    entry = entries[name]
+    return entries[entry.tied_to] if isinstance(entry, Tensor) and entry.tied_to else entry
 
 
 def _is_resizable(saved: Tensor, wanted: Tensor) -> bool:
