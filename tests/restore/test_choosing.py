@@ -11,6 +11,7 @@ from safetensors.torch import save_file
 
 from ckpt_cli.core.io.location import Location
 from ckpt_cli.core.layouts.deepspeed.records import Shard
+from ckpt_cli.core.restore import operation
 from support import corpus
 from support.cli import ckpt
 from support.corpus import copy_of, edit, entry_offset, flip_bit, flip_master_bit, snapshot
@@ -33,11 +34,11 @@ def poison(tag):
 
 @pytest.mark.parametrize("case", corpus.cases())
 def test_a_healthy_checkpoint_resumes_in_full_and_needs_nothing(case):
-    found = restore(corpus.source(case))
-    assert (found["level"], found["actions"], found["warnings"]) == ("full", [], [])
-    assert not any(each["damaged"] for each in found["skipped"])
+    found = operation.restore(Location(str(corpus.source(case))), operation.RestoreOptions())
+    assert (found.choice.level, found.actions, found.warnings) == ("full", [], [])
+    assert not any(each.finding.is_damaged for each in found.choice.skipped)
     if corpus.facts(case)["deepspeed"]:
-        assert found["global_steps"] == corpus.facts(case)["global_steps"]
+        assert found.choice.step == corpus.facts(case)["global_steps"]
 
 
 def test_the_json_fields(tmp_path):
@@ -242,6 +243,14 @@ def test_plain_files_say_what_they_hold(tmp_path):
     both["critic"]["bias"][0] = float("inf")
     torch.save(both, run / "gan.pt")
     assert "critic.bias" in restore(run)["skipped"][0]["reason"]
+
+
+def test_a_scheduler_that_moved_into_the_engine_is_not_a_lost_file(tmp_path):
+    run = copy_of("hf-llama-z2", tmp_path)
+    (run / "checkpoint-4" / "scheduler.pt").unlink()
+    edit(run / "checkpoint-4" / "global_step4" / MODEL_FILE, lambda saved: saved.update(lr_scheduler={"last": 4}))
+    found = restore(run)
+    assert (found["global_steps"], found["level"], found["actions"]) == (4, "full", [])
 
 
 def test_separate_runs_are_never_mixed(tmp_path):

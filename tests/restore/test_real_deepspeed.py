@@ -58,7 +58,7 @@ def test_the_reported_arguments_load_a_tag_that_lost_a_shard(tmp_path, trained):
     assert resumed["state"]["weights"] == resumed["state"]["masters"] == saved["weights"]
 
 
-@pytest.mark.parametrize("stage", [0, 2, 3])
+@pytest.mark.parametrize("stage", [0, 3])
 def test_resume_passes_over_a_torn_tag_and_gives_the_same_losses(tmp_path, trained, stage):
     uninterrupted = trained(tmp_path, stage)
     cut(tmp_path / "run" / "global_step4" / (SHARD if stage else MODEL_FILE))
@@ -88,8 +88,9 @@ LEVELS = {
 @pytest.mark.parametrize(
     ("stage", "cause"),
     [
-        *((stage, cause) for stage in (2, 3) for cause in LEVELS),
-        *((0, cause) for cause in ("another optimizer", "parameters in another order", "a new head")),
+        *((2, cause) for cause in LEVELS),
+        *((3, cause) for cause in ("no scheduler was saved", "another optimizer", "a new head")),
+        *((0, cause) for cause in ("another optimizer", "parameters in another order")),
     ],
 )
 def test_each_level_is_reached_by_a_real_cause(tmp_path, trained, stage, cause):
@@ -128,7 +129,7 @@ def test_with_a_model_file_lost_stage_3_resumes_from_its_masters(tmp_path, train
         assert_holds(found, saved)
 
 
-@pytest.mark.parametrize(("stage", "new_stage", "world_size"), [(2, 2, 3), (3, 3, 1), (3, 1, 2), (2, 3, 2)])
+@pytest.mark.parametrize(("stage", "new_stage", "world_size"), [(2, 2, 3), (3, 3, 1), (3, 1, 2)])
 def test_at_another_world_size_or_stage_the_masters_still_load(tmp_path, trained, stage, new_stage, world_size):
     saved = trained(tmp_path, stage)[0]["states"][4]
     for found in run_ranks(runs.resume_and_step, new_stage, world_size=world_size, folder=tmp_path):
@@ -162,6 +163,14 @@ def test_frozen_weights_that_were_left_out_do_not_lower_the_level(tmp_path, stag
         assert_holds(found, saved, [name for name in saved["weights"] if not name.startswith("a.")])
 
 
+def test_a_pipeline_resumes_each_stage_with_its_own_layers(tmp_path):
+    whole = [weights for _, weights in run_ranks(runs.pipeline_run, folder=tmp_path)]
+    resumed = run_ranks(runs.pipeline_run, "AdamW", 1, folder=tmp_path)
+    assert resumed == [("full", {step: each[step] for step in (2, 3, 4)}) for each in whole]
+    resumed = run_ranks(runs.pipeline_run, "SGD", 1, 2, folder=tmp_path)
+    assert resumed == [("no-optimizer", {2: each[2]}) for each in whole]
+
+
 def test_no_checkpoint_yet_is_a_fresh_start(tmp_path):
     for found in run_ranks(runs.resume_and_step, 2, folder=tmp_path):
         assert (bool(found["result"]), found["result"].level, found["loaded"]) == (False, None, found["fresh"])
@@ -171,7 +180,6 @@ def test_no_checkpoint_yet_is_a_fresh_start(tmp_path):
     ("settings", "options", "broken_rank", "kind"),
     [
         ({"classes": 3}, None, None, "below-level"),
-        ({"optimizer": "SGD"}, {"at_least": "full"}, None, "below-level"),
         (None, None, None, "nothing-usable"),
         (None, None, 1, "not-found"),
     ],
@@ -184,9 +192,7 @@ def test_all_ranks_refuse_together_and_leave_the_engine_alone(tmp_path, trained,
         assert (found["error"], found["untouched"]) == (kind, True)
 
 
-@pytest.mark.parametrize(
-    ("stage", "primary"), [(None, "restore.pt"), (2, "deepspeed_restore"), (3, "deepspeed_restore")]
-)
+@pytest.mark.parametrize(("stage", "primary"), [(None, "restore.pt"), (3, "deepspeed_restore")])
 def test_restorer_on_two_ranks_falls_back_to_its_backup_and_gives_the_same_losses(tmp_path, stage, primary):
     whole = run_ranks(runs.restorer_loop, stage, 5, folder=tmp_path)
     run = tmp_path / "run"

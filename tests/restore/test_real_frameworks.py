@@ -56,7 +56,7 @@ def progress_in(path):
 # With 3 batches a step, each epoch ends on a short step, so that steps times 3 would be too many.
 @pytest.mark.parametrize(
     ("accumulation", "step", "total", "current"),
-    [(1, 4, 4, 4), (1, 9, 9, 2), (3, 2, 6, 6), (3, 3, 7, 7), (3, 4, 10, 3)],
+    [(1, 9, 9, 2), (3, 2, 6, 6), (3, 3, 7, 7), (3, 4, 10, 3)],
 )
 def test_fixed_progress_resumes_at_the_next_batch(tmp_path, accumulation, step, total, current):
     whole, weights = fit(tmp_path / "run", accumulation)

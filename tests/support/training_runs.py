@@ -146,6 +146,27 @@ def resume_and_step(stage, settings=None, options=None, until=None, broken_rank=
     return {**found, "stepped": weights_of(engine)}
 
 
+def pipeline_run(optimizer="AdamW", seed=0, until=4):
+    """Two stages, each with layers of its own. Saves at step 2."""
+    import deepspeed
+
+    from ckpt_cli import resume
+
+    torch.manual_seed(seed)
+    model = deepspeed.pipe.PipelineModule([nn.Linear(3, 3) for _ in range(4)], 2, loss_fn=nn.MSELoss())
+    config = {"train_micro_batch_size_per_gpu": 2, "gradient_accumulation_steps": 1}
+    basic = getattr(torch.optim, optimizer)(model.parameters(), 0.05)
+    engine = deepspeed.initialize(model=model, optimizer=basic, config=config)[0]
+    level, weights = resume(engine, "run").level, {}
+    while True:
+        weights[engine.global_steps] = [each.tolist() for each in model.parameters()]
+        if engine.global_steps == 2 and level is None:
+            engine.save_checkpoint("run")
+        if engine.global_steps == until:
+            return level, weights
+        engine.train_batch(iter([(torch.ones(2, 3) * engine.global_steps, torch.zeros(2, 3))]))
+
+
 def restorer_loop(stage, until, seed=0, moments_folder=None):
     """With `stage` None, plain torch under DistributedDataParallel."""
     from ckpt_cli import Restorer

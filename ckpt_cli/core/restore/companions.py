@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 
+from ckpt_cli.core.checkpoint import Checkpoint
 from ckpt_cli.core.containers.safetensors_file import parse_json, read_safetensors
 from ckpt_cli.core.containers.sniff import Container, found_instead, sniff
 from ckpt_cli.core.containers.torch_reader import read_torch
@@ -46,9 +47,10 @@ def is_trainers(candidate: Candidate) -> bool:
     return not candidate.usual_names.isdisjoint({TRAINER_STATE, "training_args.bin"})
 
 
-def companion_losses(candidate: Candidate, opened: Collection[str], stream: StreamOptions | None) -> Iterator[Loss]:
-    """`opened` are the paths that were read as weights. With `stream`, CRCs are checked too."""
-    for name in sorted(_expected(candidate) - candidate.names):
+def companion_losses(candidate: Candidate, checkpoint: Checkpoint, stream: StreamOptions | None) -> Iterator[Loss]:
+    """With `stream`, CRCs are checked too."""
+    opened = {str(file) for file in checkpoint.files}
+    for name in sorted(_expected(candidate, checkpoint) - candidate.names):
         problem = Problem("missing-file", f"{name} is missing", str(candidate.path), _DIED_HINT)
         yield Loss(problem, Level.WEIGHTS if name == "latest" else _ceiling_without(name))
     for name in sorted(candidate.names):
@@ -67,9 +69,11 @@ def missing_random_states(candidate: Candidate) -> list[Problem]:
     return [Problem("no-random-state", message, str(candidate.path))]
 
 
-def _expected(candidate: Candidate) -> set[str]:
+def _expected(candidate: Candidate, checkpoint: Checkpoint) -> set[str]:
     usual = candidate.usual_names
-    expected = {name for name in usual if name in CLOSING_FILES or _SCHEDULER.fullmatch(name)}
+    expected = set(usual.intersection(CLOSING_FILES))
+    if checkpoint.training is None or checkpoint.training.scheduler is None:
+        expected |= set(filter(_SCHEDULER.fullmatch, usual))
     if candidate.number is not None and is_trainers(candidate):
         expected.add(TRAINER_STATE)
     if candidate.source is not None and candidate.source.kind is not Kind.TAG:

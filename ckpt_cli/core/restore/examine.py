@@ -182,7 +182,7 @@ def _is_state_dict(key: Any, value: Any) -> bool:
 def _with_the_rest(finding: Finding, checkpoint: Checkpoint, stream: StreamOptions | None) -> Finding:
     """Lowers the level for whatever a resume needs besides the weights, and lacks."""
     candidate, training = finding.candidate, checkpoint.training
-    for loss in companions.companion_losses(candidate, {str(file) for file in checkpoint.files}, stream):
+    for loss in companions.companion_losses(candidate, checkpoint, stream):
         finding = finding.lowered(loss.ceiling, [loss.problem])
     for name in sorted(filter(_FURTHER_MODEL.fullmatch, candidate.names - {candidate.tag} if candidate.tag else ())):
         other = _read(candidate, Source(Kind.TAG, candidate.path / name, name, candidate.path), WHOLE, stream)
