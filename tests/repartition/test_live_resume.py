@@ -5,6 +5,7 @@ import re
 import pytest
 import torch
 
+from ckpt_cli.core.errors import UnsupportedError
 from ckpt_cli.core.opening import open_checkpoint
 from support import corpus, resized_runs
 from support.ranks import run_ranks
@@ -115,3 +116,19 @@ def test_lightning_continues_at_another_world_size_and_stage(tmp_path):
     resize(tmp_path / "first" / "epoch=1.ckpt", tmp_path / "out.ckpt", 1, 3)
     resumed = run_ranks(resized_runs.run_lightning, 3, 5, "second", "out.ckpt", world_size=1, folder=tmp_path)[0]
     assert resumed == pytest.approx({step: unbroken[step] for step in (2, 3, 4)}, rel=1e-5)
+
+
+def test_stage_1_with_fp32_accumulation_is_run_by_bf16_optimizer_which_does_not_shuffle(tmp_path):
+    def train(stage, world_size, *args):
+        arguments = ("z1-bf16-w3-bf16opt", stage, SHUFFLED if stage == 3 else {}, None, *args)
+        return run_ranks(resized_runs.train, *arguments, world_size=world_size, folder=tmp_path)[0]
+
+    trained = train(3, 1, 2, None, "run")
+    resize(tmp_path / "run", tmp_path / "out", 2, 1)
+    corpus.assert_same_bits(train(1, 2, 0, "out"), trained)
+
+
+def test_a_real_factored_optimizer_is_refused(tmp_path):
+    run_ranks(resized_runs.train, "z3-fp32-w2", 2, {}, ("Adafactor", {}), 1, None, "run", world_size=1, folder=tmp_path)
+    with pytest.raises(UnsupportedError, match="factored optimizer"):
+        resize(tmp_path / "run", tmp_path / "out", 2)

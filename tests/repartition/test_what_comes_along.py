@@ -10,7 +10,7 @@ from ckpt_cli.core.opening import open_checkpoint
 from ckpt_cli.core.publish.deliver import WriteOptions
 from support import corpus
 from support.cli import ckpt_process
-from support.resizing import contents, leaves, resize, table, tag_of
+from support.resizing import contents, edit_shards, leaves, resize, table, tag_of
 
 KEEP = "keep train_micro_batch_size_per_gpu at 2 and set gradient_accumulation_steps to"
 
@@ -169,3 +169,23 @@ def test_hundreds_of_ranks_need_few_open_files(tmp_path):
         "restore", tmp_path / "out", "--to", tmp_path / "back", "--world-size", 2, "--no-fsync", prelude=limit
     ).expect(0)
     assert table(tmp_path / "back") == table(source)
+
+
+@pytest.mark.parametrize(("case", "stage"), [("z2-bf16-w3-frozen", 3), ("z3-bf16-w4-frozen-tied", 2)])
+def test_parameters_keep_the_names_that_a_wrapper_hides_from_the_state_dict(case, stage, tmp_path):
+    def wrapped(names):
+        return {f"_orig_mod.{name}": value for name, value in names.items()}
+
+    def wrap(saved):
+        saved["param_shapes"] = list(map(wrapped, saved["param_shapes"]))
+        saved.update({key: wrapped(saved[key]) for key in ("frozen_param_shapes", "frozen_param_fragments")})
+
+    run = corpus.copy_of(case, tmp_path)
+    for path in run.rglob("*_model_states.pt"):
+        corpus.edit(path, wrap)
+    edit_shards(run, lambda _, optimizer: optimizer.pop("param_slice_mappings", None))
+    resize(run, tmp_path / "out", 1, stage)
+    assert table(tmp_path / "out") == table(corpus.source(case))
+    saved = loaded(tmp_path / "out", "*_model_states.pt")
+    assert "_orig_mod.embed.weight" in saved["frozen_param_fragments"]
+    assert saved["module"]["head.weight"].shape == ((0,) if stage == 3 else (19, 7))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from ckpt_cli.core.checkpoint import Tensor
@@ -57,6 +58,7 @@ class ModelFiles:
         self._tag, self._ranks, self._target, self._remarks = tag, ranks, target, remarks
         self._has_experts = moe.has_experts(tag, ranks.model)
         self._saved = module_of(ranks)
+        self._of_new_ranks: OutputFile | None = None
         self._census = census = take_census(tag, ranks, groups)
         self._trained = [name for group in groups for name in group.parameters]
         sizes = {len(group.copies) for group in groups} - {1}
@@ -80,6 +82,14 @@ class ModelFiles:
         return self._target.world_size if self._target.stage == 3 else 1
 
     def file(self, folder: str, rank: int) -> OutputFile:
+        name = f"{folder}/{model_file_name(self._ranks.mp_rank, rank if self._target.stage == 3 else None)}"
+        has_donor = rank == 0 or (self._ranks.is_stage_3 and rank < self._ranks.world_size)
+        if has_donor or self.frozen or self._has_experts:
+            return self._lay_out(name, rank)
+        self._of_new_ranks = self._of_new_ranks or self._lay_out(name, rank)  # they are all the same
+        return replace(self._of_new_ranks, name=name)
+
+    def _lay_out(self, file_name: str, rank: int) -> OutputFile:
         ranks, is_stage_3 = self._ranks, self._target.stage == 3
         data_first, size = experts_come_last(ranks), self._expert_parallel
         expert_rank, replica = partition.expert_place(self._target.world_size, size, rank, data_first)
@@ -97,7 +107,7 @@ class ModelFiles:
         weights = [*(saved.get(_FRAGMENTS) or {}).values()]
         weights += [self._saved[key] for key in self._census.unowned if not is_stage_3]
         watched = {each.storage: "frozen" for each in weights if each.numel == each.typed.numel}
-        return torch_file(f"{folder}/{model_file_name(ranks.mp_rank, rank if is_stage_3 else None)}", saved, watched)
+        return torch_file(file_name, saved, watched)
 
     def _fragment(self, name: str, tensor: Tensor, rank: int) -> TorchTensor:
         if self._ranks.is_stage_3 and tensor.numel and getattr(self._saved.get(name), "shape", None) == tensor.shape:
