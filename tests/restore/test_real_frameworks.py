@@ -62,7 +62,7 @@ def test_fixed_progress_resumes_at_the_next_batch(tmp_path, accumulation, step, 
     whole, weights = fit(tmp_path / "run", accumulation)
     lagging = tmp_path / "run" / f"step={step}.ckpt"
     assert progress_in(lagging)["total"]["completed"] == total - 1
-    assert [each.kind for each in progress_warnings(open_checkpoint(lagging))] == ["progress-lag"]
+    assert ckpt("inspect", lagging, "--json").expect(0).kinds("warnings") == ["progress-lag"]
     before = snapshot(tmp_path / "run")
     found = ckpt("restore", lagging, "--to", tmp_path / "out", "--fix-progress", "--json").expect(0).json
     assert (found["warnings"], snapshot(tmp_path / "run")) == ([], before)
