@@ -78,6 +78,8 @@ def publish_tree(
             free_nbytes = require_room(target.path, nbytes)
             non_finite: dict[str, NonFinite] = {}
             with Stream(options.stream, any(file.location.is_remote for file in inputs)) as stream:
+                # Every byte goes to some file. One that is read twice would have its whole range checked again.
+                stream._bridges_gaps = False
                 stream.progress = _OneTotal(options.stream.progress, nbytes)
                 for batch in _batches(files):
                     non_finite |= write_files(stream, batch, work, options.fsync)
