@@ -61,7 +61,8 @@ def test_inspect_finds_it_healthy(case):
     assert report["problems"] == []
     if facts["stage"] is not None:
         assert (report["zero_stage"], report["global_steps"]) == (facts["stage"], facts["global_steps"])
-        assert report["world_size"] * report["tensor_parallel"] * report["pipeline_parallel"] == facts["world_size"]
+        savers = (report["ds_config"].get("zero_optimization") or {}).get("mics_shard_size", facts["world_size"])
+        assert report["world_size"] * report["tensor_parallel"] * report["pipeline_parallel"] == savers
     listed = under_expected_names({each["name"]: each["shape"] for each in report["tensors"]}, facts)
     assert listed == {name: list(tensor.shape) for name, tensor in corpus.expected(case).items()}
     shown = ckpt("inspect", corpus.source(case), "--tensors", "--optimizer").expect(0).out

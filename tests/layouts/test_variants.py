@@ -24,13 +24,6 @@ def set_config(run, **zero):
     edit_all(run, "*mp_rank_00_model_states.pt", lambda saved: saved["ds_config"]["zero_optimization"].update(zero))
 
 
-def test_mics_has_fewer_shards_than_ranks(tmp_path):
-    run = corpus.copy_of("z3-bf16-w3-frozen", tmp_path)
-    set_config(run, mics_shard_size=3)
-    edit_all(run, "*model_states.pt", lambda saved: saved.update(dp_world_size=12))
-    corpus.assert_same_bits(converted(run)[0], corpus.expected("z3-bf16-w3-frozen"))
-
-
 def swapped_out(tmp_path):
     """As `make_deepspeed_cases.py z3-bf16-w2-nvme-swapped` saves it, which is too large to store."""
     run = corpus.copy_of("z3-bf16-w2-nvme", tmp_path)

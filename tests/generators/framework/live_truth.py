@@ -47,6 +47,7 @@ def _masters_by_address(opt):
         ):
             for p in params:
                 mine = fp32.narrow(0, _offset_in(p.ds_tensor, flat), p.ds_tensor.numel())
+                # Under MiCS, later groups of ranks repeat the first one's slices, and the cut drops them.
                 masters[id(p)] = torch.cat(_from_all_ranks(mine))[: p.ds_numel].view(p.ds_shape)
     elif hasattr(opt, "fp32_groups"):  # stage 0, unfused: one master a parameter
         for params, fp32 in zip(opt.fp16_groups, opt.fp32_groups, strict=False):
@@ -54,11 +55,13 @@ def _masters_by_address(opt):
     else:
         if hasattr(opt, "single_partition_of_fp32_groups"):  # stages 1 and 2
             wholes = [torch.cat(_from_all_ranks(t)) for t in opt.single_partition_of_fp32_groups]
+        elif hasattr(opt, "fp32_groups_flat_partition"):  # BF16_Optimizer
+            wholes = [torch.cat(_from_all_ranks(t)) for t in opt.fp32_groups_flat_partition]
         else:  # stage 0, fused
             wholes = [t.detach().cpu() for t in opt.fp32_groups_flat]
         for params, flat, whole in zip(
-            _either(opt, "bit16_groups", "fp16_groups"),
-            _either(opt, "bit16_groups_flat", "fp16_groups_flat"),
+            _either(opt, "bit16_groups", "fp16_groups", "bf16_groups"),
+            _either(opt, "bit16_groups_flat", "fp16_groups_flat", "bf16_groups_flat"),
             wholes,
             strict=False,
         ):

@@ -100,6 +100,15 @@ def start_deepspeed():
     if release() >= (0, 14):
         # On CPU these compile an optional shared-memory all-reduce. gloo does as well.
         importlib.import_module("deepspeed.comm.torch").build_shm_op = lambda: None
+    if "mics" in os.environ.get("CASE_SPEC", ""):
+        # gloo cannot coalesce the gathers of MiCS, so do them one by one.
+        def gather_each(self, outputs, inputs, group=None, async_op=False):
+            for output, own in zip(outputs, inputs, strict=True):
+                torch.distributed.all_gather_into_tensor(output, own, group=group)
+            return types.SimpleNamespace(wait=lambda: None)
+
+        importlib.import_module("deepspeed.comm.torch").TorchBackend.all_gather_coalesced = gather_each
+        type(deepspeed.get_accelerator()).on_accelerator = lambda self, tensor: True
     if release() >= (0, 7):  # earlier ones insist on doing it themselves
         torch.distributed.init_process_group("gloo")
     deepspeed.init_distributed("gloo", auto_mpi_discovery=False)
@@ -135,6 +144,14 @@ def cpu_stands_in_for_cuda():
         setattr(torch, name, redirected(getattr(torch, name)))
     torch.Tensor.to = redirected(torch.Tensor.to, positional=True)
     torch.Tensor.cuda = torch.Tensor.pin_memory = torch.Tensor.record_stream = lambda self, *a, **k: self
+    real_type = torch.Tensor.type
+
+    def type_name(self, *args, **kwargs):
+        name = real_type(self, *args, **kwargs)
+        is_checked = sys._getframe(1).f_globals["__name__"] == "deepspeed.runtime.engine" and isinstance(name, str)
+        return name.replace("torch.", "torch.cuda.") if is_checked else name
+
+    torch.Tensor.type = type_name
     torch.Tensor.is_cuda = property(lambda self: "deepspeed" in sys._getframe(1).f_globals["__name__"])
     if release() >= (0, 13):  # earlier ones assume CUDA
         os.environ["DS_ACCELERATOR"] = "cuda"
