@@ -7,6 +7,7 @@ import math
 from collections.abc import Iterator, Sequence
 from itertools import groupby
 from typing import Any
+from unicodedata import normalize
 
 from ckpt_cli.commands.report.document import (
     Bar,
@@ -170,8 +171,9 @@ def _runs(layers: Sequence[Layer], detail: Detail) -> Iterator[Sequence[Layer]]:
 
 
 def _settings(settings: SettingsDiff, prefix: str, detail: Detail) -> View:
-    def spelled(value: Any) -> str:
-        text = json.dumps(value, ensure_ascii=False)
+    def spelled(value: Any, other: Any) -> str:
+        # Texts that would look the same, such as a space and a no-break space, are spelled out.
+        text = json.dumps(value, ensure_ascii=normalize("NFKC", f"{value}") == normalize("NFKC", f"{other}"))
         return text if detail.rows is None or len(text) <= _LONGEST_VALUE else f"{text[:_LONGEST_VALUE]}... (see --all)"
 
     def title(text: str, count: int) -> Heading:
@@ -181,7 +183,7 @@ def _settings(settings: SettingsDiff, prefix: str, detail: Detail) -> View:
     detail = Detail(detail.rows and detail.rows * 5)
     if settings.changed:
         yield title("changed", len(settings.changed))
-        rows = [[each.name, spelled(each.a), spelled(each.b)] for each in settings.changed]
+        rows = [[each.name, spelled(each.a, each.b), spelled(each.b, each.a)] for each in settings.changed]
         yield from detail.table(["Setting", "A", "B"], rows)
     for side, names in (("A", settings.only_in_a), ("B", settings.only_in_b)):
         if names:

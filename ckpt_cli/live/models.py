@@ -128,7 +128,21 @@ def _from_config(location: Location) -> Checkpoint:
     except Exception as error:
         message = f"transformers cannot build a model from it ({type(error).__name__}: {str(error)[:300]})"
         raise CkptError("bad-config", message, location, _OWN_CODE) from error
+    if _is_converted_on_loading(module):
+        notes.append(
+            f"`from_pretrained` renames or merges some saved weights of {model_type} models. "
+            "This is what `load_state_dict` would see; for a `save_pretrained` folder, give another as MODEL."
+        )
     return replace(table_of_module(module, str(location)), save_folder=location.parent, notes=notes)
+
+
+def _is_converted_on_loading(module: Any) -> bool:
+    try:
+        from transformers.conversion_mapping import get_checkpoint_conversion_mapping
+    except ImportError:  # before transformers 5
+        return False
+    names = {module.config.model_type, *(type(each).__name__ for each in module.modules())}
+    return any(map(get_checkpoint_conversion_mapping, names))
 
 
 def _model_class(transformers: Any, config: Any, location: Location) -> tuple[Any, list[str]]:

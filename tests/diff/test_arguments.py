@@ -62,6 +62,12 @@ def test_keys_only_shows_values_and_fails_on_keys(run):
     run(AS_YAML.replace("lr:", "rate:"), "--rename", "^rate$=lr").expect(0)
 
 
+def test_values_that_look_alike_are_spelled_out(tmp_path):
+    (tmp_path / "a").write_text('{"name": "a b"}')
+    (tmp_path / "b").write_text('{"name": "a\\u00a0b"}')
+    assert '"a\\u00a0b"' in ckpt("diff-state", tmp_path / "a", tmp_path / "b").expect(1).out
+
+
 def test_fields_are_those_of_checkpoints(run):
     source = corpus.source("z2-fp32-w1")
     assert run(AS_YAML).json.keys() == ckpt("diff-state", source, source, "--json").json.keys()

@@ -92,6 +92,11 @@ def test_a_rename_that_would_merge_keys_is_not_offered():
         assert len(changed(each.rule, shapes=source)) == 3
 
 
+def test_unrelated_models_get_no_guesses():
+    other = {f"conv{n}.kernel": (n, 7) for n in range(10)} | {"scale.weight": (20, 4)}
+    assert infer_renames(SHAPES, other) == []
+
+
 def test_many_keys():
     target = {
         f"layers.{n}.mlp.experts.{e}.{w}.weight": (2,) for n in range(40) for e in range(64) for w in ("w1", "w2")

@@ -33,6 +33,7 @@ def test_a_trainer_run_loads_into_its_config(case):
     config = sorted((corpus.CORPUS / case).rglob("config.json"))[-1]
     found = ckpt("load-mismatch", corpus.source(case), config, "--json").expect(0).json
     assert (found["loads_strictly"], found["coverage"]) == (True, 1)
+    assert ("merges some saved weights" in " ".join(found["notes"])) == ("mixtral" in case)
 
 
 def test_a_folder_leaves_out_its_tied_head(tmp_path):
@@ -61,6 +62,14 @@ def test_a_folder_output_loads_with_from_pretrained(tmp_path):
     ckpt("load-mismatch", *sides, "--resize", "--fill", "--output", tmp_path / "out").expect(0)
     loaded = transformers.LlamaForCausalLM.from_pretrained(tmp_path / "out")
     assert torch.equal(loaded.lm_head.weight, torch.cat([old.lm_head.weight, new.lm_head.weight[32:]]))
+
+
+def test_a_head_that_shares_a_shape_with_the_old_one_is_still_a_new_head(tmp_path):
+    config = transformers.DistilBertConfig(vocab_size=50, dim=8, hidden_dim=12, n_layers=2, n_heads=2)
+    old = folder_of(transformers.DistilBertForMaskedLM(config), tmp_path / "old")
+    new = folder_of(transformers.DistilBertForSequenceClassification(config), tmp_path / "new")
+    result = ckpt("load-mismatch", old, new, "--auto-rename", "--json").expect(1)
+    assert (result.kinds("causes"), result.json["applied_renames"]) == (["head"], [])
 
 
 def test_adapters(tmp_path):

@@ -39,6 +39,10 @@ class Rename:
     """Why it may be wrong. None for a rename that is unambiguous."""
 
     @property
+    def is_guess(self) -> bool:
+        return self.doubt is not None and _is_one_layer(self.edit, self.pairs)
+
+    @property
     def rule(self) -> str:
         return self.edit.rule
 
@@ -93,8 +97,7 @@ class _Candidate:
     @property
     def is_weak(self) -> bool:
         """Two unrelated layers may well have one shape, as a pooler and a new head do."""
-        modules = {name.rpartition(".")[0] for name in self.pairs}
-        return self.edit.renumbers or bool(self.edit.old and self.edit.new and len(modules) == 1)
+        return self.edit.renumbers or _is_one_layer(self.edit, self.pairs)
 
     def rival(self, others: Sequence[_Candidate]) -> _Candidate | None:
         """Another reading of the same keys that fits nearly as many."""
@@ -183,7 +186,10 @@ class _Search:
             is_whole = all(self.apply(rename.edit) for rename, _ in offered)
             if is_whole and self._given.keys() == self._target.keys():
                 return [replace(rename, doubt=None) for rename, _ in offered]
-        return [rename for rename, _ in offered]
+        # Between unrelated models, a few shapes agree by chance.
+        matched = len(self._given.keys() & self._target.keys()) + sum(len(rename.pairs) for rename, _ in offered)
+        is_related = 2 * matched >= min(len(self._source), len(self._target))
+        return [rename for rename, _ in offered if is_related or len(rename.pairs) > 2]
 
     def candidates(self) -> list[_Candidate]:
         """Distinct in their effect on the sample, the most useful first."""
@@ -218,12 +224,19 @@ class _Search:
         return sorted(distinct.values(), key=rank)
 
 
+def _is_one_layer(edit: Edit, pairs: Mapping[str, str]) -> bool:
+    return bool(edit.old and edit.new) and len({name.rpartition(".")[0] for name in pairs}) == 1
+
+
 def _fits(one: Shape | None, other: Shape | None) -> bool:
     return one is None or other is None or one == other
 
 
 def _likeness(old: str, new: str) -> float:
-    return SequenceMatcher(None, old, new).ratio() + (old[0] == new[0]) / 2 if old and new else 2.0
+    """Only orders the readings that fit equally well, so that `query` is offered as `q_proj`."""
+    if not (old and new):
+        return 2.0
+    return SequenceMatcher(None, old, new).ratio() + (old.rpartition(".")[2][:1] == new.rpartition(".")[2][:1]) / 2
 
 
 def _spread(items: list[T], most: int) -> list[T]:

@@ -53,6 +53,11 @@ _FROZEN = Cause(
 )
 
 
+def is_head(name: str) -> bool:
+    parts = name.split(".")[:-1]
+    return any(map(_HEAD.search, parts[:1] if INDEX.search(name) else parts[:2]))
+
+
 def base_prefix(prefix: str) -> Cause:
     message = f"The base model's prefix `{prefix}.`, which `from_pretrained` adds or removes itself"
     return Cause("base-prefix", message, "`load_state_dict` does not: it needs the rename.", is_harmless=True)
@@ -91,7 +96,7 @@ class Diagnosis:
             return _ADAPTER_NEW
         if training is not None and training.excludes_frozen:
             return _FROZEN
-        return self._layer_count(name) or (_NEW_HEAD if self._is_head(name) else _NOT_IN_CHECKPOINT)
+        return self._layer_count(name) or (_NEW_HEAD if is_head(name) else _NOT_IN_CHECKPOINT)
 
     def unexpected(self, saved_name: str) -> Cause:
         name = self._names.get(saved_name, saved_name)
@@ -99,7 +104,7 @@ class Diagnosis:
             return _EXTRA_STATE
         if is_adapter_key(name):
             return _ADAPTER_ALONE if self._is_adapter_alone else _ADAPTER_UNUSED
-        return self._layer_count(name) or (_NEW_HEAD if self._is_head(name) else _NOT_IN_MODEL)
+        return self._layer_count(name) or (_NEW_HEAD if is_head(name) else _NOT_IN_MODEL)
 
     def absent(self, entry: Absent, is_the_models: bool) -> Cause:
         return self._hollow[is_the_models] if entry.is_hollow else _without_values(entry.reason)
@@ -111,7 +116,7 @@ class Diagnosis:
             return _OTHER_SHAPE
         if (saved[0], wanted[0]) in self._vocabularies:
             return _resized("A resized vocabulary", "vocabulary", saved[0], wanted[0])
-        if self._is_head(name):
+        if is_head(name):
             return _resized("A task head of another size", "head", saved[0], wanted[0])
         return _OTHER_SHAPE
 
@@ -140,11 +145,6 @@ class Diagnosis:
         names = self._checkpoint.tensors
         has_base = any(".base_layer." in name for name in names)
         return not has_base and any(map(is_adapter_key, names)) and 2 * sum(map(is_adapter_key, names)) > len(names)
-
-    @staticmethod
-    def _is_head(name: str) -> bool:
-        parts = name.split(".")[:-1]
-        return any(map(_HEAD.search, parts[:1] if INDEX.search(name) else parts[:2]))
 
     @cached_property
     def _stacks(self) -> Sequence[Mapping[str, set[str]]]:

@@ -94,6 +94,8 @@ class _Matcher:
         self._diagnosis = causes.Diagnosis(checkpoint, model, names)
         self._renamed: tuple[dict[str, Cause], dict[str, Cause]] = ({}, {})
         for rename in reversed(renames):
+            if rename.is_guess and any(map(causes.is_head, [*rename.pairs, *rename.pairs.values()])):
+                continue  # another task's head is the likelier cause
             cause = causes.of_rename(rename)
             self._renamed[0].update(dict.fromkeys(rename.pairs, cause))
             self._renamed[1].update(dict.fromkeys(rename.pairs.values(), cause))
