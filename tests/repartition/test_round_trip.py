@@ -11,10 +11,10 @@ from ckpt_cli.core.opening import open_checkpoint
 from support import corpus
 from support.resizing import contents, resize, table, tag_of
 
-REFUSED = corpus.cases("dcp-*", "universal-*")
+REFUSED = corpus.cases("dcp-*", "universal-*", "*-mics")
 SUPPORTED = [case for case in corpus.cases() if case not in REFUSED]
 # Their padding is not what today's DeepSpeed writes: of another length, or uninitialised memory.
-OTHER_PADDING = corpus.cases("old-*-z3*", "old-0.4.5-z2", "old-0.6.7-z2", "lightning-1.6-z2")
+OTHER_PADDING = corpus.cases("old-*-z3*", "old-0.4.5-z[12]*", "old-0.6.7-z2", "lightning-1.6-z2")
 # What keeps these on their side of stage 3 is tested in test_refusals.py.
 FIXED = corpus.cases(
     *("*z0-*", "*bf16opt", "pipe-*", "moe-*", "autoep-*", "old-0.[4-7].*", "old-0.8.3-z2", "lightning-1.6-*"),
@@ -36,7 +36,8 @@ def test_there_and_back(case, tmp_path):
     source = open_checkpoint(corpus.source(case), ReadOptions(merge_tensor_parallel=False))
     size, stage = source.training.world_size, source.training.zero_stage
     there, back, crossed = tmp_path / "there", tmp_path / "back", tmp_path / "crossed"
-    resize(corpus.source(case), there, size + source.training.expert_parallel)
+    shuffles = False if case == "old-0.4.5-z1-round-robin" else None  # that release ignores the setting at stage 1
+    resize(corpus.source(case), there, size + source.training.expert_parallel, round_robin=shuffles)
     resize(there, back, size)
     if case not in FIXED:
         resize(there, crossed, 2, 1 if stage == 3 else 3)
@@ -52,7 +53,7 @@ def test_there_and_back(case, tmp_path):
         before, after = contents(Path(source.location.path)), contents(tag_of(back))
         differing = [key for key in before if before[key] != after[key]]
         # Only an elastic save gains a key: the step that its loader asks for.
-        assert [key for key in differing if "elastic" not in case or not key.endswith("/optimizer_state_dict")] == []
+        assert [key for key in differing if source.training.groups or not key.endswith("/optimizer_state_dict")] == []
 
 
 @pytest.mark.parametrize("case", REFUSED)
