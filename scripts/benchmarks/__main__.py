@@ -5,7 +5,7 @@ import os
 import tempfile
 from pathlib import Path
 
-from benchmarks import converting
+from benchmarks import comparing, converting, resizing
 from benchmarks.workshop import Workshop
 
 SUITES = {
@@ -13,6 +13,7 @@ SUITES = {
     for suite in (
         *(converting.stage2, converting.stage3, converting.inspect, converting.cold),
         *(converting.sizes, converting.wide, converting.planning),
+        *(comparing.diff, comparing.keys, resizing.resize),
     )
 }
 
