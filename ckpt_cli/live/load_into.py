@@ -14,7 +14,7 @@ from ckpt_cli.core.mismatch.report import Match
 from ckpt_cli.core.opening import PathLike
 from ckpt_cli.core.stream.engine import Stream
 from ckpt_cli.live.loading import opened, read_entry, read_state_dict, warn
-from ckpt_cli.live.masters import module_of, refresh_masters, set_master
+from ckpt_cli.live.masters import Masters, engine_around, is_engine
 from ckpt_cli.live.objects import holds_inert
 from ckpt_cli.live.tables import IN_MEMORY, table_of_module, table_of_state_dict
 from ckpt_cli.live.tensors import import_torch
@@ -44,7 +44,7 @@ def load_into(
     Under ZeRO-3, call it on every rank.
     """
     import_torch("load_into")
-    module = module_of(model)
+    module = model.module if is_engine(model) else model  # an engine's own keys begin with `module.`
     if isinstance(path_or_dict, Mapping):
         inner = path_or_dict.get("state_dict")
         checkpoint = table_of_state_dict(inner if isinstance(inner, Mapping) else path_or_dict, "the state dict")
@@ -61,7 +61,8 @@ def load_into(
 
     saved = {name: report.checkpoint.entries[report.sources[name]] for name in report.loaded}
     extra_state = _checked(saved, report.checkpoint, trusted)
-    targets = _Targets(module, state)
+    engine = engine_around(model)
+    targets = _Targets(module, state, None if engine is None else Masters(engine))
     try:
         with Stream(remote=checkpoint.is_remote) as stream:
             for name, entry in saved.items():
@@ -72,8 +73,7 @@ def load_into(
         raise type(error).of([replace(error.problems[0], hint=hint), *error.problems[1:]]) from None
     for name, value in extra_state.items():
         targets.put_extra_state(name, value)
-    if module is not model and not targets.has_set_masters:
-        refresh_masters(model)
+    targets.finish()
     return report
 
 
@@ -113,11 +113,11 @@ def _checked(saved: Mapping[str, Any], checkpoint: Checkpoint, trusted: bool) ->
 class _Targets:
     """The places in a module that a state dict's keys stand for."""
 
-    def __init__(self, module: Any, state: Mapping[str, Any]) -> None:
+    def __init__(self, module: Any, state: Mapping[str, Any], masters: Masters | None) -> None:
         self._module, self._state, self._torch = module, state, import_torch("load_into")
         self._homes: dict[int, list[tuple[dict[str, Any], str]]] = {}
         self._first_names: dict[int, str] = {}
-        self.has_set_masters = False
+        self._masters = masters
         for each in module.modules():
             for holder in (each._parameters, each._buffers):
                 for leaf, tensor in holder.items():
@@ -142,7 +142,12 @@ class _Targets:
                 target.copy_(distribute_tensor(value.to(target.dtype), target.device_mesh, target.placements))
             else:
                 self._copy(name, target, value)
-            self.has_set_masters |= set_master(target, value)
+            if self._masters is not None and isinstance(target, self._torch.nn.Parameter):
+                self._masters.take(target, value)
+
+    def finish(self) -> None:
+        if self._masters is not None:
+            self._masters.finish()
 
     def _copy(self, name: str, target: Any, value: Any) -> None:
         first = self._first_names.setdefault(id(target), name)

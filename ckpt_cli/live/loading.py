@@ -10,7 +10,7 @@ from typing import Any
 from ckpt_cli.api import open_checkpoint
 from ckpt_cli.core.checkpoint import Checkpoint, Entry, Role, Tensor, Value
 from ckpt_cli.core.data.computed import cast
-from ckpt_cli.core.dtypes import BY_NAME, BY_PRECISION, DType
+from ckpt_cli.core.dtypes import DType, precision_named
 from ckpt_cli.core.errors import CkptError, Problem
 from ckpt_cli.core.folding import folded_text
 from ckpt_cli.core.hollow import diagnose_hollow
@@ -33,7 +33,7 @@ def load_state_dict(
     """The whole state dict on the CPU, with CRCs checked. Tied names share one tensor."""
     checkpoint = opened(path, tag, key)
     _require_whole(checkpoint, allow_missing)
-    return read_state_dict(checkpoint, _precision(dtype), trusted)
+    return read_state_dict(checkpoint, dtype and precision_named(dtype), trusted)
 
 
 def load_checkpoint(
@@ -50,7 +50,7 @@ def load_checkpoint(
     _require_whole(checkpoint, allow_missing)
     with Stream(remote=checkpoint.is_remote) as stream:
         client_state = revive(dict(checkpoint.client_state), stream, trusted)
-    return {**client_state, "state_dict": read_state_dict(checkpoint, _precision(dtype), trusted)}
+    return {**client_state, "state_dict": read_state_dict(checkpoint, dtype and precision_named(dtype), trusted)}
 
 
 def opened(path: PathLike | Checkpoint, tag: str | None, key: str | None) -> Checkpoint:
@@ -85,14 +85,6 @@ def read_entry(entry: Entry, stream: Stream, trusted: bool, dtype: DType | None 
     assert isinstance(entry, Tensor)
     is_weight = entry.dtype.is_floating and entry.role is not Role.EXTRA_STATE
     return read_tensor(stream, cast(entry.data, dtype) if dtype and is_weight else entry.data, entry.shape)
-
-
-def _precision(dtype: Any) -> DType | None:
-    name = str(dtype).removeprefix("torch.")
-    found = BY_PRECISION.get(name) or BY_NAME.get(name)
-    if dtype is not None and found not in BY_PRECISION.values():
-        raise CkptError("usage", f"dtype {dtype} is not known", hint="Choose float32, bfloat16 or float16.")
-    return found
 
 
 def _require_whole(checkpoint: Checkpoint, allow_missing: bool) -> None:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -19,6 +18,7 @@ from ckpt_cli.core.stream.engine import StreamOptions
 from ckpt_cli.live import stored
 from ckpt_cli.live.agreement import on_every_rank, on_first_rank
 from ckpt_cli.live.engine_store import EngineStore
+from ckpt_cli.live.masters import is_engine
 from ckpt_cli.live.resume import Resumed
 from ckpt_cli.live.run_arguments import RunArguments
 from ckpt_cli.live.save import local_path, precision_of
@@ -60,8 +60,8 @@ class Restorer:
         self._arguments = RunArguments(self.folder, args, ignore_args)
         parts = stored.Parts(optimizer, scheduler, scaler, trusted)
         precision = None if dtype is None else precision_of(dtype)
-        is_engine = isinstance(model, getattr(sys.modules.get("deepspeed"), "DeepSpeedEngine", ()))
-        self._store: Any = (EngineStore if is_engine else TorchStore)(self.folder, model, parts, precision, retries)
+        store = EngineStore if is_engine(model) else TorchStore
+        self._store: Any = store(self.folder, model, parts, precision, retries)
         self._resume(Level.named(at_least))
 
     def step(self) -> bool:

@@ -21,8 +21,9 @@ from ckpt_cli.core.restore.choose import Choice, Chooser, reason_against
 from ckpt_cli.core.restore.levels import Level
 from ckpt_cli.core.stream.engine import Stream, StreamOptions
 from ckpt_cli.live.agreement import on_every_rank, on_first_rank, rank_and_size
-from ckpt_cli.live.engine_weights import load_weights, refresh_masters
+from ckpt_cli.live.engine_weights import load_weights
 from ckpt_cli.live.fit import optimizer_misfit, partition_misfit, scheduler_misfit
+from ckpt_cli.live.masters import refresh_masters
 from ckpt_cli.live.objects import revive
 from ckpt_cli.live.save import local_path
 from ckpt_cli.live.tables import table_of_module

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from ckpt_cli.core.checkpoint import is_extra_state
-from ckpt_cli.core.dtypes import BY_PRECISION
+from ckpt_cli.core.dtypes import precision_named
 from ckpt_cli.core.errors import CkptError, DamagedError
 from ckpt_cli.core.io.location import Location
 from ckpt_cli.core.io.remote import location_of
@@ -122,11 +122,7 @@ def _second_name(path: Path, other: Path) -> None:
 
 
 def precision_of(dtype: Any) -> Any:
-    torch = import_torch("save")
-    name = BY_PRECISION[dtype].name if isinstance(dtype, str) and dtype in BY_PRECISION else str(dtype)
-    if name.removeprefix("torch.") not in {each.name for each in BY_PRECISION.values()}:
-        raise CkptError("usage", f"dtype {dtype} is not known", hint="Choose float32, bfloat16 or float16.")
-    return getattr(torch, name.removeprefix("torch."))
+    return getattr(import_torch("save"), precision_named(dtype).name)
 
 
 def with_weights_as(state: Any, dtype: Any) -> Any:

@@ -11,14 +11,13 @@ from ckpt_cli.core.folding import folded_text
 from ckpt_cli.core.io.location import Location
 from ckpt_cli.core.keys import KeyRules
 from ckpt_cli.core.layouts.options import ReadOptions
-from ckpt_cli.core.matching.shares import share_text
 from ckpt_cli.core.mismatch.mending import Mended, mend, write
 from ckpt_cli.core.mismatch.operation import match, with_rules
 from ckpt_cli.core.mismatch.report import Match
 from ckpt_cli.core.opening import PathLike, open_checkpoint
 from ckpt_cli.core.publish.deliver import WriteOptions
 from ckpt_cli.core.publish.formats import OutputKind
-from ckpt_cli.core.words import counted
+from ckpt_cli.core.words import counted, share_text
 from ckpt_cli.live.load_into import post_processed
 from ckpt_cli.live.models import function_named, open_model, users_code
 from ckpt_cli.live.objects import to_nodes

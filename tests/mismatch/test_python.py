@@ -154,9 +154,17 @@ def test_a_model_whose_state_dict_is_made_by_hooks():
     corpus.assert_same_bits(model.state_dict(), source.state_dict())
 
 
-@pytest.mark.parametrize("stage", [0, 2, 3])
-def test_an_engine_keeps_the_loaded_weights_through_a_step(tmp_path, stage):
+@pytest.mark.parametrize(
+    ("settings", "is_bare"),
+    [
+        ({"stage": 0}, True),
+        ({"stage": 2, "round_robin_gradients": True}, False),
+        ({"stage": 1, "round_robin_gradients": True}, True),
+        ({"stage": 3}, False),
+    ],
+)
+def test_an_engine_keeps_the_loaded_weights_through_a_step(tmp_path, settings, is_bare):
     source = nn.Sequential(nn.Linear(5, 7), nn.Linear(7, 3), nn.Linear(3, 3))
     wanted = {name: tensor.bfloat16().float().tolist() for name, tensor in source.state_dict().items()}
     path = saved(tmp_path / "a.pt", source)
-    assert run_ranks(load_into_engine, stage, str(path), folder=tmp_path) == [(1, wanted, wanted)] * 2
+    assert run_ranks(load_into_engine, settings, is_bare, str(path), folder=tmp_path) == [(1, wanted, wanted)] * 2

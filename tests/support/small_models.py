@@ -62,19 +62,20 @@ def names(listed):
     return [each["name"] for each in listed]
 
 
-def load_into_engine(stage, path):
+def load_into_engine(settings, is_bare, path):
     """On each rank: the weights after `load_into`, and after a step that cannot move them."""
     import deepspeed
 
     import ckpt_cli
 
+    stage = settings["stage"]
     model = nn.Sequential(nn.Linear(5, 7), nn.Linear(7, 3), nn.Linear(3, 3))
     model[1].bias.requires_grad_(False)
     optimized = [*model[0].parameters(), model[1].weight, model[2].weight]
     config = {
         "train_micro_batch_size_per_gpu": 1,
         "bf16": {"enabled": True},
-        "zero_optimization": {"stage": stage, "reduce_bucket_size": 1000, "stage3_param_persistence_threshold": 0},
+        "zero_optimization": {**settings, "reduce_bucket_size": 1000, "stage3_param_persistence_threshold": 0},
         "zero_allow_untested_optimizer": True,
     }
     model[2].bias.requires_grad_(stage == 3)  # trainable, but left out of the optimizer
@@ -84,7 +85,7 @@ def load_into_engine(stage, path):
         with deepspeed.zero.GatheredParameters(list(model.parameters()), enabled=stage == 3):
             return {name: each.detach().float().tolist() for name, each in model.named_parameters()}
 
-    report = ckpt_cli.load_into(engine, path, strict=True)
+    report = ckpt_cli.load_into(model if is_bare else engine, path, strict=True)
     before = weights()
     engine.backward(engine(torch.ones(1, 5, dtype=torch.bfloat16)).sum())
     engine.step()
