@@ -17,7 +17,6 @@ EXAMPLES = shared.examples(
     "ckpt convert-zero runs/lora adapter/ --format peft",
     exit_codes="0 written, 1 --strict met a warning, 2 nothing was written.",
 )
-_DTYPE_SPELLINGS = {"float32": "fp32", "bfloat16": "bf16", "float16": "fp16"}
 
 
 def convert_zero(
@@ -95,7 +94,7 @@ def convert_zero(
     def command() -> int:
         from ckpt_cli.commands import convert_zero_view as view
         from ckpt_cli.core.convert.operation import ConvertOptions, convert
-        from ckpt_cli.core.dtypes import BY_PRECISION
+        from ckpt_cli.core.dtypes import precision_named
         from ckpt_cli.core.io.remote import location_of
         from ckpt_cli.core.publish.bundle import Crew, Solo
         from ckpt_cli.core.publish.deliver import WriteOptions
@@ -115,7 +114,7 @@ def convert_zero(
                 read=shared.read_options(tag, key, also, tp_rules, without_masters),
                 keys=shared.key_rules(include, exclude, strip_prefix, rename),
                 write=WriteOptions(force, not no_fsync, dry_run, stream, crew),
-                dtype=BY_PRECISION[shared.one_of("--dtype", _DTYPE_SPELLINGS.get(dtype, dtype), BY_PRECISION)],
+                dtype=precision_named(dtype),
                 format=output_format or ("safetensors" if safe_serialization else None),
                 max_shard_nbytes=parse_size(max_shard_size),
                 exclude_frozen=exclude_frozen,

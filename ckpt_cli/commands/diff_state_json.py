@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any
 
-from ckpt_cli.commands.output import problem_json
+from ckpt_cli.commands.output import problem_json, side_json
 from ckpt_cli.core.checkpoint import Checkpoint
 from ckpt_cli.core.diff.numbers import Difference
 from ckpt_cli.core.diff.report import ArgumentsDiff, OneSided, StateDiff
@@ -37,14 +37,10 @@ def _statistics(difference: Difference | None) -> dict[str, Any]:
     return {name: getattr(difference, name, None) for name in _STATISTICS}
 
 
-def _side(checkpoint: Checkpoint) -> dict[str, Any]:
-    return {"path": str(checkpoint.location), "layout": checkpoint.layout, "tag": checkpoint.tag, "key": checkpoint.key}
-
-
 def _checkpoints(diff: StateDiff) -> dict[str, Any]:
     return {
-        "a": _side(diff.a),
-        "b": _side(diff.b),
+        "a": side_json(diff.a),
+        "b": side_json(diff.b),
         "compared": len(diff.compared),
         "changed": [
             {"name": each.name, "name_in_b": each.name_in_b, "state": each.state, **_statistics(each.difference)}
@@ -87,8 +83,8 @@ def _settings(settings: SettingsDiff) -> dict[str, Any]:
 
 def _arguments(diff: ArgumentsDiff) -> dict[str, Any]:
     return {
-        "a": _side(Checkpoint(diff.a, "arguments", {})),
-        "b": _side(Checkpoint(diff.b, "arguments", {})),
+        "a": side_json(Checkpoint(diff.a, "arguments", {})),
+        "b": side_json(Checkpoint(diff.b, "arguments", {})),
         "compared": len(diff.settings.same) + len(diff.changed),
         "changed": [asdict(each) | {"max_abs": None, "rel_l2": None} for each in diff.changed],
         "metadata": None,

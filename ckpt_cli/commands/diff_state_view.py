@@ -30,8 +30,7 @@ from ckpt_cli.core.diff.report import ArgumentsDiff, Compared, Layer, OneSided, 
 from ckpt_cli.core.diff.settings import SettingsDiff
 from ckpt_cli.core.folding import fold
 from ckpt_cli.core.matching.edits import INDEX
-from ckpt_cli.core.matching.shares import share_text
-from ckpt_cli.core.words import counted, shape_text
+from ckpt_cli.core.words import counted, shape_text, share_text
 
 _LONGEST_VALUE = 200
 _BARS_PER_ROW = 4

@@ -62,8 +62,8 @@ def inspect(
             verify=verify,
         )
         if report:  # the writing machinery would slow down every other run's start
+            from ckpt_cli.commands.inspect_report import write_inspection
             from ckpt_cli.commands.report.files import Reports
-            from ckpt_cli.commands.report.inspection import write_inspection
 
             reports = Reports(report, force, not no_fsync)
         inspection = operation.inspect(path, options)

@@ -3,18 +3,17 @@
 from __future__ import annotations
 
 import json
-import os
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from rich.console import RenderableType
 
+from ckpt_cli.commands import inspect_words as words
 from ckpt_cli.commands.tensor_tree import tensor_tree
-from ckpt_cli.commands.widgets import Bar, Cell, describe, heading, line, number, table, text
-from ckpt_cli.core.checkpoint import Checkpoint, count_parameters
+from ckpt_cli.commands.widgets import Bar, Cell, heading, line, table, text
+from ckpt_cli.core.checkpoint import Checkpoint
 from ckpt_cli.core.containers.plain import plain
 from ckpt_cli.core.errors import Problem
-from ckpt_cli.core.folding import fold
 from ckpt_cli.core.inspect.operation import Inspection
 from ckpt_cli.core.inspect.summary import TIED, counts_by_role, parameter_groups, state_names
 from ckpt_cli.core.opening import Status
@@ -28,8 +27,6 @@ _MOST_ROWS = 12
 _MOST_STATISTICS = 60
 _LONGEST_VALUE = 110
 _ROLES = {"unknown": "weights", "buffer": "buffers", "extra_state": "extra state", TIED: "tied names"}
-_BYTES = {"masters": "masters", "moments": "optimizer moments", "copies": "model's copies", "weights": "other tensors"}
-_FRAMEWORKS = {"lightning": "Lightning", "trainer": "Hugging Face Trainer", "accelerate": "accelerate"}
 View = Iterator[RenderableType]
 
 
@@ -37,7 +34,7 @@ def inspection_view(inspection: Inspection, tensors: bool, optimizer: bool, show
     checkpoint, source = inspection.checkpoint, inspection.source
     yield line((str(source.location if source else inspection.located.root), "bold"))
     if checkpoint is not None:
-        yield table(["", ""], _facts(checkpoint))
+        yield table(["", ""], ([text((label, "dim")), value] for label, value in words.facts(checkpoint)))
     if inspection.tags:
         yield from _tags(inspection, show_all)
     if checkpoint is not None:
@@ -54,25 +51,6 @@ def inspection_view(inspection: Inspection, tensors: bool, optimizer: bool, show
     yield from _verdict(inspection.problems, inspection.verification, show_all)
 
 
-def _facts(checkpoint: Checkpoint) -> list[list[Cell]]:
-    training = checkpoint.training
-    facts = {"Layout": describe(checkpoint), "Key": checkpoint.key}
-    if training is not None:
-        skipped = f" ({counted(training.skipped_steps, 'step')} skipped on overflow)" if training.skipped_steps else ""
-        writers = [
-            training.ds_version and f"DeepSpeed {training.ds_version}",
-            _FRAMEWORKS.get(checkpoint.framework or ""),
-        ]
-        facts |= {
-            "Precision": training.precision and training.precision + skipped,
-            "Saved by": ", ".join(filter(None, writers)),
-        }
-    else:
-        facts["Dtypes"] = ", ".join(dict.fromkeys(tensor.dtype.name for tensor in checkpoint.tensors.values()))
-    facts["Parameters"] = f"{count_parameters(checkpoint.entries):,}"
-    return [[text((label, "dim")), value] for label, value in facts.items() if value]
-
-
 def _tags(inspection: Inspection, show_all: bool) -> View:
     root, chosen = inspection.located.root, inspection.source.location if inspection.source else None
     statuses = inspection.tags
@@ -83,12 +61,10 @@ def _tags(inspection: Inspection, show_all: bool) -> View:
 
     def row(status: Status) -> list[Cell]:
         source = status.source
-        name = source.name if source.save_folder == root else os.path.relpath(source.location.path, root.path)
-        state = ("complete", "green") if status.is_complete else ("not read" if status.is_unread else "damaged", "red")
-        detail = "" if status.is_complete else f" ({status.problems[0].kind})"
+        name, step, state = words.tag_cells(status, root)
         marks = ["latest"] * (source.is_latest and source.save_folder == root) + ["shown"] * (source.location == chosen)
-        step = "" if status.global_steps is None else f"{status.global_steps:,}"
-        return [name, step, text(state, detail), text((f"<- {', '.join(marks)}" if marks else "", "cyan"))]
+        style = "green" if status.is_complete else "red"
+        return [name, step, text((state, style)), text((f"<- {', '.join(marks)}" if marks else "", "cyan"))]
 
     yield ""
     yield table(["Tag", ">Step", "State", ""], map(row, statuses))
@@ -109,16 +85,10 @@ def _counts(checkpoint: Checkpoint) -> View:
 
 def _bytes(nbytes: Mapping[str, int], checkpoint: Checkpoint) -> View:
     total = sum(nbytes.values())
-    labels = _BYTES if nbytes["masters"] else {"weights": "weights"}
-    if checkpoint.training and checkpoint.training.precision in ("bf16", "fp16"):
-        labels = labels | {"copies": "16-bit copies"}
-    yield heading(
-        f"{size_text(sum(file.nbytes for file in checkpoint.files))} in {counted(len(checkpoint.files), 'file')}"
-    )
+    yield heading(words.size_title(checkpoint))
     rows: list[list[Cell]] = [
-        [labels.get(key, "everything else"), size_text(size), f"{size / total:.0%}", Bar(size / total, 40)]
-        for key, size in nbytes.items()
-        if size
+        [label, size_text(size), f"{size / total:.0%}", Bar(size / total, 40)]
+        for label, size in words.labelled_bytes(nbytes, checkpoint)
     ]
     yield table(["", ">", ">", ""], rows)
 
@@ -176,22 +146,10 @@ def _optimizer(checkpoint: Checkpoint, show_all: bool) -> View:
 
 
 def _statistics(statistics: Mapping[str, Statistics], show_all: bool) -> View:
-    rows = list(statistics.items())
-    if not show_all and len(rows) > _MOST_STATISTICS:
-        # Layers with non-finite values are kept apart from the healthy ones.
-        folds = fold(statistics, lambda name: bool(statistics[name].nan or statistics[name].inf))
-        rows = [
-            (each.label, sum((statistics[name] for name in each.names[1:]), statistics[each.names[0]]))
-            for each in folds
-        ]
-
-    def row(name: str, each: Statistics) -> list[Cell]:
-        values = [number(value if each.finite else None) for value in (each.min, each.max, each.mean, each.std)]
-        bad = text((f"{each.nan + each.inf:,}", "bold red")) if each.nan or each.inf else "0"
-        return [name, *values, f"{each.zeros:,}", bad]
-
+    rows = words.statistics_rows(statistics, pools_layers=not show_all and len(statistics) > _MOST_STATISTICS)
     yield heading("Values")
-    yield table(["Tensor", ">Min", ">Max", ">Mean", ">Std", ">Zeros", ">NaN/Inf"], (row(*each) for each in rows))
+    cells: list[list[Cell]] = [[*row, text((bad, "" if bad == "0" else "bold red"))] for *row, bad in rows]
+    yield table(words.STATISTICS_COLUMNS, cells)
     if len(rows) < len(statistics):
         yield text(("Repeated layers are pooled; --all shows each one.", "dim"))
 
@@ -204,14 +162,9 @@ def _verdict(problems: Sequence[Problem], checked: Verification | None, show_all
         yield from (line(str(problem)) for problem in shown)
         yield from _more(len(problems) - len(shown), "problem")
         yield from (line(("hint: ", "cyan"), hint) for hint in dict.fromkeys(each.hint for each in shown) if hint)
-    elif checked is None:
-        yield text(("Complete.", "bold green"), " The data was not checked; --verify reads it all.")
     else:
-        findings = [f"CRCs match over {size_text(checked.checked_nbytes)}."] if checked.checked_nbytes else []
-        findings += [f"{counted(checked.compared, 'master')} round to the model's copy."] if checked.compared else []
-        if checked.unchecked:
-            findings.append(f"Not checkable, for lack of a checksum: {counted(len(checked.unchecked), 'file')}.")
-        yield text(("No damage found." if checked.unchecked else "Verified.", "bold green"), " ", " ".join(findings))
+        verdict, *findings = words.good_verdict(checked)
+        yield text((verdict, "bold green"), " ", " ".join(findings))
 
 
 def _more(count: int, noun: str) -> View:

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from ckpt_cli.commands.output import problem_json
-from ckpt_cli.core.checkpoint import Checkpoint
+from ckpt_cli.commands.output import problem_json, side_json
 from ckpt_cli.core.matching.renames import Rename
 from ckpt_cli.core.mismatch.report import Key
 from ckpt_cli.live.trial import Trial
@@ -18,8 +17,8 @@ def trial_json(trial: Trial) -> dict[str, Any]:
         "loads_strictly": match.loads_strictly,
         "passed": trial.passes,
         "verdict": trial.verdict,
-        "checkpoint": _side(match.checkpoint),
-        "model": _side(match.model),
+        "checkpoint": side_json(match.checkpoint),
+        "model": side_json(match.model),
         "coverage": trial.coverage,
         "coverage_if_renamed": match.coverage_if_renamed,
         "min_coverage": trial.min_coverage,
@@ -52,10 +51,6 @@ def trial_json(trial: Trial) -> dict[str, Any]:
         "notes": trial.notes,
         "warnings": [problem_json(each) for each in trial.warnings],
     }
-
-
-def _side(checkpoint: Checkpoint) -> dict[str, Any]:
-    return {"path": str(checkpoint.location), "layout": checkpoint.layout, "tag": checkpoint.tag, "key": checkpoint.key}
 
 
 def _key(key: Key) -> dict[str, Any]:

@@ -11,10 +11,9 @@ from ckpt_cli.core.checkpoint import Checkpoint
 from ckpt_cli.core.data.mosaic import Shape
 from ckpt_cli.core.folding import fold
 from ckpt_cli.core.matching.renames import Rename
-from ckpt_cli.core.matching.shares import share_text
 from ckpt_cli.core.mismatch.model import BuiltModel
 from ckpt_cli.core.mismatch.report import RENAMES, Group, Match
-from ckpt_cli.core.words import counted, shape_text
+from ckpt_cli.core.words import counted, shape_text, share_text
 from ckpt_cli.live.tables import IN_MEMORY
 from ckpt_cli.live.trial import Trial
 

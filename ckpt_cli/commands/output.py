@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from rich.console import Console, RenderableType
 
     from ckpt_cli.commands.progress import ProgressBar
+    from ckpt_cli.core.checkpoint import Checkpoint
 
 SCHEMA_VERSION = 1
 DONE, NO, FAILED, INTERRUPTED = 0, 1, 2, 130
@@ -41,6 +42,11 @@ def safe(text: object) -> str:
 def problem_json(problem: Problem) -> dict[str, Any]:
     fields = {"kind": problem.kind, "path": problem.path, "message": problem.message, "hint": problem.hint}
     return fields | {"tensors": [{"name": name} for name in problem.tensors]}
+
+
+def side_json(checkpoint: Checkpoint) -> dict[str, Any]:
+    """One of the two things that a command compares."""
+    return {"path": str(checkpoint.location), "layout": checkpoint.layout, "tag": checkpoint.tag, "key": checkpoint.key}
 
 
 def _strict(value: Any) -> Any:

@@ -8,12 +8,20 @@ from typing import TYPE_CHECKING, Any
 from ckpt_cli.commands.output import problem_json
 from ckpt_cli.core.errors import Problem, some_of
 from ckpt_cli.core.restore.arguments import ArgumentCheck
+from ckpt_cli.core.restore.companions import is_trainers
 from ckpt_cli.core.restore.levels import Level
 from ckpt_cli.core.restore.operation import Restoration
 from ckpt_cli.core.words import counted
 
 if TYPE_CHECKING:
     from rich.console import RenderableType
+
+# A framework's own resume restores more than the engine's: the data position, callbacks and random states.
+_FRAMEWORK_CALLS: dict[str | None, str] = {
+    "trainer": "trainer.train(resume_from_checkpoint={})",
+    "lightning": "trainer.fit(model, ckpt_path={})",
+    "accelerate": "accelerator.load_state({})",
+}
 
 
 def as_json(result: Restoration) -> dict[str, Any]:
@@ -114,13 +122,26 @@ def report(result: Restoration, is_dry_run: bool) -> list[RenderableType]:
         shown += [line(f"  {action}") for action in result.actions]
     elif result.arguments_fit:
         shown.append(heading("Nothing needs to be changed"))
-    if (arguments := result.load_arguments) is not None:
-        shown += [heading("Load it with"), line("  engine.load_checkpoint(")]
-        shown += [*(line(f"      {name}={value!r},") for name, value in arguments.items()), line("  )")]
-    elif choice.level is Level.PARTIAL:
-        call = 'resume(engine, RUN, at_least="partial")' if result.world_size else "load_into(model, PATH)"
-        shown += [heading("Load it with"), line(f"  ckpt_cli.{call}")]
+    if call := _call_that_loads(result):
+        shown += [heading("Load it with"), *(line(f"  {each}") for each in call)]
     return shown
+
+
+def _call_that_loads(result: Restoration) -> list[str]:
+    choice, path = result.choice, repr(str(result.path))
+    framework = choice.finding.checkpoint.framework if choice.finding.checkpoint else None
+    framework = "trainer" if is_trainers(choice.candidate) else framework  # also without DeepSpeed
+    if choice.level is Level.FULL and framework in _FRAMEWORK_CALLS:
+        return [_FRAMEWORK_CALLS[framework].format(path)]
+    if (arguments := result.load_arguments) is not None:
+        return ["engine.load_checkpoint(", *(f"    {name}={value!r}," for name, value in arguments.items()), ")"]
+    if choice.level is Level.PARTIAL:
+        return [
+            'ckpt_cli.resume(engine, RUN, at_least="partial")'
+            if result.world_size
+            else f"ckpt_cli.load_into(model, {path})"
+        ]
+    return []
 
 
 def _arguments_report(check: ArgumentCheck) -> list[RenderableType]:

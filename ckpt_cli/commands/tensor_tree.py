@@ -8,9 +8,10 @@ from functools import cached_property
 
 from rich.console import Console, ConsoleOptions, RenderableType, RenderResult
 
+from ckpt_cli.commands.inspect_words import ENTRY_COLUMNS, entry_cells
 from ckpt_cli.commands.widgets import Cell, table, text
-from ckpt_cli.core.checkpoint import Absent, Entry, Role, Tensor
-from ckpt_cli.core.words import ranges_text, shape_text
+from ckpt_cli.core.checkpoint import Entry
+from ckpt_cli.core.words import ranges_text
 
 _DEEPEST = 24
 _MOST_ROWS = 400
@@ -38,17 +39,12 @@ class _Branch:
 
 
 def _details(entry: Entry | None) -> tuple[str, str, str]:
-    if isinstance(entry, Tensor):
-        role = "" if entry.role in (Role.TRAINABLE, Role.UNKNOWN) else entry.role.value.replace("_", " ")
-        return (shape_text(entry.shape), entry.dtype.name, f"tied to {entry.tied_to}" if entry.tied_to else role)
-    if isinstance(entry, Absent):
-        return "", "", "hollow" if entry.is_hollow else "no values"
-    return "", "", "" if entry is None else "not a tensor"
+    return ("", "", "") if entry is None else entry_cells(entry)
 
 
 def tensor_tree(entries: Mapping[str, Entry], show_all: bool) -> Iterator[RenderableType]:
     if show_all:
-        yield table(["Name", ">Shape", "Dtype", ""], ([name, *_details(entry)] for name, entry in entries.items()))
+        yield table(ENTRY_COLUMNS, ([name, *_details(entry)] for name, entry in entries.items()))
         return
     root = _Branch()
     for name, entry in entries.items():
@@ -65,7 +61,7 @@ class _Tree:
 
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
         rows = list(_rows(self._root, None, _GUIDES[options.ascii_only]))
-        yield table(["Name", ">Shape", "Dtype", ""], rows[:_MOST_ROWS])
+        yield table(ENTRY_COLUMNS, rows[:_MOST_ROWS])
         if len(rows) > _MOST_ROWS:
             yield text(
                 (f"And {len(rows) - _MOST_ROWS:,} more rows; --all shows them, and --include narrows them.", "dim")

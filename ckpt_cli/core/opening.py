@@ -106,7 +106,7 @@ def _read(source: Source, options: ReadOptions) -> Checkpoint:
         if options.key is not None:
             hint = "--include and --strip-prefix choose a part of the model."
             raise CkptError("usage", "--key is for nested files, and this is a DeepSpeed tag", source.location, hint)
-        files = scan_tag(source.location, [_same_tag_in(folder, source) for folder in options.also])
+        files = scan_tag(source.location, [same_tag_in(folder, source) for folder in options.also])
         if not files.sizes:
             raise DamagedError(
                 "empty-tag", "holds none of a tag's files", source.location, "Its save died as it began."
@@ -130,7 +130,7 @@ def _partial_file_warnings(checkpoint: Checkpoint) -> list[Problem]:
     return []
 
 
-def _same_tag_in(folder: Location, source: Source) -> Location:
+def same_tag_in(folder: Location, source: Source) -> Location:
     """Another node's folder may be given at any level: the tag, its save folder, or Trainer's output."""
     if not folder.is_folder():
         raise CkptError("not-found", "no such folder (given with --also)", folder)

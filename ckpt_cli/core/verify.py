@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from ckpt_cli.core.checkpoint import Checkpoint, Role
-from ckpt_cli.core.containers.zip_reader import LOCAL_MAGIC, ZipDirectory, read_directory
+from ckpt_cli.core.containers.zip_reader import ZipDirectory, is_one_archive, read_directory
 from ckpt_cli.core.data.computed import cast
 from ckpt_cli.core.data.pieces import Piece
 from ckpt_cli.core.dtypes import UINT8
@@ -84,7 +84,7 @@ def _check_the_rest(stream: Stream, checkpoint: Checkpoint, files: Sequence[File
         if not directory.has_crcs or stream.ledger is None:
             continue
         covered.add(directory.file.location)
-        for entry in map(directory.entry, directory.records.keys() - directory.compressed):
+        for entry in directory.stored_entries():
             checked += entry.nbytes
             if not stream.ledger.is_tracking(entry):
                 pending.append([Piece(entry, 0, UINT8, entry.nbytes)])
@@ -98,6 +98,4 @@ def _check_the_rest(stream: Stream, checkpoint: Checkpoint, files: Sequence[File
 def _archives(checkpoint: Checkpoint, files: Sequence[File]) -> Iterator[ZipDirectory]:
     if checkpoint.layout == "dcp":
         yield from (read_directory(*place) for place in chunk_ranges(checkpoint.location))
-    for file in files:
-        if not file.location.name.endswith(".distcp") and file.read(0, min(file.nbytes, 4)) == LOCAL_MAGIC:
-            yield read_directory(file)
+    yield from map(read_directory, filter(is_one_archive, files))

@@ -358,3 +358,16 @@ def test_a_url_can_be_read_and_copied_but_not_repaired(tmp_path):
 )
 def test_flags_that_do_not_go_together(flags):
     assert restore(corpus.source("z2-bf16-w2-resume"), *flags, code=2)["error"]["kind"] == "usage"
+
+
+@pytest.mark.parametrize(
+    ("case", "call"),
+    [
+        ("hf-llama-z3", "trainer.train(resume_from_checkpoint="),
+        ("hf-accelerate-z3", "accelerator.load_state("),
+        ("lightning-z2", "trainer.fit(model, ckpt_path="),
+    ],
+)
+def test_a_frameworks_run_is_given_its_own_call(case, call):
+    run = corpus.source(case)
+    assert f"{call}{restore(run)['path']!r})" in ckpt("restore", run).expect(0).out

@@ -66,6 +66,15 @@ class ZipDirectory:
         position, nbytes, crc = self.records[name]
         return ZipEntry(self.file, position, nbytes, crc if self.has_crcs else None, name)
 
+    def stored_entries(self) -> list[ZipEntry]:
+        """Those whose CRC covers their bytes as they lie in the file, in the file's order."""
+        return sorted(map(self.entry, self.records.keys() - self.compressed), key=lambda entry: entry.position)
+
+
+def is_one_archive(file: File) -> bool:
+    """A `.distcp` file begins like one, but holds many end to end."""
+    return not file.location.name.endswith(".distcp") and file.read(0, min(file.nbytes, 4)) == LOCAL_MAGIC
+
 
 def read_directory(file: File, origin: int = 0, nbytes: int | None = None) -> ZipDirectory:
     """The archive that fills `nbytes` of `file` from `origin`."""

@@ -155,7 +155,7 @@ def _moved(diff: StateDiff, changed: Sequence[str], unchanged: Sequence[str]) ->
     if all(layer.changed_tensors in (0, layer.tensors) for layer in diff.layers):
         changed = [layer.name for layer in diff.layers if layer.changed_tensors]
         still = [layer.name for layer in diff.layers if not layer.changed_tensors]
-    return Verdict("partly-changed", f"Only these moved ({count}): {_named(changed)}. These did not: {_named(still)}.")
+    return Verdict("partly-changed", f"Only {count} moved: {_named(changed)}. These did not: {_named(still)}.")
 
 
 def _optimizer(diff: StateDiff) -> Iterator[Verdict]:

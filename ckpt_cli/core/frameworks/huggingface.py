@@ -84,7 +84,7 @@ def companion_files(folders: Sequence[Location]) -> dict[str, Location]:
 
 def config_with_dtype(location: Location, dtype: DType) -> bytes:
     """transformers 5 loads a model in its config's dtype, so a stale one would round the weights again."""
-    raw = location.read_whole().removeprefix(b"\xef\xbb\xbf")
+    raw = location.read_whole()
     config = parse_json(raw, location, "content")
     if "model_type" not in config and not config.keys() & {*_DTYPE_KEYS, "architectures"}:
         return raw  # some other program's config.json

@@ -63,7 +63,7 @@ def find_config(folders: Sequence[Location], adapter: str | None) -> Location:
 def adapter_entries(
     entries: Mapping[str, Entry], adapter: str | None, config_file: Location
 ) -> tuple[dict[str, Entry], list[Problem]]:
-    config = parse_json(config_file.read_whole().removeprefix(b"\xef\xbb\xbf"), config_file, "content")
+    config = parse_json(config_file.read_whole(), config_file, "content")
     method = config.get("peft_type")
     if method not in _RENAMED_ONLY and (method not in _PROMPT_TABLES or config.get("prefix_projection")):
         raise UnsupportedError(

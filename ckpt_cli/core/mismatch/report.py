@@ -12,8 +12,7 @@ from ckpt_cli.core.checkpoint import Checkpoint
 from ckpt_cli.core.data.mosaic import Shape
 from ckpt_cli.core.folding import folded_text
 from ckpt_cli.core.matching.renames import Rename
-from ckpt_cli.core.matching.shares import share_text
-from ckpt_cli.core.words import counted
+from ckpt_cli.core.words import counted, share_text
 
 RENAMES = ("wrapper", "renamed")
 """The kinds of cause that a suggested rename cures."""

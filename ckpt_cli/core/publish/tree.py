@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import ctypes
-import errno
 import filecmp
 import os
 import re
@@ -19,8 +17,9 @@ from ckpt_cli.core.errors import CkptError, UnsupportedError, some_of
 from ckpt_cli.core.io.location import File, Location
 from ckpt_cli.core.io.remote import RemoteLocation
 from ckpt_cli.core.io.retry import io_error
-from ckpt_cli.core.io.system import sync_folder
+from ckpt_cli.core.io.system import exchange, sync_folder
 from ckpt_cli.core.layouts.deepspeed.tag_files import SWAP_FOLDER, UNIVERSAL_FOLDER, holds_tag_files, is_tag_file
+from ckpt_cli.core.locate import LATEST_FILES
 from ckpt_cli.core.publish.bundle import ADAPTER_FILES, MODEL_FILES, Bundle
 from ckpt_cli.core.publish.deliver import Delivery, WriteOptions, deliver
 from ckpt_cli.core.publish.guards import exists_error, refuse_tag_folder, require_room
@@ -31,7 +30,6 @@ from ckpt_cli.core.stream.output import NonFinite, OutputFile
 from ckpt_cli.core.stream.write_local import write_files
 
 SET_ASIDE = "replaced-by-ckpt"
-_POINTERS = ("latest", "latest_universal")
 _INDEXES = re.compile(r".*\.index\.json|\.metadata")
 _RANDOM_STATES = re.compile(r"rng_state(_\d+)?\.pth|random_states_\d+\.pkl")
 # Files that only make sense as a set: a new set replaces all of an old one in the same folder.
@@ -47,7 +45,6 @@ _FRAMEWORK_STATES = ("trainer_state.json", "random_states_0.pkl")
 _BATCH_NBYTES = 16 << 20
 _NBYTES_PER_PART = 600
 _COMPARED_NBYTES = 64 << 20
-_AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 
 
 def publish_tree(
@@ -77,9 +74,8 @@ def publish_tree(
         with target.staged() as work:
             free_nbytes = require_room(target.path, nbytes)
             non_finite: dict[str, NonFinite] = {}
-            with Stream(options.stream, any(file.location.is_remote for file in inputs)) as stream:
-                # Every byte goes to some file. One that is read twice would have its whole range checked again.
-                stream._bridges_gaps = False
+            # Every byte goes to some file. One that is read twice would have its whole range checked again.
+            with Stream(options.stream, any(file.location.is_remote for file in inputs), bridges_gaps=False) as stream:
                 stream.progress = _OneTotal(options.stream.progress, nbytes)
                 for batch in _batches(files):
                     non_finite |= write_files(stream, batch, work, options.fsync)
@@ -122,12 +118,12 @@ def _upload(
         raise UnsupportedError("exists", message, to, "Choose a new URL, or write to a local folder.")
     # A bundle's first file is published last.
     ordered = sorted(files, key=lambda file: _turn(file.name), reverse=True)
-    return deliver(Bundle(ordered, replaces=re.compile("|".join(_POINTERS))), to, inputs, options, approve)
+    return deliver(Bundle(ordered, replaces=re.compile("|".join(LATEST_FILES))), to, inputs, options, approve)
 
 
 def _turn(name: str) -> int:
     """What a loader opens first appears last."""
-    return 2 if name in _POINTERS else 1 if _INDEXES.fullmatch(name) or name in _FRAMEWORK_STATES else 0
+    return 2 if name in LATEST_FILES else 1 if _INDEXES.fullmatch(name) or name in _FRAMEWORK_STATES else 0
 
 
 def _batches(files: Sequence[OutputFile]) -> Iterator[list[OutputFile]]:
@@ -234,7 +230,7 @@ class _Target:
 
     def _publish_into_folder(self, work: Path) -> None:
         names = sorted((name for name in self._top if not _is_same(work / name, self.path / name)), key=_turn)
-        replaced = [name for name in names if os.path.lexists(self.path / name) and name not in _POINTERS]
+        replaced = [name for name in names if os.path.lexists(self.path / name) and name not in LATEST_FILES]
         stale = self._left_over(Path())[0]
         if len(replaced) + sum(not _RANDOM_STATES.fullmatch(name) for name in stale) > 1:
             old = [name for name in (*stale, *names) if os.path.lexists(self.path / name)]
@@ -299,16 +295,3 @@ def _keep(source: Path, target: Path) -> None:
             os.link(source, target)
         except OSError:  # a mount without hard links
             shutil.copy2(source, target)
-
-
-def exchange(one: Path, other: Path) -> bool:
-    """Swap two names in one step. False where the system cannot: only Linux can, and not on NFS."""
-    rename = getattr(ctypes.CDLL(None, use_errno=True), "renameat2", None) if os.name == "posix" else None
-    if rename is None:
-        return False
-    if rename(_AT_FDCWD, os.fsencode(one), _AT_FDCWD, os.fsencode(other), _RENAME_EXCHANGE) == 0:
-        return True
-    number = ctypes.get_errno()
-    if number in (errno.EINVAL, errno.ENOSYS, errno.EOPNOTSUPP, errno.EPERM, errno.EXDEV):
-        return False
-    raise OSError(number, os.strerror(number), str(other))

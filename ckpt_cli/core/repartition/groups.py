@@ -11,7 +11,7 @@ from ckpt_cli.core.containers.nodes import TorchTensor
 from ckpt_cli.core.dtypes import DType
 from ckpt_cli.core.layouts import partition
 from ckpt_cli.core.layouts.deepspeed import zero3, zero12
-from ckpt_cli.core.layouts.deepspeed.module import _HIDDEN_WRAPPERS, flattened
+from ckpt_cli.core.layouts.deepspeed.module import flattened, visible_name
 from ckpt_cli.core.layouts.deepspeed.ranks import RankSet
 from ckpt_cli.core.layouts.deepspeed.records import Shard
 from ckpt_cli.core.layouts.deepspeed.swap_files import SwapFiles
@@ -20,8 +20,6 @@ from ckpt_cli.core.repartition.options import Remarks
 from ckpt_cli.core.repartition.states import shared_state
 
 PLACEMENT_KEY = "ds_zero_partition_groups"
-STAGE_1_SHUFFLES_FROM = (0, 13)
-"""Earlier releases ignore `round_robin_gradients` at stage 1."""
 
 
 @dataclass(frozen=True)
@@ -55,7 +53,7 @@ def module_of(ranks: RankSet) -> dict[str, Any]:
 
 def model_dtype(name: str, module: Mapping[str, Any]) -> DType | None:
     """The dtype in which the model holds a parameter; stage 3's placeholders have it too."""
-    value = module.get(name, module.get(_HIDDEN_WRAPPERS.sub("", name)))
+    value = module.get(name, module.get(visible_name(name)))
     return value.dtype if isinstance(value, TorchTensor) else None
 
 
@@ -70,7 +68,7 @@ def _flat_group(ranks: RankSet, index: int, module: Mapping[str, Any], remarks: 
     copies = [zero12.read_group(ranks.model, team, index, module, cloned=False).tensors for team in teams]
     saved = list(copies[0])
     was_shuffled = _shuffle_shown(teams[0], index, copies[0], remarks)
-    is_shuffled = _shuffle_configured(ranks) if was_shuffled is None else was_shuffled
+    is_shuffled = zero12.is_shuffled(ranks.model, first) if was_shuffled is None else was_shuffled
     names = partition.undo_round_robin(saved, len(teams[0])) if is_shuffled else saved
     state = _state(shards, [index], copies, index, remarks)
     hyperparameters = first.param_groups[index] if first.param_groups else None
@@ -95,13 +93,6 @@ def _shuffle_shown(team: Sequence[Shard], index: int, flat: Mapping[str, Tensor]
         message = f"its shards and its model file disagree on the order of the parameters in group {index}"
         raise remarks.refusal("no-parameter-order", message, "Check that no two shards have swapped names.")
     return None if as_is and shuffled else shuffled
-
-
-def _shuffle_configured(ranks: RankSet) -> bool:
-    can_shuffle = ranks.shards[0].stage is not None and (
-        ranks.stage == 2 or ranks.model.version >= STAGE_1_SHUFFLES_FROM
-    )
-    return can_shuffle and bool(ranks.model.setting("zero_optimization", "round_robin_gradients"))
 
 
 def _stage_3_groups(tag: TagFiles, ranks: RankSet, remarks: Remarks) -> list[Group]:

@@ -45,7 +45,7 @@ def take_census(tag: TagFiles, ranks: RankSet, groups: Sequence[Group]) -> Censu
         listed = {name: Tensor(each.shape, each.data, Role.FROZEN) for name, each in fragments.items()}
     module = Module(tag.folder, saved, dict(trained), dict(listed), model.buffer_names)
     module.aliases = model.saved.get("shared_params") or {}
-    module.placeholder = ((1,) if model.version < (0, 6) else (0,)) if ranks.is_stage_3 else None
+    module.placeholder = ranks.placeholder
     entries = assemble(module)  # this renames the module's masters and frozen parameters to their keys
     names = {id(tensor): name for name, tensor in (*trained.items(), *listed.items())}
     owners = {key: names[id(tensor)] for key, tensor in (*module.masters.items(), *module.frozen.items())}

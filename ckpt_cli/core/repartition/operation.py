@@ -18,7 +18,8 @@ from ckpt_cli.core.layouts.deepspeed.ranks import RankSet, load_rank_sets
 from ckpt_cli.core.layouts.deepspeed.tag_files import TagFiles, model_file_name, scan_tag
 from ckpt_cli.core.layouts.options import ReadOptions
 from ckpt_cli.core.locate import Kind, Source
-from ckpt_cli.core.opening import _same_tag_in, open_source
+from ckpt_cli.core.opening import open_source, same_tag_in
+from ckpt_cli.core.publish.copies import checked_copy
 from ckpt_cli.core.publish.deliver import Delivery, WriteOptions
 from ckpt_cli.core.publish.tree import publish_tree
 from ckpt_cli.core.repartition import surroundings
@@ -79,7 +80,7 @@ class _Plan:
     def copy(self, locations: Mapping[str, Location], prefix: str = "") -> None:
         for name, location in locations.items():
             self.inputs.append(location.open())
-            self.makers.append(partial(surroundings.copied, prefix + name, self.inputs[-1]))
+            self.makers.append(partial(checked_copy, prefix + name, self.inputs[-1]))
 
 
 def repartition(source: Source, to: Location, options: RepartitionOptions, write: WriteOptions) -> Repartitioned:
@@ -126,7 +127,7 @@ def _plan_tag(
     training, framework = _examine(source, options, plan, remarks)
     world_size = options.world_size or training.world_size
     stage = training.zero_stage if options.stage is None else options.stage
-    tag = scan_tag(source.location, [_same_tag_in(folder, source) for folder in options.also])
+    tag = scan_tag(source.location, [same_tag_in(folder, source) for folder in options.also])
     sets = load_rank_sets(tag)
     targets = []
     for ranks in sets:

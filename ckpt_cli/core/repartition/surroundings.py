@@ -3,41 +3,20 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
-from ckpt_cli.core import limits
-from ckpt_cli.core.containers.zip_reader import LOCAL_MAGIC, read_directory
-from ckpt_cli.core.data.blob import Blob
-from ckpt_cli.core.data.pieces import Data, Piece
-from ckpt_cli.core.dtypes import UINT8
 from ckpt_cli.core.errors import some_of
 from ckpt_cli.core.frameworks.huggingface import checkpoint_number, companion_files
-from ckpt_cli.core.io.location import File, Location, corrupt
+from ckpt_cli.core.io.location import Location
 from ckpt_cli.core.layouts.deepspeed.tag_files import SWAP_FOLDER, TagFiles, holds_tag_files, is_tag_file
 from ckpt_cli.core.locate import LATEST_FILES, Source
+from ckpt_cli.core.publish.copies import files_below
 from ckpt_cli.core.publish.staging import SUFFIX
 from ckpt_cli.core.repartition.options import Remarks
-from ckpt_cli.core.stream.output import OutputFile
 
 _BESIDE_ANY_TAG = ("zero_to_fp32.py", "zero_to_torch.py", "restore_ckpt.pt")
 _RANDOM_STATE = re.compile(r"rng_state(?:_(\d{1,9}))?\.pth|random_states_(\d{1,9})\.pkl")
-_TORCH_SUFFIX = re.compile(r".*\.(pt|pth|bin|pkl|ckpt)(-\d+\.\d+)?")
 _ACCELERATE_TAG = re.compile(r"pytorch_model(_\d+)?")
-
-
-def copied(name: str, file: File) -> OutputFile:
-    """The same bytes. Where it is a torch zip, they are read entry by entry, so that their CRCs are checked."""
-    whole, position = Blob(file, 0, file.nbytes), 0
-    parts: list[Data] = []
-    if _TORCH_SUFFIX.fullmatch(name) and file.read(0, min(file.nbytes, 4)) == LOCAL_MAGIC:
-        directory = read_directory(file)
-        entries = map(directory.entry, directory.records.keys() - directory.compressed)
-        for entry in sorted(entries, key=lambda entry: entry.position):
-            if entry.start() < position:
-                raise corrupt(file, f"entry {entry.label} overlaps another")
-            parts += [Piece(whole, position, UINT8, entry.start() - position), Piece(entry, 0, UINT8, entry.nbytes)]
-            position = entry.start() + entry.nbytes
-    return OutputFile(name, [*parts, Piece(whole, position, UINT8, file.nbytes - position)])
 
 
 def inside_tag(tag: TagFiles) -> dict[str, Location]:
@@ -45,7 +24,7 @@ def inside_tag(tag: TagFiles) -> dict[str, Location]:
     kept = [layer for layers in tag.layers.values() for layer in layers.values()]
     kept += [*tag.experts.values(), *tag.expert_optimizers.values()]
     own = [name for name in tag.folder.listing() if not is_tag_file(name) and name != SWAP_FOLDER]
-    return {location.name: location for location in kept} | dict(_below(tag.folder, own))
+    return {location.name: location for location in kept} | _below(tag.folder, own)
 
 
 def sibling_tags(source: Source, framework: str | None) -> list[Source]:
@@ -79,9 +58,7 @@ def beside_tag(
         is_checkpoint = checkpoint_number(name) is not None or "latest" in (held := inner.listing())
         return not (is_output or is_checkpoint or holds_tag_files(held) or name.endswith(SUFFIX))
 
-    return dict(_below(folder, list(filter(belongs, listing)))) | _random_states(
-        folder, list(listing), processes, remarks
-    )
+    return _below(folder, list(filter(belongs, listing))) | _random_states(folder, list(listing), processes, remarks)
 
 
 def _random_states(folder: Location, names: Sequence[str], processes: int, remarks: Remarks) -> dict[str, Location]:
@@ -100,12 +77,5 @@ def _random_states(folder: Location, names: Sequence[str], processes: int, remar
     return found
 
 
-def _below(folder: Location, names: Sequence[str], depth: int = 0) -> Iterator[tuple[str, Location]]:
-    limits.enforce(depth, limits.DIMENSIONS, "the depth of its folders", folder)  # a link may lead in a circle
-    for name in names:
-        location = folder / name
-        if location.is_folder():
-            for inner, each in _below(location, list(location.listing()), depth + 1):
-                yield f"{name}/{inner}", each
-        else:
-            yield name, location
+def _below(folder: Location, names: Sequence[str]) -> dict[str, Location]:
+    return dict(each for name in names for each in files_below(folder / name, name))

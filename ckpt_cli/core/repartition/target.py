@@ -17,7 +17,8 @@ from ckpt_cli.core.layouts import partition
 from ckpt_cli.core.layouts.deepspeed import moe
 from ckpt_cli.core.layouts.deepspeed.ranks import RankSet
 from ckpt_cli.core.layouts.deepspeed.tag_files import TagFiles
-from ckpt_cli.core.repartition.groups import STAGE_1_SHUFFLES_FROM, Group, model_dtype, module_of
+from ckpt_cli.core.layouts.deepspeed.zero12 import STAGE_1_SHUFFLES_FROM
+from ckpt_cli.core.repartition.groups import Group, model_dtype, module_of
 from ckpt_cli.core.repartition.options import Remarks, RepartitionOptions
 
 _DEFAULT_SUB_GROUP_SIZE = 10**9

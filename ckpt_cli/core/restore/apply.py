@@ -10,9 +10,9 @@ from ckpt_cli.core.errors import CkptError
 from ckpt_cli.core.io.location import Location
 from ckpt_cli.core.io.retry import io_error
 from ckpt_cli.core.io.system import sync_folder
+from ckpt_cli.core.publish.copies import checked_copy, files_below
 from ckpt_cli.core.publish.guards import require_room
 from ckpt_cli.core.publish.staging import Staging
-from ckpt_cli.core.restore.copy import checked_copy, files_below
 from ckpt_cli.core.restore.repairs import Action, Verb
 from ckpt_cli.core.stream.engine import Stream, StreamOptions
 from ckpt_cli.core.stream.write_local import write_files
@@ -47,12 +47,11 @@ def _perform(action: Action, work: Path, stream: StreamOptions) -> None:
         return
     assert to is not None
     if action.verb is Verb.COPY:
-        sources = {f"copy/{name}".rstrip("/"): file for name, file in files_below(action.path).items()}
-        files = [checked_copy(name, file) for name, file in sources.items()]
+        files = [checked_copy(name, each.open()) for name, each in files_below(action.path, "copy")]
         require_room(work, sum(file.nbytes for file in files))
         with Stream(stream) as reading:
             write_files(reading, files, work, fsync=True)
-        for folder in {(work / name).parent for name in sources}:
+        for folder in {(work / file.name).parent for file in files}:
             sync_folder(folder)
         path = work / "copy"
     _move(path, to)

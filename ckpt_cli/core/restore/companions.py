@@ -101,7 +101,7 @@ def check_file(location: Location, stream: StreamOptions | None = None) -> None:
     file = location.open()
     container = sniff(file)
     if location.name.endswith(".json"):
-        parse_json(location.read_whole().removeprefix(b"\xef\xbb\xbf"), location, "content")
+        parse_json(location.read_whole(), location, "content")
     elif container is Container.SAFETENSORS:
         read_safetensors(file)
     elif container is Container.TORCH_LEGACY:
@@ -109,6 +109,6 @@ def check_file(location: Location, stream: StreamOptions | None = None) -> None:
     elif container is not Container.TORCH_ZIP:
         raise corrupt(file, f"expected a torch or safetensors file, found {found_instead(file)}")
     elif (directory := read_directory(file)).has_crcs and stream is not None:
-        entries = map(directory.entry, directory.records.keys() - directory.compressed)
+        entries = directory.stored_entries()
         with Stream(stream, location.is_remote) as reading:
             reading.scan("Checking CRCs", [[Piece(each, 0, UINT8, each.nbytes)] for each in entries], lambda *_: None)

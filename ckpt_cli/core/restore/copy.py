@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,16 +12,14 @@ from ckpt_cli.core.containers.safetensors_file import read_safetensors
 from ckpt_cli.core.containers.sniff import Container, sniff
 from ckpt_cli.core.containers.torch_reader import read_torch
 from ckpt_cli.core.containers.torch_writer import torch_file
-from ckpt_cli.core.containers.zip_reader import LOCAL_MAGIC, read_directory
-from ckpt_cli.core.data.blob import Blob
-from ckpt_cli.core.data.pieces import Data, Piece
-from ckpt_cli.core.dtypes import UINT8
+from ckpt_cli.core.data.pieces import Piece
 from ckpt_cli.core.errors import CkptError, DamagedError, some_of
 from ckpt_cli.core.frameworks import lightning_progress
-from ckpt_cli.core.io.location import File, Location, corrupt
+from ckpt_cli.core.io.location import File, Location
 from ckpt_cli.core.layouts.deepspeed.records import MASTERS_KEY, STAGE_3_MASTERS_KEY
 from ckpt_cli.core.layouts.deepspeed.tag_files import SWAP_FOLDER, holds_tag_files, is_tag_file
 from ckpt_cli.core.locate import LATEST_FILES, Kind
+from ckpt_cli.core.publish.copies import checked_copy, files_below, has_crcs
 from ckpt_cli.core.publish.deliver import Delivery, WriteOptions
 from ckpt_cli.core.publish.tree import publish_tree
 from ckpt_cli.core.restore.examine import Finding
@@ -65,7 +63,7 @@ def copy_checkpoint(
             watched = {tensor.storage: name for tensor in _floating_tensors(saved)} if is_watched else None
             files.append(torch_file(name, saved, watched))
         else:
-            files.append(checked_copy(name, file, is_watched))
+            files.append(checked_copy(name, file, _weight_storages(file) if is_watched else ()))
     tag = candidate.primary if candidate.tag and not candidate.is_wrapped else checkpoint.tag
     if tag is not None:
         pointer = "latest_universal" if checkpoint.layout == "universal" else "latest"
@@ -76,7 +74,7 @@ def copy_checkpoint(
             raise DamagedError("non-finite", f"holds NaN or Inf in {some_of(delivery.non_finite)}", candidate.path)
 
     publish_tree(files, to, list(sources.values()), write, approve)
-    unchecked = [str(file) for file in checkpoint.files if not _has_crcs(file)] if not is_verified else []
+    unchecked = [str(file) for file in checkpoint.files if not has_crcs(file)] if not is_verified else []
     return Copied(to if candidate.is_wrapped else to / candidate.primary, [*finding.unchecked, *unchecked], left_out)
 
 
@@ -94,9 +92,9 @@ def _sound_files(finding: Finding) -> tuple[dict[str, File], list[str]]:
                 and holds_tag_files((candidate.path / name).listing())
             )
             if name not in (*LATEST_FILES, SET_ASIDE) and not is_other_tag:
-                files |= _under(name, files_below(candidate.path / name))
+                files |= _opened_below(candidate.path / name, name)
     else:
-        files = _under(candidate.primary, files_below(candidate.path))
+        files = _opened_below(candidate.path, candidate.primary)
     for file in checkpoint.files if candidate.also and candidate.tag else ():
         if is_tag_file(file.location.name):
             files[f"{candidate.tag if candidate.is_wrapped else candidate.primary}/{file.location.name}"] = file
@@ -116,43 +114,12 @@ def _sound_files(finding: Finding) -> tuple[dict[str, File], list[str]]:
     return {name: file for name, file in files.items() if name not in left_out}, left_out
 
 
-def _under(top: str, files: Mapping[str, File]) -> dict[str, File]:
-    return {f"{top}/{name}".rstrip("/"): file for name, file in files.items()}
+def _opened_below(path: Location, name: str) -> dict[str, File]:
+    return {inner: location.open() for inner, location in files_below(path, name)}
 
 
-def files_below(path: Location) -> dict[str, File]:
-    """By relative name, which is empty if `path` is itself a file."""
-    if not path.is_folder():
-        return {"": path.open()}
-    return {name: file for top in path.listing() for name, file in _under(top, files_below(path / top)).items()}
-
-
-def checked_copy(name: str, file: File, is_watched: bool = False) -> OutputFile:
-    """The file cut at its zip entries, so that each is read against its CRC. `is_watched` adds the NaN check."""
-    pieces: dict[int, Piece] = {}
-    if _has_crcs(file):
-        directory = read_directory(file)
-        entries = map(directory.entry, directory.records.keys() - directory.compressed)
-        pieces = {entry.start(): Piece(entry, 0, UINT8, entry.nbytes) for entry in entries if entry.nbytes}
-    if is_watched:
-        stored = (tensor.typed for tensor in _floating_tensors(_weights_in(file)))
-        pieces |= {each.blob.start() + each.offset: each for each in stored if isinstance(each, Piece) and each.numel}
-    whole = Blob(file, 0, file.nbytes)
-    parts: list[Data] = []
-    watched, position = {}, 0
-    for start in sorted(pieces):
-        if start < position:
-            raise corrupt(file, "its entries overlap")
-        parts += [Piece(whole, position, UINT8, start - position), pieces[start]]
-        if pieces[start].dtype.is_floating:
-            watched[len(parts) - 1] = name
-        position = start + pieces[start].nbytes
-    return OutputFile(name, [*parts, Piece(whole, position, UINT8, file.nbytes - position)], watched)
-
-
-def _has_crcs(file: File) -> bool:
-    is_one_zip = not file.location.name.endswith(".distcp") and file.read(0, min(file.nbytes, 4)) == LOCAL_MAGIC
-    return is_one_zip and read_directory(file).has_crcs
+def _weight_storages(file: File) -> list[Piece]:
+    return [tensor.typed for tensor in _floating_tensors(_weights_in(file)) if isinstance(tensor.typed, Piece)]
 
 
 def _weights_in(file: File) -> Any:

@@ -47,6 +47,11 @@ class Module:
     warnings: list[Problem] = field(default_factory=list)
 
 
+def visible_name(name: str) -> str:
+    """A parameter's name as the state dict has it."""
+    return _HIDDEN_WRAPPERS.sub("", name)
+
+
 def flattened(module: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:
     """Megatron nests its state dict. An ordinary one, which has tensors at its top, stays as it is."""
     if not prefix and any(isinstance(value, TorchTensor) for value in module.values()):
@@ -121,7 +126,7 @@ def _adopt_module_names(module: Module) -> None:
     owners: tuple[dict[str, Any], ...] = (module.masters, module.frozen)
     for owned in owners:
         for name in [name for name in owned if name not in module.saved]:
-            visible = _HIDDEN_WRAPPERS.sub("", name)
+            visible = visible_name(name)
             if visible in module.saved and visible not in owned:
                 owned[visible] = owned.pop(name)
     strays = {name: master.data for name, master in module.masters.items() if name not in module.saved}
@@ -154,7 +159,7 @@ def _ties(module: Module, buffers: set[str]) -> dict[str, str]:
                 first = (owners or names)[0]
                 ties.update({name: first for name in names if name != first})
     for alias, first in module.aliases.items():
-        alias, first = (name if name in saved else _HIDDEN_WRAPPERS.sub("", name) for name in (alias, first))
+        alias, first = (name if name in saved else visible_name(name) for name in (alias, first))
         one, other = saved.get(alias), saved.get(first)
         # DeepSpeed also lists any two empty parameters here, because their addresses are equal.
         if isinstance(one, TorchTensor) and isinstance(other, TorchTensor) and one.shape == other.shape:

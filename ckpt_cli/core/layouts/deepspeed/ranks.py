@@ -35,6 +35,11 @@ class RankSet:
         return len(self.shards) or self.model.count("dp_world_size") or 1
 
     @property
+    def placeholder(self) -> tuple[int] | None:
+        """The shape that stage 3 saves in place of a parameter."""
+        return ((1,) if self.model.version < (0, 6) else (0,)) if self.is_stage_3 else None
+
+    @property
     def stage(self) -> int:
         configured = self.model.configured_stage
         if self.is_stage_3:

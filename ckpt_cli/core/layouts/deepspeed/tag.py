@@ -174,7 +174,7 @@ def _read_module(
 
 def _add_frozen(module: Module, tag: TagFiles, ranks: RankSet, options: ReadOptions, found: _Findings) -> None:
     if ranks.is_stage_3:
-        module.placeholder = (1,) if ranks.model.version < (0, 6) else (0,)
+        module.placeholder = ranks.placeholder
         others = read_rank_models(tag, ranks, options.thorough)
         module.frozen = others.frozen
         found.files += others.files

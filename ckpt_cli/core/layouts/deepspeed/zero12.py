@@ -19,6 +19,15 @@ from ckpt_cli.core.layouts.deepspeed.records import ModelFile, Shard, shapes_in
 
 UNKNOWN_SHAPE: Shape = (-1,)
 """Of a master whose name and size were recorded, but not its shape."""
+STAGE_1_SHUFFLES_FROM = (0, 13)
+"""Earlier releases ignore `round_robin_gradients` at stage 1."""
+
+
+def is_shuffled(model: ModelFile, shard: Shard) -> bool:
+    """Whether, by its config, round robin reordered the parameters of each group."""
+    stage = model.configured_stage or shard.stage
+    can_shuffle = shard.stage is not None and (stage == 2 or model.version >= STAGE_1_SHUFFLES_FROM)
+    return can_shuffle and bool(model.setting("zero_optimization", "round_robin_gradients"))
 
 
 def read_group(
@@ -80,7 +89,7 @@ def _members(model: ModelFile, shards: Sequence[Shard], group: int) -> dict[str,
             numels[name] = numels.get(name, 0) + fragments[name]["numel"]
     names = list(numels)
     # The mappings describe the order before the shuffle.
-    if shards[0].stage is not None and model.setting("zero_optimization", "round_robin_gradients"):
+    if is_shuffled(model, shards[0]):
         names = partition.round_robin(names, len(shards))
     return {name: (UNKNOWN_SHAPE, numels[name]) for name in names}
 
