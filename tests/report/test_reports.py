@@ -7,8 +7,8 @@ import pytest
 import torch
 from markdown_it import MarkdownIt
 
+from ckpt_cli.commands.inspect_report import write_inspection
 from ckpt_cli.commands.report.files import Reports
-from ckpt_cli.commands.report.inspection import write_inspection
 from ckpt_cli.core.inspect.operation import InspectOptions, inspect
 from support import corpus
 from support.cli import ckpt
