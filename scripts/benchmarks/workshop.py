@@ -1,6 +1,7 @@
 """The checkpoints and commands that the suites share."""
 
 import importlib.util
+import shutil
 import subprocess
 import sys
 from dataclasses import dataclass
@@ -45,7 +46,8 @@ class Workshop:
 
     def stock(self, script: str, run: Path, *flags: object) -> Contender:
         label = " ".join([script, *map(str, flags)])
-        return Contender(f"`{label}`", [sys.executable, _STOCK / script, run, self.out, *flags], [run], most_rounds=2)
+        copy = shutil.copy(_STOCK / script, self.folder)  # where it is, DeepSpeed's types.py would shadow Python's
+        return Contender(f"`{label}`", [sys.executable, copy, run, self.out, *flags], [run], most_rounds=2)
 
     def copy(self, path: Path) -> Contender:
         label = "`cp` of the output" if path.is_file() else "`cp -r` of the checkpoint"
