@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import os
 import signal
 import sys
@@ -49,6 +50,8 @@ def _before_any_command(
 def main() -> None:
     # We do no linear algebra, and a pool for every core costs start-up time and address space.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    # Tables are large, and live to the end; at its default pace the collector would walk them again and again.
+    gc.set_threshold(200_000)
     # Schedulers and torchrun stop a job with SIGTERM, which should clean up as Ctrl-C does.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
@@ -57,3 +60,5 @@ def main() -> None:
         if stop.code == output.FAILED and "--json" in sys.argv and not isinstance(stop, output.CommandExit):
             output.Output(as_json=True).usage_failure()
         raise
+    finally:
+        gc.freeze()  # spares the exit one last walk over everything

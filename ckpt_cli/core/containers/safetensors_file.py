@@ -19,6 +19,7 @@ from ckpt_cli.core.io.location import File, corrupt, truncated
 from ckpt_cli.core.stream.output import OutputFile
 
 _LENGTH_NBYTES = 8
+_ALIGNMENT = 64
 _METADATA = "__metadata__"
 _PACKED_CODES = ("F4", "F6_E2M3", "F6_E3M2")
 
@@ -136,7 +137,7 @@ def safetensors_file(name: str, tensors: Mapping[str, tuple[Shape, Data]], watch
         offsets = (starts[key], starts[key] + data.nbytes)
         header[key] = {"dtype": data.dtype.safetensors_code, "shape": shape, "data_offsets": offsets}
     text = json.dumps(header, separators=(",", ":")).encode()
-    text += b" " * (-len(text) % 8)
+    text += b" " * (-(_LENGTH_NBYTES + len(text)) % _ALIGNMENT)
     parts = [InMemory(len(text).to_bytes(_LENGTH_NBYTES, "little") + text), *(tensors[key][1] for key in laid_out)]
     labels = {index: key for index, key in enumerate(laid_out, 1) if key in watched}
     return OutputFile(name, parts, labels, is_safetensors=True)

@@ -12,11 +12,10 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from ckpt_cli.core.data.casts import Array, as_numbers, cast_into
+from ckpt_cli.core.data.casts import Array, aligned_empty, as_numbers, cast_into
 from ckpt_cli.core.dtypes import BFLOAT16, FLOAT16, FLOAT32, DType
 
 _BLOCK_NUMEL = 1 << 18
-_LINE_NBYTES = 64
 _PROBE_NBYTES = 64
 _PROBE_NUMEL = 16
 # Sums of squares between these bounds are safe in float32.
@@ -129,9 +128,7 @@ def difference(
 
 def _workspace(row: int, numel: int) -> Array:
     if not hasattr(_per_thread, "rows"):
-        spare = np.empty(5 * _BLOCK_NUMEL + _LINE_NBYTES, np.float32)
-        first = -spare.ctypes.data % _LINE_NBYTES // spare.itemsize  # stores across cache lines are slow
-        _per_thread.rows = spare[first : first + 5 * _BLOCK_NUMEL].reshape(5, _BLOCK_NUMEL)
+        _per_thread.rows = aligned_empty(5 * _BLOCK_NUMEL, np.float32).reshape(5, -1)
     rows: Array = _per_thread.rows
     return rows[row, :numel]
 
