@@ -13,6 +13,8 @@ from ckpt_cli.core.checkpoint import Checkpoint
 from ckpt_cli.core.data.casts import Array, as_numbers
 from ckpt_cli.core.stream.engine import Stream, StreamOptions
 
+_BLOCK_NUMEL = 1 << 17  # its float64 copy stays in the cache, however large the window
+
 
 @dataclass(frozen=True)
 class Statistics:
@@ -72,8 +74,11 @@ def statistics_of(checkpoint: Checkpoint, options: StreamOptions) -> dict[str, S
     totals, lock = dict.fromkeys(names, Statistics()), threading.Lock()
 
     def visit(row: int, _: int, buffers: Sequence[memoryview]) -> None:
+        raw, dtype = buffers[0], tensors[names[row]].dtype
+        step = _BLOCK_NUMEL * dtype.itemsize
         with np.errstate(all="ignore"):
-            part = Statistics.of(as_numbers(buffers[0], tensors[names[row]].dtype))
+            blocks = (Statistics.of(as_numbers(raw[at : at + step], dtype)) for at in range(0, len(raw), step))
+            part = sum(blocks, Statistics())
         with lock:
             totals[names[row]] += part
 
