@@ -50,6 +50,29 @@ def test_damaged_shard(case, damage, kind, rank, tmp_path):
     assert result.json["error"]["hint"]
 
 
+@pytest.mark.parametrize(
+    ("case", "pattern"),
+    [("z2-bf16-w4", "*optim_states.pt"), ("z3-fp32-w4", "*optim_states.pt"), ("z3-bf16-w3-frozen", "*model_states.pt")],
+)
+@pytest.mark.parametrize("is_resized", [False, True])
+def test_one_ranks_file_under_anothers_name(case, pattern, is_resized, tmp_path):
+    run = corpus.copy_of(case, tmp_path / "source")
+    if is_resized:
+        ckpt("restore", run, "--to", run := tmp_path / "resized", "--world-size", 3).expect(0)
+    first, second, *_ = sorted(run.rglob(pattern))
+    shutil.copyfile(first, second)
+    result = refused(run)
+    assert result.kinds("error") == ["wrong-rank"]
+    assert f"{second.name}: holds another rank's data: it was saved as {first.name}" in result.err
+
+
+def test_shards_may_be_renamed_as_long_as_they_keep_their_ranks(tmp_path):
+    run = corpus.copy_of("z3-bf16-w3", tmp_path)
+    for path in list(run.rglob("bf16_*")):
+        path.rename(path.with_name(path.name.removeprefix("bf16_")))
+    ckpt("diff-state", run, corpus.source("z3-bf16-w3")).expect(0)
+
+
 def test_all_problems_are_reported_at_once(tmp_path):
     run = corpus.copy_of("z2-bf16-w11", tmp_path)
     for rank in (2, 3, 4, 10):

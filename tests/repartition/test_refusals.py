@@ -146,6 +146,8 @@ def test_shards_that_swapped_names(tmp_path):
     content = one.read_bytes()
     other.replace(one)
     other.write_bytes(content)
+    for path in (one, other):
+        corpus.edit(path, lambda _: None)  # saved again, they no longer record their own names
     assert "swapped" in refusal(run, tmp_path, 2).hint
 
 

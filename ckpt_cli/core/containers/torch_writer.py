@@ -5,6 +5,7 @@ from __future__ import annotations
 import struct
 from collections.abc import Callable, Mapping
 from functools import partial
+from pathlib import PurePosixPath
 from typing import Any
 
 from ckpt_cli.core.containers import zip_reader as zip_format
@@ -15,7 +16,6 @@ from ckpt_cli.core.data.pieces import Data, InMemory, Zeros
 from ckpt_cli.core.dtypes import UINT8
 from ckpt_cli.core.stream.output import CrcOf, OutputFile
 
-_ROOT = "archive/"
 _ALIGNMENT = 64
 _ZIP64_VERSION = 45
 _FLAGS = 0x0808  # UTF-8 names; the CRC follows the data, so the file can be written front to back
@@ -24,8 +24,14 @@ _DESCRIPTOR_MAGIC = b"PK\x07\x08"
 _ZIP64_SIZES = struct.Struct("<HHQQ")
 
 
-def torch_file(name: str, value: Any, watched: Mapping[Storage, str] | None = None) -> OutputFile:
-    """`value` is made of nodes and plain Python data. `watched` storages are checked for NaN and Inf."""
+def torch_file(
+    name: str, value: Any, watched: Mapping[Storage, str] | None = None, records_name: bool = False
+) -> OutputFile:
+    """`value` is made of nodes and plain Python data. `watched` storages are checked for NaN and Inf.
+
+    With `records_name`, the archive's folder is named after the file, which shows if it is ever renamed.
+    """
+    root = PurePosixPath(name).stem if records_name else "archive"
     pickled, storages = repickle(value)
     entries: list[tuple[str, Data, Storage | None]] = [
         ("data.pkl", InMemory(pickled), None),
@@ -39,7 +45,7 @@ def torch_file(name: str, value: Any, watched: Mapping[Storage, str] | None = No
     records: list[tuple[bytes, int, int, int]] = []
     offset = 0
     for entry_name, data, storage in entries:
-        path, index = (_ROOT + entry_name).encode(), len(parts) + 1
+        path, index = f"{root}/{entry_name}".encode(), len(parts) + 1
         header = _local_header(path, offset, data.nbytes)
         late[index + 1] = partial(_descriptor, index, data.nbytes)
         parts += [InMemory(header), data, Zeros(UINT8, len(late[index + 1](_no_crc)))]

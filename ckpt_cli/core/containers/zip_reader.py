@@ -23,6 +23,7 @@ LOCATOR_MAGIC = b"PK\x06\x07"
 ZIP64_FIELD = 1
 OVERFLOW_32 = 0xFFFFFFFF
 
+_LONGEST_NAME_NBYTES = 256
 _TAIL_NBYTES = (2048, 66_000)  # the usual case, then room for the longest comment
 
 
@@ -74,6 +75,14 @@ class ZipDirectory:
 def is_one_archive(file: File) -> bool:
     """A `.distcp` file begins like one, but holds many end to end."""
     return not file.location.name.endswith(".distcp") and file.read(0, min(file.nbytes, 4)) == LOCAL_MAGIC
+
+
+def root_folder(file: File) -> str | None:
+    """The folder that holds the first entry. Given a path, `torch.save` names it after the file."""
+    head = file.read(0, min(file.nbytes, LOCAL_HEADER.size + _LONGEST_NAME_NBYTES))
+    if not head.startswith(LOCAL_MAGIC):
+        return None
+    return head[LOCAL_HEADER.size :].partition(b"/")[0].decode("utf-8", "replace")
 
 
 def read_directory(file: File, origin: int = 0, nbytes: int | None = None) -> ZipDirectory:

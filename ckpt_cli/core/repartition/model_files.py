@@ -107,7 +107,7 @@ class ModelFiles:
         weights = [*(saved.get(_FRAGMENTS) or {}).values()]
         weights += [self._saved[key] for key in self._census.unowned if not is_stage_3]
         watched = {each.storage: "frozen" for each in weights if each.numel == each.typed.numel}
-        return torch_file(file_name, saved, watched)
+        return torch_file(file_name, saved, watched, records_name=bool(self.frozen))
 
     def _fragment(self, name: str, tensor: Tensor, rank: int) -> TorchTensor:
         if self._ranks.is_stage_3 and tensor.numel and getattr(self._saved.get(name), "shape", None) == tensor.shape:

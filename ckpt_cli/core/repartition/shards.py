@@ -60,7 +60,9 @@ class Shards:
             outer["param_shapes"] = self.param_shapes
         name = shard_name(self._ranks.mp_rank, rank, self._source.file.location.name.startswith("bf16_"))
         masters = inner[STAGE_3_MASTERS_KEY if self._target.stage == 3 else MASTERS_KEY]
-        return torch_file(f"{folder}/{name}", outer, {master.storage: "masters" for master in masters})
+        return torch_file(
+            f"{folder}/{name}", outer, {master.storage: "masters" for master in masters}, records_name=True
+        )
 
     def optimizer(self, rank: int) -> dict[Any, Any]:
         """What that rank's ZeRO optimizer would give as its `state_dict()`."""

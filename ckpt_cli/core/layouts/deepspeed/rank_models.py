@@ -19,7 +19,7 @@ from ckpt_cli.core.errors import DamagedError, Problem, some_of
 from ckpt_cli.core.io.location import File, Location, corrupt
 from ckpt_cli.core.layouts import partition
 from ckpt_cli.core.layouts.deepspeed.ranks import MIXED_HINT, RankSet, disagreement
-from ckpt_cli.core.layouts.deepspeed.records import ModelFile, shapes_in
+from ckpt_cli.core.layouts.deepspeed.records import ModelFile, require_own_name, shapes_in
 from ckpt_cli.core.layouts.deepspeed.tag_files import TagFiles, model_file_name
 from ckpt_cli.core.layouts.reading import read_each
 from ckpt_cli.core.words import ranks_text
@@ -127,6 +127,8 @@ def _read(
     outlines: dict[tuple[int, int], _Outline],
 ) -> _RankModel:
     file = model.file if model else location.open()
+    if wanted:
+        require_own_name(file)
     directory = read_directory(file) if sniff(file) is Container.TORCH_ZIP else None
     if directory is None or not directory.has_crcs:
         model = model or ModelFile.read(location)

@@ -12,9 +12,11 @@ from ckpt_cli.core.containers.nodes import Instance, TorchTensor
 from ckpt_cli.core.containers.plain import integer
 from ckpt_cli.core.containers.rebuild import as_shape
 from ckpt_cli.core.containers.torch_reader import read_torch
+from ckpt_cli.core.containers.zip_reader import root_folder
 from ckpt_cli.core.data.mosaic import Shape
 from ckpt_cli.core.errors import DamagedError, UnsupportedError
 from ckpt_cli.core.io.location import COPY_AGAIN, File, Location
+from ckpt_cli.core.layouts.deepspeed.tag_files import ranks_in_name
 
 DEEPSPEED_KEYS = frozenset(
     {
@@ -41,6 +43,14 @@ def read_dict(location: Location, expected: str) -> tuple[File, dict[Any, Any]]:
     if not isinstance(saved, dict):
         raise _wrong_content(file, expected)
     return file, saved
+
+
+def require_own_name(file: File) -> None:
+    """Under another rank's name, a rank's slices would land in the wrong places, and every checksum would hold."""
+    saved_as = f"{root_folder(file)}.pt"
+    if ranks_in_name(saved_as) not in (None, ranks_in_name(file.location.name)):
+        hint = "Give each file the name that it was saved under. One rank's file cannot stand in for another's."
+        raise DamagedError("wrong-rank", f"holds another rank's data: it was saved as {saved_as}", file, hint)
 
 
 def _wrong_content(file: File, expected: str) -> DamagedError:
@@ -136,6 +146,7 @@ class Shard:
         """Without `keep_all`, what every rank repeats is dropped: a thousand copies of it add up."""
         expected = "a ZeRO optimizer shard"
         file, outer = read_dict(location, expected)
+        require_own_name(file)
         inner = outer.get("optimizer_state_dict")
         if not isinstance(inner, dict):
             raise _wrong_content(file, expected)

@@ -28,6 +28,14 @@ def holds_tag_files(names: Iterable[str]) -> bool:
     return any(map(is_tag_file, names))
 
 
+def ranks_in_name(name: str) -> tuple[int, int] | None:
+    """The data-parallel and model-parallel rank of a shard, or of a stage 3 model file."""
+    if match := _SHARD.fullmatch(name):
+        return int(match[2]), int(match[3])
+    match = _MODEL.fullmatch(name)
+    return (int(match[1]), int(match[2])) if match and match[1] else None
+
+
 def model_file_name(mp_rank: int, dp_rank: int | None = None) -> str:
     return f"{'' if dp_rank is None else f'zero_pp_rank_{dp_rank}_'}mp_rank_{mp_rank:02d}_model_states.pt"
 
