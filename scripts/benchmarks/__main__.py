@@ -5,14 +5,14 @@ import os
 import tempfile
 from pathlib import Path
 
-from benchmarks import comparing, converting, resizing
+from benchmarks import casting, comparing, converting, resizing
 from benchmarks.workshop import Workshop
 
 SUITES = {
     suite.__name__: suite
     for suite in (
         *(converting.stage2, converting.stage3, converting.inspect, converting.cold),
-        *(converting.sizes, converting.wide, converting.planning),
+        *(converting.sizes, converting.wide, converting.planning, casting.casts),
         *(comparing.diff, comparing.keys, resizing.resize),
     )
 }
