@@ -1,5 +1,6 @@
 """`convert-zero` and `inspect`, beside DeepSpeed's scripts and `cp`."""
 
+import os
 import sys
 
 from benchmarks.timing import Contender, compare
@@ -65,13 +66,13 @@ def inspect(shop: Workshop) -> None:
 
 def _beside_the_others(shop: Workshop, title: str, *flags: object, cold: bool = False) -> None:
     run = shop.checkpoint("run", "--no-moments", *flags)
-    stock = shop.stock("zero_to_fp32.py", run, "--safe_serialization")
-    stock.most_rounds = 1
-    contenders = [
-        shop.copy(shop.export(run)),
-        shop.convert("ckpt, fp32 safetensors", run, "m.safetensors", QUICK),
-        stock,
-    ]
+    export = shop.export(run)
+    contenders = [shop.copy(export), shop.convert("ckpt, fp32 safetensors", run, "m.safetensors", QUICK)]
+    # The stock script holds the model twice. Running out of memory can take the whole machine down.
+    if 2.5 * export.stat().st_size < os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"):
+        contenders.append(shop.stock("zero_to_fp32.py", run, "--safe_serialization"))
+    else:
+        title += " (too large for zero_to_fp32.py in this machine's memory)"
     for each in contenders:
         each.most_rounds = min(each.most_rounds, 3)
     shop.race(title, *contenders, cold=cold)
