@@ -86,7 +86,7 @@ def test_safetensors_dtypes_agree_with_the_library(name, tmp_path):
 def test_large_transposed_and_channels_last_tensors_span_many_windows(tmp_path):
     tensors = {
         "transposed": torch.randn(1500, 900).t(),
-        "channels_last": torch.randn(200, 160, 5, 5).to(memory_format=torch.channels_last),
+        "channels_last": torch.randn(300, 160, 5, 5).to(memory_format=torch.channels_last),
         "columns": torch.randn(3000, 400)[:, 7:19],
     }
     torch.save(tensors, tmp_path / "in.pt")
