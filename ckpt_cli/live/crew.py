@@ -17,6 +17,7 @@ _VARIABLES = ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
 _HEARTBEAT_S = 0.2
 _JOIN_TIMEOUT = timedelta(minutes=10)
 _SILENCE_TIMEOUT = timedelta(minutes=2)
+_LEAVING_TIMEOUT_S = 5.0
 
 
 class _Stopped(CkptError):
@@ -34,7 +35,9 @@ class GlooCrew:
         self.rank: int = torch.distributed.get_rank()
         self.size: int = torch.distributed.get_world_size()
         self._has_failure = threading.Event()
-        self._lost: Exception | None = None
+        self._is_leaving = threading.Event()
+        self._heartbeat: threading.Thread | None = None
+        self._lost: str | None = None  # not the exception, whose frames would keep the group alive
 
     def check(self) -> None:
         if self._has_failure.is_set():
@@ -42,8 +45,8 @@ class GlooCrew:
 
     def together(self, step: Callable[[], T]) -> list[T]:
         is_done = threading.Event()
-        heartbeat = threading.Thread(target=self._beat, args=(is_done,), daemon=True)
-        heartbeat.start()
+        self._heartbeat = threading.Thread(target=self._beat, args=(is_done,), daemon=True)
+        self._heartbeat.start()
         result: T | None = None
         failure: CkptError | None = None
         try:
@@ -52,33 +55,44 @@ class GlooCrew:
             failure = error
             self._has_failure.set()
         is_done.set()
-        heartbeat.join()
+        self._heartbeat.join()
         outcomes: list[Any] = [None] * self.size
         if self._lost is None:
             try:
                 self._torch.distributed.all_gather_object(outcomes, (result, failure), group=self._group)
             except RuntimeError as error:
-                self._lost = error
+                self._lost = str(error)
         if self._lost is not None:
             hint = "Nothing was published. See the log of the worker that died."
-            raise CkptError("worker-lost", "lost contact with another worker", hint=hint) from self._lost
+            raise CkptError("worker-lost", "lost contact with another worker", hint=hint) from OSError(self._lost)
         causes = [error for _, error in outcomes if error is not None and not isinstance(error, _Stopped)]
         if causes:
             raise type(causes[0]).of(list(dict.fromkeys(each for error in causes for each in error.problems)))
         return [result for result, _ in outcomes]
+
+    def leave(self) -> None:
+        """End gloo's threads. One that still wants the GIL while Python exits would abort the process."""
+        self._is_leaving.set()
+        if self._heartbeat is not None and self._heartbeat.is_alive():
+            self._heartbeat.join(_LEAVING_TIMEOUT_S)
+        with suppress(RuntimeError):
+            self._torch.distributed.destroy_process_group()
+        self._group = None  # its threads end with the last reference
 
     def _beat(self, is_done: threading.Event) -> None:
         busy = self.size
         try:
             while busy:
                 is_done.wait(_HEARTBEAT_S)
+                if self._is_leaving.is_set():
+                    return
                 flags = self._torch.tensor([int(not is_done.is_set()), int(self._has_failure.is_set())])
                 self._torch.distributed.all_reduce(flags, group=self._group)
                 busy, failed = flags.tolist()
                 if failed:
                     self._has_failure.set()
         except RuntimeError as error:
-            self._lost = error
+            self._lost = str(error)
             self._has_failure.set()
 
 
@@ -97,6 +111,7 @@ def torchrun_crew() -> Iterator[GlooCrew]:
         crew = GlooCrew(torch)
     except (RuntimeError, ValueError) as error:
         raise CkptError("worker-lost", f"could not join the other workers: {error}") from error
-    yield crew
-    with suppress(RuntimeError):
-        torch.distributed.destroy_process_group()
+    try:
+        yield crew
+    finally:
+        crew.leave()

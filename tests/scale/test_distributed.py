@@ -67,6 +67,36 @@ def test_a_worker_that_dies_leaves_nothing_and_nobody_waiting(run, tmp_path):
     assert os.listdir(tmp_path) == ["run"]
 
 
+# A gloo thread that outlives Python aborts the process only now and then, so look for the threads themselves.
+NO_THREADS_LEFT = """
+import atexit, os, pathlib
+def look():
+    if any("gloo" in path.read_text() for path in pathlib.Path("/proc/self/task").glob("*/comm")):
+        os._exit(77)
+atexit.register(look)
+"""
+STOPPED = "import os, signal; os.pwrite = lambda *_: signal.raise_signal(signal.SIGTERM)"
+
+
+@pytest.mark.parametrize(
+    ("is_corrupt", "preludes", "codes"),
+    [
+        (False, ["", ""], [0, 0]),
+        (True, ["", ""], [2, 2]),
+        (False, ["", STOPPED], [2, 130]),
+        (False, [STOPPED, STOPPED], [130, 130]),
+    ],
+    ids=["done", "failed", "one stopped", "all stopped"],
+)
+def test_workers_end_gloo_before_they_exit(is_corrupt, preludes, codes, run, tmp_path):
+    if is_corrupt:
+        corpus.flip_master_bit(corpus.only(run, "*rank_2*optim*"))
+    preludes = [NO_THREADS_LEFT + prelude for prelude in preludes]
+    ended = workers("convert-zero", run, tmp_path / "out", "--distributed", "--jobs", 1, *FLAGS, preludes=preludes)
+    assert [code for _, code in ended] == codes
+    assert sorted(os.listdir(tmp_path)) == (["run"] if any(codes) else ["out", "run"])
+
+
 def test_torchruns_variables_mean_nothing_without_the_flag(run, tmp_path):
     env = {"RANK": "1", "WORLD_SIZE": "8", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
     assert len(ckpt_process("convert-zero", run, tmp_path / "out", *FLAGS, env=env).expect(0).json["files"]) == 7
