@@ -5,15 +5,15 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from ckpt_cli.core import opening
 from ckpt_cli.core.checkpoint import Checkpoint
 from ckpt_cli.core.io.remote import location_of
 from ckpt_cli.core.keys import KeyRules
 from ckpt_cli.core.layouts.options import ReadOptions
-from ckpt_cli.core.opening import PathLike
+from ckpt_cli.core.runs import opening
+from ckpt_cli.core.runs.opening import PathLike
 
 if TYPE_CHECKING:
-    from ckpt_cli.core.diff.report import ArgumentsDiff, StateDiff
+    from ckpt_cli.core.operations.diff.report import ArgumentsDiff, StateDiff
 
 
 def open_checkpoint(
@@ -50,9 +50,9 @@ def diff(
     rename: Sequence[str] = (),
 ) -> StateDiff | ArgumentsDiff:
     """Compare two checkpoints, or two argument files, as `ckpt diff-state` does. See `.equal` and `.verdict`."""
-    from ckpt_cli.core.diff import operation  # numpy is slow to import
-    from ckpt_cli.core.diff.numbers import Tolerance
-    from ckpt_cli.core.diff.report import Strictness
+    from ckpt_cli.core.operations.diff import operation  # numpy is slow to import
+    from ckpt_cli.core.operations.diff.numbers import Tolerance
+    from ckpt_cli.core.operations.diff.report import Strictness
 
     rules = ([each] if isinstance(each, str) else each for each in (include, exclude, strip_prefix, rename))
     options = operation.DiffOptions(

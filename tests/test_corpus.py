@@ -6,7 +6,7 @@ from safetensors.torch import load_file
 
 import ckpt_cli
 from ckpt_cli.core.layouts.options import ReadOptions
-from ckpt_cli.core.opening import open_checkpoint
+from ckpt_cli.core.runs.opening import open_checkpoint
 from ckpt_cli.core.stream.engine import read_checked
 from support import corpus
 from support.cli import ckpt

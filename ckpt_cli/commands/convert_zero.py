@@ -93,27 +93,27 @@ def convert_zero(
 
     def command() -> int:
         from ckpt_cli.commands import convert_zero_view as view
-        from ckpt_cli.core.convert.operation import ConvertOptions, convert
         from ckpt_cli.core.dtypes import precision_named
+        from ckpt_cli.core.formatting import parse_size
         from ckpt_cli.core.io.remote import location_of
-        from ckpt_cli.core.publish.bundle import Crew, Solo
-        from ckpt_cli.core.publish.deliver import WriteOptions
+        from ckpt_cli.core.operations.convert import ConvertOptions, convert
+        from ckpt_cli.core.publish.bundle import OneWorker, Workers
+        from ckpt_cli.core.publish.write import WriteOptions
         from ckpt_cli.core.stream.engine import StreamOptions
-        from ckpt_cli.core.words import parse_size
 
         started = time.monotonic()
         with ExitStack() as stack:
-            crew: Crew = Solo()
+            workers: Workers = OneWorker()
             if distributed:
-                from ckpt_cli.live.crew import torchrun_crew
+                from ckpt_cli.live.workers import torchrun_workers
 
-                crew = stack.enter_context(torchrun_crew())
-            output.is_muted = crew.rank > 0
+                workers = stack.enter_context(torchrun_workers())
+            output.is_muted = workers.rank > 0
             stream = StreamOptions(jobs, not no_crc, output.progress)
             options = ConvertOptions(
                 read=shared.read_options(tag, key, also, tp_rules, without_masters),
                 keys=shared.key_rules(include, exclude, strip_prefix, rename),
-                write=WriteOptions(force, not no_fsync, dry_run, stream, crew),
+                write=WriteOptions(force, not no_fsync, dry_run, stream, workers),
                 dtype=precision_named(dtype),
                 format=output_format or ("safetensors" if safe_serialization else None),
                 max_shard_nbytes=parse_size(max_shard_size),

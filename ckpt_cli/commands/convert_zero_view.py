@@ -9,12 +9,12 @@ from rich.text import Text
 
 from ckpt_cli.commands.output import problem_json
 from ckpt_cli.commands.widgets import describe, line, table
-from ckpt_cli.core.convert.operation import Conversion
-from ckpt_cli.core.words import counted, size_text
+from ckpt_cli.core.formatting import counted, size_text
+from ckpt_cli.core.operations.convert import Conversion
 
 
 def as_json(conversion: Conversion) -> dict[str, Any]:
-    checkpoint, delivery = conversion.checkpoint, conversion.delivery
+    checkpoint, published = conversion.checkpoint, conversion.published
     return {
         "source": str(checkpoint.location),
         "layout": checkpoint.layout,
@@ -28,15 +28,15 @@ def as_json(conversion: Conversion) -> dict[str, Any]:
         "tensors": conversion.tensors,
         "parameters": conversion.parameters,
         "bytes": sum(file.nbytes for file in conversion.files),
-        "free_bytes": delivery.free_nbytes,
-        "not_checkable": list(delivery.unchecked),
+        "free_bytes": published.free_nbytes,
+        "not_checkable": list(published.unchecked),
         "notes": list(conversion.notes),
         "warnings": [problem_json(each) for each in conversion.warnings],
     }
 
 
 def summary(conversion: Conversion, seconds: float, checks_crc: bool) -> list[RenderableType]:
-    nbytes, delivery = sum(file.nbytes for file in conversion.files), conversion.delivery
+    nbytes, published = sum(file.nbytes for file in conversion.files), conversion.published
     content = (
         f"{counted(conversion.tensors, 'tensor')}, {counted(conversion.parameters, 'parameter')}, {conversion.dtype}"
     )
@@ -46,12 +46,12 @@ def summary(conversion: Conversion, seconds: float, checks_crc: bool) -> list[Re
     ]
     if conversion.is_dry_run:
         shown.append(table(["File", ">Size"], [[file.path, size_text(file.nbytes)] for file in conversion.files]))
-        free = "" if delivery.free_nbytes is None else f"; {size_text(delivery.free_nbytes)} free"
+        free = "" if published.free_nbytes is None else f"; {size_text(published.free_nbytes)} free"
         return [*shown, Text(f"{size_text(nbytes)} in all{free}. Nothing was written.")]
     if not checks_crc:
         checks = "CRCs were not checked"
-    elif delivery.unchecked:
-        checks = f"data in {counted(len(delivery.unchecked), 'source file')} has no checksum, so is not checkable"
+    elif published.unchecked:
+        checks = f"data in {counted(len(published.unchecked), 'source file')} has no checksum, so is not checkable"
     else:
         checks = "all CRCs match"
     files = counted(len(conversion.files), "file")

@@ -65,9 +65,9 @@ def diff_state(
     def command() -> int:
         from ckpt_cli.commands.report.document import EVERYTHING, IN_REPORT, IN_TERMINAL
         from ckpt_cli.commands.report.files import Reports
-        from ckpt_cli.core.diff.numbers import Tolerance
-        from ckpt_cli.core.diff.operation import DiffOptions, diff
-        from ckpt_cli.core.diff.report import Strictness
+        from ckpt_cli.core.operations.diff.numbers import Tolerance
+        from ckpt_cli.core.operations.diff.operation import DiffOptions, diff
+        from ckpt_cli.core.operations.diff.report import Strictness
         from ckpt_cli.core.stream.engine import StreamOptions
 
         reports = Reports(report, force, not no_fsync)

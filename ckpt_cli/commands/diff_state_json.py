@@ -8,9 +8,9 @@ from typing import Any
 
 from ckpt_cli.commands.output import problem_json, side_json
 from ckpt_cli.core.checkpoint import Checkpoint
-from ckpt_cli.core.diff.numbers import Difference
-from ckpt_cli.core.diff.report import ArgumentsDiff, OneSided, StateDiff
-from ckpt_cli.core.diff.settings import SettingsDiff
+from ckpt_cli.core.operations.diff.numbers import Difference
+from ckpt_cli.core.operations.diff.report import ArgumentsDiff, OneSided, StateDiff
+from ckpt_cli.core.operations.diff.settings import SettingsDiff
 
 _STATISTICS = ("max_abs", "rel_l2", "cosine", "changed_share", "numel", "non_finite_a", "non_finite_b")
 _ONLY_FOR_CHECKPOINTS = ("shape_mismatch", "dtype_mismatch", "not_compared", "layers", "renames", "not_checkable")

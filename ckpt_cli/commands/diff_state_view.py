@@ -24,13 +24,13 @@ from ckpt_cli.commands.report.document import (
     more,
 )
 from ckpt_cli.commands.widgets import describe, number
-from ckpt_cli.core.data.mosaic import Shape
-from ckpt_cli.core.diff.numbers import Difference
-from ckpt_cli.core.diff.report import ArgumentsDiff, Compared, Layer, OneSided, StateDiff
-from ckpt_cli.core.diff.settings import SettingsDiff
+from ckpt_cli.core.data.tiles import Shape
 from ckpt_cli.core.folding import fold
+from ckpt_cli.core.formatting import counted, shape_text, share_text
 from ckpt_cli.core.matching.edits import INDEX
-from ckpt_cli.core.words import counted, shape_text, share_text
+from ckpt_cli.core.operations.diff.numbers import Difference
+from ckpt_cli.core.operations.diff.report import ArgumentsDiff, Compared, Layer, OneSided, StateDiff
+from ckpt_cli.core.operations.diff.settings import SettingsDiff
 
 _LONGEST_VALUE = 200
 _BARS_PER_ROW = 4

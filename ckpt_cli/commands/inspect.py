@@ -51,7 +51,7 @@ def inspect(
     output = Output(as_json, quiet, debug)
 
     def command() -> int:
-        from ckpt_cli.core.inspect import operation
+        from ckpt_cli.core.operations.inspect import operation
         from ckpt_cli.core.stream.engine import StreamOptions
 
         options = operation.InspectOptions(

@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING, Any
 from ckpt_cli.commands.output import problem_json
 from ckpt_cli.core.checkpoint import Checkpoint, Tensor, count_parameters
 from ckpt_cli.core.containers.plain import plain
-from ckpt_cli.core.inspect.operation import Inspection
-from ckpt_cli.core.inspect.summary import counts_by_role, parameter_groups, state_names
-from ckpt_cli.core.locate import Kind
+from ckpt_cli.core.operations.inspect.operation import Inspection
+from ckpt_cli.core.operations.inspect.summary import counts_by_role, parameter_groups, state_names
+from ckpt_cli.core.runs.locate import Kind
 
 if TYPE_CHECKING:
-    from ckpt_cli.core.inspect.statistics import Statistics
+    from ckpt_cli.core.operations.inspect.statistics import Statistics
 
 _TRAINING_FIELDS = (
     *("zero_stage", "world_size", "tensor_parallel", "pipeline_parallel", "expert_parallel", "precision"),

@@ -6,7 +6,7 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
-from ckpt_cli.commands import inspect_words as words
+from ckpt_cli.commands import inspect_text as words
 from ckpt_cli.commands.report.document import (
     EVERYTHING,
     IN_REPORT,
@@ -24,9 +24,9 @@ from ckpt_cli.commands.report.document import (
 from ckpt_cli.commands.report.files import Reports
 from ckpt_cli.core.containers.plain import plain
 from ckpt_cli.core.folding import fold
-from ckpt_cli.core.inspect.operation import Inspection
-from ckpt_cli.core.inspect.summary import parameter_groups
-from ckpt_cli.core.words import counted, size_text
+from ckpt_cli.core.formatting import counted, size_text
+from ckpt_cli.core.operations.inspect.operation import Inspection
+from ckpt_cli.core.operations.inspect.summary import parameter_groups
 
 _LONGEST_VALUE = 300
 

@@ -8,20 +8,20 @@ from typing import TYPE_CHECKING, Any
 
 from rich.console import RenderableType
 
-from ckpt_cli.commands import inspect_words as words
+from ckpt_cli.commands import inspect_text as words
 from ckpt_cli.commands.tensor_tree import tensor_tree
 from ckpt_cli.commands.widgets import Bar, Cell, heading, line, table, text
 from ckpt_cli.core.checkpoint import Checkpoint
 from ckpt_cli.core.containers.plain import plain
 from ckpt_cli.core.errors import Problem
-from ckpt_cli.core.inspect.operation import Inspection
-from ckpt_cli.core.inspect.summary import TIED, counts_by_role, parameter_groups, state_names
-from ckpt_cli.core.opening import Status
-from ckpt_cli.core.verify import Verification
-from ckpt_cli.core.words import counted, size_text
+from ckpt_cli.core.formatting import counted, size_text
+from ckpt_cli.core.health.verify import Verification
+from ckpt_cli.core.operations.inspect.operation import Inspection
+from ckpt_cli.core.operations.inspect.summary import TIED, counts_by_role, parameter_groups, state_names
+from ckpt_cli.core.runs.opening import Status
 
 if TYPE_CHECKING:
-    from ckpt_cli.core.inspect.statistics import Statistics
+    from ckpt_cli.core.operations.inspect.statistics import Statistics
 
 _MOST_ROWS = 12
 _MOST_STATISTICS = 60

@@ -66,12 +66,12 @@ def load_mismatch(
         from ckpt_cli.commands.report.document import EVERYTHING, IN_REPORT, IN_TERMINAL
         from ckpt_cli.commands.report.files import Reports
         from ckpt_cli.core.io.remote import location_of
-        from ckpt_cli.core.publish.deliver import WriteOptions
+        from ckpt_cli.core.publish.write import WriteOptions
         from ckpt_cli.core.stream.engine import StreamOptions
-        from ckpt_cli.live.trial import TrialOptions, try_loading
+        from ckpt_cli.live.load_mismatch import MismatchOptions, load_mismatch_of
 
         reports = Reports(report, force, not no_fsync)
-        options = TrialOptions(
+        options = MismatchOptions(
             read=shared.read_options(tag, key, also, tp_rules, without_masters),
             read_model=shared.read_options(model_tag, model_key, tp_rules=tp_rules),
             keys=shared.key_rules(include, exclude, strip_prefix, rename),
@@ -83,24 +83,24 @@ def load_mismatch(
             post_process=post_process,
             out=None if out is None else location_of(out),
         )
-        trial = try_loading(checkpoint, model, options)
+        mismatch = load_mismatch_of(checkpoint, model, options)
         if reports:
-            from ckpt_cli.commands.load_mismatch_view import trial_view
+            from ckpt_cli.commands.load_mismatch_view import mismatch_view
 
-            blocks = trial_view(trial, EVERYTHING if show_all else IN_REPORT)
-            inputs = [*trial.match.checkpoint.files, *trial.match.model.files]
-            reports.write("ckpt load-mismatch", blocks, trial.warnings, inputs)
-        output.notes(trial.notes)
+            blocks = mismatch_view(mismatch, EVERYTHING if show_all else IN_REPORT)
+            inputs = [*mismatch.match.checkpoint.files, *mismatch.match.model.files]
+            reports.write("ckpt load-mismatch", blocks, mismatch.warnings, inputs)
+        output.notes(mismatch.notes)
         if as_json:
-            from ckpt_cli.commands.load_mismatch_json import trial_json
+            from ckpt_cli.commands.load_mismatch_json import mismatch_json
 
-            output.json(trial_json(trial))
+            output.json(mismatch_json(mismatch))
         else:
-            from ckpt_cli.commands.load_mismatch_view import trial_view
+            from ckpt_cli.commands.load_mismatch_view import mismatch_view
             from ckpt_cli.commands.report.terminal import renderables
 
-            output.show(*renderables(trial_view(trial, EVERYTHING if show_all else IN_TERMINAL)))
-        output.warnings(trial.warnings)
-        return DONE if trial.passes else NO
+            output.show(*renderables(mismatch_view(mismatch, EVERYTHING if show_all else IN_TERMINAL)))
+        output.warnings(mismatch.warnings)
+        return DONE if mismatch.passes else NO
 
     output.run(command)

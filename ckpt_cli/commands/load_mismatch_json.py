@@ -6,22 +6,22 @@ from typing import Any
 
 from ckpt_cli.commands.output import problem_json, side_json
 from ckpt_cli.core.matching.renames import Rename
-from ckpt_cli.core.mismatch.report import Key
-from ckpt_cli.live.trial import Trial
+from ckpt_cli.core.matching.report import Key
+from ckpt_cli.live.load_mismatch import Mismatch
 
 
-def trial_json(trial: Trial) -> dict[str, Any]:
-    match, mended = trial.match, trial.mended
+def mismatch_json(mismatch: Mismatch) -> dict[str, Any]:
+    match, adapted = mismatch.match, mismatch.adapted
     return {
-        "loads": trial.loads,
+        "loads": mismatch.loads,
         "loads_strictly": match.loads_strictly,
-        "passed": trial.passes,
-        "verdict": trial.verdict,
+        "passed": mismatch.passes,
+        "verdict": mismatch.verdict,
         "checkpoint": side_json(match.checkpoint),
         "model": side_json(match.model),
-        "coverage": trial.coverage,
+        "coverage": mismatch.coverage,
         "coverage_if_renamed": match.coverage_if_renamed,
-        "min_coverage": trial.min_coverage,
+        "min_coverage": mismatch.min_coverage,
         "parameters": match.parameters,
         "loaded": len(match.loaded),
         "missing": [_key(key) for key in match.missing],
@@ -46,10 +46,10 @@ def trial_json(trial: Trial) -> dict[str, Any]:
         ],
         "suggested_renames": [_rename(each) for each in match.suggested_renames],
         "applied_renames": [_rename(each) for each in match.applied_renames],
-        "output": trial.written and str(trial.written),
-        **{step: [{"name": name} for name in getattr(mended, step, ())] for step in ("resized", "filled", "dropped")},
-        "notes": trial.notes,
-        "warnings": [problem_json(each) for each in trial.warnings],
+        "output": mismatch.written and str(mismatch.written),
+        **{step: [{"name": name} for name in getattr(adapted, step, ())] for step in ("resized", "filled", "dropped")},
+        "notes": mismatch.notes,
+        "warnings": [problem_json(each) for each in mismatch.warnings],
     }
 
 

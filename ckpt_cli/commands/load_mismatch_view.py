@@ -8,26 +8,26 @@ from collections.abc import Iterator
 from ckpt_cli.commands.report.document import Block, Command, Detail, Facts, Heading, Paragraph, Tone, Verdict
 from ckpt_cli.commands.widgets import describe
 from ckpt_cli.core.checkpoint import Checkpoint
-from ckpt_cli.core.data.mosaic import Shape
+from ckpt_cli.core.data.tiles import Shape
 from ckpt_cli.core.folding import fold
+from ckpt_cli.core.formatting import counted, shape_text, share_text
+from ckpt_cli.core.matching.model import BuiltModel
 from ckpt_cli.core.matching.renames import Rename
-from ckpt_cli.core.mismatch.model import BuiltModel
-from ckpt_cli.core.mismatch.report import RENAMES, Group, Match
-from ckpt_cli.core.words import counted, shape_text, share_text
+from ckpt_cli.core.matching.report import RENAMES, Group, Match
+from ckpt_cli.live.load_mismatch import Mismatch
 from ckpt_cli.live.tables import IN_MEMORY
-from ckpt_cli.live.trial import Trial
 
 View = Iterator[Block]
 
 
-def trial_view(trial: Trial, detail: Detail) -> View:
-    match = trial.match
-    yield Verdict([trial.verdict], trial.passes)
+def mismatch_view(mismatch: Mismatch, detail: Detail) -> View:
+    match = mismatch.match
+    yield Verdict([mismatch.verdict], mismatch.passes)
     loaded = f"{len(match.loaded):,} of {counted(len(match.model.entries), 'key')}"
     loaded += f", {match.loaded_parameters:,} of {counted(match.parameters, 'parameter')}"
     facts = [("Checkpoint", _described(match.checkpoint)), ("Model", _described(match.model)), ("Fits", loaded)]
-    if trial.written is not None and trial.mended is not None:
-        facts.append(("Wrote", f"{trial.written} ({_contents(trial)})"))
+    if mismatch.written is not None and mismatch.adapted is not None:
+        facts.append(("Wrote", f"{mismatch.written} ({_contents(mismatch)})"))
     yield Facts(facts)
     if match.applied_renames:
         yield Heading("Renames applied", Tone.GOOD)
@@ -40,7 +40,7 @@ def trial_view(trial: Trial, detail: Detail) -> View:
     rest = match.if_renamed if match.if_renamed and detail.folds else match
     for group in rest.groups:
         if group.cause.kind not in brief:
-            yield from _group(group, trial, detail)
+            yield from _group(group, mismatch, detail)
     for group in match.groups:
         if group.cause.kind in brief and group.cause.is_harmless:
             yield Heading(f"Harmless. {group.cause.message}", Tone.GOOD)
@@ -54,12 +54,12 @@ def _described(checkpoint: Checkpoint) -> str:
     return f"{checkpoint.location} ({'post-processed' if checkpoint.layout == IN_MEMORY else describe(checkpoint)})"
 
 
-def _contents(trial: Trial) -> str:
-    mended = trial.mended
-    assert mended is not None
-    steps = {"resized": mended.resized, "from the model": mended.filled, "dropped": mended.dropped}
+def _contents(mismatch: Mismatch) -> str:
+    adapted = mismatch.adapted
+    assert adapted is not None
+    steps = {"resized": adapted.resized, "from the model": adapted.filled, "dropped": adapted.dropped}
     parts = [f"{len(names):,} {step}" for step, names in steps.items() if names]
-    return ", ".join([counted(len(mended.entries), "key"), *parts])
+    return ", ".join([counted(len(adapted.entries), "key"), *parts])
 
 
 def _suggestions(match: Match) -> View:
@@ -95,17 +95,17 @@ def _shape(shape: Shape | None) -> str:
     return "no shape" if shape is None else shape_text(shape)
 
 
-def _group(group: Group, trial: Trial, detail: Detail) -> View:
+def _group(group: Group, mismatch: Mismatch, detail: Detail) -> View:
     cause = group.cause
     cells = {key.name: ("-", _shape(key.shape)) for key in group.missing}
     cells |= {key.name: (_shape(key.shape), "-") for key in group.unexpected}
     cells |= {key.name: (_shape(key.checkpoint_shape), _shape(key.model_shape)) for key in group.shape_mismatch}
-    is_resized = trial.mended is not None and cells.keys() <= set(trial.mended.resized)
+    is_resized = mismatch.adapted is not None and cells.keys() <= set(mismatch.adapted.resized)
     label = "Harmless. " if cause.is_harmless else "Resized. " if is_resized else ""
     yield Heading(f"{label}{cause.message} ({counted(len(cells), 'key')})", Tone.GOOD if label else Tone.BAD)
     folds = fold(cells, lambda name: cells[name] if detail.folds else name)
     yield from detail.table(["Key", ">Checkpoint", ">Model"], [[each.label, *cells[each.names[0]]] for each in folds])
-    if cause.hint and not is_resized and not trial.passes:
+    if cause.hint and not is_resized and not mismatch.passes:
         yield Paragraph(cause.hint, Tone.WARNING)
 
 

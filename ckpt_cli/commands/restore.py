@@ -73,9 +73,9 @@ def restore(
     def command() -> int:
         from ckpt_cli.commands import restore_view as view
         from ckpt_cli.core.io.remote import location_of
-        from ckpt_cli.core.publish.deliver import WriteOptions
-        from ckpt_cli.core.repartition.options import RepartitionOptions
-        from ckpt_cli.core.restore import operation
+        from ckpt_cli.core.layouts.deepspeed.write.options import RepartitionOptions
+        from ckpt_cli.core.operations import restore as operation
+        from ckpt_cli.core.publish.write import WriteOptions
         from ckpt_cli.core.stream.engine import StreamOptions
 
         if print_path and as_json:

@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING, Any
 
 from ckpt_cli.commands.output import problem_json
 from ckpt_cli.core.errors import Problem, some_of
-from ckpt_cli.core.restore.arguments import ArgumentCheck
-from ckpt_cli.core.restore.companions import is_trainers
-from ckpt_cli.core.restore.levels import Level
-from ckpt_cli.core.restore.operation import Restoration
-from ckpt_cli.core.words import counted
+from ckpt_cli.core.formatting import counted
+from ckpt_cli.core.operations.restore import Restoration
+from ckpt_cli.core.runs.arguments import ArgumentCheck
+from ckpt_cli.core.runs.levels import Level
+from ckpt_cli.core.runs.state_files import is_trainers
 
 if TYPE_CHECKING:
     from rich.console import RenderableType

@@ -8,10 +8,10 @@ from functools import cached_property
 
 from rich.console import Console, ConsoleOptions, RenderableType, RenderResult
 
-from ckpt_cli.commands.inspect_words import ENTRY_COLUMNS, entry_cells
+from ckpt_cli.commands.inspect_text import ENTRY_COLUMNS, entry_cells
 from ckpt_cli.commands.widgets import Cell, table, text
 from ckpt_cli.core.checkpoint import Entry
-from ckpt_cli.core.words import ranges_text
+from ckpt_cli.core.formatting import ranges_text
 
 _DEEPEST = 24
 _MOST_ROWS = 400

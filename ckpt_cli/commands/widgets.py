@@ -12,7 +12,7 @@ from rich.text import Text
 
 from ckpt_cli.commands.output import safe
 from ckpt_cli.core.checkpoint import Checkpoint
-from ckpt_cli.core.words import counted
+from ckpt_cli.core.formatting import counted
 
 Cell = str | RenderableType
 _LAYOUTS = {

@@ -9,8 +9,8 @@ from functools import cached_property
 from types import MappingProxyType
 from typing import Any
 
-from ckpt_cli.core.data.mosaic import Shape
 from ckpt_cli.core.data.pieces import Data
+from ckpt_cli.core.data.tiles import Shape
 from ckpt_cli.core.dtypes import DType
 from ckpt_cli.core.errors import Problem
 from ckpt_cli.core.io.location import File, Location

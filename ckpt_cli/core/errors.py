@@ -6,6 +6,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
+from ckpt_cli.core.kinds import ProblemKind
+
 E = TypeVar("E", bound="CkptError")
 
 
@@ -13,7 +15,7 @@ E = TypeVar("E", bound="CkptError")
 class Problem:
     """One finding. `kind` is stable, for scripts; `message` and `hint` are for people."""
 
-    kind: str
+    kind: ProblemKind
     message: str
     path: str | None = None
     hint: str | None = None
@@ -29,7 +31,7 @@ class CkptError(Exception):
 
     def __init__(
         self,
-        kind: str,
+        kind: ProblemKind,
         message: str,
         path: object = None,
         hint: str | None = None,

@@ -7,7 +7,7 @@ from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass
 
 from ckpt_cli.core.errors import some_of
-from ckpt_cli.core.words import ranges_text
+from ckpt_cli.core.formatting import ranges_text
 
 _INDEX = re.compile(r"(?<![^.])(0|[1-9][0-9]{0,8})(?![^.])")
 _MOST_INDEXES = 8

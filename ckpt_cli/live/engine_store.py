@@ -13,9 +13,9 @@ from ckpt_cli.core.io.location import Location
 from ckpt_cli.core.io.retry import retrying
 from ckpt_cli.core.io.system import sync_folder
 from ckpt_cli.core.publish.staging import Staging
-from ckpt_cli.core.restore.choose import Choice
-from ckpt_cli.core.restore.levels import Level
-from ckpt_cli.core.restore.names import RESTORE_FOLDER, STEP_FILE, backup_name
+from ckpt_cli.core.runs.choose import Choice
+from ckpt_cli.core.runs.levels import Level
+from ckpt_cli.core.runs.names import RESTORE_FOLDER, STEP_FILE, backup_name
 from ckpt_cli.live import stored
 from ckpt_cli.live.agreement import on_every_rank, on_first_rank, rank_and_size
 from ckpt_cli.live.resume import Plan, Resumed, load_planned, plan_for

@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from ckpt_cli.core.checkpoint import Checkpoint, Tensor
-from ckpt_cli.core.mismatch.operation import match
+from ckpt_cli.core.matching.match import match
 from ckpt_cli.core.stream.engine import Stream, StreamOptions
 from ckpt_cli.live.agreement import on_every_rank
 from ckpt_cli.live.load_into import load_into

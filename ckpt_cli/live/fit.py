@@ -13,7 +13,7 @@ from typing import Any
 
 from ckpt_cli.core.checkpoint import Checkpoint, Training
 from ckpt_cli.core.errors import some_of
-from ckpt_cli.core.layouts.deepspeed.records import ModelFile
+from ckpt_cli.core.layouts.deepspeed.read.records import ModelFile
 from ckpt_cli.live.tensors import import_torch
 
 # Switches that torch fills in when a saved group lacks them.

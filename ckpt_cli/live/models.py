@@ -19,7 +19,7 @@ from ckpt_cli.core.frameworks.huggingface import CONFIG
 from ckpt_cli.core.io.location import Location
 from ckpt_cli.core.io.remote import location_of
 from ckpt_cli.core.layouts.options import ReadOptions
-from ckpt_cli.core.opening import open_checkpoint
+from ckpt_cli.core.runs.opening import open_checkpoint
 from ckpt_cli.live.tables import table_of_module
 from ckpt_cli.live.tensors import import_torch
 

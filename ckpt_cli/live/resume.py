@@ -11,14 +11,14 @@ from typing import Any
 from ckpt_cli.core.checkpoint import Checkpoint, Training
 from ckpt_cli.core.errors import CkptError, UnsupportedError
 from ckpt_cli.core.io.location import Location
-from ckpt_cli.core.layouts.deepspeed.records import DEEPSPEED_KEYS
+from ckpt_cli.core.layouts.deepspeed.read.records import DEEPSPEED_KEYS
 from ckpt_cli.core.layouts.options import ReadOptions
-from ckpt_cli.core.locate import Kind, Source
-from ckpt_cli.core.mismatch.operation import match
-from ckpt_cli.core.opening import open_source
-from ckpt_cli.core.restore.candidates import find_candidates
-from ckpt_cli.core.restore.choose import Choice, Chooser, reason_against
-from ckpt_cli.core.restore.levels import Level
+from ckpt_cli.core.matching.match import match
+from ckpt_cli.core.runs.candidates import find_candidates
+from ckpt_cli.core.runs.choose import Choice, Chooser, reason_against
+from ckpt_cli.core.runs.levels import Level
+from ckpt_cli.core.runs.locate import Kind, Source
+from ckpt_cli.core.runs.opening import open_source
 from ckpt_cli.core.stream.engine import Stream, StreamOptions
 from ckpt_cli.live.agreement import on_every_rank, on_first_rank, rank_and_size
 from ckpt_cli.live.engine_weights import load_weights

@@ -11,11 +11,11 @@ from pathlib import Path
 from typing import Any
 
 from ckpt_cli.core.containers.plain import plain
-from ckpt_cli.core.diff.settings import compare_settings, read_arguments
 from ckpt_cli.core.errors import CkptError, some_of
 from ckpt_cli.core.io.location import Location
+from ckpt_cli.core.operations.diff.settings import compare_settings, read_arguments
 from ckpt_cli.core.publish.staging import Staging
-from ckpt_cli.core.restore.arguments import ARGUMENTS_FILE
+from ckpt_cli.core.runs.arguments import ARGUMENTS_FILE
 from ckpt_cli.live.resume import logger
 
 _DEEPEST = 20

@@ -19,8 +19,8 @@ from ckpt_cli.core.io.remote import location_of
 from ckpt_cli.core.io.retry import retrying
 from ckpt_cli.core.io.system import sync_folder
 from ckpt_cli.core.publish.staging import Staging
-from ckpt_cli.core.restore.companions import check_file
-from ckpt_cli.core.restore.names import backup_name
+from ckpt_cli.core.runs.names import backup_name
+from ckpt_cli.core.runs.state_files import check_file
 from ckpt_cli.live.tensors import import_torch
 
 _NOT_WEIGHTS = re.compile(r"optim|^opt$|schedul|scaler|rng|random", re.IGNORECASE)

@@ -12,7 +12,7 @@ from ckpt_cli.core.checkpoint import Absent, Checkpoint, Entry, Role, Tensor, Va
 from ckpt_cli.core.errors import CkptError
 from ckpt_cli.core.io.location import Location
 from ckpt_cli.core.layouts.state_dict import HOLLOW
-from ckpt_cli.core.mismatch.model import BuiltModel, Conventions, NoValues
+from ckpt_cli.core.matching.model import BuiltModel, Conventions, NoValues
 from ckpt_cli.live.tensors import data_of, dtype_of, import_torch
 
 IN_MEMORY = "memory"

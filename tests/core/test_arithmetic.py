@@ -9,10 +9,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ckpt_cli.core.data.mosaic import Tile, mosaic
 from ckpt_cli.core.data.pieces import InMemory, Stripes, chain
+from ckpt_cli.core.data.tiles import Tile, tiled
 from ckpt_cli.core.folding import fold
-from ckpt_cli.core.layouts import partition
+from ckpt_cli.core.layouts.deepspeed import partition
 from ckpt_cli.core.stream.checksums import PartialCrc
 from ckpt_cli.core.stream.reader import Reader
 
@@ -93,10 +93,10 @@ def test_tiles_join_to_the_whole_and_must_cover_it(cuts, data):
         tiles.append(Tile.whole(tuple(first for first, _ in box), part.shape, InMemory(part.tobytes())))
     start = data.draw(st.integers(0, whole.size))
     stop = data.draw(st.integers(start, whole.size))
-    assert read(mosaic(shape, tiles), start, stop) == whole.tobytes()[start:stop]
+    assert read(tiled(shape, tiles), start, stop) == whole.tobytes()[start:stop]
     for faulty in ([*tiles, tiles[0]], tiles[1:], [tiles[-1], *tiles[1:]])[: 3 if len(tiles) > 1 else 1]:
         with pytest.raises(ValueError, match="overlap or leave a gap"):
-            mosaic(shape, faulty)
+            tiled(shape, faulty)
 
 
 @given(st.lists(st.tuples(st.integers(0, 39), st.integers(1, 12))))

@@ -4,7 +4,7 @@ import json
 import pytest
 import torch
 
-from ckpt_cli.core.diff.settings import compare_settings
+from ckpt_cli.core.operations.diff.settings import compare_settings
 from support import corpus
 from support.cli import ckpt
 from support.small_models import Net, names

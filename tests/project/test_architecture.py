@@ -11,11 +11,10 @@ from support.cli import ckpt_process
 PACKAGE = corpus.ROOT / "ckpt_cli"
 # Each may import those before it.
 LAYERS = [
-    *("core.errors", "core.limits", "core.words", "core.dtypes", "core.folding", "core.io", "core.data", "core.stream"),
-    *("core.containers", "core.checkpoint", "core.keys", "core.layouts", "core.frameworks", "core.locate"),
-    *("core.spot_check", "core.hollow", "core.opening", "core.verify", "core.publish", "core.matching"),
-    *("core.inspect", "core.convert", "core.diff", "core.mismatch", "core.repartition", "core.restore"),
-    *("api", "live", "commands", "__main__"),
+    *("core.kinds", "core.errors", "core.hints", "core.limits", "core.formatting", "core.dtypes", "core.folding"),
+    *("core.io", "core.data", "core.stream", "core.containers", "core.checkpoint", "core.keys", "core.layouts"),
+    *("core.frameworks", "core.health", "core.matching", "core.transforms", "core.publish", "core.runs"),
+    *("core.operations", "api", "live", "zero_to_fp32", "commands", "__main__"),
 ]
 FRAMEWORKS = {"torch", "deepspeed", "transformers", "peft", "lightning"}
 
@@ -74,5 +73,5 @@ def test_heavy_libraries_are_not_imported(command, unwanted, tmp_path):
     result = ckpt_process(command[0], corpus.source("z2-bf16-w3"), *command[1:], prelude=prelude, cwd=tmp_path).expect(
         0
     )
-    assert "ckpt_cli.core.opening" in result.err.split()
+    assert "ckpt_cli.core.runs.opening" in result.err.split()
     assert not set(result.err.split()) & (unwanted | FRAMEWORKS)

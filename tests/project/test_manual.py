@@ -11,7 +11,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from ckpt_cli.core.io.location import Location
-from ckpt_cli.core.layouts.deepspeed.tp_sources import UserRules
+from ckpt_cli.core.layouts.tensor_parallel.sources import UserRules
 from support import corpus
 from support.cli import ckpt
 from support.ranks import free_port

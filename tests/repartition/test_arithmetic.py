@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 
 from ckpt_cli.core.data.pieces import InMemory, Stripes
 from ckpt_cli.core.dtypes import FLOAT32
-from ckpt_cli.core.layouts import partition
-from ckpt_cli.core.repartition.flats import Sliced
+from ckpt_cli.core.layouts.deepspeed import partition
+from ckpt_cli.core.layouts.deepspeed.write.flats import Sliced
 from support.resizing import bytes_of
 
 numels = st.lists(st.integers(0, 40), min_size=1, max_size=12)

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from ckpt_cli.core.errors import UnsupportedError
-from ckpt_cli.core.opening import open_checkpoint
+from ckpt_cli.core.runs.opening import open_checkpoint
 from support import corpus, resized_runs
 from support.ranks import run_ranks
 from support.resizing import contents, resize, table, tag_of

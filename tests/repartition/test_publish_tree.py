@@ -15,7 +15,7 @@ from ckpt_cli.core.errors import CkptError
 from ckpt_cli.core.io.location import Location
 from ckpt_cli.core.io.remote import location_of
 from ckpt_cli.core.publish import tree
-from ckpt_cli.core.publish.deliver import WriteOptions
+from ckpt_cli.core.publish.write import WriteOptions
 from ckpt_cli.core.stream.output import OutputFile
 
 FORCE = WriteOptions(force=True, fsync=False)
@@ -151,8 +151,8 @@ def test_disk_space_is_checked_first(tmp_path):
 
 
 def test_the_caller_sees_nan_and_can_still_stop_it(tmp_path):
-    def refuse(delivery):
-        raise ValueError(f"{delivery.non_finite['w'].nan} NaN")
+    def refuse(published):
+        raise ValueError(f"{published.non_finite['w'].nan} NaN")
 
     file = OutputFile("weights", [InMemory(b"\xff" * 8, FLOAT32)], watched={0: "w"})
     with pytest.raises(ValueError, match="2 NaN"):

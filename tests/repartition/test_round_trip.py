@@ -7,7 +7,7 @@ from deepspeed.utils.zero_to_fp32 import get_fp32_state_dict_from_zero_checkpoin
 
 from ckpt_cli.core.errors import UnsupportedError
 from ckpt_cli.core.layouts.options import ReadOptions
-from ckpt_cli.core.opening import open_checkpoint
+from ckpt_cli.core.runs.opening import open_checkpoint
 from support import corpus
 from support.resizing import contents, resize, table, tag_of
 

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from ckpt_cli.core.io.location import Location
-from ckpt_cli.core.opening import open_checkpoint
-from ckpt_cli.core.publish.deliver import WriteOptions
+from ckpt_cli.core.publish.write import WriteOptions
+from ckpt_cli.core.runs.opening import open_checkpoint
 from support import corpus
 from support.cli import ckpt_process
 from support.resizing import contents, edit_shards, leaves, resize, table, tag_of

@@ -9,7 +9,7 @@ from markdown_it import MarkdownIt
 
 from ckpt_cli.commands.inspect_report import write_inspection
 from ckpt_cli.commands.report.files import Reports
-from ckpt_cli.core.inspect.operation import InspectOptions, inspect
+from ckpt_cli.core.operations.inspect.operation import InspectOptions, inspect
 from support import corpus
 from support.cli import ckpt
 from support.small_models import Net, saved

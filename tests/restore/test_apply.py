@@ -11,7 +11,8 @@ import pytest
 import torch
 
 from ckpt_cli.core.io.location import File, Location
-from ckpt_cli.core.restore import growth, operation
+from ckpt_cli.core.operations import restore as operation
+from ckpt_cli.core.runs import in_progress
 from support import corpus, crashed_runs
 from support.cli import ckpt
 from support.corpus import copy_of, edit, flip_master_bit, snapshot
@@ -107,7 +108,7 @@ def test_rewinding_trainer_to_a_named_checkpoint_sets_the_later_ones_aside(tmp_p
 
 
 def test_a_growing_save_is_left_alone_and_a_recent_one_is_not(tmp_path, monkeypatch, looks_apart_s):
-    monkeypatch.setattr(growth, "LOOKS_APART_S", looks_apart_s)
+    monkeypatch.setattr(in_progress, "LOOKS_APART_S", looks_apart_s)
     run, stop = torn_trainer(tmp_path), threading.Event()
 
     def keep_writing():

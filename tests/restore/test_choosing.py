@@ -10,8 +10,8 @@ import torch
 from safetensors.torch import save_file
 
 from ckpt_cli.core.io.location import Location
-from ckpt_cli.core.layouts.deepspeed.records import Shard
-from ckpt_cli.core.restore import operation
+from ckpt_cli.core.layouts.deepspeed.read.records import Shard
+from ckpt_cli.core.operations import restore as operation
 from support import corpus
 from support.cli import ckpt
 from support.corpus import copy_of, edit, entry_offset, flip_bit, flip_master_bit, snapshot

@@ -14,8 +14,8 @@ import torch
 
 from ckpt_cli import CkptError, DamagedError, Restorer, save
 from ckpt_cli.core.io.location import Location
-from ckpt_cli.core.restore.names import backup_name, primary_of
-from ckpt_cli.core.restore.operation import RestoreOptions, restore
+from ckpt_cli.core.operations.restore import RestoreOptions, restore
+from ckpt_cli.core.runs.names import backup_name, primary_of
 from support.corpus import edit, snapshot
 from support.crashed_runs import cut, state
 from support.interruptions import killed_at

@@ -79,7 +79,7 @@ def flip_bit(path, offset, bit=6):
 def flip_master_bit(shard, at=3):
     """Corrupt the first flat master of a real shard."""
     from ckpt_cli.core.io.location import Location
-    from ckpt_cli.core.layouts.deepspeed.records import Shard
+    from ckpt_cli.core.layouts.deepspeed.read.records import Shard
 
     key = Shard.read(Location(str(shard))).masters[0].storage.key
     flip_bit(shard, entry_offset(shard, f"data/{key}") + at)

@@ -6,10 +6,10 @@ from ckpt_cli.core.containers.nodes import Global, Instance, TorchTensor
 from ckpt_cli.core.containers.torch_reader import read_torch
 from ckpt_cli.core.io.location import Location
 from ckpt_cli.core.layouts.options import ReadOptions
-from ckpt_cli.core.locate import locate
-from ckpt_cli.core.opening import open_checkpoint
-from ckpt_cli.core.publish.deliver import WriteOptions
-from ckpt_cli.core.repartition.operation import RepartitionOptions, repartition
+from ckpt_cli.core.publish.write import WriteOptions
+from ckpt_cli.core.runs.locate import locate
+from ckpt_cli.core.runs.opening import open_checkpoint
+from ckpt_cli.core.runs.resize import RepartitionOptions, repartition
 from ckpt_cli.core.stream.reader import Reader
 
 

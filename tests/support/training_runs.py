@@ -170,9 +170,9 @@ def pipeline_run(optimizer="AdamW", seed=0, until=4):
 def restorer_loop(stage, until, seed=0, moments_folder=None):
     """With `stage` None, plain torch under DistributedDataParallel."""
     from ckpt_cli import Restorer
-    from ckpt_cli.core.restore import growth
+    from ckpt_cli.core.runs import in_progress
 
-    growth.LOOKS_APART_S = 0
+    in_progress.LOOKS_APART_S = 0
     if stage is None:
         torch.manual_seed(seed)
         model = nn.parallel.DistributedDataParallel(Net(dropout=0.3))

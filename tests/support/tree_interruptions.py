@@ -13,7 +13,7 @@ from pathlib import Path
 
 from ckpt_cli.core.io.location import Location
 from ckpt_cli.core.publish import tree
-from ckpt_cli.core.publish.deliver import WriteOptions
+from ckpt_cli.core.publish.write import WriteOptions
 from ckpt_cli.core.stream.output import OutputFile
 
 FILE_EVENTS = ("open", "os.mkdir", "os.rename", "os.remove", "os.rmdir", "os.link", "os.chmod", "os.truncate")

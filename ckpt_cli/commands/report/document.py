@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from enum import Enum
 from typing import TypeVar
 
-from ckpt_cli.core.words import counted
+from ckpt_cli.core.formatting import counted
 
 T = TypeVar("T")
 

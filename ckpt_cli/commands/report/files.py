@@ -24,7 +24,7 @@ class Reports:
         for location in self._locations:
             if _suffix(location) not in _RENDERERS:
                 raise CkptError("usage", "a report's name must end in .md or .html", location)
-            self._deliver(location, b"", (), dry_run=True)
+            self._publish(location, b"", (), dry_run=True)
 
     def __bool__(self) -> bool:
         return bool(self._locations)
@@ -35,15 +35,15 @@ class Reports:
         if len(warnings) > _MOST_WARNINGS:
             content.append(Paragraph(f"And {len(warnings) - _MOST_WARNINGS:,} more; --json lists them.", Tone.QUIET))
         for location in self._locations:
-            self._deliver(location, _RENDERERS[_suffix(location)](title, content).encode(), inputs, dry_run=False)
+            self._publish(location, _RENDERERS[_suffix(location)](title, content).encode(), inputs, dry_run=False)
 
-    def _deliver(self, location: Location, content: bytes, inputs: Sequence[File], dry_run: bool) -> None:
+    def _publish(self, location: Location, content: bytes, inputs: Sequence[File], dry_run: bool) -> None:
         from ckpt_cli.core.publish.bundle import Bundle  # most runs write no report
-        from ckpt_cli.core.publish.deliver import WriteOptions, deliver
+        from ckpt_cli.core.publish.write import WriteOptions, publish
         from ckpt_cli.core.stream.output import OutputFile
 
         bundle = Bundle([OutputFile.of(location.name, content)])
-        deliver(bundle, location, inputs, WriteOptions(self._force, self._fsync, dry_run))
+        publish(bundle, location, inputs, WriteOptions(self._force, self._fsync, dry_run))
 
 
 def _suffix(location: Location) -> str:

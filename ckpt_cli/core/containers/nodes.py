@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from math import prod
 from typing import Any
 
-from ckpt_cli.core.data.mosaic import Shape, row_major_strides, strided
 from ckpt_cli.core.data.pieces import Data
+from ckpt_cli.core.data.tiles import Shape, row_major_strides, strided
 from ckpt_cli.core.dtypes import DType
 
 

@@ -9,8 +9,8 @@ from typing import Any
 
 from ckpt_cli.core import dtypes, limits
 from ckpt_cli.core.containers.nodes import Global, Instance, Ordered, Size, Storage, TorchTensor
-from ckpt_cli.core.data.mosaic import Shape, reach
 from ckpt_cli.core.data.pieces import Data, Piece
+from ckpt_cli.core.data.tiles import Shape, reach
 
 
 class PastLimitError(Exception):

@@ -12,8 +12,8 @@ from typing import Any
 from ckpt_cli.core import dtypes, limits
 from ckpt_cli.core.containers.nodes import TorchTensor
 from ckpt_cli.core.data.blob import Blob
-from ckpt_cli.core.data.mosaic import Shape
 from ckpt_cli.core.data.pieces import Data, InMemory, Piece
+from ckpt_cli.core.data.tiles import Shape
 from ckpt_cli.core.errors import UnsupportedError, some_of
 from ckpt_cli.core.io.location import File, corrupt, truncated
 from ckpt_cli.core.stream.output import OutputFile

@@ -61,7 +61,7 @@ def folders_around(checkpoint: Checkpoint) -> list[Location]:
     return [folder] if checkpoint_number(folder.name) is None else [folder, folder.parent]
 
 
-def companion_files(folders: Sequence[Location]) -> dict[str, Location]:
+def side_files_in(folders: Sequence[Location]) -> dict[str, Location]:
     """The config, tokenizer and template files, each family from the first folder that has it."""
     listings = []
     for folder in folders:

@@ -13,7 +13,7 @@ from typing import Any
 from ckpt_cli.core.checkpoint import Checkpoint
 from ckpt_cli.core.containers.plain import integer, plain
 from ckpt_cli.core.errors import Problem
-from ckpt_cli.core.words import counted
+from ckpt_cli.core.formatting import counted
 
 _COUNTERS = ("ready", "started", "processed", "completed")
 _BATCHES = "epoch_loop.batch_progress"

@@ -9,6 +9,7 @@ from typing import TypeVar
 
 from ckpt_cli.core.errors import CkptError
 from ckpt_cli.core.io.secrets import scrub_foreign
+from ckpt_cli.core.kinds import ProblemKind
 
 T = TypeVar("T")
 
@@ -66,7 +67,7 @@ def io_error(error: Exception, verb: str, path: object) -> CkptError:
     reason = scrub_foreign(str(getattr(error, "strerror", None) or error) or type(error).__name__)
     if isinstance(error, PermissionError):
         return CkptError("permission", f"cannot {verb} it: {reason}", path, _HINTS[errno.EACCES])
-    kind = "disk-full" if number in (errno.ENOSPC, errno.EDQUOT) else "io"
+    kind: ProblemKind = "disk-full" if number in (errno.ENOSPC, errno.EDQUOT) else "io"
     return CkptError(kind, f"cannot {verb} it: {reason}", path, _HINTS.get(number or 0))
 
 

@@ -14,12 +14,12 @@ from ckpt_cli.core.containers.rebuild import as_shape, dtype_named
 from ckpt_cli.core.containers.torch_reader import read_archive
 from ckpt_cli.core.containers.unpickle import unpickle_whole
 from ckpt_cli.core.containers.zip_reader import LOCAL_MAGIC, read_directory
-from ckpt_cli.core.data.mosaic import Shape, Tile, mosaic
 from ckpt_cli.core.data.pieces import Data, Deferred, Zeros
+from ckpt_cli.core.data.tiles import Shape, Tile, tiled
 from ckpt_cli.core.dtypes import DType
 from ckpt_cli.core.errors import DamagedError, UnsupportedError
 from ckpt_cli.core.io.location import COPY_AGAIN, File, Location, corrupt, truncated
-from ckpt_cli.core.layouts.plain_files import table_of
+from ckpt_cli.core.layouts.files import table_of
 from ckpt_cli.core.layouts.reading import read_each
 
 METADATA = ".metadata"
@@ -128,7 +128,7 @@ def _tensor(
                 raise corrupt(metadata_file, f"it gives no place, or too small a one, for a chunk of {name}")
             tiles.append(Tile.whole(corner, size, _chunk(name, place, dtype, size)))
     try:
-        return TorchTensor.of(mosaic(shape, tiles), shape)
+        return TorchTensor.of(tiled(shape, tiles), shape)
     except (ValueError, IndexError) as error:
         raise corrupt(metadata_file, f"{name} cannot be put together: {error}") from None
 

@@ -1,1 +1,1 @@
-"""Works out which keys of one state dict are which keys of another."""
+"""Which key here is which key there, and why the rest have no partner."""

@@ -14,7 +14,7 @@ from functools import cached_property
 from typing import TypeVar
 
 from ckpt_cli.core.checkpoint import Entry, Role, Tensor
-from ckpt_cli.core.data.mosaic import Shape
+from ckpt_cli.core.data.tiles import Shape
 from ckpt_cli.core.frameworks.peft import is_adapter_key
 from ckpt_cli.core.matching.edits import INDEX, WRAPPERS, Edit, edits_between, unwrappings
 

@@ -18,14 +18,14 @@ ADAPTER_FILES = re.compile(r"adapter_model\.(safetensors|bin)")
 
 @dataclass(frozen=True)
 class Bundle:
-    """One file; or, for a folder, weight files with their index and companions."""
+    """One file; or, for a folder, weight files with their index and side_files."""
 
     weights: Sequence[OutputFile]
     replaces: re.Pattern[str] | None = None
     """For a folder: the names in it that make up an earlier output. None for one file."""
     index_name: str | None = None
     index: dict[str, Any] = field(default_factory=dict)
-    companions: Sequence[OutputFile] = ()
+    side_files: Sequence[OutputFile] = ()
 
     def index_file(self, renamed: Callable[[str], str] = str) -> OutputFile:
         assert self.index_name is not None
@@ -35,7 +35,7 @@ class Bundle:
 
     @property
     def small_files(self) -> list[OutputFile]:
-        return [*self.companions, *([self.index_file()] if self.index_name else [])]
+        return [*self.side_files, *([self.index_file()] if self.index_name else [])]
 
     @property
     def files(self) -> list[OutputFile]:
@@ -51,7 +51,7 @@ def is_entry_point(name: str) -> bool:
     return "-of-" not in name
 
 
-class Crew(Protocol):
+class Workers(Protocol):
     """The processes that share one job. Rank 0 leads."""
 
     rank: int
@@ -64,7 +64,7 @@ class Crew(Protocol):
         """Raises, in the middle of a step, if another member has failed."""
 
 
-class Solo:
+class OneWorker:
     rank = 0
     size = 1
 
@@ -75,16 +75,16 @@ class Solo:
         pass
 
 
-def by_leader(crew: Crew, step: Callable[[], T]) -> T:
-    return crew.together(lambda: [step()] if crew.rank == 0 else [])[0][0]
+def by_leader(workers: Workers, step: Callable[[], T]) -> T:
+    return workers.together(lambda: [step()] if workers.rank == 0 else [])[0][0]
 
 
-def share_of(files: Sequence[OutputFile], crew: Crew) -> list[OutputFile]:
+def share_of(files: Sequence[OutputFile], workers: Workers) -> list[OutputFile]:
     """This member's files: each goes to whoever has the fewest bytes so far."""
-    loads, own = [0] * crew.size, []
+    loads, own = [0] * workers.size, []
     for file in files:
         rank = loads.index(min(loads))
         loads[rank] += file.nbytes
-        if rank == crew.rank:
+        if rank == workers.rank:
             own.append(file)
     return own

@@ -58,7 +58,7 @@ class Content:
     """Absent ones are not written."""
     client_state: Mapping[Any, Any] = field(default_factory=dict)
     module_versions: Any = None
-    companions: Sequence[OutputFile] = ()
+    side_files: Sequence[OutputFile] = ()
 
 
 def bundle_of(
@@ -79,13 +79,13 @@ def bundle_of(
         return Bundle([_file(out.name, entries, kind, content)]), warnings
     if kind.format == "peft":
         return Bundle(
-            [_file(ADAPTER_WEIGHTS, entries, kind, content)], ADAPTER_FILES, companions=content.companions
+            [_file(ADAPTER_WEIGHTS, entries, kind, content)], ADAPTER_FILES, side_files=content.side_files
         ), warnings
     stem, suffix = _FOLDER_NAMES[kind.format]
     shards = _split(entries, max_shard_nbytes, shares_ties=kind.holds_objects)
     if len(shards) == 1:
         return Bundle(
-            [_file(f"{stem}.{suffix}", entries, kind, content)], MODEL_FILES, companions=content.companions
+            [_file(f"{stem}.{suffix}", entries, kind, content)], MODEL_FILES, side_files=content.side_files
         ), warnings
     named = {f"{stem}-{number:05d}-of-{len(shards):05d}.{suffix}": shard for number, shard in enumerate(shards, 1)}
     homes = {key: name for name, shard in named.items() for key in shard}
@@ -95,7 +95,7 @@ def bundle_of(
         "weight_map": {key: homes[key] for key in entries},
     }
     files = [_file(name, shard, kind, Content(shard)) for name, shard in named.items()]
-    return Bundle(files, MODEL_FILES, f"{stem}.{suffix}.index.json", index, content.companions), warnings
+    return Bundle(files, MODEL_FILES, f"{stem}.{suffix}.index.json", index, content.side_files), warnings
 
 
 def _nbytes(entry: Tensor | Value, shares_ties: bool) -> int:

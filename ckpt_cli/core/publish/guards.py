@@ -9,9 +9,9 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from ckpt_cli.core.errors import CkptError, some_of
+from ckpt_cli.core.formatting import size_text
 from ckpt_cli.core.io.location import File, Location
 from ckpt_cli.core.layouts.deepspeed.tag_files import is_tag_file
-from ckpt_cli.core.words import size_text
 
 
 def exists_error(target: object, names: Iterable[str] = ()) -> CkptError:

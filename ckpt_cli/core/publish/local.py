@@ -14,7 +14,7 @@ from ckpt_cli.core.errors import CkptError
 from ckpt_cli.core.io.location import Location
 from ckpt_cli.core.io.retry import attempt, io_error
 from ckpt_cli.core.io.system import sync_folder
-from ckpt_cli.core.publish.bundle import Bundle, Crew, by_leader, is_entry_point
+from ckpt_cli.core.publish.bundle import Bundle, Workers, by_leader, is_entry_point
 from ckpt_cli.core.publish.guards import exists_error, require_room
 from ckpt_cli.core.publish.staging import Staging
 from ckpt_cli.core.stream.engine import Stream
@@ -49,7 +49,7 @@ class LocalTarget:
             raise exists_error(self._location, self._old_names())
 
     @contextmanager
-    def staged(self, crew: Crew) -> Iterator[None]:
+    def staged(self, workers: Workers) -> Iterator[None]:
         with ExitStack() as stack:
 
             def begin() -> None:
@@ -60,7 +60,7 @@ class LocalTarget:
                 stack.enter_context(self._staging)
                 self.check()
 
-            by_leader(crew, begin)
+            by_leader(workers, begin)
             yield
 
     def write(self, stream: Stream, files: Sequence[OutputFile]) -> dict[str, NonFinite]:
@@ -74,8 +74,8 @@ class LocalTarget:
                 validate(str(work / file.name), self._location)
         return non_finite
 
-    def publish(self, crew: Crew) -> None:
-        by_leader(crew, self._publish)
+    def publish(self, workers: Workers) -> None:
+        by_leader(workers, self._publish)
 
     def _publish(self) -> None:
         work = self._staging.work
@@ -96,9 +96,9 @@ class LocalTarget:
     def _publish_into_folder(self) -> None:
         bundle, old = self._bundle, self._old_names()
         shards = [file.name for file in bundle.weights if file.name != bundle.entry_point]
-        companions = [file.name for file in bundle.companions]
-        replacing = [name for name in companions if os.path.lexists(self._path / name)]
-        adding = [name for name in companions if name not in replacing]
+        side_files = [file.name for file in bundle.side_files]
+        replacing = [name for name in side_files if os.path.lexists(self._path / name)]
+        adding = [name for name in side_files if name not in replacing]
         if set(shards) & set(old):
             old += self._bridge(shards, old)
         else:

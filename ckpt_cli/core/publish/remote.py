@@ -9,7 +9,7 @@ from typing import Any
 
 from ckpt_cli.core.containers.safetensors_file import validate_header
 from ckpt_cli.core.io.remote import RemoteLocation
-from ckpt_cli.core.publish.bundle import Bundle, Crew, by_leader, is_entry_point
+from ckpt_cli.core.publish.bundle import Bundle, Workers, by_leader, is_entry_point
 from ckpt_cli.core.publish.guards import exists_error
 from ckpt_cli.core.stream.engine import Stream, read_checked
 from ckpt_cli.core.stream.output import NonFinite, OutputFile
@@ -42,8 +42,8 @@ class RemoteTarget:
         return None
 
     @contextmanager
-    def staged(self, crew: Crew) -> Iterator[None]:
-        by_leader(crew, self.check)
+    def staged(self, workers: Workers) -> Iterator[None]:
+        by_leader(workers, self.check)
         try:
             yield
         finally:
@@ -80,7 +80,7 @@ class RemoteTarget:
 
         return {name: counts for found in map_in_threads(upload, files, in_flight) for name, counts in found.items()}
 
-    def publish(self, crew: Crew) -> None:
+    def publish(self, workers: Workers) -> None:
         entry_point, new = self._bundle.entry_point, {file.name for file in self._bundle.files}
 
         def withdraw() -> list[str]:
@@ -91,10 +91,10 @@ class RemoteTarget:
                 self._remove([entry_point])
             return old
 
-        old = by_leader(crew, withdraw)
-        crew.together(lambda: self._commit([name for name in self._uploads if name != entry_point]))
-        crew.together(lambda: self._commit(list(self._uploads)))
-        by_leader(crew, lambda: self._remove(sorted(set(old) - new, key=lambda name: not is_entry_point(name))))
+        old = by_leader(workers, withdraw)
+        workers.together(lambda: self._commit([name for name in self._uploads if name != entry_point]))
+        workers.together(lambda: self._commit(list(self._uploads)))
+        by_leader(workers, lambda: self._remove(sorted(set(old) - new, key=lambda name: not is_entry_point(name))))
 
     def _commit(self, names: Sequence[str]) -> None:
         for name in names:

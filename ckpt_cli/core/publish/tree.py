@@ -19,12 +19,12 @@ from ckpt_cli.core.io.remote import RemoteLocation
 from ckpt_cli.core.io.retry import io_error
 from ckpt_cli.core.io.system import exchange, sync_folder
 from ckpt_cli.core.layouts.deepspeed.tag_files import SWAP_FOLDER, UNIVERSAL_FOLDER, holds_tag_files, is_tag_file
-from ckpt_cli.core.locate import LATEST_FILES
 from ckpt_cli.core.publish.bundle import ADAPTER_FILES, MODEL_FILES, Bundle
-from ckpt_cli.core.publish.deliver import Delivery, WriteOptions, deliver
 from ckpt_cli.core.publish.guards import exists_error, refuse_tag_folder, require_room
 from ckpt_cli.core.publish.local import move
 from ckpt_cli.core.publish.staging import SUFFIX, Staging
+from ckpt_cli.core.publish.write import Published, WriteOptions, publish
+from ckpt_cli.core.runs.locate import LATEST_FILES
 from ckpt_cli.core.stream.engine import Progress, Stream
 from ckpt_cli.core.stream.output import NonFinite, OutputFile
 from ckpt_cli.core.stream.write_local import write_files
@@ -52,8 +52,8 @@ def publish_tree(
     to: Location,
     inputs: Sequence[File],
     options: WriteOptions,
-    approve: Callable[[Delivery], object] = lambda _: None,
-) -> Delivery:
+    approve: Callable[[Published], object] = lambda _: None,
+) -> Published:
     """Write `files` as the folder `to`. `approve` sees the outcome before anything is published, and may raise.
 
     `files` is walked twice and never held whole, so it may make each file when asked for it.
@@ -70,7 +70,7 @@ def publish_tree(
     try:
         target.check()
         if options.dry_run:
-            return Delivery(require_room(target.path, nbytes))
+            return Published(require_room(target.path, nbytes))
         with target.staged() as work:
             free_nbytes = require_room(target.path, nbytes)
             non_finite: dict[str, NonFinite] = {}
@@ -82,12 +82,12 @@ def publish_tree(
                 stream.progress = options.stream.progress
             for file in set(inputs) - stream.files:
                 file.ensure_unchanged()
-            delivery = Delivery(free_nbytes, non_finite, sorted({str(file) for file in stream.unchecked}))
-            approve(delivery)
+            published = Published(free_nbytes, non_finite, sorted({str(file) for file in stream.unchecked}))
+            approve(published)
             target.publish(work)
     except OSError as error:
         raise io_error(error, "write", to) from error
-    return delivery
+    return published
 
 
 def _protect_inputs(to: Location, inputs: Sequence[File]) -> None:
@@ -110,15 +110,15 @@ def _upload(
     to: RemoteLocation,
     inputs: Sequence[File],
     options: WriteOptions,
-    approve: Callable[[Delivery], object],
-) -> Delivery:
+    approve: Callable[[Published], object],
+) -> Published:
     to.filesystem.invalidate_cache()
     if to.describe() and (to.is_file() or to.listing()):
         message = "is not empty, and a checkpoint at a URL cannot be replaced in one step"
         raise UnsupportedError("exists", message, to, "Choose a new URL, or write to a local folder.")
     # A bundle's first file is published last.
     ordered = sorted(files, key=lambda file: _turn(file.name), reverse=True)
-    return deliver(Bundle(ordered, replaces=re.compile("|".join(LATEST_FILES))), to, inputs, options, approve)
+    return publish(Bundle(ordered, replaces=re.compile("|".join(LATEST_FILES))), to, inputs, options, approve)
 
 
 def _turn(name: str) -> int:

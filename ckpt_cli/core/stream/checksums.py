@@ -66,7 +66,7 @@ class PartialCrc:
         return [*gaps, (position, nbytes)] if position < nbytes else gaps
 
 
-class Ledger:
+class CrcChecker:
     """Tracks each checksummed blob from its first byte read until its CRC has been compared."""
 
     def __init__(self) -> None:
@@ -118,7 +118,7 @@ class Ledger:
         return not self._open
 
     def hand_over(self) -> list[tuple[Blob, list[tuple[int, int, int]]]]:
-        """Give up the blobs that were read in part, for another process's ledger to `record`."""
+        """Give up the blobs that were read in part, for another process's checker to `record`."""
         partial = [(blob, partial.ranges()) for blob, partial in self._open.values()]
         self._open.clear()
         return partial

@@ -1,1 +1,1 @@
-"""DeepSpeed tag folders. `tag.read_tag` is the way in."""
+"""DeepSpeed tag folders. `layout.py` is the way in."""

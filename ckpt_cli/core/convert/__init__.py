@@ -1,1 +1,0 @@
-"""`convert-zero`: any checkpoint to one set of whole weights."""

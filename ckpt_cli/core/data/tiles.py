@@ -1,0 +1,172 @@
+"""Tensors put together from rectangular tiles: strided views, and shards on any dimension."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import product
+from math import prod
+from typing import Any
+
+from ckpt_cli.core.data.pieces import Batch, Data, Zeros, chain
+
+Shape = tuple[int, ...]
+
+# A strided box is read in one piece unless that would fetch this many times its own elements.
+_MOST_OVERREAD = 4
+_ALWAYS_WHOLE_NUMEL = 256
+
+
+def row_major_strides(shape: Sequence[int]) -> Shape:
+    strides, step = [], 1
+    for size in reversed(shape):
+        strides.append(step)
+        step *= max(size, 1)
+    return tuple(reversed(strides))
+
+
+def is_row_major(shape: Shape, strides: Shape) -> bool:
+    step = 1
+    for size, stride in zip(reversed(shape), reversed(strides), strict=True):
+        if size != 1 and stride != step:
+            return 0 in shape
+        step *= size
+    return True
+
+
+def reach(shape: Sequence[int], strides: Sequence[int]) -> int:
+    """How many elements lie from the first of a strided view to its last."""
+    return 0 if 0 in shape else 1 + sum((size - 1) * step for size, step in zip(shape, strides, strict=True))
+
+
+@dataclass(frozen=True, slots=True)
+class Tile:
+    """A box of `shape` at `corner` of the whole, taken from `source` at `offset` with `strides`."""
+
+    corner: Shape
+    shape: Shape
+    source: Data
+    offset: int
+    strides: Shape
+
+    @classmethod
+    def whole(cls, corner: Shape, shape: Shape, source: Data) -> Tile:
+        return cls(corner, shape, source, 0, row_major_strides(shape))
+
+
+def strided(source: Data, offset: int, shape: Shape, strides: Shape) -> Data:
+    if 0 in shape:
+        return source.slice(0, 0)
+    if is_row_major(shape, strides):
+        return source.slice(offset, offset + prod(shape))
+    return _Tiled(shape, [Tile((0,) * len(shape), shape, source, offset, strides)])
+
+
+def tiled(shape: Shape, tiles: Sequence[Tile]) -> Data:
+    """The tensor that `tiles` make up. Raises ValueError unless they cover each element exactly once."""
+    if 0 in shape:
+        return Zeros(tiles[0].source.dtype, 0)
+    tiles = sorted((tile for tile in tiles if 0 not in tile.shape), key=lambda tile: tile.corner)
+    _require_exact_cover(shape, tiles)
+    if all(tile.shape[1:] == shape[1:] for tile in tiles):
+        return chain([strided(tile.source, tile.offset, tile.shape, tile.strides) for tile in tiles])
+    return _Tiled(shape, tiles)
+
+
+def _require_exact_cover(shape: Shape, tiles: Sequence[Tile]) -> None:
+    for tile in tiles:
+        if not len(tile.corner) == len(tile.shape) == len(tile.strides) == len(shape):
+            raise ValueError("a shard has another number of dimensions than the whole")
+        if min((tile.offset, *tile.corner, *tile.shape, *tile.strides)) < 0 or any(
+            first + size > whole for first, size, whole in zip(tile.corner, tile.shape, shape, strict=True)
+        ):
+            raise ValueError("a shard lies outside the whole")
+        if tile.offset + reach(tile.shape, tile.strides) > tile.source.numel:
+            raise ValueError("a shard has fewer elements than its place needs")
+        if tile.source.dtype is not tiles[0].source.dtype:
+            raise ValueError("its shards have different dtypes")
+    # Boxes tile a box exactly when their corners, counted with alternating signs, cancel against its own.
+    cut = [dim for dim, size in enumerate(shape) if any(tile.shape[dim] != size for tile in tiles)]
+    if len(cut) > 8:
+        raise ValueError("it is sharded along more than 8 dimensions")
+    corners: Counter[Shape] = Counter()
+    for corner, sizes, sign in [((0,) * len(shape), shape, -1), *((t.corner, t.shape, 1) for t in tiles)]:
+        for far in product((0, 1), repeat=len(cut)):
+            point = tuple(corner[dim] + side * sizes[dim] for dim, side in zip(cut, far, strict=True))
+            corners[point] += sign * (-1) ** sum(far)
+    if any(corners.values()):
+        raise ValueError("its shards overlap or leave a gap")
+
+
+def boxes(shape: Shape, start: int, stop: int) -> Iterator[tuple[Shape, Shape]]:
+    """The (corner, shape) boxes that make up a range of row-major positions, in order."""
+    strides = row_major_strides(shape)
+    while start < stop:
+        corner = tuple(start // step % size for step, size in zip(strides, shape, strict=True))
+        dim = next(dim for dim, step in enumerate(strides) if start % step == 0 and step <= stop - start)
+        count = min((stop - start) // strides[dim], shape[dim] - corner[dim])
+        yield corner, (1,) * dim + (count, *shape[dim + 1 :])
+        start += count * strides[dim]
+
+
+class _Tiled(Data):
+    __slots__ = ("shape", "tiles")
+
+    def __init__(self, shape: Shape, tiles: Sequence[Tile]) -> None:
+        self.shape, self.tiles = shape, tiles
+        self.dtype, self.numel = tiles[0].source.dtype, prod(shape)
+
+    @property
+    def spread(self) -> int:
+        first = self.tiles[0]
+        scattered = 1 if first.strides[-1] <= 1 else first.shape[-1]
+        return max(len(self.tiles) * first.source.spread, scattered)
+
+    def request(self, start: int, stop: int, out: memoryview, batch: Batch) -> None:
+        import numpy as np
+
+        size = self.dtype.itemsize
+        elements = np.frombuffer(out, f"u{size}" if size <= 8 else f"V{size}")
+        for corner, shape in boxes(self.shape, start, stop):
+            box, elements = elements[: prod(shape)].reshape(shape), elements[prod(shape) :]
+            for tile in self.tiles:
+                within, offset = [], tile.offset
+                for first, count, tile_first, tile_count, step in zip(
+                    corner, shape, tile.corner, tile.shape, tile.strides, strict=True
+                ):
+                    low, high = max(first, tile_first), min(first + count, tile_first + tile_count)
+                    if low >= high:
+                        break
+                    within.append(slice(low - first, high - first))
+                    offset += (low - tile_first) * step
+                else:
+                    _gather(tile.source, offset, tile.strides, box[tuple(within)], batch)
+
+
+def _gather(source: Data, offset: int, strides: Shape, target: Any, batch: Batch) -> None:
+    import numpy as np
+
+    span, size = reach(target.shape, strides), source.dtype.itemsize
+    if span <= max(_MOST_OVERREAD * target.size, _ALWAYS_WHOLE_NUMEL):
+        raw = batch.scratch(span * size)
+        source.request(offset, offset + span, raw, batch)
+        view = np.ndarray(target.shape, target.dtype, raw, strides=[step * size for step in strides])
+        batch.then(lambda: np.copyto(target, view))
+        return
+    # Too sparse: take it one slab at a time along the dimension that jumps furthest.
+    dim = max((dim for dim, count in enumerate(target.shape) if count > 1), key=strides.__getitem__)
+    rest = strides[:dim] + strides[dim + 1 :]
+    slabs = np.moveaxis(target, dim, 0)
+    slab_span = reach(slabs.shape[1:], rest)
+    if slab_span > _MOST_OVERREAD * (target.size // len(slabs)):
+        for index in range(len(slabs)):
+            _gather(source, offset + index * strides[dim], rest, slabs[index], batch)
+        return
+    slab_nbytes = slab_span * size
+    raw = batch.scratch(len(slabs) * slab_nbytes)
+    for index in range(len(slabs)):
+        first = offset + index * strides[dim]
+        source.request(first, first + slab_span, raw[index * slab_nbytes : (index + 1) * slab_nbytes], batch)
+    packed = np.ndarray(slabs.shape, target.dtype, raw, strides=[slab_nbytes, *(step * size for step in rest)])
+    batch.then(lambda: np.copyto(slabs, packed))

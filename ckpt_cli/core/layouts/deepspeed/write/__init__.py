@@ -1,0 +1,1 @@
+"""The files of a tag, partitioned for another world size or ZeRO stage."""

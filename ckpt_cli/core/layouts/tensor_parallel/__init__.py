@@ -1,0 +1,1 @@
+"""Joining the slices of tensor-parallel ranks, by rules."""

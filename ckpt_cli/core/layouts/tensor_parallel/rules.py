@@ -1,0 +1,130 @@
+"""The ways in which tensor-parallel slices join into one tensor."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from math import prod
+from typing import Any
+
+from ckpt_cli.core.containers.rebuild import as_shape
+from ckpt_cli.core.data.computed import Replicas, Sum
+from ckpt_cli.core.data.pieces import Data
+from ckpt_cli.core.data.tiles import Shape, Tile, reach, row_major_strides, strided, tiled
+
+Slice = tuple[Shape, Data]
+Disagreement = Callable[[], Exception]
+
+
+@dataclass(frozen=True)
+class Concatenate:
+    """With sub-parameters (a fused q, k and v), each is gathered over the ranks in turn."""
+
+    dim: int
+    sub_parameters: int | Sequence[int] = 1
+    """How many there are, if equal; or each one's whole size along `dim`."""
+    widths: Sequence[Sequence[int]] | None = None
+    """Each sub-parameter's width on each rank, where they are uneven."""
+
+    def join(self, slices: Sequence[Slice], _: Disagreement) -> Slice:
+        shapes = [shape for shape, _ in slices]
+        if not -len(shapes[0]) <= self.dim < len(shapes[0]):
+            raise ValueError(f"it has no dimension {self.dim}")
+        dim = self.dim % len(shapes[0])
+        if len({shape[:dim] + shape[dim + 1 :] for shape in shapes}) > 1:
+            raise ValueError(f"its slices differ in a dimension other than {dim}")
+        widths = self._widths([shape[dim] for shape in shapes])
+        if [sum(column) for column in zip(*widths, strict=True)] != [shape[dim] for shape in shapes]:
+            raise ValueError(f"its sub-parameters do not add up to its slices along dimension {dim}")
+        tiles, position, used = [], 0, [0] * len(slices)
+        for row in widths:
+            for rank, (shape, width) in enumerate(zip(shapes, row, strict=True)):
+                corner = tuple(position if each == dim else 0 for each in range(len(shape)))
+                strides = row_major_strides(shape)
+                size = (*shape[:dim], width, *shape[dim + 1 :])
+                tiles.append(Tile(corner, size, slices[rank][1], used[rank] * strides[dim], strides))
+                position, used[rank] = position + width, used[rank] + width
+        whole = (*shapes[0][:dim], position, *shapes[0][dim + 1 :])
+        return whole, tiled(whole, tiles)
+
+    def _widths(self, lengths: list[int]) -> Sequence[Sequence[int]]:
+        if self.widths is not None:
+            return self.widths
+        if isinstance(self.sub_parameters, int):
+            if not 0 < self.sub_parameters <= max(1, *lengths):
+                raise ValueError(f"it cannot have {self.sub_parameters} sub-parameters")
+            return [[length // self.sub_parameters for length in lengths]] * self.sub_parameters
+        return [[size // len(lengths)] * len(lengths) for size in self.sub_parameters]
+
+
+@dataclass(frozen=True)
+class Combine:
+    """Every rank has the whole shape: `how` is "replicate", "first", "sum" or "average"."""
+
+    how: str
+
+    def join(self, slices: Sequence[Slice], disagreement: Disagreement) -> Slice:
+        shape, parts = slices[0][0], [data for _, data in slices]
+        if any(other != shape for other, _ in slices):
+            raise ValueError("its slices differ in shape")
+        if self.how == "replicate":
+            return shape, Replicas(parts, disagreement)
+        return shape, parts[0] if self.how == "first" else Sum(parts, len(parts) if self.how == "average" else 1)
+
+
+@dataclass(frozen=True)
+class Affine:
+    """DeepSpeed's `affine_map`: the blocks of the whole ("source") that each rank's slice ("dest") holds."""
+
+    spec: Mapping[str, Any]
+
+    @property
+    def is_scaled(self) -> bool:
+        return any(piece.get("scale", 1) != 1 for held in self.spec["ranks"].values() for piece in held["pieces"])
+
+    def join(self, slices: Sequence[Slice], disagreement: Disagreement) -> Slice:
+        whole = as_shape(self.spec["logical_shape"])
+        steps = row_major_strides(whole)
+        blocks: defaultdict[tuple[Shape, Shape], list[Data]] = defaultdict(list)
+        for rank, held in self.spec["ranks"].items():
+            shape, data = slices[int(rank)]
+            if prod(as_shape(held["shard_shape"])) != data.numel:
+                raise ValueError(f"rank {rank} has the shape {list(shape)}, not the recorded one")
+            for piece in held["pieces"]:
+                size, (start, source_strides), (offset, strides) = (
+                    as_shape(piece["shape"]),
+                    piece["source"],
+                    piece["dest"],
+                )
+                if 0 in size:
+                    continue
+                if len(size) != len(whole) or any(
+                    n > 1 and a != b for n, a, b in zip(size, source_strides, steps, strict=True)
+                ):
+                    raise ValueError("its recorded pieces are not blocks of the whole")
+                if offset < 0 or offset + reach(size, as_shape(strides)) > data.numel:
+                    raise ValueError(f"a recorded piece lies outside the slice of rank {rank}")
+                corner = tuple(start // step % length for step, length in zip(steps, whole, strict=True))
+                block, scale = strided(data, offset, size, tuple(strides)), piece.get("scale", 1)
+                blocks[corner, size].append(block if scale == 1 else Sum([block], scale))
+        tiles = [
+            Tile.whole(corner, size, copies[0] if len(copies) == 1 else Replicas(copies, disagreement))
+            for (corner, size), copies in blocks.items()
+        ]
+        return whole, tiled(whole, tiles) if tiles else slices[0][1].slice(0, 0)
+
+
+@dataclass(frozen=True)
+class Rule:
+    how: Concatenate | Combine | Affine
+    rows: int | None = None
+    """Keep only this many, as for a vocabulary that was padded to divide evenly."""
+
+    def join(self, slices: Sequence[Slice], disagreement: Disagreement) -> Slice:
+        shape, data = self.how.join(slices, disagreement)
+        if self.rows is None:
+            return shape, data
+        if not shape or not 0 < self.rows <= shape[0]:
+            raise ValueError(f"it does not have {self.rows:,} rows")
+        return (self.rows, *shape[1:]), data.slice(0, self.rows * prod(shape[1:]))

@@ -1,0 +1,224 @@
+"""Matches a checkpoint's keys against a model's. Only the two tables are read."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
+
+from ckpt_cli.core.checkpoint import Absent, Checkpoint, Entry, Role, Tensor, Value, count_parameters, is_extra_state
+from ckpt_cli.core.data.tiles import Shape
+from ckpt_cli.core.errors import CkptError
+from ckpt_cli.core.keys import KeyRules
+from ckpt_cli.core.matching import causes
+from ckpt_cli.core.matching.model import EMBEDDING, LM_HEAD, Conventions, conventions_of, first_names
+from ckpt_cli.core.matching.renames import Rename, infer_renames, shapes_of, sure_pairs
+from ckpt_cli.core.matching.report import RENAMES, Cause, Key, Match, OtherDtype, OtherShape
+
+_COUNTER = "num_batches_tracked"
+_OLD_BUFFERS = (".masked_bias", "position_ids", "rotary_emb.inv_freq")
+_OLD_MASKS = ("attn.bias", "attention.bias")
+
+
+def with_rules(checkpoint: Checkpoint, rules: KeyRules) -> Checkpoint:
+    if not rules:
+        return checkpoint
+    entries = rules.apply(checkpoint.entries)
+    if not entries:
+        raise CkptError("no-tensors", "no key is left by --include and --exclude", checkpoint.location)
+    return replace(checkpoint, entries=entries, warnings=[*checkpoint.warnings, *rules.unused(checkpoint.entries)])
+
+
+def match(checkpoint: Checkpoint, model: Checkpoint, auto_rename: bool = False) -> Match:
+    conventions = conventions_of(model)
+    renames = infer_renames(shapes_of(checkpoint.entries), shapes_of(model.entries))
+    sure = [rename for rename in renames if rename.doubt is None]
+    if auto_rename and sure:
+        return _once_renamed(checkpoint, model, conventions, renames)
+    found = _Matcher(checkpoint, model, conventions, renames).report()
+    is_explained = all(group.cause.kind in RENAMES or group.cause.is_harmless for group in found.groups)
+    if sure and not (is_explained and found.coverage_if_renamed == 1):
+        return replace(found, if_renamed=_once_renamed(checkpoint, model, conventions, renames))
+    return found
+
+
+def _once_renamed(
+    checkpoint: Checkpoint, model: Checkpoint, conventions: Conventions, renames: Sequence[Rename]
+) -> Match:
+    sure = [rename for rename in renames if rename.doubt is None]
+    rules = KeyRules(rename=[rename.rule for rename in sure])
+    renamed = replace(checkpoint, entries=rules.apply(checkpoint.entries))
+    doubtful = [
+        replace(rename, pairs={rules.new_name(old): new for old, new in rename.pairs.items()})
+        for rename in renames[len(sure) :]
+    ]
+    return replace(_Matcher(renamed, model, conventions, doubtful).report(), applied_renames=sure)
+
+
+def _shape(entry: Entry) -> Shape | None:
+    if isinstance(entry, Tensor):
+        return entry.shape
+    return (0,) if isinstance(entry, Absent) and entry.is_hollow else None
+
+
+def _fits(name: str, saved: Entry, wanted: Entry) -> bool:
+    if isinstance(saved, Absent) or isinstance(wanted, Absent):
+        return False
+    if isinstance(wanted, Value) or is_extra_state(name):
+        return True
+    # torch still takes a scalar that was saved, as before 0.4, with shape [1].
+    return isinstance(saved, Tensor) and (saved.shape == wanted.shape or (saved.shape, wanted.shape) == ((1,), ()))
+
+
+class _Matcher:
+    def __init__(
+        self, checkpoint: Checkpoint, model: Checkpoint, conventions: Conventions, renames: Sequence[Rename]
+    ) -> None:
+        self._checkpoint, self._model, self._conventions, self._renames = checkpoint, model, conventions, renames
+        self._ties = first_names(model, conventions)
+        prefix, prefixed = _base_prefix(checkpoint.entries, model.entries, conventions)
+        self._prefix_cause = causes.base_prefix(prefix)
+        self._sources = {name: name for name in model.entries if name in checkpoint.entries} | prefixed
+        sure = sure_pairs(renames)
+        self._sources_if_renamed = {new: old for old, new in sure.items()} | self._sources
+        self._loaded = self._fitting(self._sources)
+        self._loaded_if_renamed = self._fitting(self._sources_if_renamed) if sure else self._loaded
+        self._filled = {self._ties.get(name, name) for name in self._loaded_if_renamed}
+        self._used = {
+            getattr(checkpoint.entries[saved], "tied_to", None) or saved
+            for saved in map(self._sources_if_renamed.__getitem__, self._loaded_if_renamed)
+        }
+        rules = KeyRules(rename=[rename.rule for rename in renames if rename.doubt is None])
+        names = {old: new for new, old in prefixed.items()} | sure
+        names |= {name: rules.new_name(name) for name in checkpoint.entries if rules and name not in names}
+        self._diagnosis = causes.Diagnosis(checkpoint, model, names)
+        self._renamed: tuple[dict[str, Cause], dict[str, Cause]] = ({}, {})
+        for rename in reversed(renames):
+            if rename.is_guess and any(map(causes.is_head, [*rename.pairs, *rename.pairs.values()])):
+                continue  # another task's head is the likelier cause
+            cause = causes.of_rename(rename)
+            self._renamed[0].update(dict.fromkeys(rename.pairs, cause))
+            self._renamed[1].update(dict.fromkeys(rename.pairs.values(), cause))
+
+    def _fitting(self, sources: Mapping[str, str]) -> list[str]:
+        saved = self._checkpoint.entries
+        return [
+            name
+            for name, wanted in self._model.entries.items()
+            if name in sources and _fits(name, saved[sources[name]], wanted)
+        ]
+
+    def report(self) -> Match:
+        saved, wanted = self._checkpoint.entries, self._model.entries
+        loaded, prefixed = set(self._loaded), set(self._sources.values())
+        filled = {self._ties.get(name, name) for name in loaded}
+        missing, shapes, dtypes = [], [], []
+        for name, entry in wanted.items():
+            own = saved[self._sources[name]] if name in self._sources else None
+            if own is None:
+                missing.append(Key(name, _shape(entry), self._why_missing(name, filled)))
+            elif isinstance(own, Absent) and not own.is_hollow:
+                is_filled = self._ties.get(name, name) in filled
+                missing.append(
+                    Key(name, _shape(entry), causes.TIED if is_filled else self._diagnosis.absent(own, False))
+                )
+            elif name not in loaded:
+                shapes.append(OtherShape(name, _shape(own), _shape(entry), self._why_unfit(name, own, entry)))
+            elif isinstance(own, Tensor) and isinstance(entry, Tensor) and own.dtype is not entry.dtype:
+                dtypes.append(OtherDtype(name, own.dtype.name, entry.dtype.name))
+            if name in loaded and name not in saved:
+                missing.append(Key(name, _shape(entry), self._prefix_cause))
+        unexpected = [
+            Key(name, _shape(entry), self._prefix_cause if name in prefixed else self._why_unexpected(name, entry))
+            for name, entry in saved.items()
+            if name not in wanted
+        ]
+        parameters, covered = self._parameters(wanted), self._parameters(filled)
+        return Match(
+            self._checkpoint,
+            self._model,
+            self._sources,
+            self._loaded,
+            missing,
+            unexpected,
+            shapes,
+            dtypes,
+            parameters,
+            covered,
+            self._share(covered, parameters, self._loaded),
+            self._share(self._parameters(self._filled), parameters, self._loaded_if_renamed),
+            self._renames,
+        )
+
+    def _parameters(self, names: Collection[str]) -> int:
+        return count_parameters({name: self._model.entries[name] for name in names if name not in self._ties})
+
+    def _share(self, covered: int, parameters: int, loaded: Collection[str]) -> float:
+        """By keys where the model has no parameters, or some of unknown size."""
+        if parameters and not self._model.absent:
+            return covered / parameters
+        return len(loaded) / max(1, len(self._model.entries))
+
+    def _why_missing(self, name: str, filled: Collection[str]) -> Cause:
+        first = self._ties.get(name, name)
+        if first in filled:
+            return causes.TIED
+        if name in self._renamed[1]:
+            return self._renamed[1][name]
+        if first in self._filled:
+            return causes.TIED
+        if name.endswith(_COUNTER):
+            return causes.COUNTER
+        if self._is_old_buffer(name, self._model.entries[name]):
+            return causes.STALE
+        if any(re.search(pattern, name) for pattern in self._conventions.optional):
+            return causes.WAIVED
+        if (saved := self._sources_if_renamed.get(first)) is not None:  # tied to a weight that does not fit
+            return self._why_unfit(first, self._checkpoint.entries[saved], self._model.entries[first])
+        return self._diagnosis.missing(name)
+
+    def _why_unexpected(self, name: str, entry: Entry) -> Cause:
+        if name in self._renamed[0]:
+            return self._renamed[0][name]
+        if isinstance(entry, Tensor) and ((entry.tied_to or name) in self._used or self._is_dropped_head(name, entry)):
+            return causes.TIED
+        if name.endswith(_COUNTER):
+            return causes.COUNTER
+        if self._is_old_buffer(name, entry):
+            return causes.STALE
+        if any(re.search(pattern, name) for pattern in self._conventions.ignored):
+            return causes.WAIVED
+        return self._diagnosis.unexpected(name)
+
+    def _why_unfit(self, name: str, saved: Entry, wanted: Entry) -> Cause:
+        for is_the_models, entry in enumerate((saved, wanted)):
+            if isinstance(entry, Absent):
+                return self._diagnosis.absent(entry, bool(is_the_models))
+        return self._diagnosis.other_shape(name, _shape(saved) or (), _shape(wanted) or ())
+
+    def _is_dropped_head(self, name: str, tensor: Tensor) -> bool:
+        """`save_pretrained` leaves a tied `lm_head` out of a folder, although the model has it."""
+        if self._conventions.ties_head is False or not f".{name}".endswith(f".{LM_HEAD}"):
+            return False
+        tensors = self._model.tensors
+        return any(tensors[each].shape == tensor.shape for each in filter(EMBEDDING.search, tensors))
+
+    def _is_old_buffer(self, name: str, entry: Entry) -> bool:
+        if not self._conventions.is_transformers or not isinstance(entry, Tensor) or entry.role is Role.TRAINABLE:
+            return False
+        return name.endswith(_OLD_BUFFERS) or (name.endswith(_OLD_MASKS) and len(entry.shape) == 4)
+
+
+def _base_prefix(
+    saved: Collection[str], wanted: Collection[str], conventions: Conventions
+) -> tuple[str, dict[str, str]]:
+    """As transformers does between a base model and one with a head: the prefix, and the keys that it matches."""
+    for prefix in conventions.base_prefixes:
+        dotted = f"{prefix}."
+        in_saved, in_wanted = (any(name.startswith(dotted) for name in side) for side in (saved, wanted))
+        if in_saved != in_wanted:
+            pairs = {dotted + name if in_wanted else name.removeprefix(dotted): name for name in saved}
+            pairs = {new: old for new, old in pairs.items() if new in wanted and old not in wanted and new not in saved}
+            if pairs:
+                return prefix, pairs
+    return "", {}

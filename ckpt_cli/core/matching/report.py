@@ -1,0 +1,137 @@
+"""What a match finds."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import groupby
+from operator import attrgetter
+
+from ckpt_cli.core.checkpoint import Checkpoint
+from ckpt_cli.core.data.tiles import Shape
+from ckpt_cli.core.folding import folded_text
+from ckpt_cli.core.formatting import counted, share_text
+from ckpt_cli.core.matching.renames import Rename
+
+RENAMES = ("wrapper", "renamed")
+"""The kinds of cause that a suggested rename cures."""
+
+
+@dataclass(frozen=True)
+class Cause:
+    """`kind` is stable, for scripts; the rest is for people."""
+
+    kind: str
+    message: str
+    hint: str | None = None
+    is_harmless: bool = False
+
+
+@dataclass(frozen=True)
+class Key:
+    """A key that only one side has."""
+
+    name: str
+    shape: Shape | None
+    cause: Cause
+
+
+@dataclass(frozen=True)
+class OtherShape:
+    name: str
+    checkpoint_shape: Shape | None
+    model_shape: Shape | None
+    cause: Cause
+
+
+@dataclass(frozen=True)
+class OtherDtype:
+    name: str
+    checkpoint_dtype: str
+    model_dtype: str
+
+
+@dataclass(frozen=True)
+class Group:
+    cause: Cause
+    missing: list[Key] = field(default_factory=list)
+    unexpected: list[Key] = field(default_factory=list)
+    shape_mismatch: list[OtherShape] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Match:
+    """`missing`, `unexpected` and `shape_mismatch` are the keys that `load_state_dict` would name."""
+
+    checkpoint: Checkpoint = field(repr=False)
+    """With every rename applied."""
+    model: Checkpoint = field(repr=False)
+    sources: Mapping[str, str] = field(repr=False)
+    """For each key of the model that the checkpoint has, in any shape: its name there."""
+    loaded: Sequence[str] = field(repr=False)
+    """The model's keys that take the checkpoint's values."""
+    missing: Sequence[Key]
+    unexpected: Sequence[Key]
+    shape_mismatch: Sequence[OtherShape]
+    dtype_mismatch: Sequence[OtherDtype]
+    parameters: int
+    loaded_parameters: int
+    coverage: float
+    """The share of the model's parameters that load."""
+    coverage_if_renamed: float
+    """The same, once the unambiguous renames are applied."""
+    suggested_renames: Sequence[Rename] = ()
+    applied_renames: Sequence[Rename] = ()
+    if_renamed: Match | None = field(default=None, repr=False)
+    """The match once the unambiguous renames are applied, where they would not cure everything."""
+
+    @property
+    def loads(self) -> bool:
+        """Whether every difference is harmless."""
+        return bool(self.loaded) and all(group.cause.is_harmless for group in self.groups)
+
+    @property
+    def loads_strictly(self) -> bool:
+        return bool(self.loaded) and not (self.missing or self.unexpected or self.shape_mismatch)
+
+    @property
+    def missing_keys(self) -> list[str]:
+        return [key.name for key in self.missing]
+
+    @property
+    def unexpected_keys(self) -> list[str]:
+        return [key.name for key in self.unexpected]
+
+    @cached_property
+    def groups(self) -> list[Group]:
+        """The differences by cause, harmless ones last."""
+        groups: dict[Cause, Group] = {}
+        for side in ("missing", "unexpected", "shape_mismatch"):
+            for cause, keys in groupby(getattr(self, side), attrgetter("cause")):
+                getattr(groups.setdefault(cause, Group(cause)), side).extend(keys)
+        return sorted(groups.values(), key=lambda group: group.cause.is_harmless)
+
+    @property
+    def verdict(self) -> str:
+        if not self.loaded:
+            return "Nothing loads: no key of the checkpoint matches the model in both name and shape."
+        if self.loads:
+            rest = "" if self.loads_strictly else " The keys that differ are harmless, but `strict=True` rejects them."
+            return f"It loads: {share_text(self.coverage)} of the model's parameters are covered.{rest}"
+        harmful = {
+            "missing": sum(not key.cause.is_harmless for key in self.missing),
+            "unexpected": sum(not key.cause.is_harmless for key in self.unexpected),
+            "of another shape": len(self.shape_mismatch),
+        }
+        counts = ", ".join(f"{counted(count, 'key')} {what}" for what, count in harmful.items() if count)
+        return f"It does not load: {counts}. {share_text(self.coverage)} of the model's parameters are covered."
+
+    def __str__(self) -> str:
+        lines = [self.verdict]
+        for group in self.groups:
+            names = [key.name for key in [*group.missing, *group.unexpected]]
+            names += [key.name for key in group.shape_mismatch]
+            lines.append(f"{group.cause.message}: {folded_text(names, 3)}")
+        lines += [f"Try rename=r'{rename.rule}'" for rename in self.suggested_renames]
+        return "\n".join(lines)

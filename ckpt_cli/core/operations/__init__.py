@@ -1,0 +1,1 @@
+"""What the commands do. Each returns a frozen record, and never prints."""

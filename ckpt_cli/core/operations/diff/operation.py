@@ -1,0 +1,162 @@
+"""Opens the two sides, as checkpoints or as argument files, and compares them."""
+
+from __future__ import annotations
+
+import codecs
+import math
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from ckpt_cli.core.checkpoint import Checkpoint, Value
+from ckpt_cli.core.errors import CkptError, DamagedError, Problem
+from ckpt_cli.core.folding import folded_text
+from ckpt_cli.core.io.location import Location
+from ckpt_cli.core.io.remote import location_of
+from ckpt_cli.core.keys import KeyRules
+from ckpt_cli.core.layouts.options import ReadOptions
+from ckpt_cli.core.operations.diff.report import ArgumentsDiff, StateDiff, Strictness
+from ckpt_cli.core.operations.diff.settings import compare_settings, leaves, metadata_of, read_arguments
+from ckpt_cli.core.operations.diff.tables import compare_tables
+from ckpt_cli.core.operations.diff.verdicts import verdicts_of
+from ckpt_cli.core.runs.hollow import diagnose_hollow
+from ckpt_cli.core.runs.opening import PathLike, open_checkpoint
+from ckpt_cli.core.stream.engine import StreamOptions
+
+_HEAD_NBYTES = 512
+
+
+@dataclass(frozen=True)
+class DiffOptions:
+    read_a: ReadOptions = field(default_factory=ReadOptions)
+    read_b: ReadOptions = field(default_factory=ReadOptions)
+    keys: KeyRules = field(default_factory=KeyRules)
+    strictness: Strictness = field(default_factory=Strictness)
+    stream: StreamOptions = field(default_factory=StreamOptions)
+    optimizer: bool = False
+    metadata: bool = False
+
+
+@dataclass(frozen=True)
+class _Arguments:
+    location: Location
+    content: Any
+
+
+def diff(a: PathLike | Checkpoint, b: PathLike | Checkpoint, options: DiffOptions) -> StateDiff | ArgumentsDiff:
+    tolerance = options.strictness.tolerance
+    if not all(math.isfinite(bound) and bound >= 0 for bound in (tolerance.atol, tolerance.rtol)):
+        raise CkptError("usage", "--atol and --rtol must be finite, and not negative")
+    sides, errors = [], []
+    for path, read in ((a, options.read_a), (b, options.read_b)):
+        try:
+            sides.append(path if isinstance(path, Checkpoint) else _open(path, read, options.optimizer))
+        except CkptError as error:
+            errors.append(error)
+    if len(errors) == 2:
+        raise type(errors[0]).of(list(dict.fromkeys([*errors[0].problems, *errors[1].problems])))
+    if errors:
+        raise errors[0]
+    one, other = sides
+    if isinstance(one, Checkpoint) and isinstance(other, Checkpoint):
+        return _checkpoints(one, other, options)
+    if isinstance(one, _Arguments) and isinstance(other, _Arguments):
+        return _arguments(one, other, options)
+    arguments = one if isinstance(one, _Arguments) else other
+    message = "holds arguments, and the other side is a checkpoint"
+    raise CkptError("nothing-to-compare", message, arguments.location, "Give two checkpoints, or two argument files.")
+
+
+def _open(path: PathLike, read: ReadOptions, optimizer: bool) -> Checkpoint | _Arguments:
+    location = location_of(path)
+    try:
+        return open_checkpoint(location, replace(read, thorough=optimizer))
+    except CkptError as error:
+        if error.kind not in ("not-a-checkpoint", "no-weights") or not location.is_file():
+            raise
+        if error.kind == "not-a-checkpoint" and not _is_text(location):
+            raise
+        try:
+            return _Arguments(location, read_arguments(location))
+        except CkptError:
+            if error.kind == "no-weights":
+                raise error from None
+            raise
+
+
+def _is_text(location: Location) -> bool:
+    file = location.open()
+    head = file.read(0, min(file.nbytes, _HEAD_NBYTES))
+    is_binary = head.startswith((b"\x80", b"<")) or any(byte < 9 for byte in head)
+    return head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) or not is_binary
+
+
+def _arguments(a: _Arguments, b: _Arguments, options: DiffOptions) -> ArgumentsDiff:
+    keys = options.keys
+    if options.optimizer or options.strictness.tolerance:
+        raise CkptError("usage", "--optimizer, --atol and --rtol are for checkpoints, and these are argument files")
+    if keys.strip_prefix or keys.rename:
+        settings = compare_settings(_renamed(a.content, keys), _renamed(b.content, keys))
+    else:
+        settings = compare_settings(a.content, b.content, keys.exclude, keys.include)
+    if not (settings.same or settings.changed or settings.only_in_a or settings.only_in_b) or not (
+        a.content or b.content
+    ):
+        raise CkptError("nothing-to-compare", "no setting is left to compare", a.location)
+    return ArgumentsDiff(a.location, b.location, settings, options.strictness.keys_only)
+
+
+def _renamed(content: Any, keys: KeyRules) -> dict[str, Any]:
+    kept = set(compare_settings(content, type(content)(), keys.exclude, keys.include).only_in_a)
+    flat = {name: Value(value) for path, value in leaves(content) if (name := ".".join(path)) in kept}
+    renamed = KeyRules(strip_prefix=keys.strip_prefix, rename=keys.rename).apply(flat)
+    return {name: entry.node for name, entry in renamed.items() if isinstance(entry, Value)}
+
+
+def _checkpoints(a: Checkpoint, b: Checkpoint, options: DiffOptions) -> StateDiff:
+    keys = options.keys
+    # With --metadata, an --exclude that matches no tensor may well be meant for a setting.
+    warnings = (
+        (replace(keys, exclude=()) if options.metadata else keys).unused([*a.entries, *b.entries]) if keys else []
+    )
+    a, b = (replace(side, entries=keys.apply(side.entries)) if keys else side for side in (a, b))
+    for side in (a, b):
+        warnings += _require_comparable(side, options)
+    found = compare_tables(a, b, options.strictness, options.optimizer, options.stream)
+    metadata = None
+    if options.metadata:
+        sections = [metadata_of(a), metadata_of(b)]
+        if not any(sections):
+            raise CkptError("nothing-to-compare", "neither side has any metadata", hint="Leave out --metadata.")
+        metadata = compare_settings(sections[0], sections[1], keys.exclude)
+    shared = [
+        each.name
+        for each in found.compared
+        if each.difference
+        and each.difference.non_finite_a + each.difference.non_finite_b > each.difference.non_finite_changed
+    ]
+    if shared:
+        message = (
+            f"both sides have NaN or Inf at the same places (a NaN counts as equal to a NaN): {folded_text(shared)}"
+        )
+        warnings.append(Problem("non-finite", message, tensors=tuple(shared)))
+    found = replace(found, metadata=metadata, warnings=list(dict.fromkeys(warnings)))
+    return replace(found, verdicts=verdicts_of(found))
+
+
+def _require_comparable(side: Checkpoint, options: DiffOptions) -> list[Problem]:
+    """Raises if `side` cannot be compared as asked; returns its warnings."""
+    if hollow := diagnose_hollow(side):
+        raise DamagedError.of([hollow])
+    if not side.tensors:
+        hint = "`ckpt inspect --tensors` lists the names."
+        raise CkptError("nothing-to-compare", "has no tensor left to compare", side.location, hint)
+    if options.optimizer and side.problems:
+        raise DamagedError.of(side.problems)
+    if options.optimizer and not any(tensor.states for tensor in side.tensors.values()):
+        hint = "--optimizer needs DeepSpeed tags that were saved with their optimizer."
+        raise CkptError("nothing-to-compare", "has no optimizer state by parameter name", side.location, hint)
+    warnings = [*side.warnings, *side.problems]
+    if side.training is not None and side.training.excludes_frozen:
+        message = "was saved with exclude_frozen_parameters, so any frozen weights are not compared"
+        warnings.append(Problem("frozen-not-saved", message, str(side.location)))
+    return warnings

@@ -1,0 +1,231 @@
+"""`ckpt restore`: choose a checkpoint, then report on it, repair the run around it, or copy it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
+
+from ckpt_cli.core.checkpoint import Checkpoint
+from ckpt_cli.core.errors import CkptError, DamagedError, Problem, UnsupportedError, some_of
+from ckpt_cli.core.frameworks.lightning_progress import lag_of, progress_warnings
+from ckpt_cli.core.io.location import Location
+from ckpt_cli.core.layouts.deepspeed.write.options import RepartitionOptions
+from ckpt_cli.core.operations.diff.settings import read_arguments
+from ckpt_cli.core.publish.write import WriteOptions
+from ckpt_cli.core.runs.apply import apply_repairs
+from ckpt_cli.core.runs.arguments import ArgumentCheck, check_arguments
+from ckpt_cli.core.runs.candidates import Candidate, find_candidates
+from ckpt_cli.core.runs.choose import Choice, Chooser, reason_against
+from ckpt_cli.core.runs.copy import can_check_while_copying, copy_checkpoint
+from ckpt_cli.core.runs.in_progress import Watch
+from ckpt_cli.core.runs.levels import Level
+from ckpt_cli.core.runs.loading import fitted_to, load_arguments
+from ckpt_cli.core.runs.locate import LATEST_FILES
+from ckpt_cli.core.runs.repairs import Action, Repairs, Verb, plan_repairs
+from ckpt_cli.core.runs.reshape import reshaped_copy
+
+
+@dataclass(frozen=True)
+class RestoreOptions:
+    tag: str | None = None
+    also: Sequence[Location] = ()
+    model: Checkpoint | None = None
+    arguments: Location | None = None
+    ignored_arguments: Sequence[str] = ()
+    apply: bool = False
+    to: Location | None = None
+    reshape: RepartitionOptions | None = None
+    fix_progress: bool = False
+    accumulation: int | None = None
+    write: WriteOptions = field(default_factory=WriteOptions)
+
+
+@dataclass(frozen=True)
+class Restoration:
+    choice: Choice
+    path: Location
+    """What to resume from now: the chosen checkpoint, where --apply moved it, or its copy."""
+    actions: Sequence[Action]
+    is_done: bool = False
+    """Whether the actions were carried out."""
+    arguments: ArgumentCheck | None = None
+    world_size: int | None = None
+    zero_stage: int | None = None
+    unchecked: Sequence[str] = ()
+    notes: Sequence[str] = ()
+    warnings: Sequence[Problem] = ()
+
+    @property
+    def arguments_fit(self) -> bool:
+        return self.arguments is None or self.arguments.diff.has_same_keys
+
+    @property
+    def load_arguments(self) -> dict[str, Any] | None:
+        return load_arguments(self.choice.finding, self.choice.level, self.path)
+
+    @property
+    def tag(self) -> str | None:
+        arguments = self.load_arguments
+        return arguments["tag"] if arguments else self.choice.candidate.tag
+
+
+def restore(run: Location, options: RestoreOptions) -> Restoration:
+    _refuse_bad_combinations(run, options)
+    new_arguments = options.arguments and read_arguments(options.arguments)
+    everything = find_candidates(run)
+    watch = watch_over(everything) if options.apply else None
+    candidates = everything if options.tag is None else find_candidates(run, options.tag)
+    if not candidates:
+        raise _nothing_here(run)
+    candidates = [replace(each, also=tuple(options.also)) for each in candidates]
+    adjust = partial(fitted_to, options.model) if options.model else lambda finding: finding
+    chooser = Chooser(run, candidates, options.write.stream, options.to is None, adjust)
+    while True:
+        choice = chooser.choose()
+        if not choice.finding.loads_in_deepspeed and choice.level is not Level.PARTIAL:
+            raise _only_convertible(choice)
+        repairs = plan_repairs(choice, everything)
+        result = _described(choice, candidates, repairs.actions if options.to is None else ())
+        if options.arguments is not None:
+            checked = check_arguments(choice.finding, run, new_arguments, options.ignored_arguments)
+            result = replace(result, arguments=checked)
+        if options.to is None or not result.arguments_fit:
+            if not chooser.has_read(choice.candidate):  # nothing will be written, so nothing else checks it
+                chooser.doubt(choice.candidate)
+                continue
+            if watch is None or not result.arguments_fit:
+                return result
+            carry_out(choice, repairs, watch, options.write)
+            return replace(result, path=repairs.path, is_done=True)
+        is_verified = chooser.has_read(choice.candidate)
+        if is_verified or options.reshape is not None or can_check_while_copying(choice.finding):
+            try:
+                return _written(result, options.to, options, is_verified)
+            except DamagedError:
+                if is_verified:
+                    raise
+        chooser.doubt(choice.candidate)
+
+
+def watch_over(candidates: Sequence[Candidate]) -> Watch:
+    pointers = [each.path.parent / name for each in candidates for name in LATEST_FILES]
+    return Watch([*(each.path for each in candidates), *pointers])
+
+
+def carry_out(choice: Choice, repairs: Repairs, watch: Watch, write: WriteOptions) -> None:
+    """Apply `repairs`, unless something that they touch, or pass over, is still being written."""
+    chosen = choice.candidate
+    passed = [each.finding.candidate.path for each in choice.skipped]
+    moved = [action.path for action in repairs.actions if action.verb is Verb.SET_ASIDE]
+    pointers = [chosen.path.parent / name for name in LATEST_FILES]
+
+    def before_first() -> None:
+        watch.require_still([*passed, *moved, chosen.path, *pointers])
+        choice.refuse_to_pass_unread()
+
+    apply_repairs(repairs.actions, chosen.path.parent, write.stream, before_first)
+
+
+def _refuse_bad_combinations(run: Location, options: RestoreOptions) -> None:
+    def usage(message: str, hint: str) -> CkptError:
+        return CkptError("usage", message, hint=hint)
+
+    if options.apply and options.to is not None:
+        raise usage("--apply changes the run, and --to leaves it alone", "Choose one of them.")
+    if options.to is None and (options.reshape is not None or options.fix_progress):
+        raise usage("--world-size, --stage and --fix-progress write a copy", "Say where, with --to DIR.")
+    if options.reshape is not None and options.fix_progress:
+        raise usage(
+            "--fix-progress cannot go with --world-size or --stage", "Fix the progress first, then resize that."
+        )
+    if options.accumulation is not None and not options.fix_progress:
+        raise usage("--accumulate-grad-batches is for --fix-progress", "Add that flag, or leave this one out.")
+    if options.apply and options.also:
+        raise usage("--apply cannot repair several nodes' folders as one", "Gather them with --to DIR instead.")
+    if options.apply and run.is_remote:
+        message = "--apply needs renames that happen in one step, which a URL does not have"
+        raise UnsupportedError("remote-apply", message, run, "Use --print-path, or --to with a local folder.")
+
+
+def _nothing_here(run: Location) -> CkptError:
+    if run.describe() is None:
+        return CkptError("not-found", "no such file or folder", run)
+    message = (
+        "holds no checkpoint: expected DeepSpeed tags, `checkpoint-N`, `.ckpt` or `.pt` files, "
+        f"found {some_of(run.listing()) or 'an empty folder'}"
+    )
+    return CkptError("no-checkpoint", message, run, "Give the folder that the run saves to.")
+
+
+def _only_convertible(choice: Choice) -> CkptError:
+    path = choice.candidate.path
+    hint = f"Its weights are sound: `ckpt convert-zero {path} OUT` saves them, and `ckpt_cli.resume` loads them."
+    message = "is the best checkpoint left, and DeepSpeed cannot load it"
+    return DamagedError("nothing-usable", message, path, hint, choice.finding.problems)
+
+
+def _described(choice: Choice, candidates: Sequence[Candidate], actions: Sequence[Action]) -> Restoration:
+    finding, path = choice.finding, choice.candidate.path
+    assert finding.checkpoint is not None
+    warnings = [*finding.warnings, *progress_warnings(finding.checkpoint)]
+    if choice.level is not Level.FULL:
+        message = f"resumes only at level `{choice.level}` ({choice.level.meaning}): {reason_against(finding)}"
+        hint = "A default resume asks for more than that. `ckpt_cli.resume` steps down by itself."
+        warnings.append(Problem("degraded", message, str(path), hint if finding.checkpoint.training else None))
+    else:
+        warnings += finding.problems
+    warnings += [
+        Problem("unread-candidate", f"was passed over, but {each.reason}", str(each.finding.candidate.path))
+        for each in choice.skipped
+        if each.finding.is_unread
+    ]
+    homes = dict.fromkeys(each.path.parent for each in candidates if each.is_wrapped or each.tag is None)
+    if len(homes) > 1:
+        message = f"was chosen from several folders, which may be different experiments: {some_of(homes)}"
+        warnings.append(Problem("several-runs", message, str(path), "If they are, give the folder of one."))
+    training = finding.checkpoint.training
+    return Restoration(
+        choice,
+        path,
+        actions,
+        world_size=training.world_size if training else None,
+        zero_stage=training.zero_stage if training else None,
+        unchecked=finding.unchecked,
+        warnings=warnings,
+    )
+
+
+def _written(result: Restoration, to: Location, options: RestoreOptions, is_verified: bool) -> Restoration:
+    choice = result.choice
+    if options.reshape is not None:
+        made = reshaped_copy(choice, to, options.reshape, options.write)
+        result = replace(
+            result,
+            path=made.path,
+            world_size=made.world_size,
+            zero_stage=made.stage,
+            notes=[*result.notes, *made.notes],
+            warnings=list(dict.fromkeys([*result.warnings, *made.warnings])),
+        )
+    else:
+        checkpoint = choice.finding.checkpoint
+        assert checkpoint is not None
+        if options.fix_progress and "loops" not in checkpoint.client_state:
+            message = "is not a checkpoint of Lightning's Trainer, so it has no batch progress"
+            raise CkptError("usage", message, choice.candidate.path, "Leave out --fix-progress.")
+        lag = lag_of(checkpoint, options.accumulation) if options.fix_progress else None
+        copied = copy_checkpoint(choice.finding, to, options.write, is_verified, lag)
+        notes = [f"Left out of the copy: {some_of(copied.left_out)}."] if copied.left_out else []
+        if options.fix_progress:
+            notes.append(f"Corrected the batch progress: {lag}." if lag else "The batch progress was right already.")
+        result = replace(
+            result,
+            path=copied.path,
+            unchecked=copied.unchecked,
+            notes=[*result.notes, *notes],
+            warnings=[each for each in result.warnings if not (lag and each.kind == "progress-lag")],
+        )
+    verb = Verb.COPY if options.reshape is None else Verb.REPARTITION
+    return replace(result, actions=[Action(verb, choice.candidate.path, result.path)], is_done=True)

@@ -1,1 +1,0 @@
-"""Writes a DeepSpeed checkpoint again for another world size or ZeRO stage."""

@@ -1,1 +1,0 @@
-"""Finding the best state that a crashed run can resume from, and making the resume work."""

@@ -1,0 +1,1 @@
+"""The checkpoints under a path: finding them, choosing one, and moving them."""

@@ -1,0 +1,66 @@
+"""A new run's arguments against those that the old run saved."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from ckpt_cli.core import limits
+from ckpt_cli.core.containers.plain import plain
+from ckpt_cli.core.containers.torch_reader import read_torch
+from ckpt_cli.core.errors import CkptError
+from ckpt_cli.core.io.location import Location
+from ckpt_cli.core.operations.diff.settings import SettingsDiff, compare_settings, read_arguments
+from ckpt_cli.core.runs.examine import Finding
+from ckpt_cli.core.runs.names import STEP_FILE
+
+ARGUMENTS_FILE = "log/args.json"
+_FILES = (ARGUMENTS_FILE, "training_args.bin", "args.json", "hparams.yaml")
+_KEYS = ("hyper_parameters", "args", "hparams", "config")
+# What TrainingArguments works out at run time, and no user gives.
+_TRAINER_INTERNALS = ("_*", "distributed_state", "deepspeed_plugin", "hf_deepspeed_config")
+
+
+@dataclass(frozen=True)
+class ArgumentCheck:
+    saved_in: str
+    diff: SettingsDiff
+    """A is the saved run, and B the new one."""
+
+
+def check_arguments(finding: Finding, run: Location, new: Any, ignore: Sequence[str]) -> ArgumentCheck:
+    """Of several saved sets, the one that shares the most keys with `new` is taken to be its counterpart."""
+    checks = [
+        ArgumentCheck(where, compare_settings(saved, new, [*ignore, *(_TRAINER_INTERNALS if is_trainers else ())]))
+        for where, saved in _saved_arguments(finding, run)
+        for is_trainers in [where.endswith("training_args.bin")]
+    ]
+    if not checks:
+        message = f"has no saved arguments to compare with: looked for {', '.join(_FILES)} and hyperparameters"
+        raise CkptError("no-saved-arguments", message, finding.candidate.path, "Leave out --args.")
+    return max(checks, key=lambda check: len(check.diff.same) + len(check.diff.changed))
+
+
+def _saved_arguments(finding: Finding, run: Location) -> Iterator[tuple[str, Any]]:
+    candidate, checkpoint = finding.candidate, finding.checkpoint
+    damaged = {problem.path for problem in finding.problems}
+    folders = [candidate.path] if candidate.is_wrapped else []
+    folders.append(candidate.path.parent)
+    if candidate.path.parent.name == "checkpoints":  # Lightning's logger writes hparams.yaml above it
+        folders.append(candidate.path.parent.parent)
+    for folder in dict.fromkeys([*folders, run]):
+        for location in (folder / name for name in _FILES):
+            if location.is_file() and str(location) not in damaged:
+                yield str(location), read_arguments(location)
+    if checkpoint is None:
+        return
+    states = {str(checkpoint.location): checkpoint.client_state}
+    if STEP_FILE in candidate.names and str(step_file := candidate.path / STEP_FILE) not in damaged:
+        states[str(step_file)] = read_torch(step_file.open())
+    for where, state in states.items():
+        for key in _KEYS if isinstance(state, dict) else ():
+            if isinstance(saved := plain(state.get(key), limits.JSON_VALUES), dict):
+                yield f"{where} ({key})", saved
+    if checkpoint.training is not None and isinstance(checkpoint.training.config, dict):
+        yield f"{checkpoint.location} (ds_config)", plain(checkpoint.training.config, limits.JSON_VALUES)

@@ -1,0 +1,220 @@
+"""One candidate's health, and the level that it can still resume at."""
+
+from __future__ import annotations
+
+import contextlib
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from ckpt_cli.core.checkpoint import Checkpoint
+from ckpt_cli.core.containers.nodes import TorchTensor
+from ckpt_cli.core.containers.torch_reader import read_torch
+from ckpt_cli.core.errors import CkptError, DamagedError, Problem, UnsupportedError, some_of
+from ckpt_cli.core.health.mixed_saves import mixed_save_findings
+from ckpt_cli.core.health.spot_check import spot_check
+from ckpt_cli.core.health.verify import verify
+from ckpt_cli.core.layouts.deepspeed.read.records import ModelFile
+from ckpt_cli.core.layouts.deepspeed.tag_files import scan_tag
+from ckpt_cli.core.layouts.files import ENTRY_POINTS, table_of
+from ckpt_cli.core.layouts.options import ReadOptions
+from ckpt_cli.core.runs import state_files
+from ckpt_cli.core.runs.candidates import Candidate
+from ckpt_cli.core.runs.levels import Level
+from ckpt_cli.core.runs.locate import Kind, Source
+from ckpt_cli.core.runs.opening import open_source
+from ckpt_cli.core.stream.engine import StreamOptions
+
+WHOLE = ReadOptions(merge_tensor_parallel=False, thorough=True)
+MODEL_FILE_ONLY = ReadOptions(merge_tensor_parallel=False, without_masters=True)
+_OPTIMIZER_KEY = re.compile(r"optim|^opt(_|$)", re.IGNORECASE)
+_FURTHER_MODEL = re.compile(r"pytorch_model(_\d+)?")  # accelerate saves one tag for each model
+_NOT_A_CHECKPOINT = ("no-weights", "torchscript")
+
+
+@dataclass(frozen=True)
+class Finding:
+    candidate: Candidate
+    level: Level | None = None
+    """None if nothing can be had from it."""
+    checkpoint: Checkpoint | None = None
+    problems: Sequence[Problem] = ()
+    """Its damage; or, if `is_unread`, why it could not be checked."""
+    limits: Sequence[Problem] = ()
+    """What keeps it below `full` and is not damage, such as an optimizer that was never saved."""
+    warnings: Sequence[Problem] = ()
+    is_unread: bool = False
+    """It may be healthy."""
+    without_masters: bool = False
+    """Only its model file is sound."""
+    loads_in_deepspeed: bool = True
+    """False if only our own reader can still put its weights together."""
+    unchecked: Sequence[str] = ()
+    """Files whose data has no checksum."""
+
+    @property
+    def is_intact(self) -> bool:
+        return self.level is not None and not self.problems
+
+    @property
+    def is_damaged(self) -> bool:
+        return bool(self.problems) and not self.is_unread
+
+    def lowered(self, ceiling: Level, problems: Sequence[Problem] = (), limits: Sequence[Problem] = ()) -> Finding:
+        level = self.level and self.level.at_most(ceiling)
+        return replace(self, level=level, problems=[*self.problems, *problems], limits=[*self.limits, *limits])
+
+
+def examine(candidate: Candidate, stream: StreamOptions | None) -> Finding:
+    """With `stream`, every byte is read. Without, only the structure is, and the level is an upper bound."""
+    troubles = [candidate.trouble] if candidate.trouble else []
+    if candidate.source is None:
+        return Finding(candidate, problems=troubles, is_unread=candidate.is_unread)
+    try:
+        finding = _weights(candidate, candidate.source, stream)
+        finding = replace(finding, problems=[*troubles, *finding.problems])
+        return finding if finding.checkpoint is None else _with_the_rest(finding, finding.checkpoint, stream)
+    except CkptError as error:
+        if error.kind in _NOT_A_CHECKPOINT and not candidate.is_wrapped:
+            return Finding(candidate, limits=error.problems)
+        return Finding(candidate, problems=error.problems, is_unread=True)
+
+
+def _weights(candidate: Candidate, source: Source, stream: StreamOptions | None) -> Finding:
+    """The best of: all of it, its masters, its model file, and the weights that were exported beside it."""
+    finding = _read(candidate, source, WHOLE, stream)
+    if finding.checkpoint is not None or source.kind is not Kind.TAG:
+        return finding
+    if not candidate.also and any(each.kind.startswith("missing-") for each in finding.problems):
+        _refuse_one_nodes_share(source)
+    fallbacks = [(source, MODEL_FILE_ONLY)]
+    if exported := next((name for name in ENTRY_POINTS if name in candidate.names), None):
+        fallbacks.append((Source(Kind.FILE, candidate.path / exported, exported, candidate.path), WHOLE))
+    for other, options in fallbacks:
+        try:
+            lesser = _read(candidate, other, options, stream)
+        except CkptError as error:
+            if error.kind != "usage":  # at stage 3, the model files hold no weights
+                raise
+            continue
+        if lesser.checkpoint is not None and not lesser.problems:
+            return replace(
+                lesser, level=Level.WEIGHTS, problems=finding.problems, without_masters=options.without_masters
+            )
+    return finding
+
+
+def _refuse_one_nodes_share(tag: Source) -> None:
+    """Where each node saves to its own disk, ranks that are missing here are no sign of damage."""
+    files = scan_tag(tag.location)
+    for location in [*files.models.values(), *files.rank_models[0].values()][:1]:
+        with contextlib.suppress(DamagedError):
+            if ModelFile.read(location).setting("checkpoint", "use_node_local_storage") is True:
+                message = "holds only one node's ranks, as it was saved with use_node_local_storage"
+                raise UnsupportedError("node-local", message, tag.location, "Add the other nodes' folders with --also.")
+
+
+def _read(candidate: Candidate, source: Source, options: ReadOptions, stream: StreamOptions | None) -> Finding:
+    try:
+        checkpoint = _open(source, replace(options, also=candidate.also if source.kind is Kind.TAG else ()))
+        differing = spot_check(checkpoint) if stream is None else []
+    except DamagedError as error:
+        return Finding(candidate, problems=error.problems)
+    finding = Finding(candidate, Level.FULL, checkpoint, warnings=checkpoint.warnings)
+    if checkpoint.problems:
+        finding = replace(finding.lowered(Level.WEIGHTS, checkpoint.problems), loads_in_deepspeed=False)
+    if hollow := [name for name, entry in checkpoint.absent.items() if entry.is_hollow and not checkpoint.training]:
+        message = f"holds empty placeholders in place of weights, as ZeRO-3 leaves them: {some_of(hollow)}"
+        return Finding(candidate, problems=[Problem("hollow", message, str(source.location))])
+    if stream is not None:
+        checked = verify(checkpoint, stream)
+        damage = [each for each in checked.problems if each.kind != "masters-differ-from-copy"]
+        finding = replace(finding, unchecked=checked.unchecked)
+        if damage:
+            # Without its files, a table is checked only where its weights lie.
+            checked = verify(replace(checkpoint, files=()), stream)
+            if any(each.kind != "masters-differ-from-copy" for each in checked.problems):
+                return Finding(candidate, problems=damage)
+            # Without ZeRO, `load_optimizer_states=False` leaves stale masters; `load_module_only` does not.
+            is_zero = checkpoint.training is not None and checkpoint.training.zero_stage > 0
+            finding = finding.lowered(Level.NO_OPTIMIZER if is_zero else Level.WEIGHTS, damage)
+        if checked.non_finite:
+            message = f"its weights are not finite (NaN or Inf) in {some_of(checked.non_finite)}"
+            problem = Problem("non-finite", message, str(source.location), tensors=tuple(checked.non_finite))
+            return Finding(candidate, problems=[*damage, problem])
+        differing = list(checked.problems)
+    mixed, doubts = mixed_save_findings(checkpoint, differing) if not options.without_masters else ([], [])
+    if mixed:
+        return Finding(candidate, problems=mixed)
+    return replace(finding, warnings=[*finding.warnings, *doubts])
+
+
+def _open(source: Source, options: ReadOptions) -> Checkpoint:
+    try:
+        return open_source(source, options)
+    except CkptError as error:
+        if error.kind == "not-a-checkpoint":  # its name says that it was meant to be one
+            raise DamagedError("corrupt", error.message, error.path) from None
+        if error.kind != "ambiguous-key" or source.kind is not Kind.FILE:
+            raise
+        # Several models, such as a generator and a critic, resume together.
+        file = source.location.open()
+        root = read_torch(file)
+        if not isinstance(root, dict):
+            raise
+        models = {key: value for key, value in root.items() if _is_state_dict(key, value)}
+        merged = {f"{key}.{name}": tensor for key, model in models.items() for name, tensor in model.items()}
+        if not merged:
+            raise
+        rest = {key: value for key, value in root.items() if key not in models}
+        return replace(table_of(merged, source.location, "torch", [file], "."), client_state=rest)
+
+
+def _is_state_dict(key: Any, value: Any) -> bool:
+    return (
+        isinstance(value, dict)
+        and not _OPTIMIZER_KEY.search(str(key))
+        and any(isinstance(member, TorchTensor) for member in value.values())
+    )
+
+
+def _with_the_rest(finding: Finding, checkpoint: Checkpoint, stream: StreamOptions | None) -> Finding:
+    """Lowers the level for whatever a resume needs besides the weights, and lacks."""
+    candidate, training = finding.candidate, checkpoint.training
+    for loss in state_files.state_file_losses(candidate, checkpoint, stream):
+        finding = finding.lowered(loss.ceiling, [loss.problem])
+    for name in sorted(filter(_FURTHER_MODEL.fullmatch, candidate.names - {candidate.tag} if candidate.tag else ())):
+        other = _read(candidate, Source(Kind.TAG, candidate.path / name, name, candidate.path), WHOLE, stream)
+        finding = finding.lowered(other.level or Level.PARTIAL, other.problems)
+    if finding.level is not Level.FULL:
+        return finding
+    if not _has_optimizer(candidate, checkpoint):
+        limit = Problem("no-optimizer-state", "was saved without an optimizer's state", str(candidate.path))
+        return finding.lowered(Level.WEIGHTS, limits=[limit])
+    is_configured = training is not None and isinstance(training.config, dict) and training.config.get("scheduler")
+    has_scheduler = state_files.has_scheduler_file(candidate) or (training and training.scheduler is not None)
+    if (is_configured or state_files.is_trainers(candidate)) and not has_scheduler:
+        limit = Problem("no-scheduler-state", "holds no state of the run's scheduler", str(candidate.path))
+        return finding.lowered(Level.NO_SCHEDULER, limits=[limit])
+    return replace(finding, warnings=[*finding.warnings, *state_files.missing_random_states(candidate)])
+
+
+def _has_optimizer(candidate: Candidate, checkpoint: Checkpoint) -> bool:
+    if checkpoint.training is not None:
+        has_masters = any(tensor.group is not None for tensor in checkpoint.tensors.values())
+        return has_masters or checkpoint.layout != "zero0" or bool(checkpoint.training.groups)
+    return state_files.has_optimizer_file(candidate) or _holds_optimizer(checkpoint.client_state, depth=2)
+
+
+def _holds_optimizer(state: Mapping[Any, Any], depth: int) -> bool:
+    return any(
+        isinstance(value, dict | list | tuple)
+        and bool(value)
+        and (
+            bool(_OPTIMIZER_KEY.search(str(key)))
+            or (isinstance(value, dict) and ("param_groups" in value or (depth > 1 and _holds_optimizer(value, 1))))
+        )
+        for key, value in state.items()
+        if key not in ("loops", "hyper_parameters", "args", "config")
+    )

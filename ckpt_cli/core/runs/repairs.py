@@ -1,0 +1,116 @@
+"""The moves that make a framework's own resume find the chosen checkpoint, as plain data.
+
+Each move is one rename, and they are ordered so that the chosen checkpoint can be found between any two.
+A run that was killed part-way therefore plans exactly the moves that are left.
+"""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import Enum
+from itertools import count
+
+from ckpt_cli.core.io.location import Location
+from ckpt_cli.core.runs.candidates import Candidate
+from ckpt_cli.core.runs.choose import Choice
+from ckpt_cli.core.runs.names import LIGHTNING_LAST, SET_ASIDE, Generation
+
+_LONGEST_POINTER_NBYTES = 4096
+
+
+class Verb(Enum):
+    SET_ASIDE = "set-aside"
+    PROMOTE = "promote"
+    REPOINT = "repoint"
+    COPY = "copy"
+    REPARTITION = "repartition"
+
+
+@dataclass(frozen=True)
+class Action:
+    verb: Verb
+    path: Location
+    to: Location | None
+    """Where `path` goes. For REPOINT, where its old content is kept, if it had any."""
+    tag: str | None = None
+
+    def __str__(self) -> str:
+        if self.verb is Verb.REPOINT:
+            return f"point {self.path} at {self.tag}" + (f", keeping the old one as {self.to}" if self.to else "")
+        words = {Verb.SET_ASIDE: "move", Verb.PROMOTE: "rename", Verb.COPY: "copy", Verb.REPARTITION: "re-partition"}
+        return f"{words[self.verb]} {self.path} to {self.to}"
+
+
+@dataclass(frozen=True)
+class Repairs:
+    actions: Sequence[Action]
+    path: Location
+    """Where the chosen checkpoint lies once they are done."""
+
+
+def plan_repairs(choice: Choice, candidates: Sequence[Candidate]) -> Repairs:
+    """`candidates` are all of the run's, whatever tag was asked for."""
+    chosen = choice.candidate
+    place = chosen.path if chosen.generation is Generation.PRIMARY else chosen.path.parent / chosen.primary
+    damaged = [each.finding.candidate for each in choice.skipped if each.finding.is_damaged and each.is_in_the_way]
+    last = next((each.path for each in damaged if each.path.name == LIGHTNING_LAST and each.path != place), None)
+    if not chosen.primary.endswith(".ckpt") or chosen.primary == LIGHTNING_LAST or not choice.finding.is_intact:
+        last = None
+
+    obstacles = [each.path for each in damaged if each.is_wrapped or each.primary.endswith(".ckpt")]
+    obstacles += [each.path for each in candidates if _outranks(each, chosen)]
+    if place != chosen.path:
+        obstacles.append(place)
+    if last is not None:
+        obstacles.append(last.parent / f"{LIGHTNING_LAST}.tmp")
+    actions = [
+        _set_aside(path) for path in dict.fromkeys(obstacles) if path not in (chosen.path, last) and _exists(path)
+    ]
+    if chosen.is_wrapped and chosen.tag is not None:
+        actions += _repoint(choice, chosen.path, chosen.tag)
+    if place != chosen.path:
+        actions.append(Action(Verb.PROMOTE, chosen.path, place))
+    if not chosen.is_wrapped and chosen.source and chosen.tag is not None:
+        actions += _repoint(choice, chosen.source.save_folder, chosen.primary)
+    if last is not None:
+        # `ckpt_path="last"` must find something. A link would let the next save overwrite the original.
+        staged = last.parent / f"{LIGHTNING_LAST}.tmp"
+        actions += [Action(Verb.COPY, place, staged), _set_aside(last), Action(Verb.PROMOTE, staged, last)]
+    return Repairs(actions, place)
+
+
+def _outranks(other: Candidate, chosen: Candidate) -> bool:
+    """Trainer takes the highest number, whatever state it is in. An unfinished save would be finished."""
+    if other.path.parent != chosen.path.parent:
+        return False
+    if other.number is not None and chosen.number is not None and other.number > chosen.number:
+        return True
+    is_promoted = chosen.generation is not Generation.PRIMARY
+    return is_promoted and other.primary == chosen.primary and other.generation is Generation.TMP
+
+
+def _exists(path: Location) -> bool:
+    """A link that leads nowhere takes up its name too."""
+    return path.describe() is not None if path.is_remote else os.path.lexists(path.path)
+
+
+def _free_place(path: Location) -> Location:
+    names = (path.name if number == 1 else f"{path.name}.{number}" for number in count(1))
+    return next(place for name in names if not _exists(place := path.parent / SET_ASIDE / name))
+
+
+def _set_aside(path: Location) -> Action:
+    return Action(Verb.SET_ASIDE, path, _free_place(path))
+
+
+def _repoint(choice: Choice, folder: Location, tag: str) -> list[Action]:
+    checkpoint = choice.finding.checkpoint
+    pointer = folder / ("latest_universal" if checkpoint and checkpoint.layout == "universal" else "latest")
+    if pointer.is_file():
+        file = pointer.open()
+        # As DeepSpeed reads it: it strips whitespace, but not a byte order mark.
+        if file.read(0, min(file.nbytes, _LONGEST_POINTER_NBYTES)).strip().rstrip(b"/") == os.fsencode(tag):
+            return []
+    return [Action(Verb.REPOINT, pointer, _free_place(pointer) if _exists(pointer) else None, tag)]

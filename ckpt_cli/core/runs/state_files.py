@@ -1,0 +1,114 @@
+"""The files that Trainer, accelerate and `Restorer` keep beside the weights, and what losing each one costs."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from ckpt_cli.core.checkpoint import Checkpoint
+from ckpt_cli.core.containers.safetensors_file import parse_json, read_safetensors
+from ckpt_cli.core.containers.sniff import Container, found_instead, sniff
+from ckpt_cli.core.containers.torch_reader import read_torch
+from ckpt_cli.core.containers.zip_reader import read_directory
+from ckpt_cli.core.data.pieces import Piece
+from ckpt_cli.core.dtypes import UINT8
+from ckpt_cli.core.errors import DamagedError, Problem
+from ckpt_cli.core.io.location import Location, corrupt
+from ckpt_cli.core.layouts.dcp import holds_dcp_files
+from ckpt_cli.core.runs.candidates import CLOSING_FILES, Candidate
+from ckpt_cli.core.runs.levels import Level
+from ckpt_cli.core.runs.locate import Kind
+from ckpt_cli.core.runs.names import TRAINER_STATE
+from ckpt_cli.core.stream.engine import Stream, StreamOptions
+
+_OPTIMIZER = re.compile(r"optimizer(_\d+)?(\.pt|\.bin)?")
+_SCHEDULER = re.compile(r"scheduler(_\d+)?\.(pt|bin)")
+_RESUME_STATE = re.compile(r"(rng_state|random_states|scaler|sampler|custom_checkpoint)(_\d+)?\.(pth|pkl|pt|bin)")
+_CHECKED = re.compile(r".*\.(pt|pth|safetensors)|training_args\.bin|pytorch_model.*\.bin|(adapter_)?config\.json")
+_DIED_HINT = "The save died before it was whole."
+
+
+@dataclass(frozen=True)
+class Loss:
+    problem: Problem
+    ceiling: Level
+
+
+def has_optimizer_file(candidate: Candidate) -> bool:
+    return any(map(_OPTIMIZER.fullmatch, candidate.names))
+
+
+def has_scheduler_file(candidate: Candidate) -> bool:
+    return any(map(_SCHEDULER.fullmatch, candidate.names))
+
+
+def is_trainers(candidate: Candidate) -> bool:
+    return not candidate.usual_names.isdisjoint({TRAINER_STATE, "training_args.bin"})
+
+
+def state_file_losses(candidate: Candidate, checkpoint: Checkpoint, stream: StreamOptions | None) -> Iterator[Loss]:
+    """With `stream`, CRCs are checked too."""
+    opened = {str(file) for file in checkpoint.files}
+    for name in sorted(_expected(candidate, checkpoint) - candidate.names):
+        problem = Problem("missing-file", f"{name} is missing", str(candidate.path), _DIED_HINT)
+        yield Loss(problem, Level.WEIGHTS if name == "latest" else _ceiling_without(name))
+    for name in sorted(candidate.names):
+        location, ceiling = candidate.path / name, _ceiling_without(name)
+        if (ceiling is not Level.FULL or _CHECKED.fullmatch(name)) and name[0] != "." and str(location) not in opened:
+            try:
+                check_file(location, stream)
+            except DamagedError as error:
+                yield Loss(error.problems[0], ceiling)
+
+
+def missing_random_states(candidate: Candidate) -> list[Problem]:
+    if TRAINER_STATE not in candidate.names or any(name.startswith("rng_state") for name in candidate.names):
+        return []
+    message = "has no rng_state file, so dropout and shuffling will differ from an uninterrupted run"
+    return [Problem("no-random-state", message, str(candidate.path))]
+
+
+def _expected(candidate: Candidate, checkpoint: Checkpoint) -> set[str]:
+    usual = candidate.usual_names
+    expected = set(usual.intersection(CLOSING_FILES))
+    if checkpoint.training is None or checkpoint.training.scheduler is None:
+        expected |= set(filter(_SCHEDULER.fullmatch, usual))
+    if candidate.number is not None and is_trainers(candidate):
+        expected.add(TRAINER_STATE)
+    if candidate.source is not None and candidate.source.kind is not Kind.TAG:
+        expected |= set(filter(_OPTIMIZER.fullmatch, usual))
+        if "latest" in usual and not has_optimizer_file(candidate):
+            expected.add("latest")
+    return expected
+
+
+def _ceiling_without(name: str) -> Level:
+    if name in CLOSING_FILES or _RESUME_STATE.fullmatch(name):
+        return Level.WEIGHTS
+    if _OPTIMIZER.fullmatch(name):
+        return Level.NO_OPTIMIZER
+    return Level.NO_SCHEDULER if _SCHEDULER.fullmatch(name) else Level.FULL
+
+
+def check_file(location: Location, stream: StreamOptions | None = None) -> None:
+    """Raises `DamagedError` unless this torch, safetensors or JSON file is whole."""
+    if location.is_folder():
+        listing = location.listing()
+        if holds_dcp_files(listing) and not any(name.endswith(".metadata") for name in listing):
+            raise DamagedError("missing-file", ".metadata is missing", location, _DIED_HINT)
+        return
+    file = location.open()
+    container = sniff(file)
+    if location.name.endswith(".json"):
+        parse_json(location.read_whole(), location, "content")
+    elif container is Container.SAFETENSORS:
+        read_safetensors(file)
+    elif container is Container.TORCH_LEGACY:
+        read_torch(file)
+    elif container is not Container.TORCH_ZIP:
+        raise corrupt(file, f"expected a torch or safetensors file, found {found_instead(file)}")
+    elif (directory := read_directory(file)).has_crcs and stream is not None:
+        entries = directory.stored_entries()
+        with Stream(stream, location.is_remote) as reading:
+            reading.scan("Checking CRCs", [[Piece(each, 0, UINT8, each.nbytes)] for each in entries], lambda *_: None)

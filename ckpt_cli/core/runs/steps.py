@@ -1,0 +1,95 @@
+"""How far each candidate's run had got, read from as little of it as possible."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from ckpt_cli.core.containers.plain import integer
+from ckpt_cli.core.containers.settings import read_settings
+from ckpt_cli.core.containers.sniff import Container, sniff
+from ckpt_cli.core.containers.torch_reader import read_torch
+from ckpt_cli.core.errors import CkptError
+from ckpt_cli.core.io.location import Location
+from ckpt_cli.core.layouts.deepspeed.tag_files import scan_tag
+from ckpt_cli.core.layouts.options import ReadOptions
+from ckpt_cli.core.runs.candidates import Candidate
+from ckpt_cli.core.runs.locate import Kind
+from ckpt_cli.core.runs.names import LIGHTNING_LAST, STEP_FILE, TRAINER_STATE, Generation, step_in_name
+from ckpt_cli.core.runs.opening import open_source
+
+_STEP_KEYS = ("global_step", "global_steps", "step", "steps", "iteration", "iter_num", "iter", "num_updates")
+
+
+@dataclass(frozen=True)
+class Position:
+    step: int | None = None
+    epoch: int | None = None
+    is_readable: bool = True
+
+
+def position_of(candidate: Candidate) -> Position:
+    by_name = step_in_name(candidate.primary)
+    by_name = step_in_name(candidate.tag or "") if by_name is None else by_name
+    saved: list[Any] = []
+    is_readable = candidate.source is not None
+    # The framework's count comes before the engine's, which starts anew after a resume of the weights only.
+    for name, read in ((TRAINER_STATE, read_settings), (STEP_FILE, _content)):
+        if name in candidate.names:
+            with contextlib.suppress(CkptError):
+                saved.append(read(candidate.path / name))
+    try:
+        if _count(saved, _STEP_KEYS) is None:
+            saved.append(_weights_file_content(candidate))
+    except CkptError:
+        is_readable = False
+    step = _count(saved, _STEP_KEYS)
+    return Position(by_name if step is None else step, _count(saved, ("epoch",)), is_readable)
+
+
+def newest_first(candidate: Candidate, position: Position) -> tuple[Any, ...]:
+    """A sort key. A current save too damaged to tell its step was probably the newest."""
+    is_suspect = not position.is_readable and candidate.generation <= Generation.TMP
+    step = position.step if position.step is not None else math.inf if is_suspect else -1
+    names = f"{candidate.path.parent.name}/{candidate.primary}/{candidate.tag if candidate.is_wrapped else ''}"
+    return (
+        -step,
+        -(-1 if position.epoch is None else position.epoch),
+        not candidate.is_latest,
+        candidate.primary != LIGHTNING_LAST,
+        candidate.primary.endswith("universal"),
+        [-int(number) for number in re.findall(r"\d{1,18}", names)],
+        candidate.generation,
+    )
+
+
+def _count(saved: list[Any], keys: tuple[str, ...]) -> int | None:
+    counts = (integer(each.get(key)) for each in saved if isinstance(each, Mapping) for key in keys)
+    return next((count for count in counts if count is not None), None)
+
+
+def _content(location: Location) -> Any:
+    file = location.open()
+    return None if sniff(file) in (Container.SAFETENSORS, Container.JSON) else read_torch(file)
+
+
+def _weights_file_content(candidate: Candidate) -> Any:
+    source = candidate.source
+    if source is None:
+        return None
+    if source.kind is Kind.DCP:
+        return open_source(source, ReadOptions()).client_state
+    if source.kind is Kind.FILE:
+        return _content(source.location)
+    files = scan_tag(source.location)
+    model_file = files.models.get(0) or files.rank_models[0].get(0)
+    if model_file is None:
+        raise CkptError("missing-model-file", "has no model file", source.location)
+    saved = _content(model_file)
+    # Lightning's `global_step` is the framework's count; any other key of client state may mean anything.
+    keys = ("global_step", "global_steps") if candidate.is_wrapped else ("global_steps",)
+    return {key: saved.get(key) for key in keys} if isinstance(saved, dict) else None

@@ -1,0 +1,1 @@
+"""From one table to another. No transform reads weights or writes files."""

@@ -1,0 +1,155 @@
+"""Makes a state dict that the model takes: what loads, what is resized, and what is filled in from the model."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from math import prod
+
+from ckpt_cli.core.checkpoint import Checkpoint, Entry, Tensor, Value, count_parameters
+from ckpt_cli.core.data.computed import cast
+from ckpt_cli.core.data.tiles import Shape, Tile, row_major_strides, tiled
+from ckpt_cli.core.dtypes import FLOAT32
+from ckpt_cli.core.errors import CkptError, Problem
+from ckpt_cli.core.folding import folded_text
+from ckpt_cli.core.frameworks.huggingface import folders_around, side_files_in
+from ckpt_cli.core.io.location import Location
+from ckpt_cli.core.matching.causes import TRANSPOSED
+from ckpt_cli.core.matching.model import NoValues, conventions_of, first_names
+from ckpt_cli.core.matching.report import RENAMES, Match
+from ckpt_cli.core.publish.formats import Content, OutputKind, bundle_of
+from ckpt_cli.core.publish.side_files import side_files_for
+from ckpt_cli.core.publish.write import WriteOptions, publish
+from ckpt_cli.core.stream.output import non_finite_warnings
+
+
+@dataclass(frozen=True)
+class Adapted:
+    """`entries` has the model's names, in the model's order."""
+
+    entries: Mapping[str, Entry]
+    resized: Sequence[str]
+    filled: Sequence[str]
+    dropped: Sequence[str]
+    """Keys of the checkpoint that are not in `entries`."""
+    coverage: float
+    """With the overlap of resized tensors, and without what was filled in."""
+    loads: bool
+    needs_values: Sequence[str]
+    """Keys that need values which the model does not have."""
+
+
+def adapt(match: Match, resize: bool, fill: bool) -> Adapted:
+    saved, model = match.checkpoint.entries, match.model
+    ties = first_names(model, conventions_of(model))
+    entries = {name: _first(saved, match.sources[name]) for name in match.loaded}
+    resized, filled, needs_values = [], [], []
+    overlaps: dict[str, int] = {}
+    for key in match.shape_mismatch if resize else ():
+        own, wanted = saved[match.sources[key.name]], model.entries[key.name]
+        if (
+            isinstance(own, Tensor)
+            and isinstance(wanted, Tensor)
+            and key.cause != TRANSPOSED
+            and _is_resizable(own, wanted)
+        ):
+            entries[key.name], overlap = _resized(own, wanted)
+            resized.append(key.name)
+            overlaps[ties.get(key.name, key.name)] = (
+                overlap if count_parameters({"": replace(wanted, tied_to=None)}) else 0
+            )
+            needs_values += [key.name] if overlap < wanted.numel and isinstance(wanted.data, NoValues) else []
+    # A tied name takes its twin's new values. The model's own would overwrite them on loading.
+    twins = {ties.get(name, name): entry for name, entry in entries.items()}
+    for name, entry in model.entries.items() if fill else ():
+        if name not in entries and ties.get(name, name) in twins:
+            entries[name] = twins[ties.get(name, name)]
+        elif name not in entries:
+            entries[name] = _first(model.entries, name)
+            filled.append(name)
+            has_values = isinstance(entry, Value) or (
+                isinstance(entry, Tensor) and not isinstance(entry.data, NoValues)
+            )
+            needs_values += [] if has_values else [name]
+
+    used = {match.sources[name] for name in [*match.loaded, *resized]}
+    counted = {ties.get(name, name) for name in match.loaded}
+    gained = sum(numel for name, numel in overlaps.items() if name not in counted)
+    is_whole = len(resized) == len(match.shape_mismatch)
+    is_whole &= all(key.cause.is_harmless or ties.get(key.name, key.name) in twins for key in match.missing)
+    is_whole &= all(key.cause.is_harmless for key in match.unexpected)
+    # Filling in keys that a rename would supply gives a file that loads, and an untrained model.
+    is_misnamed = any(key.cause.kind in (*RENAMES, "hollow") for key in match.missing)
+    is_misnamed |= any(key.cause.kind in ("transposed", "hollow") for key in match.shape_mismatch)
+    return Adapted(
+        _with_ties({name: entries[name] for name in model.entries if name in entries}),
+        resized,
+        filled,
+        [name for name in saved if name not in used],
+        (match.loaded_parameters + gained) / match.parameters if gained else match.coverage,
+        bool(used) and (is_whole or (fill and not is_misnamed and not needs_values)),
+        needs_values,
+    )
+
+
+def _first(entries: Mapping[str, Entry], name: str) -> Entry:
+    entry = entries[name]
+    return entries[entry.tied_to] if isinstance(entry, Tensor) and entry.tied_to else entry
+
+
+def _is_resizable(saved: Tensor, wanted: Tensor) -> bool:
+    is_same_kind = saved.dtype is wanted.dtype or (saved.dtype.is_floating and wanted.dtype.is_floating)
+    return is_same_kind and len(saved.shape) == len(wanted.shape) and saved.numel > 0 and wanted.numel > 0
+
+
+def _resized(saved: Tensor, wanted: Tensor) -> tuple[Tensor, int]:
+    """The corner that both have from the checkpoint, and the rest from the model; and that corner's size."""
+    dtype = saved.dtype if saved.dtype is wanted.dtype or saved.dtype.itemsize > 1 else FLOAT32
+    own, rest = cast(saved.data, dtype), cast(wanted.data, dtype)
+    overlap: Shape = tuple(map(min, saved.shape, wanted.shape))
+    strides, origin = row_major_strides(wanted.shape), (0,) * len(overlap)
+    tiles = [Tile(origin, overlap, own, 0, row_major_strides(saved.shape))]
+    for dim, (size, whole) in enumerate(zip(overlap, wanted.shape, strict=True)):
+        corner = (*origin[:dim], size, *origin[dim + 1 :])
+        shape = (*overlap[:dim], whole - size, *wanted.shape[dim + 1 :])
+        tiles.append(Tile(corner, shape, rest, size * strides[dim], strides))
+    return Tensor(wanted.shape, tiled(wanted.shape, tiles), saved.role), prod(overlap)
+
+
+def _with_ties(entries: Mapping[str, Entry]) -> dict[str, Entry]:
+    """Entries come from two tables, under new names, so only the very same data counts as tied."""
+    firsts: dict[tuple[int, Shape], str] = {}
+    tied = dict(entries)
+    for name, entry in entries.items():
+        if isinstance(entry, Tensor):
+            first = firsts.setdefault((id(entry.data), entry.shape), name)
+            tied[name] = replace(entry, tied_to=None if first == name else first)
+    return tied
+
+
+def write(match: Match, adapted: Adapted, out: Location, options: WriteOptions) -> list[Problem]:
+    if adapted.needs_values:
+        raise CkptError(
+            "no-values",
+            f"has no values, which are needed for {folded_text(adapted.needs_values)}",
+            match.model.location,
+            "Give a MODEL with weights, such as a freshly initialised one that you have saved.",
+        )
+    kind = OutputKind.of(out)
+    sources = side_files_in(folders_around(match.model)) if kind.is_folder else {}
+    sizes = Counter({FLOAT32: 0})
+    for entry in adapted.entries.values():
+        if isinstance(entry, Tensor) and entry.dtype.is_floating:
+            sizes[entry.dtype] += entry.numel
+    side_files, warnings = side_files_for(sources, sizes.most_common(1)[0][0], out, options.force)
+    client_state = _without_optimizer(match.checkpoint) if kind.format == "lightning" else {}
+    bundle, more = bundle_of(Content(adapted.entries, client_state, match.model.module_versions, side_files), kind, out)
+    published = publish(bundle, out, [*match.checkpoint.files, *match.model.files], options)
+    return [*warnings, *more, *non_finite_warnings(published.non_finite, list(adapted.entries))]
+
+
+def _without_optimizer(checkpoint: Checkpoint) -> dict[object, object]:
+    """An optimizer's state goes by position and shape, which no longer hold."""
+    stale = ("optimizer_states", "lr_schedulers")
+    return {key: value for key, value in checkpoint.client_state.items() if key not in stale}

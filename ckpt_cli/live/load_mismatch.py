@@ -1,0 +1,114 @@
+"""`load-mismatch` from start to end. It is here because a model, or a post-process, may need torch."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+
+from ckpt_cli.core.checkpoint import Value
+from ckpt_cli.core.errors import CkptError, Problem
+from ckpt_cli.core.folding import folded_text
+from ckpt_cli.core.formatting import counted, share_text
+from ckpt_cli.core.io.location import Location
+from ckpt_cli.core.keys import KeyRules
+from ckpt_cli.core.layouts.options import ReadOptions
+from ckpt_cli.core.matching.match import match, with_rules
+from ckpt_cli.core.matching.report import Match
+from ckpt_cli.core.publish.formats import OutputKind
+from ckpt_cli.core.publish.write import WriteOptions
+from ckpt_cli.core.runs.opening import PathLike, open_checkpoint
+from ckpt_cli.core.transforms.adapt import Adapted, adapt, write
+from ckpt_cli.live.load_into import post_processed
+from ckpt_cli.live.models import function_named, open_model, users_code
+from ckpt_cli.live.objects import to_nodes
+from ckpt_cli.live.tables import Live
+
+
+@dataclass(frozen=True)
+class MismatchOptions:
+    read: ReadOptions = field(default_factory=ReadOptions)
+    read_model: ReadOptions = field(default_factory=ReadOptions)
+    keys: KeyRules = field(default_factory=KeyRules)
+    write: WriteOptions = field(default_factory=WriteOptions)
+    auto_rename: bool = False
+    min_coverage: float | None = None
+    resize: bool = False
+    fill: bool = False
+    post_process: str | None = None
+    out: Location | None = None
+
+
+@dataclass(frozen=True)
+class Mismatch:
+    match: Match
+    adapted: Adapted | None
+    """None unless a flag asked for resizing, filling or an output."""
+    min_coverage: float | None
+    written: Location | None = None
+    warnings: Sequence[Problem] = ()
+
+    @property
+    def loads(self) -> bool:
+        return self.match.loads or (self.adapted is not None and self.adapted.loads)
+
+    @property
+    def coverage(self) -> float:
+        return self.adapted.coverage if self.adapted else self.match.coverage
+
+    @property
+    def has_matches(self) -> bool:
+        return bool(self.match.loaded or (self.adapted and self.adapted.resized))
+
+    @property
+    def passes(self) -> bool:
+        return self.loads if self.min_coverage is None else self.has_matches and self.coverage >= self.min_coverage
+
+    @property
+    def notes(self) -> list[str]:
+        return [*self.match.checkpoint.notes, *(f"MODEL: {note}" for note in self.match.model.notes)]
+
+    @property
+    def verdict(self) -> str:
+        coverage = f"{share_text(self.coverage)} of the model's parameters"
+        if self.min_coverage is not None and self.has_matches:
+            outcome = "That meets" if self.passes else "That is below"
+            return f"{coverage} load. {outcome} the bar of {self.min_coverage * 100:g}%."
+        if self.adapted is not None and self.adapted.loads and not self.match.loads:
+            steps = {"resized": self.adapted.resized, "filled in": self.adapted.filled, "dropped": self.adapted.dropped}
+            done = ", ".join(f"{counted(len(names), 'tensor')} {step}" for step, names in steps.items() if names)
+            return f"It loads with {done}: {coverage} come from the checkpoint."
+        return self.match.verdict
+
+
+def load_mismatch_of(path: PathLike, model: str, options: MismatchOptions) -> Mismatch:
+    if options.min_coverage is not None and not 0 <= options.min_coverage <= 1:
+        raise CkptError("usage", f"--min-coverage {options.min_coverage:g} is not a share", hint="For 95%, give 0.95.")
+    if options.fill and options.out is None:
+        raise CkptError("usage", "--fill needs --output, which is where the filled state dict goes")
+    if options.out is not None:
+        OutputKind.of(options.out)
+    checkpoint = open_checkpoint(path, options.read)
+    if options.post_process is not None:
+        transform = function_named(options.post_process)
+        with users_code(options.post_process):
+            checkpoint = post_processed(checkpoint, transform)
+    found = match(with_rules(checkpoint, options.keys), open_model(model, options.read_model), options.auto_rename)
+    warnings = [*found.checkpoint.warnings, *found.checkpoint.problems, *found.model.warnings]
+    adapted = adapt(found, options.resize, options.fill) if options.resize or options.out else None
+    mismatch = Mismatch(found, adapted, options.min_coverage, warnings=warnings)
+    if adapted is None or options.out is None:
+        return mismatch
+    if not mismatch.has_matches:
+        return replace(
+            mismatch,
+            warnings=[*warnings, Problem("not-written", "was not written, as nothing loads", str(options.out))],
+        )
+    entries = {
+        name: Value(to_nodes(entry.node.value)) if isinstance(entry, Value) and isinstance(entry.node, Live) else entry
+        for name, entry in adapted.entries.items()
+    }
+    warnings += write(found, replace(adapted, entries=entries), options.out, options.write)
+    if adapted.filled:
+        message = f"has the model's own values, not the checkpoint's, for {folded_text(adapted.filled)}"
+        warnings.append(Problem("filled", message, str(options.out), tensors=tuple(adapted.filled)))
+    return replace(mismatch, written=options.out, warnings=warnings)
