@@ -71,7 +71,7 @@ def test_the_workflow_runs_the_tested_commands():
 
 
 def test_the_example_rules_parse(tmp_path):
-    (tmp_path / "rules.yaml").write_text(blocks("docs/formats.md", "yaml")[0])
+    (tmp_path / "rules.yaml").write_text(blocks("docs/tensor-parallel.md", "yaml")[0])
     assert UserRules(Location(str(tmp_path / "rules.yaml"))).rule_for("2.attention.dense.weight").how.dim == 1
 
 

@@ -70,7 +70,7 @@ def merge(
 
 _RULES_HINT = (
     "Pass --tp-rules FILE, a YAML or JSON mapping of name patterns to rules, such as "
-    '{"*.dense.weight": {"concat": 1}, "*norm*": "replicate"}. docs/formats.md has the forms, and rules for GPT-NeoX.'
+    '{"*.dense.weight": {"concat": 1}, "*norm*": "replicate"}. docs/tensor-parallel.md has the forms.'
 )
 
 
