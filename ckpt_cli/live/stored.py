@@ -20,16 +20,16 @@ from ckpt_cli.core.containers.plain import integer
 from ckpt_cli.core.containers.torch_reader import read_torch
 from ckpt_cli.core.errors import CkptError, UnsupportedError
 from ckpt_cli.core.io.location import Location
+from ckpt_cli.core.runs.steps import FORMAT_KEY
 from ckpt_cli.live.agreement import rank_and_size
 from ckpt_cli.live.fit import scheduler_misfit
 from ckpt_cli.live.tensors import import_torch
 
 FORMAT = 1
-_FORMAT_KEY = "ckpt_format"
 
 
 def record(global_step: int, arguments: Any, random_states: Sequence[Any]) -> dict[str, Any]:
-    return {_FORMAT_KEY: FORMAT, "global_step": global_step, "args": arguments, "random": list(random_states)}
+    return {FORMAT_KEY: FORMAT, "global_step": global_step, "args": arguments, "random": list(random_states)}
 
 
 def outline_of(location: Location) -> dict[Any, Any]:
@@ -37,8 +37,8 @@ def outline_of(location: Location) -> dict[Any, Any]:
     saved = read_torch(location.open())
     if not isinstance(saved, dict):
         raise UnsupportedError("unknown-format", "was not written by `Restorer`", location)
-    if (integer(saved.get(_FORMAT_KEY)) or 0) > FORMAT:
-        message = f"has format {saved[_FORMAT_KEY]}, and this release reads up to {FORMAT}"
+    if (integer(saved.get(FORMAT_KEY)) or 0) > FORMAT:
+        message = f"has format {saved[FORMAT_KEY]}, and this release reads up to {FORMAT}"
         raise UnsupportedError("newer-format", message, location, "Upgrade ckpt.")
     return saved
 

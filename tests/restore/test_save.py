@@ -16,7 +16,8 @@ from ckpt_cli import CkptError, DamagedError, Restorer, save
 from ckpt_cli.core.io.location import Location
 from ckpt_cli.core.operations.restore import RestoreOptions, restore
 from ckpt_cli.core.runs.names import backup_name, primary_of
-from support.corpus import edit, snapshot
+from support.cli import ckpt
+from support.corpus import assert_same_bits, edit, snapshot
 from support.crashed_runs import cut, state
 from support.interruptions import killed_at
 from support.training_runs import Net, batch
@@ -220,6 +221,19 @@ def test_a_changed_run_steps_down_only_if_allowed(tmp_path, change, level, step)
     restorer = Restorer(tmp_path, *parts, at_least="partial")
     assert (restorer.resumed.level, restorer.global_step, dict(parts[1].state)) == (level, step, {})
     assert torch.equal(parts[0].a.weight, torch.load(tmp_path / "restore.pt")["model"]["a.weight"])
+
+
+@pytest.mark.parametrize("until", [2, 4])
+def test_the_newest_save_wins_after_the_count_starts_anew(tmp_path, until):
+    run(tmp_path, 4 if until == 2 else 2)
+    parts = run_parts(1, classes=3)
+    restorer = Restorer(tmp_path, *parts, every=until, at_least="partial")
+    train(*parts, restorer, until)
+    found = ckpt("restore", tmp_path, "--json").expect(0).json
+    assert (found["path"], found["global_steps"], found["skipped"]) == (str(tmp_path / "restore.pt"), until, [])
+    again = run_parts(2, classes=3)
+    assert Restorer(tmp_path, *again).global_step == until
+    assert_same_bits(again[0].state_dict(), parts[0].state_dict())
 
 
 def test_diverged_weights_are_not_saved(tmp_path):

@@ -63,7 +63,7 @@ class Chooser:
         """Without `reads_data`, a sound structure is trusted until `doubt` is called. `adjust` may lower a level."""
         self._run, self._stream, self._reads_data, self._adjust = run, stream, reads_data, adjust
         self._positions = {candidate: position_of(candidate) for candidate in candidates}
-        self._ordered = sorted(candidates, key=lambda each: newest_first(each, self._positions[each]))
+        self._ordered = newest_first(self._positions)
         self._latest = {each.source.save_folder: each for each in candidates if each.source and each.is_latest}
         self._findings: dict[Candidate, Finding] = {}
         self._read: set[Candidate] = set()

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import math
 import re
+from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -23,6 +24,9 @@ from ckpt_cli.core.runs.names import LIGHTNING_LAST, STEP_FILE, TRAINER_STATE, G
 from ckpt_cli.core.runs.opening import open_source
 
 _STEP_KEYS = ("global_step", "global_steps", "step", "steps", "iteration", "iter_num", "iter", "num_updates")
+FORMAT_KEY = "ckpt_format"
+"""Marks a save of `Restorer`."""
+_ROTATION = (Generation.TMP, Generation.PRIMARY, Generation.OLD, Generation.BACKUP)
 
 
 @dataclass(frozen=True)
@@ -30,6 +34,8 @@ class Position:
     step: int | None = None
     epoch: int | None = None
     is_readable: bool = True
+    is_rotated: bool = False
+    """`Restorer` saved it, so its name tells its age."""
 
 
 def position_of(candidate: Candidate) -> Position:
@@ -48,10 +54,25 @@ def position_of(candidate: Candidate) -> Position:
     except CkptError:
         is_readable = False
     step = _count(saved, _STEP_KEYS)
-    return Position(by_name if step is None else step, _count(saved, ("epoch",)), is_readable)
+    is_rotated = _count(saved, (FORMAT_KEY,)) is not None
+    return Position(by_name if step is None else step, _count(saved, ("epoch",)), is_readable, is_rotated)
 
 
-def newest_first(candidate: Candidate, position: Position) -> tuple[Any, ...]:
+def newest_first(positions: Mapping[Candidate, Position]) -> list[Candidate]:
+    """By step. `Restorer`'s saves go by their names, since its count starts anew after a resume of the weights only."""
+    ordered = sorted(positions, key=lambda each: _by_step(each, positions[each]))
+    rotations: defaultdict[Location, list[int]] = defaultdict(list)
+    for place, each in enumerate(ordered):
+        if positions[each].is_rotated:
+            rotations[each.path.parent / each.primary].append(place)
+    for places in rotations.values():
+        saves = sorted((ordered[place] for place in places), key=lambda each: _ROTATION.index(each.generation))
+        for place, save in zip(places, saves, strict=True):
+            ordered[place] = save
+    return ordered
+
+
+def _by_step(candidate: Candidate, position: Position) -> tuple[Any, ...]:
     """A sort key. A current save too damaged to tell its step was probably the newest."""
     is_suspect = not position.is_readable and candidate.generation <= Generation.TMP
     step = position.step if position.step is not None else math.inf if is_suspect else -1
