@@ -6,7 +6,7 @@ from ckpt_cli.core.checkpoint import Checkpoint
 from ckpt_cli.core.data.computed import cast
 from ckpt_cli.core.errors import Problem
 from ckpt_cli.core.folding import folded_text
-from ckpt_cli.core.layouts.deepspeed.read.matching import samples
+from ckpt_cli.core.stream.samples import samples
 
 _MOST_TENSORS = 128
 

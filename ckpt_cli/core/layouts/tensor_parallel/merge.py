@@ -12,10 +12,10 @@ from ckpt_cli.core.errors import CkptError, DamagedError, Problem, UnsupportedEr
 from ckpt_cli.core.folding import folded_text
 from ckpt_cli.core.io.location import Location
 from ckpt_cli.core.keys import rekeyed
-from ckpt_cli.core.layouts.deepspeed.read.matching import samples
 from ckpt_cli.core.layouts.deepspeed.read.ranks import MIXED_HINT
 from ckpt_cli.core.layouts.tensor_parallel.rules import Combine, Concatenate, Rule
 from ckpt_cli.core.layouts.tensor_parallel.sources import RecordedRules, UserRules
+from ckpt_cli.core.stream.samples import samples
 
 RULES_NEEDED: Final = "tp-rules-needed"
 Table = Mapping[str, Entry]

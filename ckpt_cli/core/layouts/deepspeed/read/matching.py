@@ -13,12 +13,10 @@ from ckpt_cli.core.data.computed import cast
 from ckpt_cli.core.data.pieces import Data
 from ckpt_cli.core.dtypes import DType
 from ckpt_cli.core.stream.engine import Stream, StreamOptions, windows
-from ckpt_cli.core.stream.reader import Reader
+from ckpt_cli.core.stream.samples import SAMPLE_NUMEL, samples
 
 K = TypeVar("K", bound=Hashable)
 
-_SAMPLE_NUMEL = 32
-_SAMPLES_AT_ONCE = 1024
 _DIGEST_NUMEL = 1 << 20
 
 
@@ -32,25 +30,6 @@ def possible_parameters(saved: Mapping[str, Any], buffers: Sequence[str] = ()) -
                 found[name] = value
             taken.add(value.identity)
     return found
-
-
-def samples(data: Sequence[Data]) -> list[bytes]:
-    """A few elements from both ends of each. CRCs are not checked, so use them as evidence, not as output."""
-    found = []
-    with Reader() as reader:
-        for first in range(0, len(data), _SAMPLES_AT_ONCE):
-            ranges = []
-            for each in data[first : first + _SAMPLES_AT_ONCE]:
-                count = min(each.numel, _SAMPLE_NUMEL)
-                ranges += [(each, 0, count), (each, each.numel - count, each.numel)]
-            buffers = reader.read(*ranges)
-            found += [bytes(head) + bytes(tail) for head, tail in zip(buffers[::2], buffers[1::2], strict=True)]
-    return found
-
-
-def is_constant(sample: bytes, dtype: DType) -> bool:
-    """Untrained norms and biases are all ones or all zeros, so their being equal proves nothing."""
-    return sample == sample[: dtype.itemsize] * (len(sample) // dtype.itemsize)
 
 
 def digest(data: Data) -> bytes:
@@ -83,7 +62,7 @@ def copies_of(masters: Mapping[K, Data], candidates: Mapping[str, TorchTensor]) 
     found: dict[K, list[str]] = {key: [] for key in masters}
     for (key, data), sample in zip(rounded, samples([data for _, data in rounded]), strict=True):
         names = by_sample.get((data.numel, data.dtype, sample), [])
-        if len(names) > 1 and data.numel > 2 * _SAMPLE_NUMEL:
+        if len(names) > 1 and data.numel > 2 * SAMPLE_NUMEL:
             digests.update({name: digest(candidates[name].data) for name in names if name not in digests})
             own = digest(data)
             names = [name for name in names if digests[name] == own]

@@ -16,10 +16,11 @@ from ckpt_cli.core.errors import DamagedError, Problem
 from ckpt_cli.core.folding import folded_text
 from ckpt_cli.core.formatting import shape_text
 from ckpt_cli.core.keys import rekeyed
-from ckpt_cli.core.layouts.deepspeed.read.matching import copies_of, digest, is_constant, possible_parameters, samples
+from ckpt_cli.core.layouts.deepspeed.read.matching import copies_of, digest, possible_parameters
 from ckpt_cli.core.layouts.deepspeed.read.ranks import MIXED_HINT
 from ckpt_cli.core.layouts.deepspeed.read.zero12 import UNKNOWN_SHAPE
 from ckpt_cli.core.layouts.state_dict import entry_of
+from ckpt_cli.core.stream.samples import is_constant, samples
 
 # Wrappers whose names `state_dict()` hides, although `named_parameters()` shows them.
 _HIDDEN_WRAPPERS = re.compile(r"(?<![^.])(_checkpoint_wrapped_module|_orig_mod)\.")

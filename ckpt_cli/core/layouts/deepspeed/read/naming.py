@@ -14,8 +14,9 @@ from ckpt_cli.core.data.pieces import Data
 from ckpt_cli.core.data.tiles import Shape, is_row_major
 from ckpt_cli.core.errors import Problem, UnsupportedError
 from ckpt_cli.core.folding import folded_text
-from ckpt_cli.core.layouts.deepspeed.read.matching import copies_of, digest, is_constant, samples
+from ckpt_cli.core.layouts.deepspeed.read.matching import copies_of, digest
 from ckpt_cli.core.stream.reader import Reader
+from ckpt_cli.core.stream.samples import is_constant, samples
 
 _PROBE_NUMEL = 16
 _Place = tuple[int, int]  # a group, and a position in it
