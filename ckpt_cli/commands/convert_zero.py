@@ -9,6 +9,7 @@ from typing import Annotated
 import typer
 
 from ckpt_cli.commands import options as shared
+from ckpt_cli.commands.document import Detail, Document
 from ckpt_cli.commands.output import DONE, Output
 
 EXAMPLES = shared.examples(
@@ -20,6 +21,7 @@ EXAMPLES = shared.examples(
 
 
 def convert_zero(
+    context: typer.Context,
     source: Annotated[str, typer.Argument(metavar="SRC", help="Any checkpoint, as a path or a URL.")],
     out: Annotated[
         str,
@@ -89,10 +91,10 @@ def convert_zero(
     debug: shared.Debug = False,
 ) -> None:
     """Consolidate a checkpoint's shards into whole weights."""
-    output = Output(as_json, quiet, debug)
 
-    def command() -> int:
-        from ckpt_cli.commands import convert_zero_view as view
+    def command(output: Output) -> int:
+        from ckpt_cli.commands.convert_zero_json import as_json as fields
+        from ckpt_cli.commands.views.convert_zero import conversion_view
         from ckpt_cli.core.dtypes import precision_named
         from ckpt_cli.core.formatting import parse_size
         from ckpt_cli.core.io.remote import location_of
@@ -126,12 +128,12 @@ def convert_zero(
                 strict=strict,
             )
             conversion = convert(source, out, options)
-        output.notes(conversion.notes)
-        output.warnings(conversion.warnings)
-        if as_json:
-            output.json(view.as_json(conversion))
-        elif dry_run or not quiet:
-            output.show(*view.summary(conversion, time.monotonic() - started, not no_crc))
+
+        def view(detail: Detail) -> Document:
+            if dry_run or detail.is_report or not quiet:
+                yield from conversion_view(conversion, time.monotonic() - started, not no_crc)
+
+        output.present("ckpt convert-zero", conversion, view, lambda: fields(conversion), conversion.checkpoint.files)
         return DONE
 
-    output.run(command)
+    Output(context.params).run(command)

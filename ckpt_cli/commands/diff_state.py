@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Annotated
 
 import typer
@@ -19,6 +20,7 @@ _SIDE = "Any checkpoint, or a JSON, YAML or training_args.bin file of arguments.
 
 
 def diff_state(
+    context: typer.Context,
     a: Annotated[str, typer.Argument(metavar="A", help=_SIDE)],
     b: Annotated[str, typer.Argument(metavar="B", help="The same, to compare it with.")],
     tag_a: Annotated[str | None, typer.Option(metavar="TAG", help="Read this tag of A.")] = None,
@@ -60,17 +62,15 @@ def diff_state(
     debug: shared.Debug = False,
 ) -> None:
     """Compare two checkpoints, or two files of arguments."""
-    output = Output(as_json, quiet, debug)
 
-    def command() -> int:
-        from ckpt_cli.commands.report.document import EVERYTHING, IN_REPORT, IN_TERMINAL
-        from ckpt_cli.commands.report.files import Reports
+    def command(output: Output) -> int:
+        from ckpt_cli.commands.diff_state_json import diff_json
+        from ckpt_cli.commands.views.diff_state import diff_view
         from ckpt_cli.core.operations.diff.numbers import Tolerance
         from ckpt_cli.core.operations.diff.operation import DiffOptions, diff
         from ckpt_cli.core.operations.diff.report import Strictness
         from ckpt_cli.core.stream.engine import StreamOptions
 
-        reports = Reports(report, force, not no_fsync)
         options = DiffOptions(
             shared.read_options(tag_a or tag, key_a or key, also_a, tp_rules, without_masters),
             shared.read_options(tag_b or tag, key_b or key, also_b, tp_rules, without_masters),
@@ -81,22 +81,7 @@ def diff_state(
             metadata,
         )
         found = diff(a, b, options)
-        if reports:
-            from ckpt_cli.commands.diff_state_view import diff_view
-
-            blocks = diff_view(found, EVERYTHING if show_all else IN_REPORT)
-            reports.write("ckpt diff-state", blocks, found.warnings, found.files)
-        output.notes(found.notes)
-        if as_json:
-            from ckpt_cli.commands.diff_state_json import diff_json
-
-            output.json(diff_json(found))
-        else:
-            from ckpt_cli.commands.diff_state_view import diff_view
-            from ckpt_cli.commands.report.terminal import renderables
-
-            output.show(*renderables(diff_view(found, EVERYTHING if show_all else IN_TERMINAL)))
-        output.warnings(found.warnings)
+        output.present("ckpt diff-state", found, partial(diff_view, found), partial(diff_json, found), found.files)
         return DONE if found.equal else NO
 
-    output.run(command)
+    Output(context.params).run(command)

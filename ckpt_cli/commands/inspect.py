@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Annotated
 
 import typer
@@ -18,6 +19,7 @@ EXAMPLES = shared.examples(
 
 
 def inspect(
+    context: typer.Context,
     path: Annotated[str, typer.Argument(metavar="PATH", help="Any checkpoint, as a path or a URL.")],
     tag: shared.Tag = None,
     tensors: Annotated[bool, typer.Option("--tensors", help="Show the tensors as a tree.")] = False,
@@ -48,9 +50,10 @@ def inspect(
     debug: shared.Debug = False,
 ) -> None:
     """Show what a checkpoint holds, and whether it is whole."""
-    output = Output(as_json, quiet, debug)
 
-    def command() -> int:
+    def command(output: Output) -> int:
+        from ckpt_cli.commands.inspect_json import inspection_json
+        from ckpt_cli.commands.views.inspect import inspect_view
         from ckpt_cli.core.operations.inspect import operation
         from ckpt_cli.core.stream.engine import StreamOptions
 
@@ -61,24 +64,10 @@ def inspect(
             statistics=stats,
             verify=verify,
         )
-        if report:  # the writing machinery would slow down every other run's start
-            from ckpt_cli.commands.inspect_report import write_inspection
-            from ckpt_cli.commands.report.files import Reports
-
-            reports = Reports(report, force, not no_fsync)
         inspection = operation.inspect(path, options)
-        if report:
-            write_inspection(reports, inspection, show_all)
-        output.notes(inspection.notes)
-        if as_json:
-            from ckpt_cli.commands.inspect_json import inspection_json
-
-            output.json(inspection_json(inspection))
-        else:
-            from ckpt_cli.commands.inspect_view import inspection_view
-
-            output.show(*inspection_view(inspection, tensors, optimizer, show_all))
-        output.warnings(inspection.warnings)
+        view = partial(inspect_view, inspection, tensors=tensors, optimizer=optimizer)
+        inputs = inspection.checkpoint.files if inspection.checkpoint else ()
+        output.present("ckpt inspect", inspection, view, partial(inspection_json, inspection), inputs)
         return NO if inspection.problems else DONE
 
-    output.run(command)
+    Output(context.params).run(command)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Annotated
 
 import typer
@@ -18,6 +19,7 @@ EXAMPLES = shared.examples(
 
 
 def load_mismatch(
+    context: typer.Context,
     checkpoint: Annotated[str, typer.Argument(metavar="CHECKPOINT", help="Any checkpoint, as a path or a URL.")],
     model: Annotated[
         str,
@@ -60,17 +62,15 @@ def load_mismatch(
     debug: shared.Debug = False,
 ) -> None:
     """Show what of a checkpoint loads into a model, why the rest does not, and the fix."""
-    output = Output(as_json, quiet, debug)
 
-    def command() -> int:
-        from ckpt_cli.commands.report.document import EVERYTHING, IN_REPORT, IN_TERMINAL
-        from ckpt_cli.commands.report.files import Reports
+    def command(output: Output) -> int:
+        from ckpt_cli.commands.load_mismatch_json import mismatch_json
+        from ckpt_cli.commands.views.load_mismatch import mismatch_view
         from ckpt_cli.core.io.remote import location_of
         from ckpt_cli.core.publish.write import WriteOptions
         from ckpt_cli.core.stream.engine import StreamOptions
         from ckpt_cli.live.load_mismatch import MismatchOptions, load_mismatch_of
 
-        reports = Reports(report, force, not no_fsync)
         options = MismatchOptions(
             read=shared.read_options(tag, key, also, tp_rules, without_masters),
             read_model=shared.read_options(model_tag, model_key, tp_rules=tp_rules),
@@ -84,23 +84,10 @@ def load_mismatch(
             out=None if out is None else location_of(out),
         )
         mismatch = load_mismatch_of(checkpoint, model, options)
-        if reports:
-            from ckpt_cli.commands.load_mismatch_view import mismatch_view
-
-            blocks = mismatch_view(mismatch, EVERYTHING if show_all else IN_REPORT)
-            inputs = [*mismatch.match.checkpoint.files, *mismatch.match.model.files]
-            reports.write("ckpt load-mismatch", blocks, mismatch.warnings, inputs)
-        output.notes(mismatch.notes)
-        if as_json:
-            from ckpt_cli.commands.load_mismatch_json import mismatch_json
-
-            output.json(mismatch_json(mismatch))
-        else:
-            from ckpt_cli.commands.load_mismatch_view import mismatch_view
-            from ckpt_cli.commands.report.terminal import renderables
-
-            output.show(*renderables(mismatch_view(mismatch, EVERYTHING if show_all else IN_TERMINAL)))
-        output.warnings(mismatch.warnings)
+        inputs = [*mismatch.match.checkpoint.files, *mismatch.match.model.files]
+        output.present(
+            "ckpt load-mismatch", mismatch, partial(mismatch_view, mismatch), partial(mismatch_json, mismatch), inputs
+        )
         return DONE if mismatch.passes else NO
 
-    output.run(command)
+    Output(context.params).run(command)

@@ -5,38 +5,41 @@ from __future__ import annotations
 import json
 import math
 import os
-import re
 import sys
 import traceback
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, NoReturn, TextIO
+from typing import TYPE_CHECKING, Any, NoReturn, Protocol, TextIO
 
+from ckpt_cli.commands.document import Block, Detail, Message, Tone, problem_messages
+from ckpt_cli.commands.render.text import safe
 from ckpt_cli.core.errors import CkptError, Problem, StrictError
 from ckpt_cli.core.io.retry import io_error
 from ckpt_cli.core.io.secrets import scrub_foreign
 
 if TYPE_CHECKING:
-    from rich.console import Console, RenderableType
-
     from ckpt_cli.commands.progress import ProgressBar
+    from ckpt_cli.commands.render.terminal import Terminal
+    from ckpt_cli.commands.reports import Reports
     from ckpt_cli.core.checkpoint import Checkpoint
+    from ckpt_cli.core.io.location import File
 
 SCHEMA_VERSION = 1
 DONE, NO, FAILED, INTERRUPTED = 0, 1, 2, 130
 
 _MOST_PROBLEMS = 20
-# Control characters, the marks that reorder text, and halves of surrogate pairs.
-_UNSAFE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 class CommandExit(SystemExit):
     """An exit that has already been reported."""
 
 
-def safe(text: object) -> str:
-    """Text from a checkpoint, with whatever a terminal would act on spelled out."""
-    return _UNSAFE.sub(lambda match: match[0].encode("unicode_escape").decode(), str(text))
+class Result(Protocol):
+    @property
+    def notes(self) -> Sequence[str]: ...
+
+    @property
+    def warnings(self) -> Sequence[Problem]: ...
 
 
 def problem_json(problem: Problem) -> dict[str, Any]:
@@ -68,18 +71,24 @@ def _write(stream: TextIO, text: str) -> None:
 
 
 class Output:
-    def __init__(self, as_json: bool = False, quiet: bool = False, debug: bool = False) -> None:
-        self.as_json, self.quiet, self.debug = as_json, quiet, debug
+    def __init__(self, flags: Mapping[str, Any]) -> None:
+        """`flags` are the command's parameters, by name."""
+        self._flags = flags
+        self._reports: Reports | None = None
+        self.as_json, self.quiet, self.debug = (bool(flags.get(name)) for name in ("as_json", "quiet", "debug"))
         self.is_muted = False
         """Set on all workers but the first, which speaks for them."""
 
-    def run(self, command: Callable[[], int]) -> NoReturn:
+    def run(self, command: Callable[[Output], int]) -> NoReturn:
         try:
             try:
-                code = command()
+                if paths := self._flags.get("report"):
+                    from ckpt_cli.commands.reports import Reports  # the writing machinery is slow to import
+
+                    self._reports = Reports(paths, self._flags["force"], not self._flags["no_fsync"])
+                code = command(self)
             finally:
-                if "progress" in vars(self):
-                    self.progress.close()
+                self._close_progress()
         except KeyboardInterrupt:
             self._fail([Problem("interrupted", "interrupted")])
             code = INTERRUPTED
@@ -100,7 +109,7 @@ class Output:
         self.json({"error": problem_json(problem) | {"problems": [problem_json(problem)]}})
 
     def _fail(self, problems: Sequence[Problem], **fields: Any) -> None:
-        self._report("error", "bold red", problems)
+        self._say("error:", Tone.BAD, problems)
         if self.as_json:
             error = problem_json(problems[0]) | {"problems": [problem_json(each) for each in problems]}
             self.json({"error": error, **fields})
@@ -115,68 +124,61 @@ class Output:
         """A result for a script to capture, exactly as it is."""
         _write(sys.stdout, text + "\n")
 
-    def show(self, *renderables: RenderableType) -> None:
-        """Results for people. Strings are never taken as markup; pass what a file said through `safe`."""
-        if not self.is_muted:
-            self._print(self.stdout, sys.stdout, renderables)
+    def present(
+        self,
+        title: str,
+        result: Result,
+        view: Callable[[Detail], Iterable[Block]],
+        fields: Callable[[], dict[str, Any]],
+        inputs: Sequence[File],
+    ) -> None:
+        """Gives a result in each form that was asked for. `inputs` are files that no report may replace."""
+        if self.is_muted:
+            return
+        show_all = bool(self._flags.get("show_all"))
+        if self._reports is not None:
+            self._reports.write(title, view(Detail.of(show_all, is_report=True)), result.warnings, inputs)
+        self.notes(result.notes)
+        if self.as_json:
+            self.json(fields())
+        else:
+            self._draw(sys.stdout, view(Detail.of(show_all)), [])
+        self.warnings(result.warnings)
 
-    def notes(self, notes: Iterable[str]) -> None:
-        for note in () if self.quiet else notes:
-            self._say("note", "cyan", note)
+    def notes(self, notes: Sequence[str]) -> None:
+        if notes and not self.quiet:
+            self._draw(sys.stderr, (Message("note:", note, Tone.NOTE) for note in notes), [])
 
     def warnings(self, warnings: Sequence[Problem]) -> None:
         """Even --quiet prints these: they are about the weights."""
-        self._report("warning", "bold yellow", warnings)
+        self._say("warning:", Tone.WARNING, warnings)
 
-    def _report(self, label: str, style: str, problems: Sequence[Problem]) -> None:
-        shown = problems[:_MOST_PROBLEMS]
-        for index, problem in enumerate(shown):
-            self._say(label, style, str(problem))
-            if problem.hint and not any(later.hint == problem.hint for later in shown[index + 1 :]):
-                self._say("hint", "cyan", problem.hint)
-        if len(problems) > len(shown):
-            self._say(label, style, f"and {len(problems) - len(shown):,} more; --json lists them all")
+    def _say(self, label: str, tone: Tone, problems: Sequence[Problem]) -> None:
+        if problems:
+            paths = [each.path for each in problems[:_MOST_PROBLEMS] if each.path]
+            self._draw(sys.stderr, problem_messages(label, tone, problems, _MOST_PROBLEMS), paths)
 
-    def _say(self, label: str, style: str, text: str) -> None:
-        if self.is_muted:
-            return
-        from rich.text import Text
+    def _draw(self, stream: TextIO, blocks: Iterable[Block], paths: Sequence[str]) -> None:
+        if not self.is_muted:
+            self._close_progress()
+            _write(stream, self._terminal(stream, paths).text(blocks))
 
-        # Not wrapped by us, so that a path or a command can be copied whole.
-        body = "\n  ".join(map(safe, text.split("\n")))
-        self._print(self.stderr, sys.stderr, [Text.assemble((f"{label}: ", style), body)], soft_wrap=True)
+    def _terminal(self, stream: TextIO, paths: Sequence[str]) -> Terminal:
+        from ckpt_cli.commands.render.terminal import Terminal
 
-    def _print(
-        self, console: Console, stream: TextIO, renderables: Iterable[RenderableType], soft_wrap: bool = False
-    ) -> None:
+        typed = [each for flag in self._flags.values() for each in (flag if isinstance(flag, tuple | list) else [flag])]
+        return Terminal(stream, [*paths, *(os.path.expanduser(each) for each in typed if isinstance(each, str))])
+
+    def _close_progress(self) -> None:
         if "progress" in vars(self):
             self.progress.close()
-        with console.capture() as capture:
-            for renderable in renderables:
-                is_line = getattr(renderable, "no_wrap", False) is True  # a path or a command
-                console.print(renderable, soft_wrap=soft_wrap or is_line)
-        _write(stream, "".join(f"{line.rstrip(' ')}\n" for line in capture.get().splitlines()))
-
-    @cached_property
-    def stdout(self) -> Console:
-        return _console(sys.stdout)
-
-    @cached_property
-    def stderr(self) -> Console:
-        return _console(sys.stderr)
 
     @cached_property
     def progress(self) -> ProgressBar:
         from ckpt_cli.commands.progress import ProgressBar
 
-        return ProgressBar(self.stderr if sys.stderr.isatty() and not (self.quiet or self.is_muted) else None)
-
-
-def _console(stream: TextIO) -> Console:
-    from rich.console import Console
-
-    is_plain = bool(os.environ.get("NO_COLOR"))
-    return Console(file=stream, markup=False, emoji=False, highlight=False, color_system=None if is_plain else "auto")
+        is_shown = sys.stderr.isatty() and not (self.quiet or self.is_muted)
+        return ProgressBar(self._terminal(sys.stderr, []).console if is_shown else None)
 
 
 def _explained(error: Exception) -> CkptError:

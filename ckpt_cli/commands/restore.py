@@ -20,6 +20,7 @@ EXAMPLES = shared.examples(
 
 
 def restore(
+    context: typer.Context,
     run: Annotated[str, typer.Argument(metavar="RUN", help="The folder that a run saves to, as a path or a URL.")],
     tag: Annotated[
         str | None, typer.Option("--tag", "-t", metavar="TAG", help="Consider only this tag, folder or file.")
@@ -68,10 +69,10 @@ def restore(
     debug: shared.Debug = False,
 ) -> None:
     """Get a crashed run back to the best state that it can resume from."""
-    output = Output(as_json, quiet, debug)
 
-    def command() -> int:
-        from ckpt_cli.commands import restore_view as view
+    def command(output: Output) -> int:
+        from ckpt_cli.commands.restore_json import as_json as fields
+        from ckpt_cli.commands.views import restore as view
         from ckpt_cli.core.io.remote import location_of
         from ckpt_cli.core.layouts.deepspeed.write.options import RepartitionOptions
         from ckpt_cli.core.operations import restore as operation
@@ -100,14 +101,14 @@ def restore(
             write=WriteOptions(force, not no_fsync, stream=StreamOptions(jobs, progress=output.progress)),
         )
         result = operation.restore(location_of(run), options)
-        output.notes([*result.notes, *(view.aside(result) if print_path else ())])
-        output.warnings([*result.warnings, *view.argument_warnings(result, in_full=print_path)])
-        if as_json:
-            output.json(view.as_json(result))
-        elif print_path:
+        if print_path:
+            output.notes([*result.notes, *view.aside(result)])
             output.line(str(result.path))
+            output.warnings(result.warnings)
         else:
-            output.show(*view.report(result, is_dry_run=not apply and to is None))
+            document = list(view.restoration_view(result, is_dry_run=not apply and to is None))
+            output.present("ckpt restore", result, lambda _: document, lambda: fields(result), ())
+        output.warnings(view.argument_warnings(result, in_full=print_path))
         return DONE if result.arguments_fit else NO
 
-    output.run(command)
+    Output(context.params).run(command)

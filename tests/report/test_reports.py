@@ -7,9 +7,6 @@ import pytest
 import torch
 from markdown_it import MarkdownIt
 
-from ckpt_cli.commands.inspect_report import write_inspection
-from ckpt_cli.commands.report.files import Reports
-from ckpt_cli.core.operations.inspect.operation import InspectOptions, inspect
 from support import corpus
 from support.cli import ckpt
 from support.small_models import Net, saved
@@ -51,7 +48,7 @@ def sides(tmp_path):
 def test_names_stay_text(sides, tmp_path, command, suffix):
     report = tmp_path / f"report.{suffix}"
     if command == "inspect":
-        write_inspection(Reports([str(report)]), inspect(sides[0], InspectOptions(statistics=True)), show_all=False)
+        ckpt(command, sides[0], "--stats", "--report", report).expect(0)
     else:
         assert "\x1b" not in ckpt(command, *sides, "--report", report).expect(1).out
     page = Page(report)
@@ -74,10 +71,10 @@ def test_a_report_has_the_verdict_and_the_chart_and_is_reproducible(sides, tmp_p
 
 def test_a_damaged_checkpoint_is_reported(tmp_path):
     run = corpus.copy_of("z3-bf16-w3", tmp_path)
-    write_inspection(Reports([str(tmp_path / "good.md")]), inspect(run, InspectOptions(verify=True)), show_all=True)
+    ckpt("inspect", run, "--verify", "--all", "--report", tmp_path / "good.md").expect(0)
     assert "Verified." in Page(tmp_path / "good.md").texts
     corpus.only(run, "*rank_1*optim_states.pt").unlink()
-    write_inspection(Reports([str(tmp_path / "bad.md")]), inspect(run, InspectOptions()), show_all=False)
+    ckpt("inspect", run, "--report", tmp_path / "bad.md").expect(1)
     assert "Damaged: 1 problem." in Page(tmp_path / "bad.md").texts
 
 

@@ -1,15 +1,13 @@
-"""`load-mismatch`, for people."""
+"""What `load-mismatch` shows."""
 
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator
 
-from ckpt_cli.commands.report.document import Block, Command, Detail, Facts, Heading, Paragraph, Tone, Verdict
-from ckpt_cli.commands.widgets import describe
+from ckpt_cli.commands.document import Code, Detail, Document, Facts, Heading, Paragraph, Tone, Verdict
+from ckpt_cli.commands.views.cells import describe
 from ckpt_cli.core.checkpoint import Checkpoint
 from ckpt_cli.core.data.tiles import Shape
-from ckpt_cli.core.folding import fold
 from ckpt_cli.core.formatting import counted, shape_text, share_text
 from ckpt_cli.core.matching.model import BuiltModel
 from ckpt_cli.core.matching.renames import Rename
@@ -17,10 +15,8 @@ from ckpt_cli.core.matching.report import RENAMES, Group, Match
 from ckpt_cli.live.load_mismatch import Mismatch
 from ckpt_cli.live.tables import IN_MEMORY
 
-View = Iterator[Block]
 
-
-def mismatch_view(mismatch: Mismatch, detail: Detail) -> View:
+def mismatch_view(mismatch: Mismatch, detail: Detail) -> Document:
     match = mismatch.match
     yield Verdict([mismatch.verdict], mismatch.passes)
     loaded = f"{len(match.loaded):,} of {counted(len(match.model.entries), 'key')}"
@@ -62,7 +58,7 @@ def _contents(mismatch: Mismatch) -> str:
     return ", ".join([counted(len(adapted.entries), "key"), *parts])
 
 
-def _suggestions(match: Match) -> View:
+def _suggestions(match: Match) -> Document:
     sure = [rename for rename in match.suggested_renames if rename.doubt is None]
     if sure:
         is_wrapper = all(rename.cause == "wrapper" for rename in sure)
@@ -85,17 +81,17 @@ def _suggestions(match: Match) -> View:
             yield from _rename(rename)
 
 
-def _rename(rename: Rename) -> View:
+def _rename(rename: Rename) -> Document:
     doubt = f", but {rename.doubt}" if rename.doubt else ""
     yield Paragraph(f"{counted(len(rename.pairs), 'key matches', 'keys match')} once {rename.description}{doubt}.")
-    yield Command(rename.flag)
+    yield Code([rename.flag])
 
 
 def _shape(shape: Shape | None) -> str:
     return "no shape" if shape is None else shape_text(shape)
 
 
-def _group(group: Group, mismatch: Mismatch, detail: Detail) -> View:
+def _group(group: Group, mismatch: Mismatch, detail: Detail) -> Document:
     cause = group.cause
     cells = {key.name: ("-", _shape(key.shape)) for key in group.missing}
     cells |= {key.name: (_shape(key.shape), "-") for key in group.unexpected}
@@ -103,13 +99,12 @@ def _group(group: Group, mismatch: Mismatch, detail: Detail) -> View:
     is_resized = mismatch.adapted is not None and cells.keys() <= set(mismatch.adapted.resized)
     label = "Harmless. " if cause.is_harmless else "Resized. " if is_resized else ""
     yield Heading(f"{label}{cause.message} ({counted(len(cells), 'key')})", Tone.GOOD if label else Tone.BAD)
-    folds = fold(cells, lambda name: cells[name] if detail.folds else name)
-    yield from detail.table(["Key", ">Checkpoint", ">Model"], [[each.label, *cells[each.names[0]]] for each in folds])
+    yield from detail.folded_table(["Key", ">Checkpoint", ">Model"], [[name, *each] for name, each in cells.items()])
     if cause.hint and not is_resized and not mismatch.passes:
         yield Paragraph(cause.hint, Tone.WARNING)
 
 
-def _dtypes(match: Match, detail: Detail) -> View:
+def _dtypes(match: Match, detail: Detail) -> Document:
     if not match.dtype_mismatch:
         return
     yield Heading("Other dtypes, which loading casts")

@@ -1,4 +1,4 @@
-"""`diff-state`, for people."""
+"""What `diff-state` shows."""
 
 from __future__ import annotations
 
@@ -9,12 +9,12 @@ from itertools import groupby
 from typing import Any
 from unicodedata import normalize
 
-from ckpt_cli.commands.report.document import (
+from ckpt_cli.commands.document import (
     Bar,
-    Block,
     Chart,
-    Command,
+    Code,
     Detail,
+    Document,
     Facts,
     Heading,
     Paragraph,
@@ -23,7 +23,7 @@ from ckpt_cli.commands.report.document import (
     Verdict,
     more,
 )
-from ckpt_cli.commands.widgets import describe, number
+from ckpt_cli.commands.views.cells import describe, number
 from ckpt_cli.core.data.tiles import Shape
 from ckpt_cli.core.folding import fold
 from ckpt_cli.core.formatting import counted, shape_text, share_text
@@ -32,13 +32,11 @@ from ckpt_cli.core.operations.diff.numbers import Difference
 from ckpt_cli.core.operations.diff.report import ArgumentsDiff, Compared, Layer, OneSided, StateDiff
 from ckpt_cli.core.operations.diff.settings import SettingsDiff
 
-_LONGEST_VALUE = 200
 _BARS_PER_ROW = 4
 _LONGEST_LEADING_TABLE = 20
-View = Iterator[Block]
 
 
-def diff_view(diff: StateDiff | ArgumentsDiff, detail: Detail) -> View:
+def diff_view(diff: StateDiff | ArgumentsDiff, detail: Detail) -> Document:
     yield Verdict([each.message for each in diff.verdicts], diff.equal)
     if isinstance(diff, ArgumentsDiff):
         yield Facts([("A", str(diff.a)), ("B", str(diff.b))])
@@ -59,19 +57,11 @@ def diff_view(diff: StateDiff | ArgumentsDiff, detail: Detail) -> View:
         yield from _settings(diff.metadata, "Metadata: ", detail)
 
 
-def _folded(rows: Sequence[Sequence[str]], detail: Detail) -> list[list[str]]:
-    """Rows that differ only in the layer number of their first cell become one."""
-    cells = {row[0]: tuple(row[1:]) for row in rows}
-    if not detail.folds:
-        return [list(row) for row in rows]
-    return [[each.label, *cells[each.names[0]]] for each in fold(cells, cells.__getitem__)]
-
-
 def _shape(shape: Shape | None) -> str:
     return "-" if shape is None else shape_text(shape)
 
 
-def _renames(diff: StateDiff) -> View:
+def _renames(diff: StateDiff) -> Document:
     if not diff.renames:
         return
     yield Heading("Other names")
@@ -80,39 +70,39 @@ def _renames(diff: StateDiff) -> View:
         keys = counted(len(rename.pairs), "key")
         yield Paragraph(f"{keys} of {diff.renamed_side.upper()} match once {rename.description}.{doubt}")
         if diff.are_renames_flags:
-            yield Command(rename.flag)
+            yield Code([rename.flag])
     if not diff.strictness.auto_rename and any(rename.doubt is None for rename in diff.renames):
         yield Paragraph("With --auto-rename, the names do not count as a difference.", Tone.QUIET)
 
 
-def _one_sided(title: str, keys: Sequence[OneSided], detail: Detail) -> View:
+def _one_sided(title: str, keys: Sequence[OneSided], detail: Detail) -> Document:
     rows = [[key.name, _shape(key.shape), key.dtype or "-"] for key in keys if not (key.is_renamed and detail.folds)]
     if rows:
         yield Heading(f"{title} ({len(rows):,})")
-        yield from detail.table(["Key", ">Shape", "Dtype"], _folded(rows, detail))
+        yield from detail.folded_table(["Key", ">Shape", "Dtype"], rows)
 
 
-def _structure(diff: StateDiff, detail: Detail) -> View:
+def _structure(diff: StateDiff, detail: Detail) -> Document:
     def overlap(difference: Difference | None) -> str:
         return "" if difference is None else "changed" if difference.changed else "unchanged"
 
     if diff.shape_mismatch:
         yield Heading(f"Other shapes ({len(diff.shape_mismatch):,})")
         rows = [[each.name, _shape(each.a), _shape(each.b), overlap(each.overlap)] for each in diff.shape_mismatch]
-        yield from detail.table(["Tensor", ">A", ">B", "Shared rows"], _folded(rows, detail))
+        yield from detail.folded_table(["Tensor", ">A", ">B", "Shared rows"], rows)
     pairs = {(each.a, each.b) for each in diff.dtype_mismatch}
     # One cast of everything is said in the verdict.
     if pairs and not (detail.folds and len(pairs) == 1 and len(diff.dtype_mismatch) >= len(diff.compared)):
         yield Heading(f"Other dtypes ({len(diff.dtype_mismatch):,})")
         rows = [[each.name, each.a, each.b] for each in diff.dtype_mismatch]
-        yield from detail.table(["Tensor", "A", "B"], _folded(rows, detail))
+        yield from detail.folded_table(["Tensor", "A", "B"], rows)
     if diff.not_compared:
         yield Heading(f"Not compared ({len(diff.not_compared):,})")
         rows = [[each.name, f"in {each.side.upper()}, {each.reason}"] for each in diff.not_compared]
-        yield from detail.table(["Key", "Why"], _folded(rows, detail))
+        yield from detail.folded_table(["Key", "Why"], rows)
 
 
-def _changes(title: str, changed: Sequence[Compared], detail: Detail) -> View:
+def _changes(title: str, changed: Sequence[Compared], detail: Detail) -> Document:
     if not changed:
         return
     shown = detail.first(changed)
@@ -132,14 +122,14 @@ def _changes(title: str, changed: Sequence[Compared], detail: Detail) -> View:
     yield from more(len(changed) - len(shown), "more tensor")
 
 
-def _drift(layers: Sequence[Layer], detail: Detail) -> View:
+def _drift(layers: Sequence[Layer], detail: Detail) -> Document:
     if len(layers) < 2 or not any(layer.changed_tensors for layer in layers):
         return
     pooled = [
         (fold(layer.name for layer in run)[0].label, sum((layer.difference for layer in run[1:]), run[0].difference))
         for run in _runs(layers, detail)
     ]
-    shown = detail.first(pooled, _BARS_PER_ROW + 1)
+    shown = detail.times(_BARS_PER_ROW + 1).first(pooled)
     longest = max((each.rel_l2 for _, each in pooled if math.isfinite(each.rel_l2)), default=0.0) or 1.0
 
     def bar(label: str, found: Difference) -> Bar:
@@ -169,17 +159,17 @@ def _runs(layers: Sequence[Layer], detail: Detail) -> Iterator[Sequence[Layer]]:
         yield from (run[start : start + step] for start in range(0, len(run), step))
 
 
-def _settings(settings: SettingsDiff, prefix: str, detail: Detail) -> View:
+def _settings(settings: SettingsDiff, prefix: str, detail: Detail) -> Document:
     def spelled(value: Any, other: Any) -> str:
         # Texts that would look the same, such as a space and a no-break space, are spelled out.
         text = json.dumps(value, ensure_ascii=normalize("NFKC", f"{value}") == normalize("NFKC", f"{other}"))
-        return text if detail.rows is None or len(text) <= _LONGEST_VALUE else f"{text[:_LONGEST_VALUE]}... (see --all)"
+        return detail.shortened(text)
 
     def title(text: str, count: int) -> Heading:
         return Heading(f"{prefix}{text if prefix else text[0].upper() + text[1:]} ({count:,})")
 
     # Settings are few, and each one matters.
-    detail = Detail(detail.rows and detail.rows * 5)
+    detail = detail.times(5)
     if settings.changed:
         yield title("changed", len(settings.changed))
         rows = [[each.name, spelled(each.a, each.b), spelled(each.b, each.a)] for each in settings.changed]

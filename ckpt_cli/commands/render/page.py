@@ -6,8 +6,8 @@ import html
 from collections.abc import Iterable
 
 from ckpt_cli import __version__
-from ckpt_cli.commands.output import safe
-from ckpt_cli.commands.report.document import Bar, Block, Command, Facts, Heading, Paragraph, Table, Verdict
+from ckpt_cli.commands.document import Bar, Block, Cell, Code, Facts, Heading, Message, Paragraph, Table, Verdict
+from ckpt_cli.commands.render.text import safe
 
 _STYLE = """
 :root { color-scheme: light dark; --ink: #1f2328; --quiet: #636c76; --rule: #d8dee4; --wash: #f4f6f8;
@@ -19,7 +19,7 @@ body { max-width: 62rem; margin: 2rem auto; padding: 0 1rem; font: 15px/1.5 syst
 h1 { font-size: 1.4rem } h2 { font-size: 1.05rem; margin: 2rem 0 .5rem }
 p { margin: .5rem 0 } footer { margin-top: 2.5rem; font-size: .85rem }
 .good { color: var(--good) } .bad { color: var(--bad) } .warning { color: var(--warning) }
-.quiet, footer, th, dt { color: var(--quiet) }
+.strong { font-weight: 600 } .note { color: var(--bar) } .quiet, footer, th, dt { color: var(--quiet) }
 .verdict { border-left: 4px solid; background: var(--wash); padding: .5rem 1rem; margin: 1rem 0 }
 .verdict p + p { color: var(--ink) } .verdict p:first-child { font-weight: 600 }
 dl { display: grid; grid-template-columns: max-content 1fr; gap: .1rem 1rem } dd { margin: 0 }
@@ -61,22 +61,30 @@ def _block(block: Block) -> str:
     if isinstance(block, Facts):
         rows = "".join(f"<dt>{_escaped(label)}</dt><dd>{_escaped(value)}</dd>" for label, value in block.rows)
         return f"<dl>{rows}</dl>"
-    if isinstance(block, Command):
-        return f"<pre>{_escaped(block.text)}</pre>"
+    if isinstance(block, Message):
+        tone, (first, *rest) = block.tone.value, block.text.split("\n")
+        start = f'<p><strong class="{tone}">{_escaped(block.label)}</strong> ' if block.label else f'<p class="{tone}">'
+        return f"{start}{_escaped(first)}</p>" + (_block(Code(rest)) if rest else "")
+    if isinstance(block, Code):
+        return "<pre>" + "\n".join(map(_escaped, block.lines)) + "</pre>"
     if isinstance(block, Table):
         return _table(block)
     return "\n".join(['<table class="chart">', *map(_bar, block.bars), "</table>"])
 
 
 def _table(table: Table) -> str:
-    kinds = [' class="number"' if title.startswith(">") else "" for title in table.columns]
+    kinds = ["number " if title.startswith(">") else "" for title in table.columns]
 
-    def row(tag: str, cells: Iterable[str]) -> str:
-        inner = "".join(f"<{tag}{kind}>{_escaped(cell)}</{tag}>" for kind, cell in zip(kinds, cells, strict=True))
+    def row(tag: str, cells: Iterable[Cell]) -> str:
+        inner = "".join(
+            f'<{tag} class="{kind}{cell.tone.value}">{_escaped(cell.text)}</{tag}>'
+            for kind, cell in zip(kinds, cells, strict=True)
+        )
         return f"<tr>{inner}</tr>"
 
-    titles = [title.removeprefix(">") for title in table.columns]
-    rows = [*([row("th", titles)] if any(titles) else []), *(row("td", cells) for cells in table.rows)]
+    titles = [Cell(title.removeprefix(">")) for title in table.columns]
+    rows = [row("th", titles)] if any(title.text for title in titles) else []
+    rows += [row("td", cells) for cells in table.cells()]
     return "\n".join(['<div class="scroll"><table>', *rows, "</table></div>"])
 
 

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 
-from ckpt_cli.commands.output import safe
-from ckpt_cli.commands.report.document import Block, Command, Facts, Heading, Paragraph, Table, Verdict
+from ckpt_cli.commands.document import Block, Code, Facts, Heading, Message, Paragraph, Table, Verdict
+from ckpt_cli.commands.render.text import safe
 
 _BAR_WIDTH = 30
 _ENTITIES = {"&": "&amp;", "<": "&lt;", ">": "&gt;"}
@@ -32,18 +32,21 @@ def _block(block: Block) -> str:
         return _escaped(block.text)
     if isinstance(block, Facts):
         return "\n".join(f"- **{_escaped(label)}**: {_escaped(value)}" for label, value in block.rows)
-    if isinstance(block, Command):
-        return f"    {safe(block.text)}"
+    if isinstance(block, Message):
+        label, (first, *rest) = _escaped(block.label), block.text.split("\n")
+        return "\n\n".join([f"**{label}** " * bool(label) + _escaped(first), *([_block(Code(rest))] if rest else [])])
+    if isinstance(block, Code):
+        return "\n".join(f"    {safe(line)}" for line in block.lines)
     if isinstance(block, Table):
-        return _table(block.columns, block.rows)
+        return _table(block)
     bars = [(bar.label, bar.value, "█" * max(round(bar.share * _BAR_WIDTH), bar.share > 0)) for bar in block.bars]
-    return _table(["", ">", ""], bars)
+    return _table(Table(["", ">", ""], bars))
 
 
-def _table(columns: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+def _table(table: Table) -> str:
     lines = [
-        [_escaped(title.removeprefix(">")) for title in columns],
-        ["--:" if title.startswith(">") else "---" for title in columns],
-        *([_escaped(cell) for cell in row] for row in rows),
+        [_escaped(title.removeprefix(">")) for title in table.columns],
+        ["--:" if title.startswith(">") else "---" for title in table.columns],
+        *([_escaped(cell.text) for cell in row] for row in table.cells()),
     ]
     return "\n".join(f"| {' | '.join(cells)} |" for cells in lines)

@@ -1,0 +1,1 @@
+"""One renderer a medium: each draws any document."""

@@ -1,1 +1,0 @@
-"""One description of a result, shown in a terminal or saved as Markdown or HTML."""

@@ -1,0 +1,1 @@
+"""One view a command: each turns a result into a document."""

@@ -1,0 +1,228 @@
+"""What `inspect` shows."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from ckpt_cli.commands.document import (
+    Bar,
+    Cell,
+    Chart,
+    Detail,
+    Document,
+    Facts,
+    Heading,
+    Message,
+    Paragraph,
+    Row,
+    Table,
+    Tone,
+    Verdict,
+    more,
+    problem_messages,
+)
+from ckpt_cli.commands.views.cells import describe, number
+from ckpt_cli.commands.views.tensor_tree import tree_rows
+from ckpt_cli.core.checkpoint import Absent, Checkpoint, Entry, Role, Tensor, count_parameters
+from ckpt_cli.core.containers.plain import plain
+from ckpt_cli.core.folding import fold
+from ckpt_cli.core.formatting import counted, shape_text, size_text
+from ckpt_cli.core.operations.inspect.operation import Inspection
+from ckpt_cli.core.operations.inspect.summary import TIED, counts_by_role, parameter_groups, state_names
+
+if TYPE_CHECKING:
+    from ckpt_cli.core.operations.inspect.statistics import Statistics
+
+_MOST_UNPOOLED = 60
+_MOST_TREE_ROWS = 400
+_ROLES = {"unknown": "weights", "buffer": "buffers", "extra_state": "extra state", TIED: "tied names"}
+_BYTES = {"masters": "masters", "moments": "optimizer moments", "copies": "model's copies", "weights": "other tensors"}
+_FRAMEWORKS = {"lightning": "Lightning", "trainer": "Hugging Face Trainer", "accelerate": "accelerate"}
+_MAIN_SETTINGS = ("lr", "weight_decay", "betas", "eps")
+
+
+def inspect_view(inspection: Inspection, detail: Detail, tensors: bool, optimizer: bool) -> Document:
+    """The verdict stands where the eye lands: at the top of a page, and above a terminal's prompt."""
+    checkpoint, source = inspection.checkpoint, inspection.source
+    yield Message("", str(source.location if source else inspection.located.root), Tone.STRONG)
+    if checkpoint is not None:
+        yield _facts(checkpoint)
+    if detail.is_report:
+        yield from _verdict(inspection, detail)
+    yield from _tags(inspection, detail)
+    if checkpoint is not None:
+        yield from _counts(checkpoint)
+        yield from _bytes(inspection.nbytes, checkpoint)
+        yield from _mapping("Client state", plain(dict(checkpoint.client_state)), detail)
+        if optimizer or (detail.is_report and checkpoint.training):
+            yield from _optimizer(checkpoint, detail)
+        if tensors or detail.is_report:
+            yield from _tensors(checkpoint.entries, detail)
+    if inspection.statistics is not None:
+        yield from _statistics(inspection.statistics, detail)
+    if not detail.is_report:
+        yield from _verdict(inspection, detail)
+
+
+def _facts(checkpoint: Checkpoint) -> Facts:
+    training = checkpoint.training
+    found = {"Layout": describe(checkpoint), "Key": checkpoint.key}
+    if training is not None:
+        skipped = f" ({counted(training.skipped_steps, 'step')} skipped on overflow)" if training.skipped_steps else ""
+        deepspeed = training.ds_version and f"DeepSpeed {training.ds_version}"
+        found["Precision"] = training.precision and training.precision + skipped
+        found["Saved by"] = ", ".join(filter(None, [deepspeed, _FRAMEWORKS.get(checkpoint.framework or "")]))
+    else:
+        found["Dtypes"] = ", ".join(dict.fromkeys(tensor.dtype.name for tensor in checkpoint.tensors.values()))
+    found["Parameters"] = f"{count_parameters(checkpoint.entries):,}"
+    return Facts([(label, value) for label, value in found.items() if value])
+
+
+def _tags(inspection: Inspection, detail: Detail) -> Document:
+    root, chosen = inspection.located.root, inspection.source.location if inspection.source else None
+    earlier = len(inspection.tags) - len(detail.first(inspection.tags))
+    rows: list[Row] = []
+    for index, status in enumerate(inspection.tags):
+        source = status.source
+        if index < earlier and source.location != chosen:
+            continue
+        name = source.name if source.save_folder == root else os.path.relpath(source.location.path, root.path)
+        step = "" if status.global_steps is None else f"{status.global_steps:,}"
+        state = Cell("complete", Tone.GOOD)
+        if not status.is_complete:
+            state = Cell(f"{'not read' if status.is_unread else 'damaged'} ({status.problems[0].kind})", Tone.BAD)
+        marks = ["latest"] * (source.is_latest and source.save_folder == root) + ["shown"] * (source.location == chosen)
+        rows.append([name, step, state, Cell(f"<- {', '.join(marks)}" if marks else "", Tone.NOTE)])
+    if rows:
+        yield Heading("Tags")
+        yield Table(["Tag", ">Step", "State", ""], rows)
+        yield from more(len(inspection.tags) - len(rows), "earlier tag")
+
+
+def _counts(checkpoint: Checkpoint) -> Document:
+    rows = [
+        [_ROLES.get(role, role), f"{count.tensors:,}", f"{count.elements:,}"]
+        for role, count in counts_by_role(checkpoint).items()
+        if count.tensors
+    ]
+    for label, names in (("other extra state", checkpoint.values), ("without values", checkpoint.absent)):
+        rows += [[label, f"{len(names):,}", ""]] if names else []
+    yield Heading("Contents")
+    yield Table(["Kind", ">Tensors", ">Elements"], rows)
+
+
+def _bytes(nbytes: Mapping[str, int], checkpoint: Checkpoint) -> Document:
+    labels = _BYTES if nbytes["masters"] else {"weights": "weights"}
+    if checkpoint.training and checkpoint.training.precision in ("bf16", "fp16"):
+        labels = labels | {"copies": "16-bit copies"}
+    files, total = checkpoint.files, sum(nbytes.values())
+    bars = [
+        Bar(labels.get(key, "everything else"), size / total, f"{size_text(size)} {size / total:4.0%}")
+        for key, size in nbytes.items()
+        if size
+    ]
+    yield Heading(f"{size_text(sum(file.nbytes for file in files))} in {counted(len(files), 'file')}")
+    yield Chart(bars)
+
+
+def _mapping(title: str, values: Any, detail: Detail) -> Document:
+    def spelled(value: Any) -> str:
+        return detail.shortened(value if isinstance(value, str) else json.dumps(value, ensure_ascii=False))
+
+    if isinstance(values, dict) and values:
+        yield Heading(title)
+        yield from detail.table(["", ""], [[Cell(key, Tone.QUIET), spelled(value)] for key, value in values.items()])
+
+
+def _optimizer(checkpoint: Checkpoint, detail: Detail) -> Document:
+    training = checkpoint.training
+    yield Heading("Optimizer")
+    if training is None:
+        yield Paragraph("Only a DeepSpeed tag's optimizer is broken down. Any other is part of the client state.")
+        return
+
+    def setting(value: Any) -> str:
+        if isinstance(value, list):
+            return ", ".join(map(setting, value))
+        return "-" if value is None else f"{value:.4g}" if isinstance(value, float) else str(value)
+
+    groups = parameter_groups(checkpoint)
+    rows = [
+        [
+            f"{index} {group.settings.get('name', '')}".strip(),
+            f"{group.count.tensors:,}",
+            f"{group.count.elements:,}",
+            *(setting(group.settings.get(key)) for key in _MAIN_SETTINGS),
+        ]
+        for index, group in enumerate(groups)
+    ]
+    yield Table(["Group", ">Tensors", ">Elements", ">lr", ">Weight decay", "Betas", ">eps"], rows)
+    facts = [
+        ("Step", setting(training.optimizer_step)),
+        ("States", ", ".join(state_names(checkpoint)) or "none"),
+        ("Loss scale", "-" if training.loss_scale is None else f"{training.loss_scale:,.10g}"),
+    ]
+    yield Facts(facts if training.scheduler else [*facts, ("Scheduler", "none saved by DeepSpeed")])
+    yield from _mapping("Scheduler", plain(training.scheduler), detail)
+    if detail.is_report or not detail.folds:
+        yield from _mapping("Each group's settings", {str(at): each.settings for at, each in enumerate(groups)}, detail)
+
+
+def _tensors(entries: Mapping[str, Entry], detail: Detail) -> Document:
+    columns, rows = ["Name", ">Shape", "Dtype", ""], [(name, *_details(entry)) for name, entry in entries.items()]
+    yield Heading("Tensors")
+    if detail.is_report or not detail.folds:  # a page is searched for whole names
+        yield from detail.folded_table(columns, rows)
+        return
+    tree = tree_rows(rows)
+    yield Table(columns, tree[:_MOST_TREE_ROWS])
+    if (hidden := len(tree) - _MOST_TREE_ROWS) > 0:
+        yield Paragraph(f"And {hidden:,} more rows; --all shows them, and --include narrows them.", Tone.QUIET)
+
+
+def _details(entry: Entry) -> tuple[str, str, str]:
+    """Its shape, dtype and a remark."""
+    if isinstance(entry, Tensor):
+        role = "" if entry.role in (Role.TRAINABLE, Role.UNKNOWN) else entry.role.value.replace("_", " ")
+        return shape_text(entry.shape), entry.dtype.name, f"tied to {entry.tied_to}" if entry.tied_to else role
+    if isinstance(entry, Absent):
+        return "", "", "hollow" if entry.is_hollow else "no values"
+    return "", "", "not a tensor"
+
+
+def _statistics(statistics: Mapping[str, Statistics], detail: Detail) -> Document:
+    pools_layers = detail.folds and len(statistics) > _MOST_UNPOOLED
+
+    def alike(name: str) -> object:
+        # Layers with non-finite values are kept apart from the healthy ones.
+        return bool(statistics[name].nan or statistics[name].inf) if pools_layers else name
+
+    rows: list[Row] = []
+    for each in fold(statistics, alike):
+        total = sum((statistics[name] for name in each.names[1:]), statistics[each.names[0]])
+        values = [number(value if total.finite else None) for value in (total.min, total.max, total.mean, total.std)]
+        bad = total.nan + total.inf
+        rows.append([each.label, *values, f"{total.zeros:,}", Cell(f"{bad:,}", Tone.BAD if bad else Tone.PLAIN)])
+    yield Heading("Values")
+    yield Table(["Tensor", ">Min", ">Max", ">Mean", ">Std", ">Zeros", ">NaN/Inf"], rows)
+    if len(rows) < len(statistics):
+        yield Paragraph("Repeated layers are pooled; --all shows each one.", Tone.QUIET)
+
+
+def _verdict(inspection: Inspection, detail: Detail) -> Document:
+    problems, checked = inspection.problems, inspection.verification
+    if problems:
+        yield Verdict([f"Damaged: {counted(len(problems), 'problem')}."], is_good=False)
+        yield from problem_messages("", Tone.PLAIN, detail.first(problems), None)
+        yield from more(len(problems) - len(detail.first(problems)), "more problem")
+    elif checked is None:
+        yield Verdict(["Complete.", "The data was not checked; --verify reads it all."], is_good=True)
+    else:
+        findings = [f"CRCs match over {size_text(checked.checked_nbytes)}."] if checked.checked_nbytes else []
+        findings += [f"{counted(checked.compared, 'master')} round to the model's copy."] if checked.compared else []
+        if checked.unchecked:
+            findings.append(f"Not checkable, for lack of a checksum: {counted(len(checked.unchecked), 'file')}.")
+        yield Verdict(["No damage found." if checked.unchecked else "Verified.", *findings], is_good=True)

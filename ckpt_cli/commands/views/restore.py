@@ -1,0 +1,101 @@
+"""What `restore` shows."""
+
+from __future__ import annotations
+
+import json
+from typing import Any
+
+from ckpt_cli.commands.document import Code, Document, Facts, Heading, Message, Table, Tone
+from ckpt_cli.core.errors import Problem, some_of
+from ckpt_cli.core.formatting import counted
+from ckpt_cli.core.operations.restore import Restoration
+from ckpt_cli.core.runs.arguments import ArgumentCheck
+from ckpt_cli.core.runs.levels import Level
+from ckpt_cli.core.runs.state_files import is_trainers
+
+# A framework's own resume restores more than the engine's: the data position, callbacks and random states.
+_FRAMEWORK_CALLS: dict[str | None, str] = {
+    "trainer": "trainer.train(resume_from_checkpoint={})",
+    "lightning": "trainer.fit(model, ckpt_path={})",
+    "accelerate": "accelerator.load_state({})",
+}
+
+
+def restoration_view(result: Restoration, is_dry_run: bool) -> Document:
+    choice = result.choice
+    facts = [("Level", f"{choice.level}: {choice.level.meaning}")]
+    if choice.step is not None:
+        facts.insert(0, ("Step", f"{choice.step:,}"))
+    if result.world_size is not None:
+        facts.append(("Layout", f"ZeRO stage {result.zero_stage}, {counted(result.world_size, 'rank')}"))
+    checked = "complete, CRCs right, weights finite" if choice.finding.is_intact else "all that this level loads"
+    if result.unchecked:
+        names = some_of((path.rpartition("/")[2] for path in result.unchecked), 3)
+        checked = f"{checked.replace('CRCs right, ', '')}; not checkable, for lack of CRCs: {names}"
+    yield Message("Resume from", str(result.path), Tone.GOOD if choice.level is Level.FULL else Tone.WARNING)
+    yield Facts([*facts, ("Checked", checked)])
+    if choice.skipped:
+        yield Heading("Passed over")
+    for each in choice.skipped:
+        step = "" if each.step is None else f" (step {each.step:,})"
+        yield Message("", f"{each.finding.candidate.path}{step}", Tone.WARNING)
+        yield Message(" ", each.reason)
+    if result.arguments is not None:
+        yield from _arguments(result.arguments)
+    if result.actions:
+        yield Heading("Done" if result.is_done else "--apply would" if is_dry_run else "Not done")
+        yield from (Message("", str(action)) for action in result.actions)
+    elif result.arguments_fit:
+        yield Heading("Nothing needs to be changed")
+    if call := _call_that_loads(result):
+        yield Heading("Load it with")
+        yield Code(call)
+
+
+def aside(result: Restoration) -> list[str]:
+    """What the report would have said, for stderr when stdout holds only the path."""
+    notes = [f"Passed over {each.finding.candidate.path}: {each.reason}" for each in result.choice.skipped]
+    notes += [f"Done: {action}" for action in result.actions if result.is_done]
+    changed = result.arguments.diff.changed if result.arguments else []
+    return notes + [f"The argument {each.name} was {_value(each.a)}, and is now {_value(each.b)}." for each in changed]
+
+
+def argument_warnings(result: Restoration, in_full: bool) -> list[Problem]:
+    if result.arguments is None or result.arguments_fit:
+        return []
+    diff = result.arguments.diff
+    sides = {"only in the saved run": diff.only_in_a, "only in the new run": diff.only_in_b}
+    found = "; ".join(f"{side}: {some_of(names, 20 if in_full else 3)}" for side, names in sides.items() if names)
+    hint = "Nothing was changed or written. --ignore-arg GLOB leaves keys out of the comparison."
+    return [Problem("arguments-differ", f"the arguments have other keys ({found})", result.arguments.saved_in, hint)]
+
+
+def _call_that_loads(result: Restoration) -> list[str]:
+    choice, path = result.choice, repr(str(result.path))
+    framework = choice.finding.checkpoint.framework if choice.finding.checkpoint else None
+    framework = "trainer" if is_trainers(choice.candidate) else framework  # also without DeepSpeed
+    if choice.level is Level.FULL and framework in _FRAMEWORK_CALLS:
+        return [_FRAMEWORK_CALLS[framework].format(path)]
+    if (arguments := result.load_arguments) is not None:
+        return ["engine.load_checkpoint(", *(f"    {name}={value!r}," for name, value in arguments.items()), ")"]
+    if choice.level is Level.PARTIAL:
+        return [
+            'ckpt_cli.resume(engine, RUN, at_least="partial")'
+            if result.world_size
+            else f"ckpt_cli.load_into(model, {path})"
+        ]
+    return []
+
+
+def _arguments(check: ArgumentCheck) -> Document:
+    diff = check.diff
+    rows = [(each.name, _value(each.a), _value(each.b)) for each in diff.changed]
+    rows += [(name, "set", "absent") for name in diff.only_in_a] + [(name, "absent", "set") for name in diff.only_in_b]
+    yield Heading("Arguments")
+    yield Message("", f"{len(diff.same):,} are the same as in {check.saved_in}")
+    if rows:
+        yield Table(["Argument", "Saved", "New"], rows)
+
+
+def _value(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False)
