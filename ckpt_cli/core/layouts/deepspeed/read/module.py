@@ -2,29 +2,32 @@
 
 from __future__ import annotations
 
-import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from ckpt_cli.core.checkpoint import Absent, Entry, Role, Tensor, is_extra_state
 from ckpt_cli.core.containers.nodes import TorchTensor
-from ckpt_cli.core.data.computed import widened
+from ckpt_cli.core.data.computed import cast, widened
 from ckpt_cli.core.data.tiles import Shape
 from ckpt_cli.core.errors import DamagedError, Problem
 from ckpt_cli.core.folding import folded_text
 from ckpt_cli.core.formatting import shape_text
 from ckpt_cli.core.keys import rekeyed
 from ckpt_cli.core.layouts.deepspeed.read.matching import copies_of, digest, possible_parameters
-from ckpt_cli.core.layouts.deepspeed.read.ranks import MIXED_HINT
+from ckpt_cli.core.layouts.deepspeed.read.ranks import MIXED_HINT, RankSet
+from ckpt_cli.core.layouts.deepspeed.read.records import shapes_in
+from ckpt_cli.core.layouts.deepspeed.read.renames import find_keys
 from ckpt_cli.core.layouts.deepspeed.read.zero12 import UNKNOWN_SHAPE
 from ckpt_cli.core.layouts.state_dict import entry_of
 from ckpt_cli.core.stream.samples import is_constant, samples
 
-# Wrappers whose names `state_dict()` hides, although `named_parameters()` shows them.
-_HIDDEN_WRAPPERS = re.compile(r"(?<![^.])(_checkpoint_wrapped_module|_orig_mod)\.")
 _NOT_SAVED = "stage 3 saved only a placeholder, as it does for parameters that are frozen or not in the optimizer"
+_NOT_SETTLED = (
+    "stage 3 saved only a placeholder, and parameters under names that the state dict lacks may hold the values; "
+    "if so, --exclude these keys and --rename those"
+)
 
 
 @dataclass
@@ -48,11 +51,6 @@ class Module:
     warnings: list[Problem] = field(default_factory=list)
 
 
-def visible_name(name: str) -> str:
-    """A parameter's name as the state dict has it."""
-    return _HIDDEN_WRAPPERS.sub("", name)
-
-
 def flattened(module: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:
     """Megatron nests its state dict. An ordinary one, which has tensors at its top, stays as it is."""
     if not prefix and any(isinstance(value, TorchTensor) for value in module.values()):
@@ -66,10 +64,24 @@ def flattened(module: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:
     return flat
 
 
+def saved_parameters(ranks: RankSet) -> dict[str, TorchTensor]:
+    """The module's entry for each parameter, by the name that DeepSpeed has for it."""
+    model, saved = ranks.model, flattened(ranks.model.saved["module"] or {})
+    shapes = shapes_in(model.saved.get("frozen_param_shapes"))
+    for group in model.param_shapes or ():
+        shapes |= group
+    module = Module(model.file, saved, buffers=model.buffer_names, aliases=model.saved.get("shared_params") or {})
+    module.placeholder = ranks.placeholder
+    entries = saved | {name: saved[key] for name, key in _keys_by_name(module, shapes).items()}
+    return {name: value for name, value in entries.items() if isinstance(value, TorchTensor)}
+
+
 def assemble(module: Module) -> dict[str, Entry]:
     _adopt_module_names(module)
     buffers = set(module.buffers)
     unowned_role = Role.UNKNOWN if module.is_own_master else Role.FROZEN
+    # A model may leave parameters out of its state dict; they were still trained, so they are kept.
+    unlisted = {name: each for name, each in (module.frozen | module.masters).items() if name not in module.saved}
     entries: dict[str, Entry] = {}
     for name, value in module.saved.items():
         if name in module.masters:
@@ -78,21 +90,19 @@ def assemble(module: Module) -> dict[str, Entry]:
         elif name in module.frozen:
             entries[name] = module.frozen[name]
         elif name not in buffers and not is_extra_state(name) and _is_placeholder(value, module):
-            entries[name] = Absent(_NOT_SAVED, tied_to=module.aliases.get(name))
+            entries[name] = Absent(_NOT_SETTLED if unlisted else _NOT_SAVED, tied_to=module.aliases.get(name))
         else:
             entries[name] = entry_of(name, value, Role.BUFFER if name in buffers else unowned_role)
     for alias, first in _ties(module, buffers).items():
         source = entries[first]
         entries[alias] = replace(source, tied_to=first) if isinstance(source, Tensor) else source
 
-    # A model may leave parameters out of its state dict; they were still trained, so they are kept.
-    unlisted = {name: each for name, each in (module.frozen | module.masters).items() if name not in entries}
     for name, entry in unlisted.items():
         is_shapeless = isinstance(entry, Tensor) and entry.shape == UNKNOWN_SHAPE
         entries[name] = Absent("its values were saved, but its shape is in no file") if is_shapeless else entry
     if unlisted and module.saved and not module.masters_are_merged:
         message = f"the saved module lacks these parameters, which keep the optimizer's names: {folded_text(unlisted)}"
-        module.warnings.append(Problem("not-in-module", message, str(module.path)))
+        module.warnings.append(Problem("not-in-module", message, str(module.path), tensors=tuple(unlisted)))
     return rekeyed({name: _consolidated(entry) for name, entry in entries.items()}, lambda name: name)
 
 
@@ -123,18 +133,52 @@ def _with_copy(name: str, master: Tensor, value: Any, module: Module) -> Tensor:
 
 
 def _adopt_module_names(module: Module) -> None:
-    """Rename parameters that the optimizer and the state dict call by different names."""
-    owners: tuple[dict[str, Any], ...] = (module.masters, module.frozen)
-    for owned in owners:
-        for name in [name for name in owned if name not in module.saved]:
-            visible = visible_name(name)
-            if visible in module.saved and visible not in owned:
-                owned[visible] = owned.pop(name)
-    strays = {name: master.data for name, master in module.masters.items() if name not in module.saved}
-    if strays and module.placeholder is None:
-        for name, copies in copies_of(strays, _unowned(module)).items():
-            if len(copies) == 1 and copies[0] not in module.masters:
-                module.masters[copies[0]] = module.masters.pop(name)
+    """Give everything that DeepSpeed named the key that the state dict has for it."""
+    owned = module.frozen | module.masters
+    _rename(module, _keys_by_name(module, {name: getattr(each, "shape", None) for name, each in owned.items()}))
+    if module.placeholder is None:
+        _rename(module, _keys_by_values(module, module.masters))
+        _rename(module, _keys_by_values(module, module.frozen))
+
+
+def _rename(module: Module, keys: Mapping[str, str]) -> None:
+    module.masters = {keys.get(name, name): each for name, each in module.masters.items()}
+    module.frozen = {keys.get(name, name): each for name, each in module.frozen.items()}
+    module.buffers = [keys.get(name, name) for name in module.buffers]
+    module.aliases = {keys.get(alias, alias): keys.get(first, first) for alias, first in module.aliases.items()}
+
+
+def _keys_by_name(module: Module, shapes: Mapping[str, Shape | None]) -> dict[str, str]:
+    """`shapes` has the parameters. Below stage 3 the module holds their values too, which must agree."""
+    owned = {} if module.masters_are_merged else module.frozen | module.masters
+
+    def fits(keys: Mapping[str, str]) -> bool:
+        rounded, copies = [], []
+        for name, key in keys.items():
+            value, own = module.saved[key], owned.get(name)
+            if _is_placeholder(value, module) or module.masters_are_merged:
+                continue
+            if not isinstance(value, TorchTensor) or shapes.get(name) not in (None, UNKNOWN_SHAPE, value.shape):
+                return False
+            if isinstance(own, Tensor):
+                can_round = own.dtype.is_floating and value.dtype.is_floating and value.dtype.itemsize > 1
+                rounded.append(cast(own.data, value.dtype) if can_round else own.data)
+                copies.append(value.data)
+        return samples(rounded) == samples(copies)
+
+    names = dict.fromkeys([*shapes, *module.buffers, *module.aliases, *module.aliases.values()])
+    return find_keys(names, dict.fromkeys(key for key in module.saved if not is_extra_state(key)), fits)
+
+
+def _keys_by_values(module: Module, owned: Mapping[str, Tensor | Absent]) -> dict[str, str]:
+    strays = {
+        name: each.data
+        for name, each in owned.items()
+        if name not in module.saved and isinstance(each, Tensor) and each.dtype.is_floating
+    }
+    copies = copies_of(strays, _unowned(module)) if strays else {}
+    claims = Counter(key for keys in copies.values() for key in keys)
+    return {name: keys[0] for name, keys in copies.items() if len(keys) == 1 and claims[keys[0]] == 1}
 
 
 def _unowned(module: Module) -> dict[str, TorchTensor]:
@@ -160,7 +204,6 @@ def _ties(module: Module, buffers: set[str]) -> dict[str, str]:
                 first = (owners or names)[0]
                 ties.update({name: first for name in names if name != first})
     for alias, first in module.aliases.items():
-        alias, first = (name if name in saved else visible_name(name) for name in (alias, first))
         one, other = saved.get(alias), saved.get(first)
         # DeepSpeed also lists any two empty parameters here, because their addresses are equal.
         if isinstance(one, TorchTensor) and isinstance(other, TorchTensor) and one.shape == other.shape:

@@ -19,6 +19,7 @@ from ckpt_cli.core.errors import DamagedError, Problem, some_of
 from ckpt_cli.core.formatting import ranks_text
 from ckpt_cli.core.io.location import File, Location, corrupt
 from ckpt_cli.core.layouts.deepspeed import partition
+from ckpt_cli.core.layouts.deepspeed.read.module import saved_parameters
 from ckpt_cli.core.layouts.deepspeed.read.ranks import MIXED_HINT, RankSet, disagreement
 from ckpt_cli.core.layouts.deepspeed.read.records import ModelFile, require_own_name, shapes_in
 from ckpt_cli.core.layouts.deepspeed.tag_files import TagFiles, model_file_name
@@ -82,10 +83,10 @@ def read_rank_models(files: TagFiles, ranks: RankSet, thorough: bool) -> RankMod
     model, world_size = ranks.model, ranks.world_size
     shapes = shapes_in(model.saved.get("frozen_param_shapes"))
     own = model.saved.get("frozen_param_fragments") or {}
-    found = RankModels()
+    found, placeholders = RankModels(), saved_parameters(ranks) if shapes else {}
     wanted: dict[str, tuple[DType, int]] = {}
     for name, shape in shapes.items():
-        fragment, placeholder = own.get(name), (model.saved["module"] or {}).get(name)
+        fragment, placeholder = own.get(name), placeholders.get(name)
         if not isinstance(fragment, TorchTensor):
             found.frozen[name] = Absent("it is frozen, and its slices were not saved")
         elif isinstance(placeholder, TorchTensor) and placeholder.dtype.is_floating > fragment.dtype.is_floating:

@@ -11,7 +11,7 @@ from ckpt_cli.core.containers.nodes import TorchTensor
 from ckpt_cli.core.dtypes import DType
 from ckpt_cli.core.layouts.deepspeed import partition
 from ckpt_cli.core.layouts.deepspeed.read import zero3, zero12
-from ckpt_cli.core.layouts.deepspeed.read.module import flattened, visible_name
+from ckpt_cli.core.layouts.deepspeed.read.module import flattened
 from ckpt_cli.core.layouts.deepspeed.read.ranks import RankSet
 from ckpt_cli.core.layouts.deepspeed.read.records import Shard
 from ckpt_cli.core.layouts.deepspeed.read.swap_files import SwapFiles
@@ -51,10 +51,9 @@ def module_of(ranks: RankSet) -> dict[str, Any]:
     return flattened(ranks.model.saved["module"] or {})
 
 
-def model_dtype(name: str, module: Mapping[str, Any]) -> DType | None:
+def model_dtype(name: str, parameters: Mapping[str, TorchTensor]) -> DType | None:
     """The dtype in which the model holds a parameter; stage 3's placeholders have it too."""
-    value = module.get(name, module.get(visible_name(name)))
-    return value.dtype if isinstance(value, TorchTensor) else None
+    return parameters[name].dtype if name in parameters else None
 
 
 def experts_come_last(ranks: RankSet) -> bool:

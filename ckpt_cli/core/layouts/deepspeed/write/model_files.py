@@ -12,6 +12,7 @@ from ckpt_cli.core.containers.torch_writer import torch_file
 from ckpt_cli.core.folding import folded_text
 from ckpt_cli.core.layouts.deepspeed import partition
 from ckpt_cli.core.layouts.deepspeed.read import moe
+from ckpt_cli.core.layouts.deepspeed.read.module import saved_parameters
 from ckpt_cli.core.layouts.deepspeed.read.ranks import RankSet
 from ckpt_cli.core.layouts.deepspeed.read.records import MASTERS_KEY, ModelFile
 from ckpt_cli.core.layouts.deepspeed.tag_files import TagFiles, model_file_name
@@ -57,7 +58,7 @@ class ModelFiles:
     ) -> None:
         self._tag, self._ranks, self._target, self._remarks = tag, ranks, target, remarks
         self._has_experts = moe.has_experts(tag, ranks.model)
-        self._saved = module_of(ranks)
+        self._saved, self._saved_parameters = module_of(ranks), saved_parameters(ranks)
         self._of_new_ranks: OutputFile | None = None
         self._module_keys = module_keys = keys_of_module(tag, ranks, groups)
         self._trained = [name for group in groups for name in group.parameters]
@@ -110,7 +111,8 @@ class ModelFiles:
         return torch_file(file_name, saved, watched, records_name=bool(self.frozen))
 
     def _fragment(self, name: str, tensor: Tensor, rank: int) -> TorchTensor:
-        if self._ranks.is_stage_3 and tensor.numel and getattr(self._saved.get(name), "shape", None) == tensor.shape:
+        saved = self._saved_parameters.get(name)
+        if self._ranks.is_stage_3 and tensor.numel and saved is not None and saved.shape == tensor.shape:
             return TorchTensor.of(tensor.data, tensor.shape)  # it was never partitioned
         return TorchTensor.of(Sliced([tensor.data], self._target.world_size).of_rank(rank))
 

@@ -12,11 +12,12 @@ from ckpt_cli.core.containers.torch_writer import torch_file
 from ckpt_cli.core.data.pieces import Data
 from ckpt_cli.core.errors import some_of
 from ckpt_cli.core.layouts.deepspeed import partition
+from ckpt_cli.core.layouts.deepspeed.read.module import saved_parameters
 from ckpt_cli.core.layouts.deepspeed.read.ranks import RankSet
 from ckpt_cli.core.layouts.deepspeed.read.records import MASTERS_KEY, STAGE_3_MASTERS_KEY
 from ckpt_cli.core.layouts.deepspeed.tag_files import shard_name
 from ckpt_cli.core.layouts.deepspeed.write.flats import MASTERS, Flat, SubGroup, cut_sub_groups, param_shapes
-from ckpt_cli.core.layouts.deepspeed.write.groups import PLACEMENT_KEY, Group, experts_come_last, module_of, placement
+from ckpt_cli.core.layouts.deepspeed.write.groups import PLACEMENT_KEY, Group, experts_come_last, placement
 from ckpt_cli.core.layouts.deepspeed.write.options import Remarks
 from ckpt_cli.core.layouts.deepspeed.write.states import PER_ELEMENT, holds_arrays, own_copy
 from ckpt_cli.core.layouts.deepspeed.write.target import Target
@@ -40,7 +41,7 @@ class Shards:
         self._ranks, self._groups, self._target = ranks, groups, target
         self._source = source = ranks.shards[0]
         self.flats = [Flat(group, target) for group in groups] if target.stage < 3 else []
-        self._sub_groups = cut_sub_groups(groups, module_of(ranks), target) if target.stage == 3 else []
+        self._sub_groups = cut_sub_groups(groups, saved_parameters(ranks), target) if target.stage == 3 else []
         self.param_shapes = param_shapes(self.flats or self._sub_groups)
         known = {*_STAGE_3_KEYS, *_FLAT_KEYS, "ds_config"}
         strays = [

@@ -15,10 +15,11 @@ from ckpt_cli.core.dtypes import BY_PRECISION, FLOAT32
 from ckpt_cli.core.errors import some_of
 from ckpt_cli.core.layouts.deepspeed import partition
 from ckpt_cli.core.layouts.deepspeed.read import moe
+from ckpt_cli.core.layouts.deepspeed.read.module import saved_parameters
 from ckpt_cli.core.layouts.deepspeed.read.ranks import RankSet
 from ckpt_cli.core.layouts.deepspeed.read.zero12 import STAGE_1_SHUFFLES_FROM
 from ckpt_cli.core.layouts.deepspeed.tag_files import TagFiles
-from ckpt_cli.core.layouts.deepspeed.write.groups import Group, model_dtype, module_of
+from ckpt_cli.core.layouts.deepspeed.write.groups import Group, model_dtype
 from ckpt_cli.core.layouts.deepspeed.write.options import Remarks, RepartitionOptions
 
 _DEFAULT_SUB_GROUP_SIZE = 10**9
@@ -128,7 +129,10 @@ def _sub_group_size_in(setting: Any) -> int:
 def _sub_group_size(ranks: RankSet, groups: Sequence[Group], options: RepartitionOptions, remarks: Remarks) -> int:
     if options.sub_group_size is not None:
         return options.sub_group_size
-    size, module = _sub_group_size_in(ranks.model.setting("zero_optimization", "sub_group_size")), module_of(ranks)
+    size, module = (
+        _sub_group_size_in(ranks.model.setting("zero_optimization", "sub_group_size")),
+        saved_parameters(ranks),
+    )
     if ranks.is_stage_3 and any(sub_groups(g, module, ranks.world_size, size) != g.saved_flats for g in groups):
         message = f"its sub-groups were not cut with the `sub_group_size` that its saved config implies, {size:,}"
         raise remarks.refusal("sub-group-size", message, "Give the new run's value with --sub-group-size.")
@@ -136,7 +140,7 @@ def _sub_group_size(ranks: RankSet, groups: Sequence[Group], options: Repartitio
 
 
 def _refuse_unflattenable(ranks: RankSet, groups: Sequence[Group], remarks: Remarks) -> None:
-    module, stay = module_of(ranks), "It can stay at stage 3."
+    module, stay = saved_parameters(ranks), "It can stay at stage 3."
     for number, group in enumerate(groups):
         if not group.parameters:
             message = f"parameter group {number} is wholly frozen, and stages 1 and 2 cannot start with such a group"
@@ -179,6 +183,6 @@ def _alignment(ranks: RankSet, groups: Sequence[Group]) -> int:
     is_known = gaps is not None or ranks.is_stage_3  # an older release ignored the setting
     if not any(map(any, gaps or ())) and not (is_known and model.setting("zero_optimization", "parameter_alignment")):
         return 1
-    own = None if ranks.is_stage_3 else model_dtype(next(iter(groups[0].parameters)), module_of(ranks))
+    own = None if ranks.is_stage_3 else model_dtype(next(iter(groups[0].parameters)), saved_parameters(ranks))
     dtype = own or BY_PRECISION.get(model.precision or "", FLOAT32)
     return _ALIGNMENT_NBYTES // gcd(_ALIGNMENT_NBYTES, dtype.itemsize)
