@@ -12,24 +12,30 @@ import typer
 
 from ckpt_cli import __version__
 from ckpt_cli.commands import convert_zero, diff_state, inspect, load_mismatch, output, restore
-from ckpt_cli.commands.options import examples
+from ckpt_cli.commands.help import Command, Commands, examples
 
 app = typer.Typer(
     name="ckpt",
+    cls=Commands,
     help="Inspect, convert, compare and restore DeepSpeed and PyTorch checkpoints, without torch.",
     epilog=examples(
-        "ckpt inspect runs/a", exit_codes="0 done, 1 the answer is no, 2 could not do it, 130 interrupted."
+        "ckpt inspect runs/a",
+        "ckpt convert-zero runs/a model.safetensors",
+        "ckpt diff-state runs/a model.safetensors",
+        "ckpt load-mismatch runs/a base/config.json",
+        "ckpt restore runs/a --apply",
+        exit_codes="0 done, 1 the answer is no, 2 could not do it, 130 interrupted.",
     ),
     no_args_is_help=True,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-app.command("inspect", epilog=inspect.EXAMPLES)(inspect.inspect)
-app.command("convert-zero", epilog=convert_zero.EXAMPLES)(convert_zero.convert_zero)
-app.command("diff-state", epilog=diff_state.EXAMPLES)(diff_state.diff_state)
-app.command("load-mismatch", epilog=load_mismatch.EXAMPLES)(load_mismatch.load_mismatch)
-app.command("restore", epilog=restore.EXAMPLES)(restore.restore)
+app.command("inspect", cls=Command, epilog=inspect.EXAMPLES)(inspect.inspect)
+app.command("convert-zero", cls=Command, epilog=convert_zero.EXAMPLES)(convert_zero.convert_zero)
+app.command("diff-state", cls=Command, epilog=diff_state.EXAMPLES)(diff_state.diff_state)
+app.command("load-mismatch", cls=Command, epilog=load_mismatch.EXAMPLES)(load_mismatch.load_mismatch)
+app.command("restore", cls=Command, epilog=restore.EXAMPLES)(restore.restore)
 
 
 def _show_version(is_asked: bool) -> None:

@@ -10,9 +10,10 @@ import typer
 
 from ckpt_cli.commands import options as shared
 from ckpt_cli.commands.document import Detail, Document
+from ckpt_cli.commands.help import examples
 from ckpt_cli.commands.output import DONE, Output
 
-EXAMPLES = shared.examples(
+EXAMPLES = examples(
     "ckpt convert-zero runs/a model.safetensors",
     "ckpt convert-zero runs/a export/ --dtype bf16 --tag global_step500",
     "ckpt convert-zero runs/lora adapter/ --format peft",
@@ -46,14 +47,14 @@ def convert_zero(
     ] = "5GB",
     exclude_frozen: Annotated[
         bool,
-        typer.Option("--exclude-frozen-parameters", "--exclude_frozen_parameters", help="Leave out frozen weights."),
+        shared.keys("--exclude-frozen-parameters", "--exclude_frozen_parameters", help="Leave out frozen weights."),
     ] = False,
     tied: Annotated[
-        str, typer.Option(metavar="copy|drop", help="Write a tied weight under every name, or only its first.")
+        str, shared.keys(metavar="copy|drop", help="Write a tied weight under every name, or only its first.")
     ] = "copy",
     base: Annotated[
         str | None,
-        typer.Option(metavar="MODEL", help="Supplies weights that were never saved, and the config and tokenizer."),
+        shared.reading(metavar="MODEL", help="Supplies weights that were never saved, and the config and tokenizer."),
     ] = None,
     adapter: Annotated[
         str | None, typer.Option(metavar="NAME", help="With --format peft: which of several adapters.")
@@ -62,7 +63,7 @@ def convert_zero(
         str | None, typer.Option(metavar="PATH", help="With --format peft: adapter_config.json, if not beside the tag.")
     ] = None,
     allow_missing: Annotated[
-        bool, typer.Option("--allow-missing", help="Write the rest when some keys have no values.")
+        bool, shared.reading("--allow-missing", help="Write the rest when some keys have no values.")
     ] = False,
     key: shared.Key = None,
     also: shared.Also = None,
@@ -72,20 +73,23 @@ def convert_zero(
     exclude: shared.Exclude = None,
     strip_prefix: shared.StripPrefix = None,
     rename: shared.Rename = None,
-    strict: Annotated[bool, typer.Option("--strict", help="On any warning, write nothing and exit 1.")] = False,
-    dry_run: Annotated[bool, typer.Option("--dry-run", help="Show the files, their sizes and the free space.")] = False,
+    strict: Annotated[bool, shared.writing("--strict", help="On any warning, write nothing and exit 1.")] = False,
+    dry_run: Annotated[
+        bool, shared.writing("--dry-run", help="Show the files, their sizes and the free space.")
+    ] = False,
     force: shared.Force = False,
     no_fsync: shared.NoFsync = False,
     no_crc: Annotated[
-        bool, typer.Option("--no-crc", help="Do not check CRCs; corruption then passes through.")
+        bool, shared.reading("--no-crc", help="Do not check CRCs; corruption then passes through.")
     ] = False,
     jobs: shared.Jobs = None,
     distributed: Annotated[
-        bool, typer.Option("--distributed", help="Under torchrun: share the output's shards among the workers.")
+        bool, shared.writing("--distributed", help="Under torchrun: share the output's shards among the workers.")
     ] = False,
     safe_serialization: Annotated[
         bool, typer.Option("--safe_serialization", "--safe-serialization", hidden=True)
     ] = False,
+    report: shared.Report = None,
     as_json: shared.Json = False,
     quiet: shared.Quiet = False,
     debug: shared.Debug = False,
@@ -117,7 +121,7 @@ def convert_zero(
                 keys=shared.key_rules(include, exclude, strip_prefix, rename),
                 write=WriteOptions(force, not no_fsync, dry_run, stream, workers),
                 dtype=precision_named(dtype),
-                format=output_format or ("safetensors" if safe_serialization else None),
+                format=(output_format or "").lower() or ("safetensors" if safe_serialization else None),
                 max_shard_nbytes=parse_size(max_shard_size),
                 exclude_frozen=exclude_frozen,
                 drop_tied=shared.one_of("--tied", tied, ("copy", "drop")) == "drop",

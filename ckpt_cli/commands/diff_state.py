@@ -8,9 +8,10 @@ from typing import Annotated
 import typer
 
 from ckpt_cli.commands import options as shared
+from ckpt_cli.commands.help import examples
 from ckpt_cli.commands.output import DONE, NO, Output
 
-EXAMPLES = shared.examples(
+EXAMPLES = examples(
     "ckpt diff-state runs/a export/model.safetensors",
     "ckpt diff-state runs/a runs/a --tag-a global_step100 --optimizer",
     "ckpt diff-state old.yaml new.yaml --keys-only --exclude local_rank",
@@ -23,11 +24,11 @@ def diff_state(
     context: typer.Context,
     a: Annotated[str, typer.Argument(metavar="A", help=_SIDE)],
     b: Annotated[str, typer.Argument(metavar="B", help="The same, to compare it with.")],
-    tag_a: Annotated[str | None, typer.Option(metavar="TAG", help="Read this tag of A.")] = None,
-    tag_b: Annotated[str | None, typer.Option(metavar="TAG", help="Read this tag of B.")] = None,
-    tag: Annotated[str | None, typer.Option("--tag", "-t", metavar="TAG", help="Read this tag of both.")] = None,
-    key_a: Annotated[str | None, typer.Option(metavar="A.B", help="Where the weights are inside A.")] = None,
-    key_b: Annotated[str | None, typer.Option(metavar="A.B", help="Where the weights are inside B.")] = None,
+    tag_a: Annotated[str | None, shared.reading(metavar="TAG", help="Read this tag of A.")] = None,
+    tag_b: Annotated[str | None, shared.reading(metavar="TAG", help="Read this tag of B.")] = None,
+    tag: Annotated[str | None, shared.reading("--tag", "-t", metavar="TAG", help="Read this tag of both.")] = None,
+    key_a: Annotated[str | None, shared.reading(metavar="A.B", help="Where the weights are inside A.")] = None,
+    key_b: Annotated[str | None, shared.reading(metavar="A.B", help="Where the weights are inside B.")] = None,
     key: shared.Key = None,
     atol: Annotated[float, typer.Option(metavar="X", help="Allow |a - b| up to atol + rtol * |b|.")] = 0.0,
     rtol: Annotated[float, typer.Option(metavar="X", help="See --atol.")] = 0.0,
@@ -47,9 +48,9 @@ def diff_state(
     strip_prefix: shared.StripPrefix = None,
     rename: shared.Rename = None,
     also_a: Annotated[
-        list[str] | None, typer.Option(metavar="FOLDER", help="Another node's folder with more ranks of A.")
+        list[str] | None, shared.reading(metavar="FOLDER", help="Another node's folder with more ranks of A.")
     ] = None,
-    also_b: Annotated[list[str] | None, typer.Option(metavar="FOLDER", help="The same for B.")] = None,
+    also_b: Annotated[list[str] | None, shared.reading(metavar="FOLDER", help="The same for B.")] = None,
     tp_rules: shared.TpRules = None,
     without_masters: shared.WithoutMasters = False,
     show_all: shared.ShowAll = False,

@@ -8,9 +8,10 @@ from typing import Annotated
 import typer
 
 from ckpt_cli.commands import options as shared
+from ckpt_cli.commands.help import examples
 from ckpt_cli.commands.output import DONE, NO, Output
 
-EXAMPLES = shared.examples(
+EXAMPLES = examples(
     "ckpt inspect runs/a",
     "ckpt inspect runs/a --tag global_step500 --tensors --optimizer",
     "ckpt inspect runs/a --verify --json",

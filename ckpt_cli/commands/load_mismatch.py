@@ -8,9 +8,10 @@ from typing import Annotated
 import typer
 
 from ckpt_cli.commands import options as shared
+from ckpt_cli.commands.help import examples
 from ckpt_cli.commands.output import DONE, NO, Output
 
-EXAMPLES = shared.examples(
+EXAMPLES = examples(
     "ckpt load-mismatch runs/a base/config.json",
     "ckpt load-mismatch last.ckpt models.py:build --auto-rename --min-coverage 0.95",
     "ckpt load-mismatch runs/a fresh/ --resize --fill --output start.safetensors",
@@ -33,18 +34,18 @@ def load_mismatch(
         float | None, typer.Option(metavar="0.95", help="Pass if this share of the model's parameters loads.")
     ] = None,
     out: Annotated[
-        str | None, typer.Option("--output", "-o", metavar="OUT", help="Write what loads, as a file or a folder.")
+        str | None, shared.writing("--output", "-o", metavar="OUT", help="Write what loads, as a file or a folder.")
     ] = None,
     resize: Annotated[
         bool, typer.Option("--resize", help="Where shapes differ, copy the overlap and take the rest from MODEL.")
     ] = False,
-    fill: Annotated[bool, typer.Option("--fill", help="With --output: take missing tensors from MODEL.")] = False,
+    fill: Annotated[bool, shared.writing("--fill", help="With --output: take missing tensors from MODEL.")] = False,
     post_process: Annotated[
         str | None, typer.Option(metavar="MODULE:FUNCTION", help="First run this on the whole state dict.")
     ] = None,
     key: shared.Key = None,
-    model_tag: Annotated[str | None, typer.Option(metavar="TAG", help="Read this tag of MODEL.")] = None,
-    model_key: Annotated[str | None, typer.Option(metavar="A.B", help="Where the weights are inside MODEL.")] = None,
+    model_tag: Annotated[str | None, shared.reading(metavar="TAG", help="Read this tag of MODEL.")] = None,
+    model_key: Annotated[str | None, shared.reading(metavar="A.B", help="Where the weights are inside MODEL.")] = None,
     also: shared.Also = None,
     tp_rules: shared.TpRules = None,
     without_masters: shared.WithoutMasters = False,

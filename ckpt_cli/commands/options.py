@@ -3,72 +3,71 @@
 from __future__ import annotations
 
 from collections.abc import Collection
+from functools import partial
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from ckpt_cli.commands.help import GENERAL, KEYS, READING, SHOWING, WRITING
 from ckpt_cli.core.errors import CkptError
 
 if TYPE_CHECKING:
     from ckpt_cli.core.keys import KeyRules
     from ckpt_cli.core.layouts.options import ReadOptions
 
+reading = partial(typer.Option, rich_help_panel=READING)
+keys = partial(typer.Option, rich_help_panel=KEYS)
+writing = partial(typer.Option, rich_help_panel=WRITING)
+showing = partial(typer.Option, rich_help_panel=SHOWING)
+general = partial(typer.Option, rich_help_panel=GENERAL)
+
 Tag = Annotated[
-    str | None, typer.Option("--tag", "-t", metavar="TAG", help="Read this tag, not the one that `latest` names.")
+    str | None, reading("--tag", "-t", metavar="TAG", help="Read this tag, not the one that `latest` names.")
 ]
-Key = Annotated[str | None, typer.Option("--key", metavar="A.B", help="Where the weights are inside a nested file.")]
+Key = Annotated[str | None, reading("--key", metavar="A.B", help="Where the weights are inside a nested file.")]
 Also = Annotated[
     list[str] | None,
-    typer.Option("--also", metavar="FOLDER", help="Another node's folder with more ranks of the same tag. Repeatable."),
+    reading("--also", metavar="FOLDER", help="Another node's folder with more ranks of the same tag. Repeatable."),
 ]
 TpRules = Annotated[
     str | None,
-    typer.Option("--tp-rules", metavar="FILE", help="YAML or JSON rules for merging tensor-parallel slices."),
+    reading("--tp-rules", metavar="FILE", help="YAML or JSON rules for merging tensor-parallel slices."),
 ]
 WithoutMasters = Annotated[
-    bool, typer.Option("--without-masters", help="Stages 0-2: take the model file's own weights, and open no shard.")
+    bool, reading("--without-masters", help="Stages 0-2: take the model file's own weights, and open no shard.")
 ]
 
-Include = Annotated[
-    list[str] | None, typer.Option("--include", metavar="GLOB", help="Keep only keys that match. Repeatable.")
-]
-Exclude = Annotated[
-    list[str] | None, typer.Option("--exclude", metavar="GLOB", help="Leave out keys that match. Repeatable.")
-]
+Include = Annotated[list[str] | None, keys("--include", metavar="GLOB", help="Keep only keys that match. Repeatable.")]
+Exclude = Annotated[list[str] | None, keys("--exclude", metavar="GLOB", help="Leave out keys that match. Repeatable.")]
 StripPrefix = Annotated[
     list[str] | None,
-    typer.Option("--strip-prefix", metavar="PREFIX", help="Remove this from the start of keys. Repeatable."),
+    keys("--strip-prefix", metavar="PREFIX", help="Remove this from the start of keys. Repeatable."),
 ]
 Rename = Annotated[
     list[str] | None,
-    typer.Option("--rename", metavar="REGEX=REPLACEMENT", help="Rewrite keys, in the order given. Repeatable."),
+    keys("--rename", metavar="REGEX=REPLACEMENT", help="Rewrite keys, in the order given. Repeatable."),
 ]
 
 Jobs = Annotated[
     int | None,
-    typer.Option("--jobs", "-j", min=1, metavar="N", help="Threads. By default, the CPUs that this process may use."),
+    general("--jobs", "-j", min=1, metavar="N", help="Threads. By default, the CPUs that this process may use."),
 ]
-Force = Annotated[bool, typer.Option("--force", help="Replace an existing output, once the new one is whole.")]
-NoFsync = Annotated[bool, typer.Option("--no-fsync", help="Do not wait for the output to reach the disk.")]
-ShowAll = Annotated[bool, typer.Option("--all", help="Show every row: fold nothing and shorten nothing.")]
+Force = Annotated[bool, writing("--force", help="Replace an existing output, once the new one is whole.")]
+NoFsync = Annotated[bool, writing("--no-fsync", help="Do not wait for the output to reach the disk.")]
+ShowAll = Annotated[bool, showing("--all", help="Show every row: fold nothing and shorten nothing.")]
 Report = Annotated[
     list[str] | None,
-    typer.Option("--report", metavar="FILE", help="Also write a report, as FILE.md or FILE.html. Repeatable."),
+    showing("--report", metavar="FILE", help="Also write a report, as FILE.md or FILE.html. Repeatable."),
 ]
-Json = Annotated[bool, typer.Option("--json", help="Print one JSON object on stdout.")]
-Quiet = Annotated[bool, typer.Option("--quiet", "-q", help="No notes or progress. Warnings and errors still show.")]
-Debug = Annotated[bool, typer.Option("--debug", "-d", help="Show the traceback of an error.")]
-
-
-def examples(*lines: str, exit_codes: str) -> str:
-    """The end of a command's help. The backspace tells the formatter to leave the lines as they are."""
-    return "\b\nExamples:\n" + "\n".join(f"  {line}" for line in lines) + f"\n\nExit codes: {exit_codes}"
+Json = Annotated[bool, showing("--json", help="Print one JSON object on stdout.")]
+Quiet = Annotated[bool, showing("--quiet", "-q", help="No notes or progress. Warnings and errors still show.")]
+Debug = Annotated[bool, general("--debug", "-d", help="Show the traceback of an error.")]
 
 
 def one_of(flag: str, value: str, choices: Collection[str]) -> str:
-    if value not in choices:
+    if value.lower() not in choices:
         raise CkptError("usage", f"{flag} {value} is not known", hint=f"Choose from: {', '.join(choices)}.")
-    return value
+    return value.lower()
 
 
 def read_options(

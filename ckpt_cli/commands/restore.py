@@ -2,28 +2,32 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Annotated
 
 import typer
 
 from ckpt_cli.commands import options as shared
+from ckpt_cli.commands.document import Detail, Document
+from ckpt_cli.commands.help import examples
 from ckpt_cli.commands.output import DONE, NO, Output
 from ckpt_cli.core.errors import CkptError
 
-EXAMPLES = shared.examples(
+EXAMPLES = examples(
     "ckpt restore runs/a",
     "ckpt restore runs/a --apply",
     'train.py --resume_from_checkpoint "$(ckpt restore runs/a --print-path)"',
     "ckpt restore runs/a --to runs/b --world-size 16",
     exit_codes="0 something usable was found, 1 --args has other keys, 2 nothing was, or it could not be done.",
 )
+_copying = partial(typer.Option, rich_help_panel="Copying and resizing")
 
 
 def restore(
     context: typer.Context,
     run: Annotated[str, typer.Argument(metavar="RUN", help="The folder that a run saves to, as a path or a URL.")],
     tag: Annotated[
-        str | None, typer.Option("--tag", "-t", metavar="TAG", help="Consider only this tag, folder or file.")
+        str | None, shared.reading("--tag", "-t", metavar="TAG", help="Consider only this tag, folder or file.")
     ] = None,
     model: Annotated[
         str | None,
@@ -35,35 +39,36 @@ def restore(
     ignored_arguments: Annotated[
         list[str] | None, typer.Option("--ignore-arg", metavar="GLOB", help="Leave it out of --args. Repeatable.")
     ] = None,
-    print_path: Annotated[bool, typer.Option("--print-path", help="Print only the path to resume from.")] = False,
+    print_path: Annotated[bool, shared.showing("--print-path", help="Print only the path to resume from.")] = False,
     apply: Annotated[
         bool, typer.Option("--apply", help="Make the framework's own resume work. Nothing is deleted.")
     ] = False,
-    to: Annotated[str | None, typer.Option("--to", metavar="DIR", help="Write a verified copy there instead.")] = None,
+    to: Annotated[str | None, _copying("--to", metavar="DIR", help="Write a verified copy there instead.")] = None,
     world_size: Annotated[
-        int | None, typer.Option("--world-size", min=1, metavar="M", help="With --to: partition it for M ranks.")
+        int | None, _copying("--world-size", min=1, metavar="M", help="With --to: partition it for M ranks.")
     ] = None,
     stage: Annotated[
-        int | None, typer.Option("--stage", min=0, max=3, metavar="S", help="With --to: partition it for ZeRO stage S.")
+        int | None, _copying("--stage", min=0, max=3, metavar="S", help="With --to: partition it for ZeRO stage S.")
     ] = None,
     sub_group_size: Annotated[
-        int | None, typer.Option("--sub-group-size", min=1, metavar="N", help="The new run's sub_group_size (stage 3).")
+        int | None, _copying("--sub-group-size", min=1, metavar="N", help="The new run's sub_group_size (stage 3).")
     ] = None,
     round_robin: Annotated[
         bool | None,
-        typer.Option("--round-robin/--no-round-robin", help="The new run's round_robin_gradients (stages 1 and 2)."),
+        _copying("--round-robin/--no-round-robin", help="The new run's round_robin_gradients (stages 1 and 2)."),
     ] = None,
     fix_progress: Annotated[
-        bool, typer.Option("--fix-progress", help="With --to: correct Lightning's batch progress.")
+        bool, _copying("--fix-progress", help="With --to: correct Lightning's batch progress.")
     ] = False,
     accumulation: Annotated[
         int | None,
-        typer.Option("--accumulate-grad-batches", min=1, metavar="N", help="For --fix-progress, if it was not saved."),
+        _copying("--accumulate-grad-batches", min=1, metavar="N", help="For --fix-progress, if it was not saved."),
     ] = None,
     also: shared.Also = None,
     force: shared.Force = False,
     no_fsync: shared.NoFsync = False,
     jobs: shared.Jobs = None,
+    report: shared.Report = None,
     as_json: shared.Json = False,
     quiet: shared.Quiet = False,
     debug: shared.Debug = False,
@@ -101,13 +106,16 @@ def restore(
             write=WriteOptions(force, not no_fsync, stream=StreamOptions(jobs, progress=output.progress)),
         )
         result = operation.restore(location_of(run), options)
+
+        def document(detail: Detail) -> Document:
+            if detail.is_report or not print_path:
+                yield from view.restoration_view(result, is_dry_run=not apply and to is None)
+
+        checkpoint = result.choice.finding.checkpoint
+        output.present("ckpt restore", result, document, lambda: fields(result), checkpoint.files if checkpoint else ())
         if print_path:
-            output.notes([*result.notes, *view.aside(result)])
+            output.notes(view.aside(result))
             output.line(str(result.path))
-            output.warnings(result.warnings)
-        else:
-            document = list(view.restoration_view(result, is_dry_run=not apply and to is None))
-            output.present("ckpt restore", result, lambda _: document, lambda: fields(result), ())
         output.warnings(view.argument_warnings(result, in_full=print_path))
         return DONE if result.arguments_fit else NO
 

@@ -1,0 +1,68 @@
+"""`--help` with its flags in groups.
+
+Typer groups them only in its boxed help, which cuts long flags at 80 columns, and also boxes usage errors.
+"""
+
+from __future__ import annotations
+
+from textwrap import wrap
+from typing import Any
+
+from typer.core import TyperCommand, TyperGroup
+
+READING = "Finding the weights"
+KEYS = "Choosing and renaming keys"
+WRITING = "Writing files"
+SHOWING = "Showing the result"
+GENERAL = "General"
+
+_LAST = (READING, KEYS, WRITING, SHOWING, GENERAL)
+_MARGIN = 28
+
+
+def examples(*lines: str, exit_codes: str) -> str:
+    """The end of a command's help."""
+    return "Examples:\n" + "\n".join(f"  {line}" for line in lines) + f"\n\nExit codes: {exit_codes}"
+
+
+class Command(TyperCommand):
+    def format_options(self, ctx: Any, formatter: Any) -> None:
+        groups: dict[str, list[tuple[str, str]]] = {}
+        for parameter in self.get_params(ctx):
+            if parameter.param_type_name == "argument":
+                groups.setdefault("Arguments", []).append((str(parameter.metavar), vars(parameter)["help"]))
+            elif record := parameter.get_help_record(ctx):
+                title = GENERAL if parameter.name == "help" else vars(parameter)["rich_help_panel"] or "Options"
+                groups.setdefault(title, []).append(record)
+        for title in sorted(groups, key=lambda title: _LAST.index(title) if title in _LAST else -1):
+            formatter.write(f"\n{title}:\n")
+            for term, meaning in groups[title]:
+                _write_item(formatter, f"  {term}", meaning, _MARGIN)
+
+    def format_epilog(self, ctx: Any, formatter: Any) -> None:
+        _write_epilog(formatter, self.epilog)
+
+
+class Commands(TyperGroup):
+    def format_commands(self, ctx: Any, formatter: Any) -> None:
+        formatter.write("\nCommands:\n")
+        for name, command in self.commands.items():
+            _write_item(formatter, f"  {name}", command.help or "", max(map(len, self.commands)) + 4)
+
+    def format_epilog(self, ctx: Any, formatter: Any) -> None:
+        _write_epilog(formatter, self.epilog)
+
+
+def _write_epilog(formatter: Any, epilog: str | None) -> None:
+    commands, _, codes = (epilog or "").partition("Exit codes: ")
+    formatter.write(f"\n{commands}")
+    _write_item(formatter, "Exit codes:", codes, len("Exit codes:  "))
+
+
+def _write_item(formatter: Any, term: str, meaning: str, margin: int) -> None:
+    if len(term) + 2 > margin:
+        formatter.write(f"{term}\n")
+        term = ""
+    for line in wrap(meaning, max(formatter.width - margin, 20), break_on_hyphens=False, break_long_words=False):
+        formatter.write(f"{term:{margin}}{line}\n")
+        term = ""
