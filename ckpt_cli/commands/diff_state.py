@@ -10,6 +10,7 @@ import typer
 from ckpt_cli.commands import options as shared
 from ckpt_cli.commands.help import examples
 from ckpt_cli.commands.output import DONE, NO, Output
+from ckpt_cli.core import records
 
 EXAMPLES = examples(
     "ckpt diff-state runs/a export/model.safetensors",
@@ -65,7 +66,6 @@ def diff_state(
     """Compare two checkpoints, or two files of arguments."""
 
     def command(output: Output) -> int:
-        from ckpt_cli.commands.diff_state_json import diff_json
         from ckpt_cli.commands.views.diff_state import diff_view
         from ckpt_cli.core.operations.diff.numbers import Tolerance
         from ckpt_cli.core.operations.diff.operation import DiffOptions, diff
@@ -82,7 +82,9 @@ def diff_state(
             metadata,
         )
         found = diff(a, b, options)
-        output.present("ckpt diff-state", found, partial(diff_view, found), partial(diff_json, found), found.files)
+        output.present(
+            "ckpt diff-state", found, partial(diff_view, found), partial(records.as_json, found), found.files
+        )
         return DONE if found.equal else NO
 
     Output(context.params).run(command)

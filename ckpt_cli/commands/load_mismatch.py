@@ -10,6 +10,7 @@ import typer
 from ckpt_cli.commands import options as shared
 from ckpt_cli.commands.help import examples
 from ckpt_cli.commands.output import DONE, NO, Output
+from ckpt_cli.core import records
 
 EXAMPLES = examples(
     "ckpt load-mismatch runs/a base/config.json",
@@ -65,7 +66,6 @@ def load_mismatch(
     """Show what of a checkpoint loads into a model, why the rest does not, and the fix."""
 
     def command(output: Output) -> int:
-        from ckpt_cli.commands.load_mismatch_json import mismatch_json
         from ckpt_cli.commands.views.load_mismatch import mismatch_view
         from ckpt_cli.core.io.remote import location_of
         from ckpt_cli.core.publish.write import WriteOptions
@@ -87,7 +87,7 @@ def load_mismatch(
         mismatch = load_mismatch_of(checkpoint, model, options)
         inputs = [*mismatch.match.checkpoint.files, *mismatch.match.model.files]
         output.present(
-            "ckpt load-mismatch", mismatch, partial(mismatch_view, mismatch), partial(mismatch_json, mismatch), inputs
+            "ckpt load-mismatch", mismatch, partial(mismatch_view, mismatch), partial(records.as_json, mismatch), inputs
         )
         return DONE if mismatch.passes else NO
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import math
 import os
 import sys
 import traceback
@@ -16,12 +15,12 @@ from ckpt_cli.commands.render.text import safe
 from ckpt_cli.core.errors import CkptError, Problem, StrictError
 from ckpt_cli.core.io.retry import io_error
 from ckpt_cli.core.io.secrets import scrub_foreign
+from ckpt_cli.core.records import as_json
 
 if TYPE_CHECKING:
     from ckpt_cli.commands.progress import ProgressBar
     from ckpt_cli.commands.render.terminal import Terminal
     from ckpt_cli.commands.reports import Reports
-    from ckpt_cli.core.checkpoint import Checkpoint
     from ckpt_cli.core.io.location import File
 
 SCHEMA_VERSION = 1
@@ -42,23 +41,8 @@ class Result(Protocol):
     def warnings(self) -> Sequence[Problem]: ...
 
 
-def problem_json(problem: Problem) -> dict[str, Any]:
-    fields = {"kind": problem.kind, "path": problem.path, "message": problem.message, "hint": problem.hint}
-    return fields | {"tensors": [{"name": name} for name in problem.tensors]}
-
-
-def side_json(checkpoint: Checkpoint) -> dict[str, Any]:
-    """One of the two things that a command compares."""
-    return {"path": str(checkpoint.location), "layout": checkpoint.layout, "tag": checkpoint.tag, "key": checkpoint.key}
-
-
-def _strict(value: Any) -> Any:
-    """JSON has no NaN or Inf, so they become text."""
-    if isinstance(value, dict):
-        return {key: _strict(member) for key, member in value.items()}
-    if isinstance(value, list | tuple):
-        return [_strict(member) for member in value]
-    return str(value) if isinstance(value, float) and not math.isfinite(value) else value
+def problem_json(problem: Problem) -> Any:
+    return as_json(problem)
 
 
 def _write(stream: TextIO, text: str) -> None:
@@ -95,7 +79,7 @@ class Output:
         except StrictError as error:
             self.warnings(error.problems)
             refusal = Problem("strict", "there are warnings and --strict is set, so nothing was written")
-            self._fail([refusal], warnings=[problem_json(each) for each in error.problems])
+            self._fail([refusal], warnings=error.problems)
             code = NO
         except Exception as error:
             if self.debug:
@@ -106,18 +90,17 @@ class Output:
 
     def usage_failure(self) -> None:
         problem = Problem("usage", "the arguments are not valid", hint="See stderr, or --help.")
-        self.json({"error": problem_json(problem) | {"problems": [problem_json(problem)]}})
+        self.json({"error": as_json(problem) | {"problems": [problem]}})
 
     def _fail(self, problems: Sequence[Problem], **fields: Any) -> None:
         self._say("error:", Tone.BAD, problems)
         if self.as_json:
-            error = problem_json(problems[0]) | {"problems": [problem_json(each) for each in problems]}
-            self.json({"error": error, **fields})
+            self.json({"error": as_json(problems[0]) | {"problems": problems}, **fields})
 
     def json(self, fields: dict[str, Any]) -> None:
         if not self.is_muted:
             _write(
-                sys.stdout, json.dumps(_strict({"schema_version": SCHEMA_VERSION, **fields}), allow_nan=False) + "\n"
+                sys.stdout, json.dumps(as_json({"schema_version": SCHEMA_VERSION, **fields}), allow_nan=False) + "\n"
             )
 
     def line(self, text: str) -> None:

@@ -14,6 +14,7 @@ from ckpt_cli.core.data.tiles import Shape
 from ckpt_cli.core.dtypes import DType
 from ckpt_cli.core.errors import Problem
 from ckpt_cli.core.io.location import File, Location
+from ckpt_cli.core.records import json_fields
 
 _NO_STATES: Mapping[str, Data] = MappingProxyType({})
 
@@ -98,6 +99,7 @@ class Training:
     """Whether frozen parameters were left out of the save; None where nothing records that."""
 
 
+@json_fields("path", "layout", "tag", "key")
 @dataclass(frozen=True)
 class Checkpoint:
     location: Location
@@ -121,6 +123,10 @@ class Checkpoint:
     warnings: Sequence[Problem] = ()
     problems: Sequence[Problem] = ()
     """Damage that leaves the weights readable, but stops a resume."""
+
+    @property
+    def path(self) -> str:
+        return str(self.location)
 
     @cached_property
     def tensors(self) -> dict[str, Tensor]:

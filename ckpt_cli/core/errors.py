@@ -7,10 +7,12 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from ckpt_cli.core.kinds import ProblemKind
+from ckpt_cli.core.records import json_fields, named
 
 E = TypeVar("E", bound="CkptError")
 
 
+@json_fields("kind", "path", "message", "hint", tensors=lambda problem: named(problem.tensors))
 @dataclass(frozen=True)
 class Problem:
     """One finding. `kind` is stable, for scripts; `message` and `hint` are for people."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 from ckpt_cli.core.checkpoint import Value
 from ckpt_cli.core.errors import CkptError, Problem
@@ -13,9 +14,10 @@ from ckpt_cli.core.io.location import Location
 from ckpt_cli.core.keys import KeyRules
 from ckpt_cli.core.layouts.options import ReadOptions
 from ckpt_cli.core.matching.match import match, with_rules
-from ckpt_cli.core.matching.report import Match
+from ckpt_cli.core.matching.report import MATCH_FIELDS, Match
 from ckpt_cli.core.publish.formats import OutputKind
 from ckpt_cli.core.publish.write import WriteOptions
+from ckpt_cli.core.records import Alias, json_fields, named
 from ckpt_cli.core.runs.opening import PathLike, open_checkpoint
 from ckpt_cli.core.transforms.adapt import Adapted, adapt, write
 from ckpt_cli.live.load_into import post_processed
@@ -38,6 +40,14 @@ class MismatchOptions:
     out: Location | None = None
 
 
+@json_fields(
+    *MATCH_FIELDS,
+    *("passed", "min_coverage", "output", "notes", "warnings"),
+    loaded=lambda mismatch: len(mismatch.loaded),
+    resized=lambda mismatch: named(mismatch.resized),
+    filled=lambda mismatch: named(mismatch.filled),
+    dropped=lambda mismatch: named(mismatch.dropped),
+)
 @dataclass(frozen=True)
 class Mismatch:
     match: Match
@@ -46,6 +56,16 @@ class Mismatch:
     min_coverage: float | None
     written: Location | None = None
     warnings: Sequence[Problem] = ()
+
+    passed = Alias[bool]("passes")
+    output = Alias[Location | None]("written")
+    resized = Alias[Sequence[str] | None]("adapted.resized")
+    filled = Alias[Sequence[str] | None]("adapted.filled")
+    dropped = Alias[Sequence[str] | None]("adapted.dropped")
+
+    def __getattr__(self, name: str) -> Any:
+        """In all that adapting leaves alone, it is its match."""
+        return getattr(self.match, name)
 
     @property
     def loads(self) -> bool:

@@ -11,6 +11,7 @@ from support.cli import ckpt_process
 PACKAGE = corpus.ROOT / "ckpt_cli"
 # Each may import those before it.
 LAYERS = [
+    "core.records",
     *("core.kinds", "core.errors", "core.hints", "core.limits", "core.formatting", "core.dtypes", "core.folding"),
     *("core.io", "core.data", "core.stream", "core.containers", "core.checkpoint", "core.keys", "core.layouts"),
     *("core.frameworks", "core.health", "core.matching", "core.transforms", "core.publish", "core.runs"),

@@ -17,6 +17,7 @@ from ckpt_cli.core.checkpoint import Entry, Role, Tensor
 from ckpt_cli.core.data.tiles import Shape
 from ckpt_cli.core.frameworks.peft import is_adapter_key
 from ckpt_cli.core.matching.edits import INDEX, WRAPPERS, Edit, edits_between, unwrappings
+from ckpt_cli.core.records import json_fields
 
 T = TypeVar("T")
 Shapes = Mapping[str, Shape | None]
@@ -30,6 +31,7 @@ _MOST_PARTNERS = 5
 _MOST_DOUBTFUL = 8
 
 
+@json_fields("flag", "rule", "cause", "keys", "unambiguous")
 @dataclass(frozen=True)
 class Rename:
     edit: Edit
@@ -37,6 +39,14 @@ class Rename:
     """The keys that it helps to match: each one's name as given, and its name on the other side."""
     doubt: str | None = None
     """Why it may be wrong. None for a rename that is unambiguous."""
+
+    @property
+    def unambiguous(self) -> bool:
+        return self.doubt is None
+
+    @property
+    def keys(self) -> int:
+        return len(self.pairs)
 
     @property
     def is_guess(self) -> bool:

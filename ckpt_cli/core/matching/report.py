@@ -13,9 +13,14 @@ from ckpt_cli.core.data.tiles import Shape
 from ckpt_cli.core.folding import folded_text
 from ckpt_cli.core.formatting import counted, share_text
 from ckpt_cli.core.matching.renames import Rename
+from ckpt_cli.core.records import Alias, json_fields
 
 RENAMES = ("wrapper", "renamed")
 """The kinds of cause that a suggested rename cures."""
+MATCH_FIELDS = (
+    *("loads", "loads_strictly", "verdict", "checkpoint", "model", "coverage", "coverage_if_renamed", "parameters"),
+    *("missing", "unexpected", "shape_mismatch", "dtype_mismatch", "causes", "suggested_renames", "applied_renames"),
+)
 
 
 @dataclass(frozen=True)
@@ -28,6 +33,7 @@ class Cause:
     is_harmless: bool = False
 
 
+@json_fields("name", "shape", "harmless", cause=attrgetter("cause.kind"))
 @dataclass(frozen=True)
 class Key:
     """A key that only one side has."""
@@ -36,7 +42,10 @@ class Key:
     shape: Shape | None
     cause: Cause
 
+    harmless = Alias[bool]("cause.is_harmless")
 
+
+@json_fields("name", "checkpoint", "model", cause=attrgetter("cause.kind"))
 @dataclass(frozen=True)
 class OtherShape:
     name: str
@@ -44,14 +53,22 @@ class OtherShape:
     model_shape: Shape | None
     cause: Cause
 
+    checkpoint = Alias[Shape | None]("checkpoint_shape")
+    model = Alias[Shape | None]("model_shape")
 
+
+@json_fields("name", "checkpoint", "model")
 @dataclass(frozen=True)
 class OtherDtype:
     name: str
     checkpoint_dtype: str
     model_dtype: str
 
+    checkpoint = Alias[str]("checkpoint_dtype")
+    model = Alias[str]("model_dtype")
 
+
+@json_fields("kind", "message", "hint", "harmless", "keys")
 @dataclass(frozen=True)
 class Group:
     cause: Cause
@@ -59,7 +76,17 @@ class Group:
     unexpected: list[Key] = field(default_factory=list)
     shape_mismatch: list[OtherShape] = field(default_factory=list)
 
+    kind = Alias[str]("cause.kind")
+    message = Alias[str]("cause.message")
+    hint = Alias[str | None]("cause.hint")
+    harmless = Alias[bool]("cause.is_harmless")
 
+    @property
+    def keys(self) -> int:
+        return len(self.missing) + len(self.unexpected) + len(self.shape_mismatch)
+
+
+@json_fields(*MATCH_FIELDS, loaded=lambda match: len(match.loaded))
 @dataclass(frozen=True)
 class Match:
     """`missing`, `unexpected` and `shape_mismatch` are the keys that `load_state_dict` would name."""
@@ -85,6 +112,8 @@ class Match:
     applied_renames: Sequence[Rename] = ()
     if_renamed: Match | None = field(default=None, repr=False)
     """The match once the unambiguous renames are applied, where they would not cure everything."""
+
+    causes = Alias[list[Group]]("groups")
 
     @property
     def loads(self) -> bool:

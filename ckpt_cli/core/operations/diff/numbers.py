@@ -14,6 +14,7 @@ import numpy as np
 
 from ckpt_cli.core.data.casts import Array, aligned_empty, as_numbers, cast_into
 from ckpt_cli.core.dtypes import BFLOAT16, FLOAT16, FLOAT32, DType
+from ckpt_cli.core.records import json_fields
 
 _BLOCK_NUMEL = 1 << 18
 _PROBE_NBYTES = 64
@@ -25,6 +26,7 @@ _per_thread = threading.local()
 Rounding = tuple[str, DType]
 """The side ("a" or "b") that is the other one rounded, and to what."""
 ROUNDINGS: frozenset[Rounding] = frozenset((side, dtype) for side in "ab" for dtype in (BFLOAT16, FLOAT16))
+STATISTICS = ("max_abs", "rel_l2", "cosine", "changed_share", "numel", "non_finite_a", "non_finite_b")
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,7 @@ class Tolerance:
         return bool(self.atol or self.rtol)
 
 
+@json_fields(*STATISTICS)
 @dataclass(frozen=True, slots=True)
 class Difference:
     """Norms and the cosine are taken over the positions where both sides are finite."""

@@ -13,10 +13,30 @@ from ckpt_cli.core.formatting import counted
 from ckpt_cli.core.io.location import File, Location
 from ckpt_cli.core.matching.edits import INDEX
 from ckpt_cli.core.matching.renames import Rename
-from ckpt_cli.core.operations.diff.numbers import Difference, Tolerance
+from ckpt_cli.core.operations.diff.numbers import STATISTICS, Difference, Tolerance
 from ckpt_cli.core.operations.diff.settings import ChangedSetting, SettingsDiff
+from ckpt_cli.core.records import Alias, json_fields, named
+
+_FIELDS = (
+    *("equal", "verdict", "verdicts", "only_in_a", "only_in_b", "changed", "shape_mismatch", "dtype_mismatch"),
+    *("not_compared", "layers", "renames", "not_checkable", "notes", "warnings"),
+)
 
 
+class _Measured:
+    """A record that has the statistics of its `difference` as its own."""
+
+    __slots__ = ()
+    max_abs = Alias[float | None]("difference.max_abs")
+    rel_l2 = Alias[float | None]("difference.rel_l2")
+    cosine = Alias[float | None]("difference.cosine")
+    changed_share = Alias[float | None]("difference.changed_share")
+    numel = Alias[int | None]("difference.numel")
+    non_finite_a = Alias[int | None]("difference.non_finite_a")
+    non_finite_b = Alias[int | None]("difference.non_finite_b")
+
+
+@json_fields("name", "shape", "dtype", "renamed")
 @dataclass(frozen=True, slots=True)
 class OneSided:
     name: str
@@ -25,9 +45,12 @@ class OneSided:
     is_renamed: bool = False
     """Whether the other side has it under another name."""
 
+    renamed = Alias[bool]("is_renamed")
 
+
+@json_fields("name", "name_in_b", "state", *STATISTICS)
 @dataclass(frozen=True, slots=True)
-class Compared:
+class Compared(_Measured):
     name: str
     """As A has it. An optimizer's state is `parameter:exp_avg`."""
     name_in_b: str
@@ -40,14 +63,6 @@ class Compared:
     @property
     def is_changed(self) -> bool:
         return self.difference is None or self.difference.changed > 0
-
-    @property
-    def max_abs(self) -> float | None:
-        return self.difference.max_abs if self.difference else None
-
-    @property
-    def rel_l2(self) -> float | None:
-        return self.difference.rel_l2 if self.difference else None
 
 
 @dataclass(frozen=True, slots=True)
@@ -73,12 +88,29 @@ class Unread:
     reason: str
 
 
+@json_fields("name", "tensors", "changed_tensors", *STATISTICS)
 @dataclass(frozen=True)
-class Layer:
+class Layer(_Measured):
     name: str
     difference: Difference
     tensors: int
     changed_tensors: int
+
+
+@json_fields("side", "rule", "cause", "keys", "unambiguous", flag=lambda each: each.flag if each.is_flag else None)
+@dataclass(frozen=True, kw_only=True)
+class SideRename(Rename):
+    side: str
+    is_flag: bool
+    """Whether it is right as a flag, which applies to both sides."""
+
+
+@dataclass(frozen=True)
+class ChangedArgument(ChangedSetting):
+    """It has the two statistics by which scripts sort changed tensors."""
+
+    max_abs: None = None
+    rel_l2: None = None
 
 
 @dataclass(frozen=True)
@@ -99,6 +131,19 @@ class Strictness:
     auto_rename: bool = False
 
 
+def _settings(settings: SettingsDiff | None) -> dict[str, object] | None:
+    if settings is None:
+        return None
+    return {"only_in_a": named(settings.only_in_a), "only_in_b": named(settings.only_in_b), "changed": settings.changed}
+
+
+def _side(location: Location) -> Checkpoint:
+    return Checkpoint(location, "arguments", {})
+
+
+@json_fields(
+    *_FIELDS, "a", "b", compared=lambda diff: len(diff.compared), metadata=lambda diff: _settings(diff.metadata)
+)
 @dataclass(frozen=True)
 class StateDiff:
     a: Checkpoint = field(repr=False)
@@ -111,7 +156,7 @@ class StateDiff:
     not_compared: Sequence[Unread]
     compared: Sequence[Compared] = field(repr=False)
     """Every pair of equal shape, changed or not. With `keys_only`, no values were read for them."""
-    renames: Sequence[Rename] = ()
+    renames: Sequence[SideRename] = ()
     renamed_side: str = "a"
     are_renames_flags: bool = True
     """Whether the rules are right as flags, which apply to both sides."""
@@ -170,14 +215,30 @@ def layer_of(name: str) -> str:
     return name[: index.end()] if index else name.rpartition(".")[0] or name
 
 
+@json_fields(
+    *_FIELDS,
+    "metadata",
+    a=lambda diff: _side(diff.a),
+    b=lambda diff: _side(diff.b),
+    compared=lambda diff: len(diff.compared),
+)
 @dataclass(frozen=True)
 class ArgumentsDiff:
+    """It has the fields of a `StateDiff`; those that only tensors can fill are empty."""
+
     a: Location
     b: Location
     settings: SettingsDiff
     keys_only: bool = False
     notes: Sequence[str] = ()
     warnings: Sequence[Problem] = ()
+
+    shape_mismatch = dtype_mismatch = not_compared = layers = renames = not_checkable = ()
+    metadata = None
+
+    @property
+    def compared(self) -> list[str]:
+        return [*self.settings.same, *(each.name for each in self.settings.changed)]
 
     @property
     def files(self) -> list[File]:
@@ -196,8 +257,8 @@ class ArgumentsDiff:
         return [OneSided(name, None, None) for name in self.settings.only_in_b]
 
     @property
-    def changed(self) -> Sequence[ChangedSetting]:
-        return self.settings.changed
+    def changed(self) -> list[ChangedArgument]:
+        return [ChangedArgument(each.name, each.a, each.b) for each in self.settings.changed]
 
     @property
     def verdicts(self) -> list[Verdict]:

@@ -11,7 +11,16 @@ from ckpt_cli.core.data.pieces import Data
 from ckpt_cli.core.matching.renames import Rename, infer_renames, shapes_of, sure_pairs
 from ckpt_cli.core.operations.diff.extra_state import data_to_compare
 from ckpt_cli.core.operations.diff.numbers import Difference, Tolerance, difference
-from ckpt_cli.core.operations.diff.report import Compared, DtypePair, OneSided, ShapePair, StateDiff, Strictness, Unread
+from ckpt_cli.core.operations.diff.report import (
+    Compared,
+    DtypePair,
+    OneSided,
+    ShapePair,
+    SideRename,
+    StateDiff,
+    Strictness,
+    Unread,
+)
 from ckpt_cli.core.stream.engine import Stream, StreamOptions
 
 
@@ -42,7 +51,7 @@ def compare_tables(
         plan.dtypes,
         plan.unread,
         compared,
-        renames,
+        [SideRename(each.edit, each.pairs, each.doubt, side=side, is_flag=are_flags) for each in renames],
         side,
         are_flags,
         not_checkable=sorted(map(str, stream.unchecked)),
