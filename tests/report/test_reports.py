@@ -107,3 +107,18 @@ def test_a_browser_shows_the_page(sides, tmp_path):
     page = Page(tmp_path / "dom.html")
     assert SPELLED in page.texts
     assert page.tags <= OUR_TAGS
+
+
+def test_conversions_and_restores_are_reported(tmp_path):
+    run = corpus.copy_of("z2-bf16-w2-three-tags", tmp_path)
+    assert ckpt("convert-zero", run, tmp_path / "out.pt", "--quiet", "--report", tmp_path / "c.MD").expect(0).out == ""
+    assert "all CRCs match" in "".join(Page(tmp_path / "c.MD").texts)
+    corpus.only(run / "global_step10", "*rank_1*").unlink()
+    printed = ckpt("restore", run, "--print-path", "--report", tmp_path / "r.HTML").expect(0).out
+    page = Page(tmp_path / "r.HTML")
+    assert {"Passed over", f" {printed.strip()}"} <= set(page.texts)
+    assert page.tags <= OUR_TAGS
+    for report in ("", tmp_path / "c.MD"):
+        refused = ckpt("convert-zero", run, tmp_path / "new.pt", "--tag", "best", "--report", report, "--json")
+        assert refused.expect(2).kinds("error") == ["exists" if report else "usage"]
+    assert not (tmp_path / "new.pt").exists()
