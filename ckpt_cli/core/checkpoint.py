@@ -12,7 +12,7 @@ from typing import Any
 from ckpt_cli.core.data.pieces import Data
 from ckpt_cli.core.data.tiles import Shape
 from ckpt_cli.core.dtypes import DType
-from ckpt_cli.core.errors import Problem
+from ckpt_cli.core.errors import CkptError, Problem
 from ckpt_cli.core.io.location import File, Location
 from ckpt_cli.core.records import json_fields
 
@@ -143,6 +143,21 @@ class Checkpoint:
     @cached_property
     def is_remote(self) -> bool:
         return self.location.is_remote or any(file.location.is_remote for file in self.files)
+
+    def read(self, name: str, index: Any = ..., *, verify: bool = False) -> Any:
+        """One tensor, or the part that integers and slices pick, as a numpy array. No other tensor is read.
+
+        bfloat16 and float8 come back as float32, exactly. A checksum is compared only if all that it covers was
+        read; `verify` also reads the rest of what it covers, which in a ZeRO shard is a whole partition.
+        """
+        from ckpt_cli.core.stream.arrays import read_array  # numpy is slow to import
+
+        entry = self.entries.get(name)
+        if isinstance(entry, Absent):
+            raise CkptError("missing-weights", f"no values for {name} ({entry.reason})", self.location, tensors=[name])
+        if not isinstance(entry, Tensor):
+            raise CkptError("no-such-key", f"has no tensor named {name}", self.location, "`.tensors` has the names.")
+        return read_array(entry.data, entry.shape, index, verify, self.is_remote)
 
 
 def count_parameters(entries: Mapping[str, Entry]) -> int:
