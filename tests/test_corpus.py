@@ -35,6 +35,7 @@ def test_converts_bit_for_bit(case, tmp_path):
         corpus.assert_same_bits(under_expected_names(load_file(out), facts), corpus.expected(case, truth))
         allowed = {"extra-state-dropped"} if facts.get("non_tensor_keys") else set()
         allowed |= {"missing-weights", "frozen-not-saved"} if flags_for(facts) else set()
+        allowed |= {"router-alias"} if case.startswith("autoep-z3") else set()
         assert set(result.kinds("warnings")) <= allowed
 
 

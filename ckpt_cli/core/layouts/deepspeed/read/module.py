@@ -19,6 +19,7 @@ from ckpt_cli.core.layouts.deepspeed.read.matching import copies_of, digest, pos
 from ckpt_cli.core.layouts.deepspeed.read.ranks import MIXED_HINT, RankSet
 from ckpt_cli.core.layouts.deepspeed.read.records import shapes_in
 from ckpt_cli.core.layouts.deepspeed.read.renames import find_keys
+from ckpt_cli.core.layouts.deepspeed.read.views import is_reused_module, is_same_tensor, views_of_masters
 from ckpt_cli.core.layouts.deepspeed.read.zero12 import UNKNOWN_SHAPE
 from ckpt_cli.core.layouts.state_dict import entry_of
 from ckpt_cli.core.stream.samples import is_constant, samples
@@ -93,7 +94,11 @@ def assemble(module: Module) -> dict[str, Entry]:
             entries[name] = Absent(_NOT_SETTLED if unlisted else _NOT_SAVED, tied_to=module.aliases.get(name))
         else:
             entries[name] = entry_of(name, value, Role.BUFFER if name in buffers else unowned_role)
-    for alias, first in _ties(module, buffers).items():
+    ties = _ties(module, buffers)
+    for name, view in views_of_masters(module.saved, module.masters).items():
+        if name not in ties:
+            entries[name] = replace(view, role=Role.BUFFER) if name in buffers else view
+    for alias, first in ties.items():
         source = entries[first]
         entries[alias] = replace(source, tied_to=first) if isinstance(source, Tensor) else source
 
@@ -206,13 +211,34 @@ def _ties(module: Module, buffers: set[str]) -> dict[str, str]:
     for alias, first in module.aliases.items():
         one, other = saved.get(alias), saved.get(first)
         # DeepSpeed also lists any two empty parameters here, because their addresses are equal.
-        if isinstance(one, TorchTensor) and isinstance(other, TorchTensor) and one.shape == other.shape:
-            is_real = one.numel or module.placeholder is not None
-            if is_real and not is_owned(alias) and ties.get(first) != alias:
+        if isinstance(one, TorchTensor) and isinstance(other, TorchTensor) and not is_owned(alias):
+            is_real = _is_placeholder(one, module) or (one.numel and is_same_tensor(one, other))
+            if is_real and ties.get(first) != alias:
                 ties[alias] = ties.get(first, first)
     if module.cloned:
         ties.update(_cloned_ties(module, ties))
     return ties
+
+
+def unlisted_ties(module: Module, entries: Mapping[str, Entry], state_dict: Any) -> list[Problem]:
+    """At stage 3, a transpose or slice of a placeholder is that placeholder again, and so looks like a tie."""
+    modules = (getattr(state_dict, "state", None) or {}).get("_metadata") or ()
+    families = defaultdict(list)
+    for name, entry in entries.items():
+        if isinstance(entry, Tensor) and entry.numel and _is_placeholder(module.saved.get(name), module):
+            families[entry.tied_to or name].append(name)
+    owners = {*module.masters, *module.frozen, *module.aliases}
+    doubtful = [
+        name
+        for names in families.values()
+        for name in names
+        if name not in owners and not any(is_reused_module(name, other, module.saved, modules) for other in names)
+    ]
+    if not doubtful:
+        return []
+    message = f"were taken as tied, since they share another key's placeholder: {folded_text(doubtful)}"
+    hint = "If state_dict() makes them by transposing or slicing, stage 3 kept no trace of that: leave them out."
+    return [Problem("assumed-tie", f"these keys {message}", str(module.path), hint, tuple(doubtful))]
 
 
 def _cloned_ties(module: Module, known: Mapping[str, str]) -> dict[str, str]:

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from ckpt_cli.core.checkpoint import Tensor
+from ckpt_cli.core.checkpoint import Absent, Entry, Tensor
 from ckpt_cli.core.containers.nodes import TorchTensor
 from ckpt_cli.core.data.pieces import chain
-from ckpt_cli.core.errors import DamagedError, UnsupportedError, some_of
+from ckpt_cli.core.errors import DamagedError, Problem, UnsupportedError, some_of
+from ckpt_cli.core.folding import folded_text
 from ckpt_cli.core.io.location import File
 from ckpt_cli.core.layouts.deepspeed.read.naming import Masters
 from ckpt_cli.core.layouts.deepspeed.read.ranks import MISSING_HINT
@@ -33,6 +34,24 @@ def has_experts(files: TagFiles, model: ModelFile) -> bool:
 
 def autoep_layers(model: ModelFile) -> list[dict[str, Any]]:
     return list(model.saved.get("ds_autoep_layers") or model.saved.get("autoep_layers") or ())
+
+
+def router_aliases(model: ModelFile, keys: Collection[str]) -> list[str]:
+    """AutoEP registers each router again under the name that it had, such as `gate`, and lists no tie for it."""
+    layers = "|".join(re.escape(layer["expert_key_prefix"].removesuffix("experts")) for layer in autoep_layers(model))
+    pattern = re.compile(rf"({layers})(?!router\.|experts\.|shared_experts)[^.]+(\..+)")
+    matches = filter(None, map(pattern.fullmatch, keys if layers else ()))
+    return [match[0] for match in matches if f"{match[1]}router{match[2]}" in keys]
+
+
+def leave_out_router_aliases(model: ModelFile, entries: dict[str, Entry]) -> list[Problem]:
+    """Stage 3 saves nothing under them, and they are no weights of their own."""
+    aliases = [name for name in router_aliases(model, entries) if isinstance(entries[name], Absent)]
+    for name in aliases:
+        del entries[name]
+    message = f"AutoEP's second names for its routers were left out: {folded_text(aliases)}"
+    hint = "Nothing is lost: each router's weights are under `router`."
+    return [Problem("router-alias", message, str(model.file.location.parent), hint, tuple(aliases))] if aliases else []
 
 
 def refusal(model: ModelFile, what: str) -> UnsupportedError:

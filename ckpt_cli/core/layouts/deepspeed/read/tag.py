@@ -12,7 +12,7 @@ from ckpt_cli.core.errors import CkptError, DamagedError, Problem, UnsupportedEr
 from ckpt_cli.core.io.location import File
 from ckpt_cli.core.layouts.deepspeed.read import moe, pipeline, universal, zero0
 from ckpt_cli.core.layouts.deepspeed.read.masters import MasterReader
-from ckpt_cli.core.layouts.deepspeed.read.module import Module, assemble, flattened
+from ckpt_cli.core.layouts.deepspeed.read.module import Module, assemble, flattened, unlisted_ties
 from ckpt_cli.core.layouts.deepspeed.read.rank_models import read_rank_models
 from ckpt_cli.core.layouts.deepspeed.read.ranks import MISSING_HINT, RankSet, load_rank_sets
 from ckpt_cli.core.layouts.deepspeed.read.records import DEEPSPEED_KEYS, ModelFile, loss_scale_in, step_of
@@ -47,6 +47,9 @@ def read_tag(tag: TagFiles, options: ReadOptions) -> Checkpoint:
     for module in modules:
         module.masters_are_merged = tag.is_universal and (tp_size > 1 or moe.has_experts(tag, model))
     tables = [assemble(module) for module in modules]
+    if sets[0].is_stage_3 and model.saved.get("shared_params") is not None:  # only the first rank lists ties
+        found.warnings += unlisted_ties(modules[0], tables[0], model.saved["module"])
+        found.warnings += moe.leave_out_router_aliases(model, tables[0])
     found.warnings += [warning for module in modules for warning in module.warnings]
     if tp_size == 1:
         entries = tables[0]

@@ -11,6 +11,7 @@ from ckpt_cli.core.containers.nodes import Ordered, Storage, TorchTensor
 from ckpt_cli.core.data.computed import cast
 from ckpt_cli.core.data.pieces import Data, Zeros
 from ckpt_cli.core.data.tiles import row_major_strides
+from ckpt_cli.core.layouts.deepspeed.read import moe
 from ckpt_cli.core.layouts.deepspeed.read.module import Module, assemble
 from ckpt_cli.core.layouts.deepspeed.read.rank_models import read_rank_models
 from ckpt_cli.core.layouts.deepspeed.read.ranks import RankSet
@@ -52,7 +53,8 @@ def keys_of_module(tag: TagFiles, ranks: RankSet, groups: Sequence[Group]) -> Mo
     unowned = {
         key: Tensor(entry.shape, saved[key].data, Role.FROZEN)
         for key, entry in entries.items()
-        if isinstance(entry, Tensor) and entry.role is Role.FROZEN and not entry.tied_to and key not in owners
+        if isinstance(entry, Tensor) and entry.role in (Role.FROZEN, Role.TRAINABLE)
+        if not entry.tied_to and key not in owners
     }
     owners |= {key: key for key in unowned}
     keys = {name: [key] for key, name in owners.items() if key in saved}
@@ -60,7 +62,8 @@ def keys_of_module(tag: TagFiles, ranks: RankSet, groups: Sequence[Group]) -> Mo
         if isinstance(entry, Tensor) and entry.tied_to in owners:
             keys.setdefault(owners[entry.tied_to], []).append(key)
     frozen = {name: each for name, each in listed.items() if isinstance(each, Tensor)}
-    lost = {key: entry for key, entry in entries.items() if isinstance(entry, Absent)}
+    aliases = moe.router_aliases(model, saved) if ranks.is_stage_3 else []
+    lost = {key: entry for key, entry in entries.items() if isinstance(entry, Absent) and key not in aliases}
     return ModuleKeys(keys, frozen, unowned, lost, len(frozen) < len(listed))
 
 
