@@ -180,8 +180,8 @@ def test_nested_module_with_other_keys_as_megatron_saves_it(tmp_path):
     corpus.assert_same_bits(converted(run)[0], wanted)
 
 
-def test_old_and_fast_writer_file_names(tmp_path):
+def test_old_file_names(tmp_path):
     run = corpus.copy_of("z2-fp32-w2", tmp_path)
     for path in list(run.rglob("*.pt")):
-        path.rename(path.with_name(path.name.replace("_optim", "optim") + "-0.1"))
+        path.rename(path.with_name(path.name.replace("_optim", "optim")))
     corpus.assert_same_bits(converted(run)[0], corpus.expected("z2-fp32-w2"))

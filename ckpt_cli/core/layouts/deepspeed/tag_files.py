@@ -9,7 +9,8 @@ from dataclasses import dataclass, field
 
 from ckpt_cli.core.io.location import Listed, Location
 
-# The fast writer appends "-<writer>.<count>"; each writer's file is a whole copy.
+# Below stage 3 the fast writer appends "-<writer>.<count>". With stock torch, each writer's file is whole.
+_WRITER = re.compile(r".*\.pt-\d+\.(\d{1,9})")
 _END = r"\.pt(?:-\d+\.\d+)?"
 _MODEL = re.compile(rf"(?:zero_pp_rank_(\d{{1,9}})_)?mp_rank_(\d{{1,9}})_model_states{_END}")
 _SHARD = re.compile(rf"(bf16_)?zero_pp_rank_(\d{{1,9}})_mp_rank_(\d{{1,9}})_?optim_states{_END}")
@@ -34,6 +35,12 @@ def ranks_in_name(name: str) -> tuple[int, int] | None:
         return int(match[2]), int(match[3])
     match = _MODEL.fullmatch(name)
     return (int(match[1]), int(match[2])) if match and match[1] else None
+
+
+def writer_count(name: str) -> int | None:
+    """How many of DeepSpeed's fast writers saved the file, if its name says so."""
+    match = _WRITER.fullmatch(name)
+    return int(match[1]) if match else None
 
 
 def model_file_name(mp_rank: int, dp_rank: int | None = None) -> str:
@@ -62,6 +69,29 @@ class TagFiles:
     expert_optimizers: dict[int, Location] = field(default_factory=dict)
     is_universal: bool = False
     sizes: dict[Location, int] = field(default_factory=dict)
+    shadowed: list[Location] = field(default_factory=list)
+    """Files that another checkpoint engine, or another number of writers, saved in the place of one that is used."""
+    sequence_parallel: int = 1
+    """The size of Ulysses' groups, if the file names show them."""
+
+    @property
+    def mp_ranks(self) -> set[int]:
+        with_models = (mp_rank for mp_rank, models in self.rank_models.items() if models)
+        return {*self.models, *with_models, *(mp_rank for (mp_rank, _), shards in self.shards.items() if shards)}
+
+    def mp_rank_in_name(self, mp_rank: int, dp_rank: int) -> int:
+        return mp_rank + dp_rank % self.sequence_parallel
+
+    def join_sequence_ranks(self, size: int) -> None:
+        """Ulysses' ranks hold ordinary partitions of one model, although they are named as model-parallel ranks."""
+        self.sequence_parallel = size
+        for mp_rank in self.mp_ranks.intersection(range(1, size)):
+            self.models.pop(mp_rank, None)  # another node's copy
+            moves = [(self.rank_models[mp_rank], self.rank_models[0])]
+            for is_bf16 in [is_bf16 for rank, is_bf16 in self.shards if rank == mp_rank]:
+                moves.append((self.shards[mp_rank, is_bf16], self.shards[0, is_bf16]))
+            for source, target in moves:
+                target.update({rank: source.pop(rank) for rank in list(source) if rank % size == mp_rank})
 
     def _add(self, location: Location, name: str, listed: Listed) -> None:
         if match := _MODEL.fullmatch(name):
@@ -81,6 +111,8 @@ class TagFiles:
             return
         if kept is location:
             self.sizes[location] = listed.nbytes
+        elif writer_count(kept.name) != writer_count(name):
+            self.shadowed.append(location)
 
 
 def scan_tag(folder: Location, also: Sequence[Location] = ()) -> TagFiles:
@@ -92,7 +124,7 @@ def scan_tag(folder: Location, also: Sequence[Location] = ()) -> TagFiles:
 
     # Every node writes a model file, but only rank 0's names the ties, and its buffers are the ones used.
     for each in sorted(listings, key=lacks_rank_0):
-        for name, listed in listings[each].items():
+        for name, listed in sorted(listings[each].items()):
             if not listed.is_folder:
                 files._add(each / name, name, listed)
     universal = listings[folder].get(UNIVERSAL_FOLDER)
@@ -115,7 +147,8 @@ def folders_with_ranks(files: TagFiles, mp_rank: int, ranks: Iterable[int]) -> l
             for part in below:
                 other /= part
             if other not in files.folders and other.name == tag and other.is_folder():
-                held = {rank for key, shards in scan_tag(other).shards.items() if key[0] == mp_rank for rank in shards}
+                places = ((key[0], rank) for key, shards in scan_tag(other).shards.items() for rank in shards)
+                held = {rank for named, rank in places if named == files.mp_rank_in_name(mp_rank, rank)}
                 if held & wanted and not held - wanted:
                     found.append(other)
         if found:

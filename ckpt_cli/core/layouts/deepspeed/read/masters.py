@@ -111,7 +111,7 @@ class MasterReader:
 
         def read_rank(rank: int, local: Mapping[str, Any]) -> Masters:
             candidates = possible_parameters(local, ranks.model.buffer_names)
-            return zero0.read_masters([optimizers[rank]], candidates, read[rank][0], self.cloned)
+            return zero0.read_masters([optimizers[rank]], candidates, self.tag.folder, self.cloned)
 
         found = experts.gather(size, read_rank)
         lost = [

@@ -7,6 +7,7 @@ from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
+from ckpt_cli.core import hints
 from ckpt_cli.core.checkpoint import Role, Tensor
 from ckpt_cli.core.containers.nodes import TorchTensor
 from ckpt_cli.core.data.computed import cast
@@ -203,6 +204,6 @@ def _unnamed(detail: str, path: object) -> UnsupportedError:
         "unnamed-masters",
         f"this optimizer saves its fp32 weights without names, and {detail}",
         path,
-        "`ckpt inspect --verify` shows whether the file is corrupt. "
+        f"{hints.command('inspect', path, '--without-masters', '--verify')} shows whether the file is corrupt. "
         "--without-masters takes the model file's own 16-bit weights.",
     )

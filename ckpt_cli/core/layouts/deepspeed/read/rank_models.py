@@ -100,7 +100,7 @@ def read_rank_models(files: TagFiles, ranks: RankSet, thorough: bool) -> RankMod
 
     locations = {rank: each for rank, each in sorted(files.rank_models[ranks.mp_rank].items()) if rank < world_size}
     if missing := [rank for rank in range(world_size) if rank not in locations]:
-        names = some_of((model_file_name(ranks.mp_rank, rank) for rank in missing), 2)
+        names = some_of((model_file_name(files.mp_rank_in_name(ranks.mp_rank, rank), rank) for rank in missing), 2)
         message = f"the model file of {ranks_text(missing)} is missing ({names})"
         hint = "It holds that rank's slices of the frozen parameters." if wanted else "DeepSpeed needs it to resume."
         found.problems.append(Problem("missing-rank", message, str(files.folder), hint))

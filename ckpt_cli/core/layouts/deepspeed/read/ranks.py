@@ -3,23 +3,29 @@
 from __future__ import annotations
 
 import contextlib
-import shlex
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from ckpt_cli.core import limits
-from ckpt_cli.core.containers.plain import plain
+from ckpt_cli.core import hints, limits
+from ckpt_cli.core.containers.plain import integer, plain
 from ckpt_cli.core.errors import CkptError, DamagedError, Problem, some_of
 from ckpt_cli.core.formatting import counted, ranks_text
 from ckpt_cli.core.io.location import Location
 from ckpt_cli.core.kinds import ProblemKind
 from ckpt_cli.core.layouts.deepspeed.read.records import ModelFile, Shard
-from ckpt_cli.core.layouts.deepspeed.tag_files import TagFiles, folders_with_ranks, model_file_name, shard_name
+from ckpt_cli.core.layouts.deepspeed.tag_files import (
+    TagFiles,
+    folders_with_ranks,
+    model_file_name,
+    shard_name,
+    writer_count,
+)
 from ckpt_cli.core.layouts.reading import read_each
 
 MISSING_HINT = "The save or a copy was cut short. Copy the missing files here, or use an earlier tag."
 MIXED_HINT = "The folder holds files of more than one save. Use another tag, or put back the files of one save."
+_ULYSSES_NAMES_RANKS_UNTIL = (0, 19, 6)
 
 
 @dataclass
@@ -52,11 +58,11 @@ class RankSet:
 
 def load_rank_sets(files: TagFiles, with_shards: bool = True) -> list[RankSet]:
     """One for each model-parallel rank."""
-    present = {*files.models, *files.rank_models, *(mp_rank for mp_rank, _ in files.shards)}
+    present = files.mp_ranks
     sets: list[RankSet] = []
     problems: list[Problem] = []
     mp_rank, count = 0, len(present) or 1
-    while mp_rank < count:
+    while mp_rank < count and files.sequence_parallel == 1:
         try:
             if mp_rank and mp_rank not in present:
                 absent = [rank for rank in range(mp_rank, count) if rank not in present]
@@ -75,9 +81,19 @@ def load_rank_sets(files: TagFiles, with_shards: bool = True) -> list[RankSet]:
     problems += disagreement(steps, "mixed-steps", "model-parallel ranks are from different steps", files.folder)
     if problems:
         raise DamagedError.of(problems)
-    if surplus := sorted(rank for rank in present if rank >= count):
+    if surplus := sorted(rank for rank in files.mp_ranks if rank >= count):
         sets[0].warnings.append(_surplus(files, f"the files of model-parallel {ranks_text(surplus)}"))
+    sets[0].warnings += _fast_writer_warnings(files, sets[0].model)
     return sets
+
+
+def _fast_writer_warnings(files: TagFiles, model: ModelFile) -> list[Problem]:
+    warnings = [_surplus(files, some_of((each.name for each in files.shadowed), 2))] if files.shadowed else []
+    if writer_count(model.file.location.name):
+        message = "has the file names of DeepSpeed's fast writer, which `load_checkpoint` does not find"
+        hint = "To resume, end each name at `.pt`. Where that makes two names equal, take the one with `.pt-0.`."
+        warnings.append(Problem("fast-writer-names", message, str(files.folder), hint))
+    return warnings
 
 
 def _load_rank_set(files: TagFiles, mp_rank: int, with_shards: bool) -> RankSet:
@@ -93,6 +109,8 @@ def _load_rank_set(files: TagFiles, mp_rank: int, with_shards: bool) -> RankSet:
             model = ModelFile.read(location)
         except DamagedError as error:
             problems += error.problems
+    if mp_rank == 0:
+        files.join_sequence_ranks(_sequence_parallel_size(files, model))
     shards: list[Shard] = []
     warnings: list[Problem] = []
     named = {is_bf16: found for (rank, is_bf16), found in files.shards.items() if rank == mp_rank}
@@ -109,6 +127,27 @@ def _load_rank_set(files: TagFiles, mp_rank: int, with_shards: bool) -> RankSet:
     if files.rank_models[mp_rank] and mp_rank in files.models:
         warnings.append(_surplus(files, "the model files of another stage"))
     return RankSet(mp_rank, model, is_stage_3, shards, warnings)
+
+
+def _sequence_parallel_size(files: TagFiles, model: ModelFile | None) -> int:
+    """Ulysses put each rank's place in its group where the model-parallel rank belongs, and recorded no size."""
+    if model and (model.count("mp_world_size") != 1 or model.version >= _ULYSSES_NAMES_RANKS_UNTIL):
+        return 1
+    places = {(rank, mp_rank) for (mp_rank, _), shards in files.shards.items() for rank in shards}
+    places |= {(rank, mp_rank) for mp_rank, models in files.rank_models.items() for rank in models}
+    world_size = (model and model.count("dp_world_size")) or 1 + max(places, default=(0,))[0]
+    limits.enforce(world_size, limits.RANK_COUNT, "the number of ranks", files.folder)
+    places = {place for place in places if place[0] < world_size}
+    highest = max((mp_rank for _, mp_rank in places), default=0)
+    configured = (model and integer(model.setting("sequence_parallel_size"))) or 1
+    sizes = range(highest + 1, world_size + 1) if highest and configured <= 1 else [max(configured, 1)]
+    for size in sizes:
+        if places and not (model and world_size % size) and all(rank % size == mp_rank for rank, mp_rank in places):
+            return size
+    if highest and configured > 1:
+        message = "holds shards that are named for sequence parallelism, and others that are not"
+        raise DamagedError("mixed-saves", message, files.folder, MIXED_HINT)
+    return 1
 
 
 def _is_stage_3(files: TagFiles, mp_rank: int) -> bool:
@@ -170,7 +209,7 @@ def _recorded_world_size(model: ModelFile | None, is_stage_3: bool) -> int | Non
 def _missing_shards(
     files: TagFiles, mp_rank: int, missing: list[int], world_size: int, is_bf16: bool, is_stage_3: bool
 ) -> Problem:
-    names = some_of((shard_name(mp_rank, rank, is_bf16) for rank in missing), 2)
+    names = some_of((shard_name(files.mp_rank_in_name(mp_rank, rank), rank, is_bf16) for rank in missing), 2)
     message = (
         f"expected {counted(world_size, 'shard')}, found {world_size - len(missing)}: "
         f"{ranks_text(missing)} {'is' if len(missing) == 1 else 'are'} missing ({names})"
@@ -179,7 +218,7 @@ def _missing_shards(
     with contextlib.suppress(CkptError):  # folders that we may not list
         nearby = folders_with_ranks(files, mp_rank, missing)
     if nearby:
-        flags = " ".join(f"--also {shlex.quote(str(folder))}" for folder in nearby)
+        flags = hints.arguments(*(word for folder in nearby for word in ("--also", folder)))
         hint = f"Other folders hold missing ranks of this tag. If they are from the same run, add: {flags}"
     else:
         hint = f"{MISSING_HINT} If nodes saved to their own disks, add their folders with --also."

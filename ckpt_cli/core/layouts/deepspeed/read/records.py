@@ -11,12 +11,13 @@ from typing import Any
 from ckpt_cli.core.containers.nodes import Instance, TorchTensor
 from ckpt_cli.core.containers.plain import integer
 from ckpt_cli.core.containers.rebuild import as_shape
+from ckpt_cli.core.containers.sniff import Container, sniff
 from ckpt_cli.core.containers.torch_reader import read_torch
 from ckpt_cli.core.containers.zip_reader import root_folder
 from ckpt_cli.core.data.tiles import Shape
 from ckpt_cli.core.errors import DamagedError, UnsupportedError
 from ckpt_cli.core.io.location import COPY_AGAIN, File, Location
-from ckpt_cli.core.layouts.deepspeed.tag_files import ranks_in_name
+from ckpt_cli.core.layouts.deepspeed.tag_files import ranks_in_name, writer_count
 
 DEEPSPEED_KEYS = frozenset(
     {
@@ -39,7 +40,19 @@ def version_tuple(version: Any) -> tuple[int, ...]:
 
 def read_dict(location: Location, expected: str) -> tuple[File, dict[Any, Any]]:
     file = location.open()
-    saved = read_torch(file)
+    try:
+        saved = read_torch(file)
+    except DamagedError as error:
+        writers = writer_count(location.name) or 1
+        if writers == 1 or error.kind != "truncated" or sniff(file) is not Container.TORCH_LEGACY:
+            raise
+        # Each part follows its own rank's pickle, whose storages are in the order of their addresses.
+        message = (
+            f"lacks part of its tensors. Unless it was cut short, it is the share of one of {writers:,} fast writers "
+            "under a torch.save with the FastPersist patch; such shares are not joined"
+        )
+        hint = "Keep all the files. In later saves, set `checkpoint.checkpoint_serialization` to true."
+        raise UnsupportedError("fast-writer-share", message, file, hint) from None
     if not isinstance(saved, dict):
         raise _wrong_content(file, expected)
     return file, saved

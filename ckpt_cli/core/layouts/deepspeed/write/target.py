@@ -57,6 +57,9 @@ def refuse_layout(
         size = training.expert_parallel
         message = f"has its experts on {size} ranks, and a world size of {world_size} would change that expert size"
         raise remarks.refusal("expert-parallel", message, f"Choose a multiple of {size}.")
+    if tag.sequence_parallel > 1:
+        message = "has Ulysses' ranks in its file names, and the new run's names depend on its release and its groups"
+        raise remarks.refusal("sequence-parallel", message)
     if ranks.is_stage_3 and (
         (integer(model.setting("zero_optimization", "mics_shard_size")) or 0) > 0
         or model.count("dp_world_size") not in (None, len(ranks.shards))
