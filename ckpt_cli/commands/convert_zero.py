@@ -56,6 +56,12 @@ def convert_zero(
         str | None,
         shared.reading(metavar="MODEL", help="Supplies weights that were never saved, and the config and tokenizer."),
     ] = None,
+    new_keys: Annotated[
+        list[str] | None,
+        shared.reading(
+            metavar="GLOB", help="With --base: trained keys that the base lacks, such as a head. Repeatable."
+        ),
+    ] = None,
     adapter: Annotated[
         str | None, typer.Option(metavar="NAME", help="With --format peft: which of several adapters.")
     ] = None,
@@ -126,6 +132,7 @@ def convert_zero(
                 exclude_frozen=exclude_frozen,
                 drop_tied=shared.one_of("--tied", tied, ("copy", "drop")) == "drop",
                 base=None if base is None else location_of(base),
+                new_keys=new_keys or (),
                 adapter=adapter,
                 adapter_config=None if adapter_config is None else location_of(adapter_config),
                 allow_missing=allow_missing,

@@ -10,7 +10,6 @@ from ckpt_cli.core.checkpoint import Checkpoint, Tensor, count_parameters
 from ckpt_cli.core.containers.plain import plain
 from ckpt_cli.core.operations.inspect.operation import Inspection
 from ckpt_cli.core.operations.inspect.summary import counts_by_role, parameter_groups, state_names
-from ckpt_cli.core.runs.locate import Kind
 
 if TYPE_CHECKING:
     from ckpt_cli.core.operations.inspect.statistics import Statistics
@@ -30,7 +29,7 @@ def inspection_json(inspection: Inspection) -> dict[str, Any]:
         "path": str(source.location if source else inspection.located.root),
         "layout": table.layout or None,
         "framework": table.framework,
-        "tag": source.name if source and source.kind is Kind.TAG else None,
+        "tag": source.name if source and source.is_tag else None,
         "latest": inspection.located.latest,
         "key": table.key,
         "tags": [

@@ -79,9 +79,10 @@ def restore(
         from ckpt_cli.commands.restore_json import as_json as fields
         from ckpt_cli.commands.views import restore as view
         from ckpt_cli.core.io.remote import location_of
-        from ckpt_cli.core.layouts.deepspeed.write.options import RepartitionOptions
+        from ckpt_cli.core.layouts.options import ResizeOptions
         from ckpt_cli.core.operations import restore as operation
         from ckpt_cli.core.publish.write import WriteOptions
+        from ckpt_cli.core.runs.copy import CopyOptions
         from ckpt_cli.core.stream.engine import StreamOptions
 
         if print_path and as_json:
@@ -91,7 +92,7 @@ def restore(
             from ckpt_cli.live.models import open_model
 
             wanted = open_model(model)
-        shape = (world_size, stage, sub_group_size, round_robin)
+        resize = ResizeOptions(world_size, stage, sub_group_size, round_robin)
         options = operation.RestoreOptions(
             tag=tag,
             also=[location_of(folder) for folder in also or ()],
@@ -99,10 +100,7 @@ def restore(
             arguments=None if arguments is None else location_of(arguments),
             ignored_arguments=ignored_arguments or (),
             apply=apply,
-            to=None if to is None else location_of(to),
-            reshape=RepartitionOptions(*shape) if any(each is not None for each in shape) else None,
-            fix_progress=fix_progress,
-            accumulation=accumulation,
+            copy=CopyOptions.of(to, resize, fix_progress, accumulation),
             write=WriteOptions(force, not no_fsync, stream=StreamOptions(jobs, progress=output.progress)),
         )
         result = operation.restore(location_of(run), options)

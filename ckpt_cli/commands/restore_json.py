@@ -6,7 +6,7 @@ from typing import Any
 
 from ckpt_cli.commands.output import problem_json
 from ckpt_cli.core.operations.restore import Restoration
-from ckpt_cli.core.runs.arguments import ArgumentCheck
+from ckpt_cli.core.operations.restore_arguments import ArgumentCheck
 
 
 def as_json(result: Restoration) -> dict[str, Any]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import Enum
 from functools import cached_property
 from types import MappingProxyType
@@ -44,6 +44,13 @@ class Tensor:
     """The optimizer's per-element state, such as `exp_avg`, each shaped like the tensor."""
     group: int | None = None
     """Its index in `Training.groups`."""
+    is_quantized: bool = False
+    """It holds the codes or the scales of a quantized weight."""
+
+    @property
+    def holds_numbers(self) -> bool:
+        """Whether it may be cast, and whether a NaN in it is one."""
+        return self.dtype.is_floating and self.role is not Role.EXTRA_STATE and not self.is_quantized
 
     @property
     def dtype(self) -> DType:
@@ -69,6 +76,8 @@ class Absent:
     is_hollow: bool = False
     tied_to: str | None = None
     """Its first name, which a save that leaves out frozen parameters does not list."""
+    is_untrained: bool = False
+    """No optimizer changed it, so the model that training began with has its values."""
 
 
 Entry = Tensor | Value | Absent
@@ -158,6 +167,21 @@ class Checkpoint:
         if not isinstance(entry, Tensor):
             raise CkptError("no-such-key", f"has no tensor named {name}", self.location, "`.tensors` has the names.")
         return read_array(entry.data, entry.shape, index, verify, self.is_remote)
+
+
+def amended(
+    checkpoint: Checkpoint,
+    entries: Mapping[str, Entry] | None = None,
+    notes: Sequence[str] = (),
+    warnings: Sequence[Problem] = (),
+) -> Checkpoint:
+    """The table with other entries, or with more to say."""
+    return replace(
+        checkpoint,
+        entries=checkpoint.entries if entries is None else entries,
+        notes=[*checkpoint.notes, *notes],
+        warnings=[*checkpoint.warnings, *warnings],
+    )
 
 
 def count_parameters(entries: Mapping[str, Entry]) -> int:

@@ -29,6 +29,11 @@ def parse_size(text: str) -> int:
     raise CkptError("usage", f"'{text}' is not a size", hint="Write it like 5GB, 500MB or 2GiB.")
 
 
+def by_numbers(name: str) -> list[str | int]:
+    """A sort key that puts step 9 before step 10."""
+    return [int(part) if index % 2 else part for index, part in enumerate(re.split(r"(\d{1,99})", name))]
+
+
 def counted(count: int, noun: str, plural: str | None = None) -> str:
     return f"{count:,} {noun if count == 1 else plural or noun + 's'}"
 

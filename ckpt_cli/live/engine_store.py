@@ -9,13 +9,13 @@ from pathlib import Path
 from typing import Any
 
 from ckpt_cli.core.errors import CkptError, UnsupportedError
+from ckpt_cli.core.frameworks.names import RESTORE_FOLDER, STEP_FILE, backup_name
 from ckpt_cli.core.io.location import Location
 from ckpt_cli.core.io.retry import retrying
 from ckpt_cli.core.io.system import sync_folder
-from ckpt_cli.core.publish.staging import Staging
+from ckpt_cli.core.publish.transaction import Transaction
 from ckpt_cli.core.runs.choose import Choice
 from ckpt_cli.core.runs.levels import Level
-from ckpt_cli.core.runs.names import RESTORE_FOLDER, STEP_FILE, backup_name
 from ckpt_cli.live import stored
 from ckpt_cli.live.agreement import on_every_rank, on_first_rank, rank_and_size
 from ckpt_cli.live.resume import Plan, Resumed, load_planned, plan_for
@@ -41,7 +41,7 @@ class EngineStore:
 
     def save(self, record: Mapping[str, Any]) -> None:
         """Written under a hidden name, so that a save that dies, even the first, is never a candidate."""
-        staging = Staging(self._path)
+        staging = Transaction(self._path)
         new = staging.work / self.name
         on_first_rank(lambda: self._patiently(staging.__enter__))
         try:

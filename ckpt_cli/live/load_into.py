@@ -9,10 +9,11 @@ from typing import Any
 from ckpt_cli.core.checkpoint import Checkpoint, Tensor, is_extra_state
 from ckpt_cli.core.errors import CkptError, Problem
 from ckpt_cli.core.keys import KeyRules
-from ckpt_cli.core.matching.match import match, with_rules
+from ckpt_cli.core.matching.match import match
 from ckpt_cli.core.matching.report import Match
 from ckpt_cli.core.runs.opening import PathLike
 from ckpt_cli.core.stream.engine import Stream
+from ckpt_cli.core.transforms.select import with_rules
 from ckpt_cli.live.loading import opened, read_entry, read_state_dict, warn
 from ckpt_cli.live.masters import Masters, engine_around, is_engine
 from ckpt_cli.live.objects import holds_inert

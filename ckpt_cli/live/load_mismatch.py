@@ -2,28 +2,36 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from ckpt_cli.core.checkpoint import Value
+from ckpt_cli.core.checkpoint import Checkpoint, Entry, Value
+from ckpt_cli.core.dtypes import FLOAT32
 from ckpt_cli.core.errors import CkptError, Problem
 from ckpt_cli.core.folding import folded_text
 from ckpt_cli.core.formatting import counted, share_text
+from ckpt_cli.core.frameworks.huggingface import folders_around, side_files_in
 from ckpt_cli.core.io.location import Location
 from ckpt_cli.core.keys import KeyRules
 from ckpt_cli.core.layouts.options import ReadOptions
-from ckpt_cli.core.matching.match import match, with_rules
+from ckpt_cli.core.matching.match import match
 from ckpt_cli.core.matching.report import MATCH_FIELDS, Match
+from ckpt_cli.core.matching.unused import trained_unused
+from ckpt_cli.core.operations.export import Export, Output
 from ckpt_cli.core.publish.formats import OutputKind
 from ckpt_cli.core.publish.write import WriteOptions
 from ckpt_cli.core.records import Alias, json_fields, named
 from ckpt_cli.core.runs.opening import PathLike, open_checkpoint
-from ckpt_cli.core.transforms.adapt import Adapted, adapt, write
+from ckpt_cli.core.transforms.adapt import Adapted, adapt
+from ckpt_cli.core.transforms.select import with_rules
 from ckpt_cli.live.load_into import post_processed
 from ckpt_cli.live.models import function_named, open_model, users_code
 from ckpt_cli.live.objects import to_nodes
 from ckpt_cli.live.tables import Live
+
+_OPTIMIZER_KEYS = ("optimizer_states", "lr_schedulers")
 
 
 @dataclass(frozen=True)
@@ -56,6 +64,8 @@ class Mismatch:
     min_coverage: float | None
     written: Location | None = None
     warnings: Sequence[Problem] = ()
+    is_refused: bool = False
+    """An output was asked for, and would have been wrong."""
 
     passed = Alias[bool]("passes")
     output = Alias[Location | None]("written")
@@ -81,7 +91,8 @@ class Mismatch:
 
     @property
     def passes(self) -> bool:
-        return self.loads if self.min_coverage is None else self.has_matches and self.coverage >= self.min_coverage
+        is_met = self.loads if self.min_coverage is None else self.has_matches and self.coverage >= self.min_coverage
+        return is_met and not self.is_refused
 
     @property
     def notes(self) -> list[str]:
@@ -90,7 +101,7 @@ class Mismatch:
     @property
     def verdict(self) -> str:
         coverage = f"{share_text(self.coverage)} of the model's parameters"
-        if self.min_coverage is not None and self.has_matches:
+        if self.min_coverage is not None and self.has_matches and not self.is_refused:
             outcome = "That meets" if self.passes else "That is below"
             return f"{coverage} load. {outcome} the bar of {self.min_coverage * 100:g}%."
         if self.adapted is not None and self.adapted.loads and not self.match.loads:
@@ -118,17 +129,55 @@ def load_mismatch_of(path: PathLike, model: str, options: MismatchOptions) -> Mi
     mismatch = Mismatch(found, adapted, options.min_coverage, warnings=warnings)
     if adapted is None or options.out is None:
         return mismatch
-    if not mismatch.has_matches:
-        return replace(
-            mismatch,
-            warnings=[*warnings, Problem("not-written", "was not written, as nothing loads", str(options.out))],
-        )
+    if refusal := _why_not_written(mismatch, adapted, options.out):
+        return replace(mismatch, warnings=[*warnings, *refusal], is_refused=True)
     entries = {
         name: Value(to_nodes(entry.node.value)) if isinstance(entry, Value) and isinstance(entry.node, Live) else entry
         for name, entry in adapted.entries.items()
     }
-    warnings += write(found, replace(adapted, entries=entries), options.out, options.write)
+    warnings += _written(found, entries, options.out, options.write)
     if adapted.filled:
-        message = f"has the model's own values, not the checkpoint's, for {folded_text(adapted.filled)}"
+        taken = f"{counted(len(adapted.filled), 'tensor')}: {folded_text(adapted.filled)}"
+        message = f"has the model's own values, not the checkpoint's, for {taken}"
         warnings.append(Problem("filled", message, str(options.out), tensors=tuple(adapted.filled)))
     return replace(mismatch, written=options.out, warnings=warnings)
+
+
+def _why_not_written(mismatch: Mismatch, adapted: Adapted, out: Location) -> list[Problem]:
+    checkpoint, model = mismatch.match.checkpoint, mismatch.match.model
+    if not mismatch.has_matches:
+        return [Problem("not-written", "was not written, as nothing loads", str(out))]
+    if adapted.needs_values:
+        message = f"has no values, which are needed for {folded_text(adapted.needs_values)}"
+        hint = "Give a MODEL with weights, such as a freshly initialised one that you have saved."
+        raise CkptError("no-values", message, model.location, hint)
+    parts = [each for each in checkpoint.warnings if each.kind in ("one-rank", "one-shard")]
+    if adapted.filled and parts:
+        return [Problem("not-written", "was not written, as the keys to fill may be in the other files", str(out))]
+    if adapted.unused:
+        hint = "If they are, make them match, with --rename, --resize or --post-process. If not, --exclude them."
+        lost = trained_unused(adapted.unused, adapted.filled, model.location, checkpoint.location, hint)
+        return [lost, Problem("not-written", "was not written, as it might hold untrained weights", str(out))]
+    return []
+
+
+def _written(found: Match, entries: Mapping[str, Entry], out: Location, write: WriteOptions) -> Sequence[Problem]:
+    checkpoint, model = found.checkpoint, found.model
+    # An optimizer's state goes by position and shape, which no longer hold.
+    state = {key: each for key, each in checkpoint.client_state.items() if key not in _OPTIMIZER_KEYS}
+    files = [*checkpoint.files, *model.files]
+    table = Checkpoint(
+        checkpoint.location,
+        checkpoint.layout,
+        entries,
+        files,
+        None,
+        state,
+        model.module_versions,
+        save_folder=checkpoint.save_folder,
+    )
+    sizes = Counter({FLOAT32: 0})
+    for tensor in table.tensors.values():
+        sizes[tensor.dtype] += tensor.numel if tensor.holds_numbers else 0
+    output = Output(out, OutputKind.of(out), sizes.most_common(1)[0][0], side_files_in(folders_around(model)))
+    return Export(table, output, write).publish()[1]

@@ -13,7 +13,7 @@ from ckpt_cli.core.data.computed import cast
 from ckpt_cli.core.dtypes import DType, precision_named
 from ckpt_cli.core.errors import CkptError, Problem
 from ckpt_cli.core.folding import folded_text
-from ckpt_cli.core.runs.hollow import diagnose_hollow
+from ckpt_cli.core.runs.missing import diagnose_hollow
 from ckpt_cli.core.runs.opening import PathLike
 from ckpt_cli.core.stream.engine import Stream
 from ckpt_cli.live.objects import revive

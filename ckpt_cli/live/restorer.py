@@ -10,10 +10,10 @@ from ckpt_cli.core.errors import CkptError, some_of
 from ckpt_cli.core.io.location import Location
 from ckpt_cli.core.operations.restore import carry_out, watch_over
 from ckpt_cli.core.publish.write import WriteOptions
-from ckpt_cli.core.runs.candidates import find_candidates
 from ckpt_cli.core.runs.choose import Chooser
 from ckpt_cli.core.runs.levels import Level
 from ckpt_cli.core.runs.repairs import plan_repairs
+from ckpt_cli.core.runs.scan import find_candidates
 from ckpt_cli.core.stream.engine import StreamOptions
 from ckpt_cli.live import stored
 from ckpt_cli.live.agreement import on_every_rank, on_first_rank

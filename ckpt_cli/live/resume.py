@@ -11,14 +11,15 @@ from typing import Any
 from ckpt_cli.core.checkpoint import Checkpoint, Training
 from ckpt_cli.core.errors import CkptError, UnsupportedError
 from ckpt_cli.core.io.location import Location
+from ckpt_cli.core.layouts import registry
 from ckpt_cli.core.layouts.deepspeed.read.records import DEEPSPEED_KEYS
+from ckpt_cli.core.layouts.layout import Source
 from ckpt_cli.core.layouts.options import ReadOptions
 from ckpt_cli.core.matching.match import match
-from ckpt_cli.core.runs.candidates import find_candidates
 from ckpt_cli.core.runs.choose import Choice, Chooser, reason_against
 from ckpt_cli.core.runs.levels import Level
-from ckpt_cli.core.runs.locate import Kind, Source
-from ckpt_cli.core.runs.opening import open_source
+from ckpt_cli.core.runs.scan import find_candidates
+from ckpt_cli.core.runs.tables import open_source
 from ckpt_cli.core.stream.engine import Stream, StreamOptions
 from ckpt_cli.live.agreement import on_every_rank, on_first_rank, rank_and_size
 from ckpt_cli.live.engine_weights import load_weights
@@ -130,8 +131,8 @@ def plan_for(engine: Any, choice: Choice, at_least: Level, other_scheduler: str 
     is_split = engine.mp_world_size > 1 or engine.has_moe_layers or hasattr(engine.module, "ckpt_layer_path")
     misplaced = None
     if training is None:
-        if source.kind is Kind.TAG:  # the tag is lost, and these are the weights that were exported beside it
-            source = replace(source, kind=Kind.FILE, location=checkpoint.location)
+        if source.is_tag:  # the tag is lost, and these are the weights that were exported beside it
+            source = replace(source, layout=registry.FILES, location=checkpoint.location)
         ladder.step_down(Level.WEIGHTS, "it holds weights, and is not a DeepSpeed tag")
     elif engine.optimizer is None or engine.basic_optimizer is None:
         ladder.step_down(Level.WEIGHTS, "this engine has no optimizer")

@@ -14,8 +14,8 @@ from ckpt_cli.core.containers.plain import plain
 from ckpt_cli.core.errors import CkptError, some_of
 from ckpt_cli.core.io.location import Location
 from ckpt_cli.core.operations.diff.settings import compare_settings, read_arguments
-from ckpt_cli.core.publish.staging import Staging
-from ckpt_cli.core.runs.arguments import ARGUMENTS_FILE
+from ckpt_cli.core.operations.restore_arguments import ARGUMENTS_FILE
+from ckpt_cli.core.publish.transaction import Transaction
 from ckpt_cli.live.resume import logger
 
 _DEEPEST = 20
@@ -49,7 +49,7 @@ class RunArguments:
     def record(self) -> None:
         if self.values is None:
             return
-        with Staging(self._path) as staging:
+        with Transaction(self._path) as staging:
             with open(staging.work / "args", "w", encoding="utf-8") as file:
                 json.dump(self.values, file, indent=2)
                 file.flush()

@@ -14,12 +14,12 @@ from typing import Any
 from ckpt_cli.core.checkpoint import is_extra_state
 from ckpt_cli.core.dtypes import precision_named
 from ckpt_cli.core.errors import CkptError, DamagedError
+from ckpt_cli.core.frameworks.names import backup_name
 from ckpt_cli.core.io.location import Location
 from ckpt_cli.core.io.remote import location_of
 from ckpt_cli.core.io.retry import retrying
 from ckpt_cli.core.io.system import sync_folder
-from ckpt_cli.core.publish.staging import Staging
-from ckpt_cli.core.runs.names import backup_name
+from ckpt_cli.core.publish.transaction import Transaction
 from ckpt_cli.core.runs.state_files import check_file
 from ckpt_cli.live.tensors import import_torch
 
@@ -48,7 +48,7 @@ def save(
     def patiently(action: Callable[[], object]) -> None:
         retrying(action, is_worth_retrying, retries)
 
-    staging = Staging(target)
+    staging = Transaction(target)
     patiently(staging.__enter__)
     try:
         new, previous = staging.work / "new", staging.work / "previous"

@@ -169,11 +169,8 @@ def test_latest_that_names_nothing(content, tmp_path):
         ("z2-bf16-w3", "mp_rank_00*", "missing-model-file"),
         ("z3-bf16-w3", "zero_pp_rank_0*", "missing-model-file"),
         ("z3-bf16-w3-frozen", "zero_pp_rank_2*", "missing-rank"),
-        ("z2-bf16-w3", "*optim_states.pt", "missing-rank"),
-        ("old-0.4.5-z2", "*optim_states.pt", "missing-rank"),
         ("z2-bf16-w3", "*.pt", "empty-tag"),
         ("tp-z2-bf16-w4-tp2-dp2", "*mp_rank_01*", "missing-mp-rank"),
-        ("pipe-z0-bf16-w2-pp2", "*optim_states.pt", "missing-rank"),
         ("pipe-z1-bf16-w4-pp2-dp2", "layer_03*", "missing-layer"),
         ("pipe-z1-bf16-w4-pp2-dp2", "layer_00*", "missing-layer"),
         ("pipe-z0-fp32-w2-pp2", "layer_03*", "missing-layer"),
@@ -191,6 +188,19 @@ def test_missing_files(case, pattern, kind, tmp_path):
     for path in list(run.rglob(pattern)):
         path.unlink()
     assert set(refused(run).kinds("error")) == {kind}
+
+
+@pytest.mark.parametrize("case", ["z2-bf16-w3", "old-0.4.5-z2", "pipe-z0-bf16-w2-pp2", "moe-z0-bf16-w2-ep2"])
+def test_a_tag_whose_shards_were_all_deleted_is_weights_only(case, tmp_path):
+    run, out = corpus.copy_of(case, tmp_path), tmp_path / "out.safetensors"
+    ckpt("convert-zero", run, tmp_path / "own.safetensors", "--without-masters").expect(0)
+    for path in list(run.rglob("*optim_states.pt")):
+        path.unlink()
+    ckpt("convert-zero", run, out, "--strict").expect(1)
+    assert ckpt("convert-zero", run, out, "--json").expect(0).kinds("warnings") == ["weights-only"]
+    corpus.assert_same_bits(load_file(out), load_file(tmp_path / "own.safetensors"))
+    assert ckpt("inspect", run, "--verify", "--json").expect(0).kinds("warnings") == ["weights-only"]
+    assert ckpt("restore", run, "--json").json["level"] == "weights"
 
 
 def test_stage_3_weights_need_only_one_model_file_but_a_resume_needs_all(tmp_path):

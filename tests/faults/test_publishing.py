@@ -13,7 +13,7 @@ import pytest
 
 import ckpt_cli
 from ckpt_cli.core.io import system
-from ckpt_cli.core.publish.staging import Staging
+from ckpt_cli.core.publish.transaction import Transaction
 from ckpt_cli.core.stream.engine import read_checked
 from support import corpus
 from support.cli import ckpt, ckpt_process
@@ -121,7 +121,7 @@ def test_two_runs_onto_one_target(has_locks, tmp_path, monkeypatch):
 
     if not has_locks:
         monkeypatch.setattr(fcntl, "flock", unsupported)
-    with Staging(tmp_path / "out.pt") as first:
+    with Transaction(tmp_path / "out.pt") as first:
         (first.work / "half").write_text("written")
         assert ckpt("convert-zero", NEW, tmp_path / "out.pt", "--force", "--json").expect(2).kinds("error") == [
             "target-busy"
@@ -170,7 +170,7 @@ def test_outputs_never_touch_inputs(tmp_path, monkeypatch):
 
 def test_a_lightning_folder_is_never_replaced_by_its_file(tmp_path):
     folder = corpus.copy_of("lightning-z2", tmp_path) / "epoch=0-step=3.ckpt"
-    assert "is a folder" in ckpt("convert-zero", folder, folder, "--force").expect(2).err
+    assert "may not replace it" in ckpt("convert-zero", folder, folder, "--force").expect(2).err
 
 
 def test_a_folders_own_config_is_replaced_only_by_force(tmp_path):

@@ -118,9 +118,14 @@ def test_any_path_into_a_run(path, tag, monkeypatch):
     assert (found["tag"], len(found["tags"])) == (tag, 3)
 
 
-@pytest.mark.parametrize(
-    "content", [b"\xef\xbb\xbf global_step9\r\n", "global_step9\r\n".encode("utf-16"), b"global_step9/\n"]
-)
+def test_latest_in_another_encoding_is_named_as_such(tmp_path):
+    run = corpus.copy_of(THREE_TAGS, tmp_path)
+    (run / "latest").write_bytes("global_step9\r\n".encode("utf-16"))
+    (problem,) = report(run, code=1)["problems"]
+    assert (problem["kind"], "UTF-8" in problem["message"]) == ("bad-latest", True)
+
+
+@pytest.mark.parametrize("content", [b"\xef\xbb\xbf global_step9\r\n", b"global_step9/\n"])
 def test_latest_as_editors_save_it(content, tmp_path):
     run = corpus.copy_of(THREE_TAGS, tmp_path)
     (run / "latest").write_bytes(content)

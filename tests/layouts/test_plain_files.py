@@ -143,7 +143,7 @@ def test_hollow_save_gets_one_diagnosis_and_the_command_that_rebuilds_it(tmp_pat
     assert ckpt("convert-zero", run / "model.safetensors", tmp_path / "out.pt", "--json").expect(2).kinds("error") == [
         "hollow"
     ]
-    ckpt(*shlex.split(problem["hint"].partition(": ckpt ")[2])).expect(0)
+    ckpt(*shlex.split(problem["hint"].partition("`ckpt ")[2].rstrip("`"))).expect(0)
     corpus.assert_same_bits(load_file(run / "rebuilt" / "model.safetensors"), truth)
 
 

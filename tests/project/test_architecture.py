@@ -14,7 +14,7 @@ LAYERS = [
     "core.records",
     *("core.kinds", "core.errors", "core.hints", "core.limits", "core.formatting", "core.dtypes", "core.folding"),
     *("core.io", "core.data", "core.stream", "core.containers", "core.checkpoint", "core.keys", "core.layouts"),
-    *("core.frameworks", "core.health", "core.matching", "core.transforms", "core.publish", "core.runs"),
+    *("core.frameworks", "core.health", "core.publish", "core.runs", "core.matching", "core.transforms"),
     *("core.operations", "api", "live", "zero_to_fp32", "commands", "__main__"),
 ]
 FRAMEWORKS = {"torch", "deepspeed", "transformers", "peft", "lightning"}

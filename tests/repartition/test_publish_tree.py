@@ -14,8 +14,8 @@ from ckpt_cli.core.dtypes import FLOAT32, UINT8
 from ckpt_cli.core.errors import CkptError
 from ckpt_cli.core.io.location import Location
 from ckpt_cli.core.io.remote import location_of
-from ckpt_cli.core.publish import tree
-from ckpt_cli.core.publish.write import WriteOptions
+from ckpt_cli.core.publish.transaction import REPLACED
+from ckpt_cli.core.publish.write import WriteOptions, publish_tree
 from ckpt_cli.core.stream.output import OutputFile
 
 FORCE = WriteOptions(force=True, fsync=False)
@@ -28,7 +28,7 @@ def save(mark, tag="step1", ranks=1, beside=()):
 
 def publish(files, to, options=FORCE, inputs=(), **more):
     outputs = [OutputFile.of(name, text.encode()) for name, text in files.items()]
-    return tree.publish_tree(outputs, location_of(to), [Location(str(p)).open() for p in inputs], options, **more)
+    return publish_tree(outputs, location_of(to), [Location(str(p)).open() for p in inputs], options, **more)
 
 
 def make(folder, files):
@@ -66,12 +66,12 @@ def test_interrupted_at_every_file_operation(situation, can_exchange, is_kill, t
     outcomes = set()
     for home in (tmp_path / str(count) for count in range(last + 1)):
         found = held(home)
-        visible = {name.removeprefix("out/"): text for name, text in found.items() if tree.SET_ASIDE not in name}
+        visible = {name.removeprefix("out/"): text for name, text in found.items() if REPLACED not in name}
         outcomes.add("new" if visible == new | mine else "old")
         if visible not in (old | mine, new | mine):
             assert not is_one_step
             assert not {"old", "new"} <= set(visible.values())
-            aside = {name.partition(f"{tree.SET_ASIDE}-1/")[2]: text for name, text in found.items()}
+            aside = {name.partition(f"{REPLACED}-1/")[2]: text for name, text in found.items()}
             assert (old | mine).items() <= (visible | aside).items()
         publish(new, home / "out")
         assert new.items() <= held(home / "out").items()
@@ -145,7 +145,7 @@ def test_names_may_not_lead_out(tmp_path):
 def test_disk_space_is_checked_first(tmp_path):
     huge = OutputFile("huge", [Zeros(UINT8, 2 * shutil.disk_usage(tmp_path).total)])
     with pytest.raises(CkptError, match="not enough disk space") as caught:
-        tree.publish_tree([huge], Location(str(tmp_path / "a" / "out")), [], FORCE)
+        publish_tree([huge], Location(str(tmp_path / "a" / "out")), [], FORCE)
     assert caught.value.path == str(tmp_path / "a" / "out")
     assert not list(tmp_path.iterdir())
 
@@ -156,7 +156,7 @@ def test_the_caller_sees_nan_and_can_still_stop_it(tmp_path):
 
     file = OutputFile("weights", [InMemory(b"\xff" * 8, FLOAT32)], watched={0: "w"})
     with pytest.raises(ValueError, match="2 NaN"):
-        tree.publish_tree([file], Location(str(tmp_path / "out")), [], FORCE, refuse)
+        publish_tree([file], Location(str(tmp_path / "out")), [], FORCE, refuse)
     assert not list(tmp_path.iterdir())
 
 

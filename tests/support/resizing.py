@@ -1,25 +1,24 @@
 """Re-partitions a checkpoint, and shows all that its files hold in a form that can be compared."""
 
+from dataclasses import replace
+
 import torch
 
 from ckpt_cli.core.containers.nodes import Global, Instance, TorchTensor
 from ckpt_cli.core.containers.torch_reader import read_torch
 from ckpt_cli.core.io.location import Location
-from ckpt_cli.core.layouts.options import ReadOptions
+from ckpt_cli.core.layouts.options import ReadOptions, ResizeOptions
 from ckpt_cli.core.publish.write import WriteOptions
-from ckpt_cli.core.runs.locate import locate
+from ckpt_cli.core.runs import resize as resizing
 from ckpt_cli.core.runs.opening import open_checkpoint
-from ckpt_cli.core.runs.resize import RepartitionOptions, repartition
+from ckpt_cli.core.runs.pick import locate
 from ckpt_cli.core.stream.reader import Reader
 
 
-def resize(source, to, world_size=None, stage=None, write=None, **options):
-    return repartition(
-        locate(Location(str(source))).pick,
-        Location(str(to)),
-        RepartitionOptions(world_size, stage, **options),
-        write or WriteOptions(fsync=False),
-    )
+def resize(source, to, world_size=None, stage=None, write=None, also=(), **options):
+    candidate = replace(locate(Location(str(source))).pick, also=tuple(also))
+    wanted = ResizeOptions(world_size, stage, **options)
+    return resizing.resize(candidate, Location(str(to)), wanted, write or WriteOptions(fsync=False))
 
 
 def bytes_of(data):

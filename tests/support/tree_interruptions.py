@@ -12,8 +12,8 @@ import sys
 from pathlib import Path
 
 from ckpt_cli.core.io.location import Location
-from ckpt_cli.core.publish import tree
-from ckpt_cli.core.publish.write import WriteOptions
+from ckpt_cli.core.publish import transaction
+from ckpt_cli.core.publish.write import WriteOptions, publish_tree
 from ckpt_cli.core.stream.output import OutputFile
 
 FILE_EVENTS = ("open", "os.mkdir", "os.rename", "os.remove", "os.rmdir", "os.link", "os.chmod", "os.truncate")
@@ -31,10 +31,10 @@ def run_until(count, to, plan):
 
     files = [OutputFile.of(name, text.encode()) for name, text in plan["files"].items()]
     if not plan["can_exchange"]:
-        tree.exchange = lambda *_: False
+        transaction.exchange = lambda *_: False
     sys.addaudithook(hook)
     try:
-        tree.publish_tree(files, Location(str(to)), [], WriteOptions(force=True, fsync=False))
+        publish_tree(files, Location(str(to)), [], WriteOptions(force=True, fsync=False))
     except KeyboardInterrupt:
         os._exit(STOPPED)
     os._exit(0)

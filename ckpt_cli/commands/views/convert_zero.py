@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from ckpt_cli.commands.document import Document, Message, Table, Tone
-from ckpt_cli.commands.views.cells import describe
 from ckpt_cli.core.formatting import counted, size_text
+from ckpt_cli.core.layouts.registry import describe
 from ckpt_cli.core.operations.convert import Conversion
 
 

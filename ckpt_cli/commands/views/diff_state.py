@@ -23,10 +23,11 @@ from ckpt_cli.commands.document import (
     Verdict,
     more,
 )
-from ckpt_cli.commands.views.cells import describe, number
+from ckpt_cli.commands.views.cells import number
 from ckpt_cli.core.data.tiles import Shape
 from ckpt_cli.core.folding import fold
 from ckpt_cli.core.formatting import counted, shape_text, share_text
+from ckpt_cli.core.layouts.registry import describe
 from ckpt_cli.core.matching.edits import INDEX
 from ckpt_cli.core.operations.diff.numbers import Difference
 from ckpt_cli.core.operations.diff.report import ArgumentsDiff, Compared, Layer, OneSided, StateDiff

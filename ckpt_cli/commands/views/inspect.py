@@ -24,12 +24,13 @@ from ckpt_cli.commands.document import (
     more,
     problem_messages,
 )
-from ckpt_cli.commands.views.cells import describe, number
+from ckpt_cli.commands.views.cells import number
 from ckpt_cli.commands.views.tensor_tree import tree_rows
 from ckpt_cli.core.checkpoint import Absent, Checkpoint, Entry, Role, Tensor, count_parameters
 from ckpt_cli.core.containers.plain import plain
 from ckpt_cli.core.folding import fold
 from ckpt_cli.core.formatting import counted, shape_text, size_text
+from ckpt_cli.core.layouts.registry import describe
 from ckpt_cli.core.operations.inspect.operation import Inspection
 from ckpt_cli.core.operations.inspect.summary import TIED, counts_by_role, parameter_groups, state_names
 

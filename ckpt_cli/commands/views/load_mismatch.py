@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections import Counter
 
 from ckpt_cli.commands.document import Code, Detail, Document, Facts, Heading, Paragraph, Tone, Verdict
-from ckpt_cli.commands.views.cells import describe
 from ckpt_cli.core.checkpoint import Checkpoint
 from ckpt_cli.core.data.tiles import Shape
 from ckpt_cli.core.formatting import counted, shape_text, share_text
+from ckpt_cli.core.layouts.registry import describe
 from ckpt_cli.core.matching.model import BuiltModel
 from ckpt_cli.core.matching.renames import Rename
 from ckpt_cli.core.matching.report import RENAMES, Group, Match

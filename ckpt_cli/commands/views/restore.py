@@ -9,16 +9,8 @@ from ckpt_cli.commands.document import Code, Document, Facts, Heading, Message, 
 from ckpt_cli.core.errors import Problem, some_of
 from ckpt_cli.core.formatting import counted
 from ckpt_cli.core.operations.restore import Restoration
-from ckpt_cli.core.runs.arguments import ArgumentCheck
+from ckpt_cli.core.operations.restore_arguments import ArgumentCheck
 from ckpt_cli.core.runs.levels import Level
-from ckpt_cli.core.runs.state_files import is_trainers
-
-# A framework's own resume restores more than the engine's: the data position, callbacks and random states.
-_FRAMEWORK_CALLS: dict[str | None, str] = {
-    "trainer": "trainer.train(resume_from_checkpoint={})",
-    "lightning": "trainer.fit(model, ckpt_path={})",
-    "accelerate": "accelerator.load_state({})",
-}
 
 
 def restoration_view(result: Restoration, is_dry_run: bool) -> Document:
@@ -47,7 +39,7 @@ def restoration_view(result: Restoration, is_dry_run: bool) -> Document:
         yield from (Message("", str(action)) for action in result.actions)
     elif result.arguments_fit:
         yield Heading("Nothing needs to be changed")
-    if call := _call_that_loads(result):
+    if call := result.call:
         yield Heading("Load it with")
         yield Code(call)
 
@@ -68,23 +60,6 @@ def argument_warnings(result: Restoration, in_full: bool) -> list[Problem]:
     found = "; ".join(f"{side}: {some_of(names, 20 if in_full else 3)}" for side, names in sides.items() if names)
     hint = "Nothing was changed or written. --ignore-arg GLOB leaves keys out of the comparison."
     return [Problem("arguments-differ", f"the arguments have other keys ({found})", result.arguments.saved_in, hint)]
-
-
-def _call_that_loads(result: Restoration) -> list[str]:
-    choice, path = result.choice, repr(str(result.path))
-    framework = choice.finding.checkpoint.framework if choice.finding.checkpoint else None
-    framework = "trainer" if is_trainers(choice.candidate) else framework  # also without DeepSpeed
-    if choice.level is Level.FULL and framework in _FRAMEWORK_CALLS:
-        return [_FRAMEWORK_CALLS[framework].format(path)]
-    if (arguments := result.load_arguments) is not None:
-        return ["engine.load_checkpoint(", *(f"    {name}={value!r}," for name, value in arguments.items()), ")"]
-    if choice.level is Level.PARTIAL:
-        return [
-            'ckpt_cli.resume(engine, RUN, at_least="partial")'
-            if result.world_size
-            else f"ckpt_cli.load_into(model, {path})"
-        ]
-    return []
 
 
 def _arguments(check: ArgumentCheck) -> Document:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import struct
 from typing import Any
 
@@ -125,3 +126,9 @@ def integer(value: Any) -> int | None:
     if isinstance(value, float) and value.is_integer():
         return int(value)
     return int(value) if isinstance(value, int) else None
+
+
+def version_tuple(version: Any) -> tuple[int, ...]:
+    """(0, 9, 2) for "0.9.2+abc"; empty, and so older than any, if it was not recorded."""
+    match = re.match(r"(\d{1,9})\.(\d{1,9})(?:\.(\d{1,9}))?", version) if isinstance(version, str) else None
+    return tuple(int(part or 0) for part in match.groups()) if match else ()

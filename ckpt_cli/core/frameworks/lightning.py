@@ -8,8 +8,8 @@ from typing import Any
 
 from ckpt_cli.core.checkpoint import Checkpoint
 from ckpt_cli.core.containers.nodes import Ordered
+from ckpt_cli.core.containers.plain import version_tuple
 from ckpt_cli.core.keys import rekeyed
-from ckpt_cli.core.layouts.deepspeed.read.records import version_tuple
 
 VERSION_KEY = "pytorch-lightning_version"
 

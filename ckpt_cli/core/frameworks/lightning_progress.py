@@ -10,6 +10,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from ckpt_cli.core import hints
 from ckpt_cli.core.checkpoint import Checkpoint
 from ckpt_cli.core.containers.plain import integer, plain
 from ckpt_cli.core.errors import Problem
@@ -44,8 +45,9 @@ def progress_warnings(checkpoint: Checkpoint) -> list[Problem]:
     if lag is None:
         return []
     message = f"its batch progress lags the optimizer's steps, which shifts the data position on resume: {lag}"
+    path = checkpoint.save_folder if checkpoint.training else checkpoint.location
     hint = (
-        "`ckpt restore PATH --to DIR --fix-progress` writes a corrected copy. "
+        f"{hints.command('restore', path, '--to', 'DIR', '--fix-progress')} writes a corrected copy. "
         "Recent releases of Lightning make up for a lag of one batch by themselves."
     )
     return [Problem("progress-lag", message, str(checkpoint.location), hint)]

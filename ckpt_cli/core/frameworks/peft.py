@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
-from ckpt_cli.core.checkpoint import Entry, Role, Tensor
+from ckpt_cli.core.checkpoint import Checkpoint, Entry, Role, Tensor
 from ckpt_cli.core.containers.safetensors_file import parse_json
 from ckpt_cli.core.errors import CkptError, Problem, UnsupportedError, some_of
 from ckpt_cli.core.folding import folded_text
@@ -27,8 +28,27 @@ _ADAPTER_KEY = re.compile(
 _NOT_ADAPTER_NAMES = (None, "weight", "bias")
 
 
+def adapter_key(name: str) -> re.Match[str] | None:
+    """Where in `name` the adapter's part begins, with its `holder` and its `adapter`."""
+    return _ADAPTER_KEY.search(name)
+
+
 def is_adapter_key(name: str) -> bool:
     return _ADAPTER_KEY.search(name) is not None
+
+
+def recognise(checkpoint: Checkpoint) -> Checkpoint:
+    """Below stage 2 no flag records that frozen weights were left out, but an adapter without its layer does."""
+    training = checkpoint.training
+    if training is None or training.excludes_frozen is not None:
+        return checkpoint
+    matches = {name: _ADAPTER_KEY.search(name) for name in checkpoint.entries}
+    adapted = {name[: match.start()] for name, match in matches.items() if match and match["holder"] == "lora_A"}
+    if all(f"{layer}base_layer.weight" in matches or f"{layer}weight" in matches for layer in adapted):
+        return checkpoint
+    if any(".base_layer." in name for name, match in matches.items() if not match and not name.endswith(".bias")):
+        return checkpoint  # its layers hold their weights under other names, as quantized ones do
+    return replace(checkpoint, training=replace(training, excludes_frozen=True))
 
 
 def choose_adapter(names: Iterable[str], wanted: str | None) -> str | None:
@@ -86,18 +106,24 @@ def adapter_entries(
                 return None
             outside.extend([] if is_saved_bias else [name])
             return _rooted(name)
-        if match["adapter"] != adapter:
-            return None
-        before, holder, after = name[: match.start()], match["holder"], name[match.end() :]
-        if holder == "prompt_encoder":
-            return "prompt_embeddings" if after == ".embedding.weight" else None
-        if holder == "modules_to_save":
-            return _rooted(before + after.removeprefix("."))
-        return _rooted(before + holder + ("" if holder == "lora_magnitude_vector" else after))
+        return in_adapter_file(name) if match["adapter"] == adapter else None
 
     renamed = rekeyed(entries, new_name)
     message = f"these were trained but are not part of the adapter, and were added to its file: {folded_text(outside)}"
     return renamed, [Problem("trained-outside-adapter", message, tensors=tuple(outside))] if outside else []
+
+
+def in_adapter_file(name: str) -> str | None:
+    """The name under which PEFT saves a key of the running model."""
+    match = _ADAPTER_KEY.search(name)
+    if match is None:
+        return _rooted(name)
+    before, holder, after = name[: match.start()], match["holder"], name[match.end() :]
+    if holder == "prompt_encoder":
+        return "prompt_embeddings" if after == ".embedding.weight" else None
+    if holder == "modules_to_save":
+        return _rooted(before + after.removeprefix("."))
+    return _rooted(before + holder + ("" if holder == "lora_magnitude_vector" else after))
 
 
 def _is_saved_bias(name: str, config: Mapping[str, Any]) -> bool:

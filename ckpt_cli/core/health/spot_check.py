@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from ckpt_cli.core import hints
 from ckpt_cli.core.checkpoint import Checkpoint
 from ckpt_cli.core.data.computed import cast
 from ckpt_cli.core.errors import Problem
@@ -34,7 +35,8 @@ def spot_check(checkpoint: Checkpoint) -> list[Problem]:
             f"the master weights do not round to the model file's copy of {folded_text(differing)}",
             str(checkpoint.location),
             "The model file may be of another step, two shards may have swapped names, or training code may have "
-            "changed the weights after the last step. The masters were used; `ckpt inspect --verify` compares all.",
+            "changed the weights after the last step. The masters were used; "
+            f"{hints.command('inspect', checkpoint.location, '--verify')} compares all.",
             tuple(differing),
         )
     ]

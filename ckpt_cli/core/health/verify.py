@@ -4,17 +4,16 @@ from __future__ import annotations
 
 import threading
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ckpt_cli.core.checkpoint import Checkpoint, Role
-from ckpt_cli.core.containers.zip_reader import ZipDirectory, is_one_archive, read_directory
+from ckpt_cli.core.checkpoint import Checkpoint
 from ckpt_cli.core.data.computed import cast
 from ckpt_cli.core.data.pieces import Piece
 from ckpt_cli.core.dtypes import UINT8
 from ckpt_cli.core.errors import DamagedError, Problem, some_of
-from ckpt_cli.core.io.location import File
-from ckpt_cli.core.layouts.dcp import chunk_ranges
+from ckpt_cli.core.health.finite import NonFiniteCounter, damaged_among
+from ckpt_cli.core.layouts import registry
 from ckpt_cli.core.stream.engine import Stream, StreamOptions
 
 _ENTRIES_AT_ONCE = 50_000
@@ -29,29 +28,22 @@ class Verification:
     compared: int
     """Masters that were compared with the model's copy."""
     non_finite: Sequence[str]
-    """Weights that hold NaN or Inf. A buffer counts only for NaN, because masks hold -inf."""
+    """Weights whose NaN or Inf is damage."""
     problems: Sequence[Problem]
 
 
-def verify(
-    checkpoint: Checkpoint, options: StreamOptions | None = None, extra_files: Sequence[File] = ()
-) -> Verification:
-    """`extra_files` have their CRCs checked too, such as those that a framework keeps beside the tag."""
-    import numpy as np
-
-    from ckpt_cli.core.data.casts import all_finite, as_numbers, count_differences
+def verify(checkpoint: Checkpoint, options: StreamOptions | None = None) -> Verification:
+    from ckpt_cli.core.data.casts import count_differences
 
     tensors = [(name, tensor) for name, tensor in checkpoint.tensors.items() if not tensor.tied_to]
     rows = [[t.data, cast(t.data, t.copy.dtype), t.copy] if t.copy else [t.data] for _, t in tensors]
     differing: Counter[int] = Counter()
-    non_finite: set[int] = set()
+    counter = NonFiniteCounter()
     lock = threading.Lock()
 
     def visit(row: int, _: int, buffers: Sequence[memoryview]) -> None:
-        tensor = tensors[row][1]
-        is_suspect = tensor.role is not Role.EXTRA_STATE and not all_finite(buffers[0], tensor.dtype)
-        if is_suspect and (tensor.role is not Role.BUFFER or np.isnan(as_numbers(buffers[0], tensor.dtype)).any()):
-            non_finite.add(row)
+        name, tensor = tensors[row]
+        counter.add(name, tensor, buffers[0])
         if tensor.copy and (count := count_differences(buffers[1], buffers[2], tensor.copy.dtype)):
             with lock:
                 differing[row] += count
@@ -62,7 +54,7 @@ def verify(
     try:
         with Stream(options, checkpoint.is_remote) as stream:
             stream.scan("Reading weights", rows, visit)
-            checked, unchecked = _check_the_rest(stream, checkpoint, [*checkpoint.files, *extra_files])
+            checked, unchecked = _check_the_rest(stream, checkpoint)
     except DamagedError as error:
         problems += error.problems
     if differing:
@@ -74,13 +66,13 @@ def verify(
         hint = "The files may be of different steps, or training code changed the weights after the last step."
         problems.append(Problem("masters-differ-from-copy", message, str(checkpoint.location), hint, tuple(names)))
     compared = sum(tensor.copy is not None for _, tensor in tensors)
-    return Verification(checked, unchecked, compared, [tensors[row][0] for row in sorted(non_finite)], problems)
+    return Verification(checked, unchecked, compared, damaged_among(counter.found, checkpoint.entries), problems)
 
 
-def _check_the_rest(stream: Stream, checkpoint: Checkpoint, files: Sequence[File]) -> tuple[int, list[str]]:
+def _check_the_rest(stream: Stream, checkpoint: Checkpoint) -> tuple[int, list[str]]:
     checked, covered = 0, set()
     pending: list[list[Piece]] = []
-    for directory in _archives(checkpoint, files):
+    for directory in registry.layout_of(checkpoint).archives(checkpoint) if checkpoint.files else ():
         if not directory.has_crcs or stream.crc_checker is None:
             continue
         covered.add(directory.file.location)
@@ -92,10 +84,4 @@ def _check_the_rest(stream: Stream, checkpoint: Checkpoint, files: Sequence[File
             stream.scan("Checking CRCs", pending, lambda *_: None)
             pending = []
     stream.scan("Checking CRCs", pending, lambda *_: None)
-    return checked, [str(file) for file in files if file.location not in covered]
-
-
-def _archives(checkpoint: Checkpoint, files: Sequence[File]) -> Iterator[ZipDirectory]:
-    if checkpoint.layout == "dcp":
-        yield from (read_directory(*place) for place in chunk_ranges(checkpoint.location))
-    yield from map(read_directory, filter(is_one_archive, files))
+    return checked, [str(file) for file in checkpoint.files if file.location not in covered]

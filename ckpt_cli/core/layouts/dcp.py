@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterator
 from math import prod
-from typing import Any
+from typing import Any, ClassVar
 
 from ckpt_cli.core import limits
 from ckpt_cli.core.checkpoint import Checkpoint
@@ -13,13 +13,15 @@ from ckpt_cli.core.containers.nodes import Instance, TorchTensor
 from ckpt_cli.core.containers.rebuild import as_shape, dtype_named
 from ckpt_cli.core.containers.torch_reader import read_archive
 from ckpt_cli.core.containers.unpickle import unpickle_whole
-from ckpt_cli.core.containers.zip_reader import LOCAL_MAGIC, read_directory
+from ckpt_cli.core.containers.zip_reader import LOCAL_MAGIC, ZipDirectory, read_directory
 from ckpt_cli.core.data.pieces import Data, Deferred, Zeros
 from ckpt_cli.core.data.tiles import Shape, Tile, tiled
 from ckpt_cli.core.dtypes import DType
 from ckpt_cli.core.errors import DamagedError, UnsupportedError
 from ckpt_cli.core.io.location import COPY_AGAIN, File, Location, corrupt, truncated
 from ckpt_cli.core.layouts.files import table_of
+from ckpt_cli.core.layouts.layout import Layout, Source
+from ckpt_cli.core.layouts.options import ReadOptions
 from ckpt_cli.core.layouts.reading import read_each
 
 METADATA = ".metadata"
@@ -27,8 +29,20 @@ _DCP_FILE = re.compile(r"__\d+_\d+\.distcp|__\d+\.metadata")
 _Range = tuple[File, int, int]
 
 
-def holds_dcp_files(names: Iterable[str]) -> bool:
-    return any(name == METADATA or _DCP_FILE.fullmatch(name) for name in names)
+class Dcp(Layout):
+    titles: ClassVar = {"dcp": "torch.distributed.checkpoint"}
+
+    def owns(self, name: str) -> bool:
+        return name == METADATA or bool(_DCP_FILE.fullmatch(name))
+
+    def read(self, source: Source, options: ReadOptions) -> Checkpoint:
+        return read_dcp(source.location, options.key)
+
+    def archives(self, checkpoint: Checkpoint) -> Iterator[ZipDirectory]:
+        """Each chunk is a torch file inside another file."""
+        metadata_file, metadata = _read_metadata(checkpoint.location)
+        for place in _ranges(checkpoint.location, metadata_file, metadata["storage_data"])[1].values():
+            yield read_directory(*place)
 
 
 def read_dcp(folder: Location, key: str | None) -> Checkpoint:
@@ -47,12 +61,6 @@ def read_dcp(folder: Location, key: str | None) -> Checkpoint:
             holder = holder.setdefault(part, {})
         holder[last] = value
     return table_of(_with_lists(root), folder, "dcp", [metadata_file, *files], key)
-
-
-def chunk_ranges(folder: Location) -> list[_Range]:
-    """Where each of the embedded torch files lies."""
-    metadata_file, metadata = _read_metadata(folder)
-    return list(_ranges(folder, metadata_file, metadata["storage_data"])[1].values())
 
 
 def _read_metadata(folder: Location) -> tuple[File, dict[Any, Any]]:

@@ -3,20 +3,24 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, ClassVar
 
 from ckpt_cli.core import limits
-from ckpt_cli.core.checkpoint import Checkpoint
+from ckpt_cli.core.checkpoint import Checkpoint, Role, amended
 from ckpt_cli.core.containers.safetensors_file import parse_json, read_safetensors
 from ckpt_cli.core.containers.sniff import Container, not_a_checkpoint, sniff
 from ckpt_cli.core.containers.torch_reader import read_torch
 from ckpt_cli.core.errors import CkptError, DamagedError, Problem, some_of
+from ckpt_cli.core.formatting import counted
 from ckpt_cli.core.io.location import COPY_AGAIN, File, Location, corrupt
+from ckpt_cli.core.layouts.layout import Layout, Source
 from ckpt_cli.core.layouts.nested import find_weights
+from ckpt_cli.core.layouts.one_rank import one_rank_warnings
+from ckpt_cli.core.layouts.options import ReadOptions
 from ckpt_cli.core.layouts.reading import read_each
-from ckpt_cli.core.layouts.state_dict import entries_of
+from ckpt_cli.core.layouts.state_dict import entries_of, entry_of
 
 # In the order that transformers and peft look for them.
 ENTRY_POINTS = (
@@ -28,6 +32,59 @@ ENTRY_POINTS = (
     "adapter_model.bin",
 )
 NUMBERED_SHARD = re.compile(r"(.+)-\d{5}-of-\d{5}(\.safetensors|\.bin)")
+_INDEX_ENDINGS = (".safetensors.index.json", ".bin.index.json")
+
+
+class Files(Layout):
+    """They go by no name of their own, and are what any file is taken for."""
+
+    titles: ClassVar = {
+        "torch": "torch file",
+        "safetensors": "safetensors file",
+        "sharded": "sharded weights",
+        "optimizer": "optimizer's state",
+    }
+
+    def owns(self, name: str) -> bool:
+        return False
+
+    def read(self, source: Source, options: ReadOptions) -> Checkpoint:
+        if options.as_optimizer:
+            return _optimizer_table(source.location.open())
+        checkpoint = read_file(source.location, options.key)
+        return amended(checkpoint, warnings=_part_warnings(checkpoint))
+
+    def counters(self, source: Source) -> Any:
+        file = source.location.open()
+        return None if sniff(file) in (Container.SAFETENSORS, Container.JSON) else read_torch(file)
+
+    def weights_in(self, checkpoint: Checkpoint) -> Callable[[File], Any]:
+        return lambda file: None if (container := sniff(file)) is Container.JSON else _content(file, container)
+
+
+def is_sharded(names: Collection[str]) -> bool:
+    return any(name.endswith(_INDEX_ENDINGS) or NUMBERED_SHARD.fullmatch(name) for name in names)
+
+
+def entry_point(folder: Location, names: Collection[str]) -> str | None:
+    """The file of a model's folder that a loader opens."""
+    indexes = [name for name in names if name.endswith(_INDEX_ENDINGS)]
+    entry = next((name for name in ENTRY_POINTS if name in names), indexes[0] if len(indexes) == 1 else None)
+    if entry is None and not indexes and (shard := next(filter(None, map(NUMBERED_SHARD.fullmatch, names)), None)):
+        raise DamagedError("missing-index", f"has shards, but no {shard[1]}{shard[2]}.index.json", folder, COPY_AGAIN)
+    return entry
+
+
+def _part_warnings(checkpoint: Checkpoint) -> list[Problem]:
+    path, saved = str(checkpoint.location), checkpoint.client_state
+    if NUMBERED_SHARD.fullmatch(checkpoint.location.name):
+        return [Problem("one-shard", "is one shard of a larger model", path, "Give its folder to read them all.")]
+    warnings = one_rank_warnings(saved, checkpoint.location)
+    if {"ds_version", "dp_world_size"} <= saved.keys() and checkpoint.key == "module":
+        message = "is DeepSpeed's model file, which holds the model's own copy of the weights, not the fp32 masters"
+        hint = "Give the tag folder, with its shards, to get the masters."
+        warnings.append(Problem("no-masters", message, path, hint))
+    return warnings
 
 
 def read_file(location: Location, key: str | None) -> Checkpoint:
@@ -55,13 +112,24 @@ def table_of(root: Any, location: Location, layout: str, files: Sequence[File], 
     return Checkpoint(
         location,
         layout,
-        entries_of(found.weights, location),
+        entries_of(found.weights, location, found.rest.get("buffer_names")),
         files,
         client_state=found.rest,
         module_versions=getattr(found.weights, "state", None),
         key=found.key,
         notes=notes,
     )
+
+
+def _optimizer_table(file: File) -> Checkpoint:
+    """torch numbers the parameters, and saves no names for them."""
+    saved = read_torch(file)
+    states = ((f"state.{index}", state) for index, state in saved["state"].items())
+    named = {f"{prefix}.{key}": value for prefix, state in states for key, value in state.items()}
+    entries = {name: entry_of(name, value, Role.BUFFER) for name, value in named.items()}
+    groups = [group | {"params": len(group["params"])} for group in saved["param_groups"]]
+    note = f"It is an optimizer's state for {counted(len(saved['state']), 'parameter')}, and holds no weights."
+    return Checkpoint(file.location, "optimizer", entries, [file], client_state={"param_groups": groups}, notes=[note])
 
 
 def _read_sharded(index: File, key: str | None) -> Checkpoint:

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from ckpt_cli.core.checkpoint import is_extra_state
 from ckpt_cli.core.containers.nodes import Instance, TorchTensor
+from ckpt_cli.core.data.tiles import Shape
 from ckpt_cli.core.errors import CkptError, UnsupportedError, some_of
 from ckpt_cli.core.layouts.state_dict import unread_tensor
 
@@ -46,6 +47,9 @@ def find_weights(root: Any, key: str | None, file: object) -> Found:
     listed = [path for path in holders if _rank(path)[0] < 3]
     if key is not None:
         return _at_key(root, key, holders, file)
+    if isinstance(root.get("state"), dict) and isinstance(root.get("param_groups"), list):
+        elsewhere = "The model's weights are in another file of the same save."
+        raise CkptError("optimizer-file", "holds an optimizer's state, and no weights", file, elsewhere)
     if not listed:
         hint = f"Choose with --key: {some_of(map(_dotted, holders))}" if holders else None
         raise CkptError("no-weights", "holds no model weights", file, hint)
@@ -61,6 +65,15 @@ def find_weights(root: Any, key: str | None, file: object) -> Found:
     path = winners[0]
     others = [_dotted(other) for other in listed if other != path and other]
     return Found(_dotted(path) if path else None, holders[path], _without(root, path), others)
+
+
+def other_weights(rest: Mapping[Any, Any]) -> dict[str, dict[str, Shape]]:
+    """The shapes under each key of what a file holds beside its weights, less optimizers and averages."""
+    return {
+        _dotted(path): {str(name): each.shape for name, each in holder.items() if isinstance(each, TorchTensor)}
+        for path, holder in _holders(dict(rest))
+        if _rank(path)[0] < 2
+    }
 
 
 def _is_tensor(value: Any) -> bool:

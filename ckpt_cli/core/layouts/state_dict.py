@@ -39,16 +39,20 @@ def entry_of(name: str, value: Any, role: Role) -> Entry:
     return Absent(reason) if reason else Value(value)
 
 
-def entries_of(state_dict: Mapping[Any, Any], path: object) -> dict[str, Entry]:
-    """A plain file's entries, with ties found by their shared storage and hollow tensors marked."""
+def entries_of(state_dict: Mapping[Any, Any], path: object, buffer_names: Any = None) -> dict[str, Entry]:
+    """A plain file's entries, with ties found by their shared storage and hollow tensors marked.
+
+    `buffer_names` is what the file holds under that key beside its weights, as DeepSpeed's model files do.
+    """
+    buffers = set(map(str, buffer_names)) if isinstance(buffer_names, list) else set()
     entries: dict[str, Entry] = {}
     first_names: dict[tuple[object, ...], str] = {}
     for key, value in state_dict.items():
         name = str(key)
         if name in entries:
             raise UnsupportedError("key-collision", f"has two keys that are both spelled {name}", path)
-        entries[name] = entry = entry_of(name, value, Role.UNKNOWN)
-        if isinstance(entry, Tensor) and entry.numel and entry.role is Role.UNKNOWN:
+        entries[name] = entry = entry_of(name, value, Role.BUFFER if name in buffers else Role.UNKNOWN)
+        if isinstance(entry, Tensor) and entry.numel and entry.role is not Role.EXTRA_STATE:
             first = first_names.setdefault(value.identity, name)
             if first != name:
                 entries[name] = replace(entry, tied_to=first)

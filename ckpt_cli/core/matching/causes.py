@@ -13,11 +13,12 @@ from ckpt_cli.core.frameworks.peft import is_adapter_key
 from ckpt_cli.core.matching.edits import INDEX
 from ckpt_cli.core.matching.renames import Rename
 from ckpt_cli.core.matching.report import Cause
-from ckpt_cli.core.runs.hollow import diagnose_hollow
+from ckpt_cli.core.matching.unused import is_head
+from ckpt_cli.core.runs.missing import fill_hint, rebuild_hint
 
-_WARM_START = "For a warm start, --min-coverage sets the bar; --fill --output OUT takes the rest from the model."
+FILL_HINT = "; --fill --output OUT takes the rest from the model"
+_WARM_START = f"For a warm start, --min-coverage sets the bar{FILL_HINT}."
 _RESIZE = "--resize --output OUT copies the part that overlaps, and takes the rest from the model."
-_HEAD = re.compile(r"head|classif|^(score|cls|fc|qa_outputs|pooler|output|logits|vocab_\w+|\w*_predictions)$")
 _VOCABULARY = re.compile(r"embed|(?<![a-z])(wte|emb|shared|tok|vocab|lm_head|predictions)(?![a-z])")
 _POSITIONS = re.compile(r"(?<![a-z])(pos|position|positions|patch|token_type)(?![a-z])")
 
@@ -46,16 +47,6 @@ _ADAPTER_UNUSED = Cause(
     "Wrap the model with PEFT, or merge the adapter first. Without them, the fine-tuning is lost.",
 )
 _ADAPTER_NEW = Cause("adapter", "The model's adapter is not in the checkpoint", _WARM_START)
-_FROZEN = Cause(
-    "not-saved",
-    "The checkpoint was saved with `exclude_frozen_parameters`",
-    "`ckpt convert-zero --base MODEL` fills them in.",
-)
-
-
-def is_head(name: str) -> bool:
-    parts = name.split(".")[:-1]
-    return any(map(_HEAD.search, parts[:1] if INDEX.search(name) else parts[:2]))
 
 
 def base_prefix(prefix: str) -> Cause:
@@ -95,7 +86,7 @@ class Diagnosis:
         if is_adapter_key(name):
             return _ADAPTER_NEW
         if training is not None and training.excludes_frozen:
-            return _FROZEN
+            return self._frozen
         return self._layer_count(name) or (_NEW_HEAD if is_head(name) else _NOT_IN_CHECKPOINT)
 
     def unexpected(self, saved_name: str) -> Cause:
@@ -132,11 +123,17 @@ class Diagnosis:
         return found
 
     @cached_property
+    def _frozen(self) -> Cause:
+        return Cause(
+            "not-saved", "The checkpoint was saved with `exclude_frozen_parameters`", fill_hint(self._checkpoint)
+        )
+
+    @cached_property
     def _hollow(self) -> list[Cause]:
-        problem = diagnose_hollow(self._checkpoint)
-        hint = problem.hint if problem else None
         return [
-            Cause("hollow", "The checkpoint is hollow: ZeRO-3 left these with shape [0]", hint),
+            Cause(
+                "hollow", "The checkpoint is hollow: ZeRO-3 left these with shape [0]", rebuild_hint(self._checkpoint)
+            ),
             Cause("hollow", "The model is hollow: ZeRO-3 left these with shape [0]", "Give its config.json instead."),
         ]
 

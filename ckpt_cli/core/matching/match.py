@@ -5,28 +5,19 @@ from __future__ import annotations
 import re
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
+from functools import cache
 
-from ckpt_cli.core.checkpoint import Absent, Checkpoint, Entry, Role, Tensor, Value, count_parameters, is_extra_state
+from ckpt_cli.core.checkpoint import Absent, Checkpoint, Entry, Tensor, Value, count_parameters, is_extra_state
 from ckpt_cli.core.data.tiles import Shape
-from ckpt_cli.core.errors import CkptError
 from ckpt_cli.core.keys import KeyRules
 from ckpt_cli.core.matching import causes
 from ckpt_cli.core.matching.model import EMBEDDING, LM_HEAD, Conventions, conventions_of, first_names
 from ckpt_cli.core.matching.renames import Rename, infer_renames, shapes_of, sure_pairs
 from ckpt_cli.core.matching.report import RENAMES, Cause, Key, Match, OtherDtype, OtherShape
+from ckpt_cli.core.matching.unused import is_head, is_old_buffer, trained_among
 
 _COUNTER = "num_batches_tracked"
-_OLD_BUFFERS = (".masked_bias", "position_ids", "rotary_emb.inv_freq")
-_OLD_MASKS = ("attn.bias", "attention.bias")
-
-
-def with_rules(checkpoint: Checkpoint, rules: KeyRules) -> Checkpoint:
-    if not rules:
-        return checkpoint
-    entries = rules.apply(checkpoint.entries)
-    if not entries:
-        raise CkptError("no-tensors", "no key is left by --include and --exclude", checkpoint.location)
-    return replace(checkpoint, entries=entries, warnings=[*checkpoint.warnings, *rules.unused(checkpoint.entries)])
+_RESIZABLE = ("vocabulary", "head")
 
 
 def match(checkpoint: Checkpoint, model: Checkpoint, auto_rename: bool = False) -> Match:
@@ -53,6 +44,21 @@ def _once_renamed(
         for rename in renames[len(sure) :]
     ]
     return replace(_Matcher(renamed, model, conventions, doubtful).report(), applied_renames=sure)
+
+
+def lost_by_filling(found: Match, resized: Collection[str]) -> tuple[list[str], list[str]]:
+    """The trained keys that `--fill` would leave unused, and the keys that it would take from the model instead."""
+    saved, wanted = found.checkpoint.entries, found.model.entries
+    unfit = [key.name for key in found.shape_mismatch if key.name not in resized]
+    filled = [*(key.name for key in found.missing if not key.cause.is_harmless), *unfit]
+    unused = [key.name for key in found.unexpected if not key.cause.is_harmless]
+    unused += [found.sources[name] for name in filled if name in found.sources]
+    return trained_among({name: saved[name] for name in unused}, {name: wanted[name] for name in filled}), filled
+
+
+@cache
+def _without_fill(cause: Cause) -> Cause:
+    return replace(cause, hint=cause.hint and cause.hint.replace(causes.FILL_HINT, ""))
 
 
 def _shape(entry: Entry) -> Shape | None:
@@ -94,7 +100,7 @@ class _Matcher:
         self._diagnosis = causes.Diagnosis(checkpoint, model, names)
         self._renamed: tuple[dict[str, Cause], dict[str, Cause]] = ({}, {})
         for rename in reversed(renames):
-            if rename.is_guess and any(map(causes.is_head, [*rename.pairs, *rename.pairs.values()])):
+            if rename.is_guess and any(map(is_head, [*rename.pairs, *rename.pairs.values()])):
                 continue  # another task's head is the likelier cause
             cause = causes.of_rename(rename)
             self._renamed[0].update(dict.fromkeys(rename.pairs, cause))
@@ -134,7 +140,7 @@ class _Matcher:
             if name not in wanted
         ]
         parameters, covered = self._parameters(wanted), self._parameters(filled)
-        return Match(
+        found = Match(
             self._checkpoint,
             self._model,
             self._sources,
@@ -149,6 +155,13 @@ class _Matcher:
             self._share(self._parameters(self._filled), parameters, self._loaded_if_renamed),
             self._renames,
         )
+        if missing and lost_by_filling(found, [key.name for key in shapes if key.cause.kind in _RESIZABLE])[0]:
+            return replace(
+                found,
+                missing=[replace(key, cause=_without_fill(key.cause)) for key in missing],
+                unexpected=[replace(key, cause=_without_fill(key.cause)) for key in unexpected],
+            )
+        return found
 
     def _parameters(self, names: Collection[str]) -> int:
         return count_parameters({name: self._model.entries[name] for name in names if name not in self._ties})
@@ -204,9 +217,7 @@ class _Matcher:
         return any(tensors[each].shape == tensor.shape for each in filter(EMBEDDING.search, tensors))
 
     def _is_old_buffer(self, name: str, entry: Entry) -> bool:
-        if not self._conventions.is_transformers or not isinstance(entry, Tensor) or entry.role is Role.TRAINABLE:
-            return False
-        return name.endswith(_OLD_BUFFERS) or (name.endswith(_OLD_MASKS) and len(entry.shape) == 4)
+        return self._conventions.is_transformers and is_old_buffer(name, entry)
 
 
 def _base_prefix(

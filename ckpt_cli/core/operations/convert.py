@@ -1,31 +1,32 @@
-"""Plans a conversion from the table, then has it written."""
+"""`convert-zero`: a table goes through a list of transforms, and is published."""
 
 from __future__ import annotations
 
-import hashlib
-from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 
-from ckpt_cli.core.checkpoint import Absent, Checkpoint, Entry, Role, Tensor, count_parameters
-from ckpt_cli.core.data.computed import cast, widened
+from ckpt_cli.core.checkpoint import Checkpoint, amended, count_parameters
 from ckpt_cli.core.dtypes import FLOAT32, DType
-from ckpt_cli.core.errors import CkptError, Problem, StrictError
-from ckpt_cli.core.folding import folded_text
+from ckpt_cli.core.errors import CkptError, Problem
 from ckpt_cli.core.frameworks import peft
 from ckpt_cli.core.frameworks.huggingface import CONFIG, folders_around, side_files_in
-from ckpt_cli.core.io.location import File, Location
+from ckpt_cli.core.io.location import Location
 from ckpt_cli.core.io.remote import location_of
-from ckpt_cli.core.keys import KeyRules, rekeyed
+from ckpt_cli.core.keys import KeyRules
 from ckpt_cli.core.layouts.options import ReadOptions
-from ckpt_cli.core.publish.bundle import Bundle
-from ckpt_cli.core.publish.formats import DEFAULT_SHARD_NBYTES, Content, OutputKind, bundle_of
-from ckpt_cli.core.publish.side_files import side_files_for
-from ckpt_cli.core.publish.write import Published, WriteOptions, publish
-from ckpt_cli.core.runs.hollow import diagnose_hollow
+from ckpt_cli.core.operations.export import Export, Output, WrittenFile
+from ckpt_cli.core.publish.formats import DEFAULT_SHARD_NBYTES, OutputKind
+from ckpt_cli.core.publish.write import Published, WriteOptions
+from ckpt_cli.core.runs.missing import frozen_not_saved, missing_weights
 from ckpt_cli.core.runs.opening import PathLike, open_checkpoint
-from ckpt_cli.core.stream.output import non_finite_warnings
+from ckpt_cli.core.transforms import Transform, transformed
+from ckpt_cli.core.transforms.adapter import adapter_only
 from ckpt_cli.core.transforms.base import fill_from_base
+from ckpt_cli.core.transforms.cast import in_dtype
+from ckpt_cli.core.transforms.select import with_rules, without_frozen, without_ties
+
+_HUGGING_FACE = ("trainer", "accelerate")
 
 
 @dataclass(frozen=True)
@@ -39,16 +40,12 @@ class ConvertOptions:
     exclude_frozen: bool = False
     drop_tied: bool = False
     base: Location | None = None
+    new_keys: Sequence[str] = ()
+    """Globs of trained keys that `base` is known to lack."""
     adapter: str | None = None
     adapter_config: Location | None = None
     allow_missing: bool = False
     strict: bool = False
-
-
-@dataclass(frozen=True)
-class WrittenFile:
-    path: str
-    nbytes: int
 
 
 @dataclass(frozen=True)
@@ -66,169 +63,82 @@ class Conversion:
     warnings: Sequence[Problem]
 
 
-@dataclass
-class _Plan:
-    checkpoint: Checkpoint
-    kind: OutputKind
-    inputs: list[File]
-    notes: list[str]
-    warnings: list[Problem]
-    entries: dict[str, Entry] = field(default_factory=dict)
-    bundle: Bundle = field(init=False)
-
-
 def convert(source: PathLike, destination: PathLike, options: ConvertOptions) -> Conversion:
-    out, plans = location_of(destination), []
+    out, workers = location_of(destination), options.write.workers
+    plans: list[tuple[Checkpoint, Export]] = []
 
-    def make_plan() -> bytes:
-        plans.append(_plan(source, out, options))
-        return _fingerprint(plans[0]) if options.write.workers.size > 1 else b""
+    def plan() -> bytes:
+        kind = OutputKind.of(out, options.format)
+        checkpoint = open_checkpoint(source, options.read)
+        plans.append((checkpoint, _export(checkpoint, out, kind, options)))
+        return plans[0][1].fingerprint if workers.size > 1 else b""
 
-    if len(set(options.write.workers.together(make_plan))) > 1:
-        raise CkptError(
-            "workers-differ", "the workers do not all see the same checkpoint", plans[0].checkpoint.location
-        )
-    plan = plans[0]
-
-    def warnings_after(published: Published) -> list[Problem]:
-        warnings = [*plan.warnings, *non_finite_warnings(published.non_finite, list(plan.entries))]
-        if warnings and options.strict:
-            raise StrictError.of(warnings)
-        return warnings
-
-    warnings_after(Published())
-    published = publish(plan.bundle, out, plan.inputs, options.write, warnings_after)
+    if len(set(workers.together(plan))) > 1:
+        raise CkptError("workers-differ", "the workers do not all see the same checkpoint", plans[0][0].location)
+    checkpoint, export = plans[0]
+    published, warnings = export.publish(options.strict)
     return Conversion(
-        plan.checkpoint,
+        checkpoint,
         out,
-        plan.kind.format,
+        export.output.kind.format,
         options.dtype,
-        [WrittenFile(str(out / file.name if plan.kind.is_folder else out), file.nbytes) for file in plan.bundle.files],
-        sum(isinstance(entry, Tensor) for entry in plan.entries.values()),
-        count_parameters(plan.entries),
+        export.files,
+        len(export.table.tensors),
+        count_parameters(export.table.entries),
         options.write.dry_run,
         published,
-        plan.notes,
-        warnings_after(published),
+        export.table.notes,
+        warnings,
     )
 
 
-def _fingerprint(plan: _Plan) -> bytes:
-    facts = [
-        plan.checkpoint.tag,
-        [file.nbytes for file in plan.inputs],
-        [(f.name, f.nbytes) for f in plan.bundle.files],
-    ]
-    return hashlib.sha256(repr(facts).encode()).digest()
-
-
-def _plan(source: PathLike, out: Location, options: ConvertOptions) -> _Plan:
-    kind = OutputKind.of(out, options.format)
-    checkpoint = open_checkpoint(source, options.read)
-    plan = _Plan(
-        checkpoint, kind, [*checkpoint.files], [*checkpoint.notes], [*checkpoint.warnings, *checkpoint.problems]
-    )
-    folders = folders_around(checkpoint)
-    if options.base is not None and options.base.is_folder():
-        folders.append(options.base)
-
-    entries = _with_base(plan, options)
-    sources = side_files_in(folders) if kind.is_folder else {}
+def _export(checkpoint: Checkpoint, out: Location, kind: OutputKind, options: ConvertOptions) -> Export:
+    folders = folders_around(checkpoint) + ([options.base] if options.base and options.base.is_folder() else [])
+    base, side_files = _open_base(options.base), side_files_in(folders) if kind.is_folder else {}
+    transforms: list[Transform] = []
     if kind.format == "peft":
-        adapter = peft.choose_adapter(entries, options.adapter)
+        adapter = peft.choose_adapter(checkpoint.entries, options.adapter)
         config = options.adapter_config
         if config is None or not config.is_file():
             config = peft.find_config([config] if config else folders, None if config else adapter)
-        entries, warnings = peft.adapter_entries(entries, adapter, config)
-        plan.warnings += warnings
         # With a config.json beside it, an adapter would be taken for a whole model.
-        sources = {name: each for name, each in sources.items() if name != CONFIG} | {peft.ADAPTER_CONFIG: config}
-    plan.warnings += options.keys.unused(entries)
-    entries = _selected(options.keys.apply(entries), plan, options)
-    plan.warnings += _missing_weights(entries, checkpoint, options.allow_missing)
-    plan.entries = {name: _in_dtype(entry, options.dtype) for name, entry in entries.items()}
-
-    side_files, warnings = side_files_for(sources, options.dtype, out, options.write.force)
-    is_renamed = options.keys.strip_prefix or options.keys.rename
-    content = Content(
-        plan.entries, checkpoint.client_state, None if is_renamed else checkpoint.module_versions, side_files
-    )
-    plan.bundle, bundle_warnings = bundle_of(content, kind, out, options.max_shard_nbytes)
-    plan.warnings += warnings + bundle_warnings
-    if (
-        kind.is_folder
-        and kind.format != "peft"
-        and CONFIG not in sources
-        and checkpoint.framework in ("trainer", "accelerate")
-    ):
-        plan.notes.append("Found no config.json, which `from_pretrained` needs; --base FOLDER takes it from there.")
-    return plan
+        side_files = {name: each for name, each in side_files.items() if name != CONFIG} | {peft.ADAPTER_CONFIG: config}
+        transforms.append(partial(adapter_only, adapter=adapter, config=config))
+    elif base is not None:
+        transforms.append(partial(fill_from_base, base=base, keys=options.keys, new_keys=options.new_keys))
+    elif not options.exclude_frozen:
+        checkpoint = amended(checkpoint, warnings=frozen_not_saved(checkpoint))
+    transforms.append(partial(with_rules, rules=options.keys))
+    transforms += [without_ties] if options.drop_tied else []
+    transforms += [without_frozen] if options.exclude_frozen else []
+    transforms += [partial(_whole, options=options), partial(in_dtype, dtype=options.dtype)]
+    table = transformed(checkpoint, transforms)
+    if kind.is_folder and kind.format != "peft" and CONFIG not in side_files and table.framework in _HUGGING_FACE:
+        table = amended(table, notes=["Found no config.json, which `from_pretrained` needs; --base FOLDER has one."])
+    return Export(table, Output(out, kind, options.dtype, side_files, options.max_shard_nbytes), options.write)
 
 
-def _with_base(plan: _Plan, options: ConvertOptions) -> Mapping[str, Entry]:
-    checkpoint, base = plan.checkpoint, None
-    is_incomplete = checkpoint.training is not None and checkpoint.training.excludes_frozen
-    if options.base is not None:
-        try:
-            base = open_checkpoint(options.base)
-        except CkptError as error:
-            # A folder with only a config and a tokenizer is a fine base for a checkpoint that lacks nothing.
-            if error.kind != "no-checkpoint" or not (options.base / CONFIG).is_file():
-                raise
-    if plan.kind.format == "peft":
-        return checkpoint.entries
-    if base is None:
-        if is_incomplete and not options.exclude_frozen:
-            hint = "--base MODEL fills them in."
-            hint += (
-                " --format peft writes just the adapter." if any(map(peft.is_adapter_key, checkpoint.entries)) else ""
-            )
-            message = "was saved with exclude_frozen_parameters, so any frozen weights are not in it, nor in the output"
-            plan.warnings.append(Problem("frozen-not-saved", message, str(checkpoint.location), hint))
-        return checkpoint.entries
-    filled = fill_from_base(checkpoint, base)
-    plan.inputs += base.files
-    plan.notes += filled.notes
-    plan.warnings += filled.warnings
-    return filled.entries
+def _open_base(base: Location | None) -> Checkpoint | None:
+    try:
+        return None if base is None else open_checkpoint(base)
+    except CkptError as error:
+        # A folder with only a config and a tokenizer is a fine base for a checkpoint that lacks nothing.
+        if base is None or error.kind != "no-checkpoint" or not (base / CONFIG).is_file():
+            raise
+        return None
 
 
-def _selected(entries: dict[str, Entry], plan: _Plan, options: ConvertOptions) -> dict[str, Entry]:
-    if not options.exclude_frozen and not options.drop_tied:
-        return entries
-    tensors = {name: entry for name, entry in entries.items() if isinstance(entry, Tensor)}
-    dropped = {name for name, tensor in tensors.items() if options.drop_tied and tensor.tied_to}
-    if options.exclude_frozen:
-        dropped |= {name for name, tensor in tensors.items() if tensor.role is Role.FROZEN}
-        if unknown := [name for name, tensor in tensors.items() if tensor.role is Role.UNKNOWN]:
-            message = f"does not record whether these were frozen, so they are kept: {folded_text(unknown)}"
-            plan.warnings.append(
-                Problem("frozen-unknown", message, str(plan.checkpoint.location), tensors=tuple(unknown))
-            )
-        dropped |= {name for name, entry in entries.items() if isinstance(entry, Absent) and entry.tied_to}
-    return rekeyed(entries, lambda name: None if name in dropped else name)
-
-
-def _missing_weights(entries: Mapping[str, Entry], checkpoint: Checkpoint, allow_missing: bool) -> list[Problem]:
-    by_reason: defaultdict[Absent, list[str]] = defaultdict(list)
-    for name, entry in entries.items():
-        if isinstance(entry, Absent):
-            by_reason[replace(entry, tied_to=None)].append(name)
-    hint = None if allow_missing else "--base MODEL takes them from another model; --allow-missing writes the rest."
-    problems = []
-    for absent, names in by_reason.items():
-        outcome = "left out, having no values" if allow_missing else "no values for"
-        message = f"{outcome}{':' if allow_missing else ''} {folded_text(names)} ({absent.reason})"
-        problem = Problem("missing-weights", message, str(checkpoint.location), hint, tuple(names))
-        problems.append(diagnose_hollow(checkpoint) or problem if absent.is_hollow and not allow_missing else problem)
-    if problems and not allow_missing:
+def _whole(table: Checkpoint, options: ConvertOptions) -> Checkpoint:
+    """Refuses a table that is not all of its model, unless the user has said that this is meant."""
+    missing = list(missing_weights(table))
+    if options.allow_missing:
+        left_out = (replace(each, kind="missing-weights", hint=None) for each in missing)
+        return amended(table, warnings=[replace(each, message=f"left out: {each.message}") for each in left_out])
+    problems = [each for each in table.warnings if each.kind == "one-rank"] + missing
+    for index, problem in enumerate(problems):
+        hint = "The base does not supply them." if options.base and problem.kind == "missing-weights" else problem.hint
+        if problem.kind != "hollow":
+            problems[index] = replace(problem, hint=f"{hint or ''} --allow-missing writes what there is.".strip())
+    if problems:
         raise CkptError.of(problems)
-    return problems
-
-
-def _in_dtype(entry: Entry, dtype: DType) -> Entry:
-    """fp32 only widens 16-bit tensors: float64 and float8 would lose or gain nothing by it."""
-    if not isinstance(entry, Tensor) or entry.role is Role.EXTRA_STATE or not entry.dtype.is_floating:
-        return entry
-    data = widened(entry.data) if dtype is FLOAT32 else cast(entry.data, dtype)
-    return entry if data is entry.data else replace(entry, data=data)
+    return table

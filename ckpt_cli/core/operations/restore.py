@@ -9,22 +9,21 @@ from typing import Any
 
 from ckpt_cli.core.checkpoint import Checkpoint
 from ckpt_cli.core.errors import CkptError, DamagedError, Problem, UnsupportedError, some_of
-from ckpt_cli.core.frameworks.lightning_progress import lag_of, progress_warnings
+from ckpt_cli.core.frameworks.lightning_progress import progress_warnings
+from ckpt_cli.core.frameworks.names import LATEST_FILES
 from ckpt_cli.core.io.location import Location
-from ckpt_cli.core.layouts.deepspeed.write.options import RepartitionOptions
 from ckpt_cli.core.operations.diff.settings import read_arguments
+from ckpt_cli.core.operations.restore_arguments import ArgumentCheck, check_arguments
+from ckpt_cli.core.operations.restore_loading import fitted_to, load_arguments, resuming_call
 from ckpt_cli.core.publish.write import WriteOptions
 from ckpt_cli.core.runs.apply import apply_repairs
-from ckpt_cli.core.runs.arguments import ArgumentCheck, check_arguments
-from ckpt_cli.core.runs.candidates import Candidate, find_candidates
 from ckpt_cli.core.runs.choose import Choice, Chooser, reason_against
-from ckpt_cli.core.runs.copy import can_check_while_copying, copy_checkpoint
+from ckpt_cli.core.runs.copy import Copied, CopyOptions, can_check_while_copying, convert_command, copy_checkpoint
 from ckpt_cli.core.runs.in_progress import Watch
 from ckpt_cli.core.runs.levels import Level
-from ckpt_cli.core.runs.loading import fitted_to, load_arguments
-from ckpt_cli.core.runs.locate import LATEST_FILES
+from ckpt_cli.core.runs.pick import no_checkpoint
 from ckpt_cli.core.runs.repairs import Action, Repairs, Verb, plan_repairs
-from ckpt_cli.core.runs.reshape import reshaped_copy
+from ckpt_cli.core.runs.scan import Candidate, find_candidates
 
 
 @dataclass(frozen=True)
@@ -35,10 +34,7 @@ class RestoreOptions:
     arguments: Location | None = None
     ignored_arguments: Sequence[str] = ()
     apply: bool = False
-    to: Location | None = None
-    reshape: RepartitionOptions | None = None
-    fix_progress: bool = False
-    accumulation: int | None = None
+    copy: CopyOptions | None = None
     write: WriteOptions = field(default_factory=WriteOptions)
 
 
@@ -66,6 +62,11 @@ class Restoration:
         return load_arguments(self.choice.finding, self.choice.level, self.path)
 
     @property
+    def call(self) -> list[str]:
+        """The lines of Python that resume from it, if there are any to give."""
+        return resuming_call(self.choice.finding, self.choice.level, self.path)
+
+    @property
     def tag(self) -> str | None:
         arguments = self.load_arguments
         return arguments["tag"] if arguments else self.choice.candidate.tag
@@ -78,20 +79,21 @@ def restore(run: Location, options: RestoreOptions) -> Restoration:
     watch = watch_over(everything) if options.apply else None
     candidates = everything if options.tag is None else find_candidates(run, options.tag)
     if not candidates:
-        raise _nothing_here(run)
+        absent = Problem("not-found", "no such file or folder", str(run))
+        raise CkptError.of([no_checkpoint(run) if run.is_folder() else absent])
     candidates = [replace(each, also=tuple(options.also)) for each in candidates]
     adjust = partial(fitted_to, options.model) if options.model else lambda finding: finding
-    chooser = Chooser(run, candidates, options.write.stream, options.to is None, adjust)
+    chooser = Chooser(run, candidates, options.write.stream, options.copy is None, adjust)
     while True:
         choice = chooser.choose()
         if not choice.finding.loads_in_deepspeed and choice.level is not Level.PARTIAL:
             raise _only_convertible(choice)
         repairs = plan_repairs(choice, everything)
-        result = _described(choice, candidates, repairs.actions if options.to is None else ())
+        result = _described(choice, candidates, repairs.actions if options.copy is None else ())
         if options.arguments is not None:
             checked = check_arguments(choice.finding, run, new_arguments, options.ignored_arguments)
             result = replace(result, arguments=checked)
-        if options.to is None or not result.arguments_fit:
+        if options.copy is None or not result.arguments_fit:
             if not chooser.has_read(choice.candidate):  # nothing will be written, so nothing else checks it
                 chooser.doubt(choice.candidate)
                 continue
@@ -100,9 +102,9 @@ def restore(run: Location, options: RestoreOptions) -> Restoration:
             carry_out(choice, repairs, watch, options.write)
             return replace(result, path=repairs.path, is_done=True)
         is_verified = chooser.has_read(choice.candidate)
-        if is_verified or options.reshape is not None or can_check_while_copying(choice.finding):
+        if is_verified or can_check_while_copying(choice.finding, options.copy):
             try:
-                return _written(result, options.to, options, is_verified)
+                return _with_copy(result, copy_checkpoint(choice, options.copy, options.write, is_verified))
             except DamagedError:
                 if is_verified:
                     raise
@@ -129,39 +131,21 @@ def carry_out(choice: Choice, repairs: Repairs, watch: Watch, write: WriteOption
 
 
 def _refuse_bad_combinations(run: Location, options: RestoreOptions) -> None:
-    def usage(message: str, hint: str) -> CkptError:
-        return CkptError("usage", message, hint=hint)
-
-    if options.apply and options.to is not None:
-        raise usage("--apply changes the run, and --to leaves it alone", "Choose one of them.")
-    if options.to is None and (options.reshape is not None or options.fix_progress):
-        raise usage("--world-size, --stage and --fix-progress write a copy", "Say where, with --to DIR.")
-    if options.reshape is not None and options.fix_progress:
-        raise usage(
-            "--fix-progress cannot go with --world-size or --stage", "Fix the progress first, then resize that."
-        )
-    if options.accumulation is not None and not options.fix_progress:
-        raise usage("--accumulate-grad-batches is for --fix-progress", "Add that flag, or leave this one out.")
+    if options.apply and options.copy is not None:
+        raise CkptError("usage", "--apply changes the run, and --to leaves it alone", hint="Choose one of them.")
     if options.apply and options.also:
-        raise usage("--apply cannot repair several nodes' folders as one", "Gather them with --to DIR instead.")
+        hint = "Gather them with --to DIR instead."
+        raise CkptError("usage", "--apply cannot repair several nodes' folders as one", hint=hint)
     if options.apply and run.is_remote:
         message = "--apply needs renames that happen in one step, which a URL does not have"
         raise UnsupportedError("remote-apply", message, run, "Use --print-path, or --to with a local folder.")
 
 
-def _nothing_here(run: Location) -> CkptError:
-    if run.describe() is None:
-        return CkptError("not-found", "no such file or folder", run)
-    message = (
-        "holds no checkpoint: expected DeepSpeed tags, `checkpoint-N`, `.ckpt` or `.pt` files, "
-        f"found {some_of(run.listing()) or 'an empty folder'}"
-    )
-    return CkptError("no-checkpoint", message, run, "Give the folder that the run saves to.")
-
-
 def _only_convertible(choice: Choice) -> CkptError:
     path = choice.candidate.path
-    hint = f"Its weights are sound: `ckpt convert-zero {path} OUT` saves them, and `ckpt_cli.resume` loads them."
+    assert choice.finding.checkpoint is not None
+    convert = convert_command(choice.finding.checkpoint)
+    hint = f"Its weights are sound: {convert} saves them, and `ckpt_cli.resume` loads them."
     message = "is the best checkpoint left, and DeepSpeed cannot load it"
     return DamagedError("nothing-usable", message, path, hint, choice.finding.problems)
 
@@ -193,39 +177,22 @@ def _described(choice: Choice, candidates: Sequence[Candidate], actions: Sequenc
         world_size=training.world_size if training else None,
         zero_stage=training.zero_stage if training else None,
         unchecked=finding.unchecked,
+        notes=finding.notes,
         warnings=warnings,
     )
 
 
-def _written(result: Restoration, to: Location, options: RestoreOptions, is_verified: bool) -> Restoration:
-    choice = result.choice
-    if options.reshape is not None:
-        made = reshaped_copy(choice, to, options.reshape, options.write)
-        result = replace(
-            result,
-            path=made.path,
-            world_size=made.world_size,
-            zero_stage=made.stage,
-            notes=[*result.notes, *made.notes],
-            warnings=list(dict.fromkeys([*result.warnings, *made.warnings])),
-        )
-    else:
-        checkpoint = choice.finding.checkpoint
-        assert checkpoint is not None
-        if options.fix_progress and "loops" not in checkpoint.client_state:
-            message = "is not a checkpoint of Lightning's Trainer, so it has no batch progress"
-            raise CkptError("usage", message, choice.candidate.path, "Leave out --fix-progress.")
-        lag = lag_of(checkpoint, options.accumulation) if options.fix_progress else None
-        copied = copy_checkpoint(choice.finding, to, options.write, is_verified, lag)
-        notes = [f"Left out of the copy: {some_of(copied.left_out)}."] if copied.left_out else []
-        if options.fix_progress:
-            notes.append(f"Corrected the batch progress: {lag}." if lag else "The batch progress was right already.")
-        result = replace(
-            result,
-            path=copied.path,
-            unchecked=copied.unchecked,
-            notes=[*result.notes, *notes],
-            warnings=[each for each in result.warnings if not (lag and each.kind == "progress-lag")],
-        )
-    verb = Verb.COPY if options.reshape is None else Verb.REPARTITION
-    return replace(result, actions=[Action(verb, choice.candidate.path, result.path)], is_done=True)
+def _with_copy(result: Restoration, copied: Copied) -> Restoration:
+    resized = copied.resized
+    warnings = [each for each in result.warnings if not (copied.has_fixed_progress and each.kind == "progress-lag")]
+    return replace(
+        result,
+        path=copied.path,
+        actions=[Action(Verb.REPARTITION if resized else Verb.COPY, result.choice.candidate.path, copied.path)],
+        is_done=True,
+        world_size=resized.world_size if resized else result.world_size,
+        zero_stage=resized.stage if resized else result.zero_stage,
+        unchecked=copied.unchecked,
+        notes=[*result.notes, *copied.notes],
+        warnings=list(dict.fromkeys([*warnings, *(resized.warnings if resized else ())])),
+    )

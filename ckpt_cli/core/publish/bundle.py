@@ -12,9 +12,6 @@ from ckpt_cli.core.stream.output import OutputFile
 
 T = TypeVar("T")
 
-MODEL_FILES = re.compile(r"(model|pytorch_model)(-\d{5,}-of-\d{5,}(\.bridge\d+)?)?\.(safetensors|bin)(\.index\.json)?")
-ADAPTER_FILES = re.compile(r"adapter_model\.(safetensors|bin)")
-
 
 @dataclass(frozen=True)
 class Bundle:

@@ -3,19 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
-from ckpt_cli.core.checkpoint import Entry, Role, Tensor, Value, count_parameters
+from ckpt_cli.core.checkpoint import Entry, Tensor, Value, count_parameters
 from ckpt_cli.core.containers.nodes import Ordered, Storage, TorchTensor
 from ckpt_cli.core.containers.safetensors_file import safetensors_file
 from ckpt_cli.core.containers.torch_writer import torch_file
 from ckpt_cli.core.errors import CkptError, Problem
 from ckpt_cli.core.folding import folded_text
 from ckpt_cli.core.frameworks.lightning import lightning_content
+from ckpt_cli.core.frameworks.names import ADAPTER_FILES, MODEL_FILES
 from ckpt_cli.core.frameworks.peft import ADAPTER_WEIGHTS
 from ckpt_cli.core.io.location import Location
-from ckpt_cli.core.publish.bundle import ADAPTER_FILES, MODEL_FILES, Bundle
+from ckpt_cli.core.publish.bundle import Bundle
 from ckpt_cli.core.stream.output import OutputFile
 
 FORMATS = ("safetensors", "torch", "lightning", "peft")
@@ -73,7 +74,7 @@ def bundle_of(
             Problem("extra-state-dropped", message, hint="A torch output (.pt) keeps it.", tensors=tuple(objects))
         )
     if not any(isinstance(entry, Tensor) for entry in entries.values()):
-        raise CkptError("no-tensors", "no tensor is left to write", hint="`ckpt inspect --tensors` lists the names.")
+        raise CkptError("no-tensors", "no tensor is left to write")
 
     if not kind.is_folder:
         return Bundle([_file(out.name, entries, kind, content)]), warnings
@@ -121,9 +122,7 @@ def _split(entries: Mapping[str, Tensor | Value], limit: int, shares_ties: bool)
 
 def _file(name: str, entries: Mapping[str, Tensor | Value], kind: OutputKind, content: Content) -> OutputFile:
     tensors = {key: entry for key, entry in entries.items() if isinstance(entry, Tensor)}
-    watched = {
-        key for key, tensor in tensors.items() if tensor.dtype.is_floating and tensor.role is not Role.EXTRA_STATE
-    }
+    watched = {key for key, tensor in tensors.items() if tensor.holds_numbers}
     if not kind.holds_objects:
         return safetensors_file(name, {key: (tensor.shape, tensor.data) for key, tensor in tensors.items()}, watched)
     state_dict = Ordered(state=content.module_versions)
@@ -132,7 +131,7 @@ def _file(name: str, entries: Mapping[str, Tensor | Value], kind: OutputKind, co
         if isinstance(entry, Value):
             state_dict[key] = entry.node
         elif entry.tied_to in state_dict:
-            state_dict[key] = replace(state_dict[entry.tied_to])
+            state_dict[key] = state_dict[entry.tied_to]
         else:
             state_dict[key] = TorchTensor.of(entry.data, entry.shape)
             labels.update({state_dict[key].storage: key} if key in watched else {})

@@ -6,12 +6,12 @@ import contextlib
 import os
 import shutil
 from collections.abc import Iterable
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
 from ckpt_cli.core.errors import CkptError, some_of
 from ckpt_cli.core.formatting import size_text
 from ckpt_cli.core.io.location import File, Location
-from ckpt_cli.core.layouts.deepspeed.tag_files import is_tag_file
+from ckpt_cli.core.layouts import registry
 
 
 def exists_error(target: object, names: Iterable[str] = ()) -> CkptError:
@@ -38,21 +38,26 @@ def refuse_tag_folder(folder: Location) -> None:
 def _is_tag(folder: Location) -> bool:
     """One model file that was copied in among other things does not make a tag."""
     listing = folder.listing()
-    count = sum(map(is_tag_file, listing))
+    count = sum(map(registry.TAGS.owns, listing))
     return count > 1 or (count == 1 and (len(listing) == 1 or (folder.parent / "latest").is_file()))
 
 
 def refuse_inputs(doomed: Iterable[Location], inputs: Iterable[File]) -> None:
-    """`doomed` are the paths that publishing would replace or remove."""
+    """`doomed` are the files, or whole folders, that publishing may replace or remove."""
 
-    def identity(location: Location) -> object:
-        return location if location.is_remote else location.real_path()
+    def paths(location: Location) -> set[PurePosixPath | Path]:
+        """A link is as much an input as the file that it leads to."""
+        if location.is_remote:
+            return {PurePosixPath(str(location))}
+        return {location.real_path(), location.parent.real_path() / location.name}
 
-    existing = {identity(location): location for location in doomed if location.is_file()}
+    existing = {path: location for location in doomed if location.describe() for path in paths(location)}
     for file in inputs if existing else ():
-        if identity(file.location) in existing:
-            message = "is being read, so the output may not replace it"
-            raise CkptError("output-is-input", message, existing[identity(file.location)], "Choose another output.")
+        for path in paths(file.location):
+            if hit := next((each for each in (path, *path.parents) if each in existing), None):
+                message = "is being read" if hit == path else f"holds {file}, which is being read"
+                message += ", so the output may not replace it"
+                raise CkptError("output-is-input", message, existing[hit], "Choose another output.")
 
 
 def nearest_folder(path: Path) -> Path:

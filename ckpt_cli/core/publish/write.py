@@ -1,19 +1,23 @@
-"""The steps from a bundle to a published output, for one process or many."""
+"""The steps from planned files to a published output, for one process or many."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from ckpt_cli.core.data.blob import Blob
+from ckpt_cli.core.errors import UnsupportedError
+from ckpt_cli.core.frameworks.names import LATEST_FILES
 from ckpt_cli.core.io.location import File, Location
 from ckpt_cli.core.io.remote import RemoteLocation
 from ckpt_cli.core.publish.bundle import Bundle, OneWorker, Workers, by_leader, share_of
 from ckpt_cli.core.publish.guards import refuse_inputs, refuse_tag_folder
-from ckpt_cli.core.publish.local import LocalTarget
+from ckpt_cli.core.publish.local import LocalTarget, WeightsTarget
 from ckpt_cli.core.publish.remote import RemoteTarget
+from ckpt_cli.core.publish.tree import MayReplace, TreeTarget, turn
 from ckpt_cli.core.stream.engine import Progress, Stream, StreamOptions
-from ckpt_cli.core.stream.output import NonFinite
+from ckpt_cli.core.stream.output import NonFinite, OutputFile
 
 
 @dataclass(frozen=True)
@@ -42,30 +46,80 @@ class _Share:
     partial_crcs: list[tuple[Blob, list[tuple[int, int, int]]]]
 
 
+Approve = Callable[[Published], object]
+"""Sees the outcome before anything is published, and may raise."""
+
+
 def publish(
-    bundle: Bundle,
-    out: Location,
-    inputs: Sequence[File],
-    options: WriteOptions,
-    approve: Callable[[Published], object] = lambda _: None,
+    bundle: Bundle, out: Location, inputs: Sequence[File], options: WriteOptions, approve: Approve = lambda _: None
 ) -> Published:
-    """Write `bundle` at `out`. `approve` sees the outcome before anything is published, and may raise."""
+    """Write one file, or the weights of a model folder, at `out`."""
     workers = options.workers
     target = (
         RemoteTarget(out, bundle, options.force)
         if isinstance(out, RemoteLocation)
-        else LocalTarget(out, bundle, options.force, options.fsync)
+        else WeightsTarget(out, bundle, options.force, options.fsync)
     )
     by_leader(workers, lambda: _protect_inputs(bundle, out, inputs))
+    own = share_of(bundle.weights, workers) + (bundle.small_files if workers.rank == 0 else [])
+    stream = _stream(out, inputs, options, bridges_gaps=True)
+    return _transact(target, own, sum(file.nbytes for file in own), stream, inputs, options, approve)
+
+
+def publish_tree(
+    files: Iterable[OutputFile],
+    to: Location,
+    inputs: Sequence[File],
+    options: WriteOptions,
+    approve: Approve = lambda _: None,
+    may_replace: MayReplace = lambda *_: None,
+) -> Published:
+    """Write a checkpoint's folder. `files` is walked twice and never held whole, so may make each file when asked."""
+    sizes = [(file.name, file.nbytes) for file in files]
+    for name, _ in sizes:
+        to.inside(name, to)
+    refuse_tag_folder(to)
+    refuse_inputs([to], inputs)
+    if isinstance(to, RemoteLocation):
+        to.filesystem.invalidate_cache()
+        if to.describe() and (to.is_file() or to.listing()):
+            message = "is not empty, and a checkpoint at a URL cannot be replaced in one step"
+            raise UnsupportedError("exists", message, to, "Choose a new URL, or write to a local folder.")
+        # A bundle's first file is published last.
+        ordered = sorted(files, key=lambda file: turn(file.name), reverse=True)
+        return publish(Bundle(ordered, replaces=re.compile("|".join(LATEST_FILES))), to, inputs, options, approve)
+    target = TreeTarget(to, sizes, options.force, options.fsync, may_replace)
+    # Every byte goes to some file. One that is read twice would have its whole range checked again.
+    stream = _stream(to, inputs, options, bridges_gaps=False)
+    return _transact(target, files, sum(nbytes for _, nbytes in sizes), stream, inputs, options, approve)
+
+
+def _stream(out: Location, inputs: Sequence[File], options: WriteOptions, bridges_gaps: bool) -> Stream:
+    is_remote = out.is_remote or any(file.location.is_remote for file in inputs)
+    progress = _Watchful(options.stream.progress, options.workers)
+    return Stream(replace(options.stream, progress=progress), is_remote, bridges_gaps)
+
+
+def _transact(
+    target: LocalTarget | RemoteTarget,
+    files: Iterable[OutputFile],
+    nbytes: int,
+    stream: Stream,
+    inputs: Sequence[File],
+    options: WriteOptions,
+    approve: Approve,
+) -> Published:
+    """Check, write out of sight, make sure of what was read, and only then let it appear."""
+    workers = options.workers
     if options.dry_run:
         return Published(by_leader(workers, target.check))
-    is_remote = out.is_remote or any(file.location.is_remote for file in inputs)
-    stream = Stream(replace(options.stream, progress=_Watchful(options.stream.progress, workers)), is_remote)
 
     def write_own() -> _Share:
-        own = share_of(bundle.weights, workers) + (bundle.small_files if workers.rank == 0 else [])
         with stream:
-            non_finite = target.write(stream, own)
+            stream.progress.begin("Writing", nbytes)
+            non_finite = (
+                target.write(stream, list(files)) if isinstance(target, RemoteTarget) else target.write(stream, files)
+            )
             partial = stream.crc_checker.hand_over() if stream.crc_checker and workers.size > 1 else []
         return _Share(non_finite, [str(file) for file in stream.unchecked], partial)
 

@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
+from ckpt_cli.core import hints
 from ckpt_cli.core.errors import CkptError, DamagedError, Problem, UnsupportedError
 from ckpt_cli.core.io.location import Location
-from ckpt_cli.core.runs.candidates import Candidate
 from ckpt_cli.core.runs.examine import Finding, examine
 from ckpt_cli.core.runs.levels import Level
+from ckpt_cli.core.runs.scan import Candidate
 from ckpt_cli.core.runs.steps import newest_first, position_of
 from ckpt_cli.core.stream.engine import StreamOptions
 
@@ -151,7 +152,10 @@ class Chooser:
         findings = [self._glance(candidate) for candidate in self._ordered]
         causes = [replace(each, hint=None) for finding in findings for each in (*finding.problems, *finding.limits)]
         kind = DamagedError if any(finding.is_damaged for finding in findings) else CkptError
-        hint = "`ckpt inspect PATH --verify` tells more of each, and what can still be saved from it."
+        inspect = hints.command(
+            "inspect", self._ordered[0].path if findings[0].candidate.source else self._run, "--verify"
+        )
+        hint = f"{inspect} tells more of the newest, and what can still be saved from it."
         return kind("nothing-usable", "holds no checkpoint that can be resumed from", self._run, hint, causes)
 
 

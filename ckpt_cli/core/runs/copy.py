@@ -1,81 +1,133 @@
-"""A byte-for-byte copy of one checkpoint, with its CRCs and its values checked on the way through."""
+"""`restore --to`: a copy of one checkpoint, plain or resized, with its CRCs and values checked on the way through."""
 
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from ckpt_cli.core import hints
+from ckpt_cli.core.checkpoint import Checkpoint
 from ckpt_cli.core.containers.copies import checked_copy, files_below, has_crcs
 from ckpt_cli.core.containers.nodes import TorchTensor, children
-from ckpt_cli.core.containers.safetensors_file import read_safetensors
-from ckpt_cli.core.containers.sniff import Container, sniff
 from ckpt_cli.core.containers.torch_reader import read_torch
 from ckpt_cli.core.containers.torch_writer import torch_file
 from ckpt_cli.core.data.pieces import Piece
 from ckpt_cli.core.errors import CkptError, DamagedError, some_of
 from ckpt_cli.core.frameworks import lightning_progress
+from ckpt_cli.core.frameworks.names import LATEST_FILES, SET_ASIDE, pointer_name
+from ckpt_cli.core.health.finite import not_finite
 from ckpt_cli.core.io.location import File, Location
-from ckpt_cli.core.layouts.deepspeed.read.records import MASTERS_KEY, STAGE_3_MASTERS_KEY
-from ckpt_cli.core.layouts.deepspeed.tag_files import SWAP_FOLDER, holds_tag_files, is_tag_file
-from ckpt_cli.core.publish.tree import publish_tree
-from ckpt_cli.core.publish.write import Published, WriteOptions
+from ckpt_cli.core.io.remote import location_of
+from ckpt_cli.core.layouts import registry
+from ckpt_cli.core.layouts.layout import Resized
+from ckpt_cli.core.layouts.options import ResizeOptions
+from ckpt_cli.core.publish.write import Published, WriteOptions, publish_tree
+from ckpt_cli.core.runs.choose import Choice
 from ckpt_cli.core.runs.examine import Finding
-from ckpt_cli.core.runs.locate import LATEST_FILES, Kind
-from ckpt_cli.core.runs.names import SET_ASIDE
+from ckpt_cli.core.runs.opening import PathLike
+from ckpt_cli.core.runs.replacing import only_if_superseded
+from ckpt_cli.core.runs.resize import resize
 from ckpt_cli.core.stream.output import OutputFile
+
+
+@dataclass(frozen=True)
+class CopyOptions:
+    to: Location
+    resize: ResizeOptions | None = None
+    fix_progress: bool = False
+    accumulation: int | None = None
+    """For `fix_progress`: the batches in a step."""
+
+    @classmethod
+    def of(
+        cls, to: PathLike | None, resize: ResizeOptions, fix_progress: bool, accumulation: int | None
+    ) -> CopyOptions | None:
+        """From flags, which may not go together. None if they ask for no copy."""
+        is_resized = resize != ResizeOptions()
+        if to is None and (is_resized or fix_progress):
+            message, hint = "--world-size, --stage and --fix-progress write a copy", "Say where, with --to DIR."
+        elif is_resized and fix_progress:
+            message = "--fix-progress cannot go with --world-size or --stage"
+            hint = "Fix the progress first, then resize that."
+        elif accumulation is not None and not fix_progress:
+            message, hint = "--accumulate-grad-batches is for --fix-progress", "Add that flag, or leave this one out."
+        else:
+            return (
+                None if to is None else cls(location_of(to), resize if is_resized else None, fix_progress, accumulation)
+            )
+        raise CkptError("usage", message, hint=hint)
 
 
 @dataclass(frozen=True)
 class Copied:
     path: Location
     """What a resume is given."""
-    unchecked: list[str]
-    left_out: list[str]
+    unchecked: Sequence[str]
+    notes: Sequence[str] = ()
+    resized: Resized | None = None
+    has_fixed_progress: bool = False
 
 
-def can_check_while_copying(finding: Finding) -> bool:
-    """Not where weights lie in swap files, in the chunks of torch.distributed.checkpoint, or in a second tag."""
-    checkpoint = finding.checkpoint
-    return (
-        checkpoint is not None
-        and checkpoint.layout != "dcp"
-        and "pytorch_model_1" not in finding.candidate.names
-        and not any(SWAP_FOLDER in file.location.path for file in checkpoint.files)
-    )
+def can_check_while_copying(finding: Finding, options: CopyOptions) -> bool:
+    source, checkpoint = finding.candidate.source, finding.checkpoint
+    if options.resize is not None or source is None or checkpoint is None:
+        return options.resize is not None
+    return source.layout.weights_in(checkpoint) is not None and not finding.candidate.other_models
 
 
-def copy_checkpoint(
-    finding: Finding, to: Location, write: WriteOptions, is_verified: bool, lag: lightning_progress.Lag | None
-) -> Copied:
+def copy_checkpoint(choice: Choice, options: CopyOptions, write: WriteOptions, is_verified: bool) -> Copied:
     """Unless `is_verified`, any value that is not finite raises `DamagedError`, though it may be a harmless one."""
-    candidate, checkpoint = finding.candidate, finding.checkpoint
+    finding, candidate, checkpoint, to = choice.finding, choice.candidate, choice.finding.checkpoint, options.to
     assert checkpoint is not None
+    assert candidate.source is not None
+    may_replace = only_if_superseded(to, choice)
+    if options.resize is not None:
+        if finding.problems:
+            hint = f"{convert_command(checkpoint)} saves its weights, which load at any world size."
+            if finding.without_masters:
+                hint = "Its model file loads at any world size, with `load_module_only=True`."
+            message = "is the best checkpoint left, but is damaged, so it cannot be partitioned again"
+            raise CkptError("damaged-copy", message, candidate.path, hint, finding.problems)
+        made = resize(candidate, to, options.resize, write, may_replace)
+        return Copied(to if candidate.is_wrapped else to / candidate.source.name, finding.unchecked, made.notes, made)
+    if options.fix_progress and "loops" not in checkpoint.client_state:
+        message = "is not a checkpoint of Lightning's Trainer, so it has no batch progress"
+        raise CkptError("usage", message, candidate.path, "Leave out --fix-progress.")
+    lag = lightning_progress.lag_of(checkpoint, options.accumulation) if options.fix_progress else None
     sources, left_out = _sound_files(finding)
     weights = {str(file) for file in checkpoint.files}
+    weights_in = None if is_verified else candidate.source.layout.weights_in(checkpoint)
     files = []
     for name, file in sources.items():
-        is_watched = not is_verified and str(file) in weights
         if lag is not None and str(file) in weights and "optim_states" not in name:
             saved = read_torch(file)
             lightning_progress.correct(saved, lag)
-            watched = {tensor.storage: name for tensor in _floating_tensors(saved)} if is_watched else None
+            watched = {tensor.storage: name for tensor in _floating_tensors(saved)} if weights_in else None
             files.append(torch_file(name, saved, watched))
         else:
-            files.append(checked_copy(name, file, _weight_storages(file) if is_watched else ()))
+            tensors = _floating_tensors(weights_in(file) if weights_in and str(file) in weights else None)
+            files.append(checked_copy(name, file, [each.typed for each in tensors if isinstance(each.typed, Piece)]))
     tag = candidate.primary if candidate.tag and not candidate.is_wrapped else checkpoint.tag
     if tag is not None:
-        pointer = "latest_universal" if checkpoint.layout == "universal" else "latest"
-        files.append(OutputFile.of(pointer, os.fsencode(tag)))
+        files.append(OutputFile.of(pointer_name(checkpoint.layout), os.fsencode(tag)))
 
     def approve(published: Published) -> None:
         if published.non_finite:
-            raise DamagedError("non-finite", f"holds NaN or Inf in {some_of(published.non_finite)}", candidate.path)
+            raise DamagedError.of([not_finite(list(published.non_finite), candidate.path)])
 
-    publish_tree(files, to, list(sources.values()), write, approve)
+    publish_tree(files, to, list(sources.values()), write, approve, may_replace)
     unchecked = [str(file) for file in checkpoint.files if not has_crcs(file)] if not is_verified else []
-    return Copied(to if candidate.is_wrapped else to / candidate.primary, [*finding.unchecked, *unchecked], left_out)
+    notes = [f"Left out of the copy: {some_of(left_out)}."] if left_out else []
+    if options.fix_progress:
+        notes.append(f"Corrected the batch progress: {lag}." if lag else "The batch progress was right already.")
+    path = to if candidate.is_wrapped else to / candidate.primary
+    return Copied(path, [*finding.unchecked, *unchecked], notes, has_fixed_progress=lag is not None)
+
+
+def convert_command(checkpoint: Checkpoint) -> str:
+    return hints.command("convert-zero", checkpoint.location, "OUT")
 
 
 def _sound_files(finding: Finding) -> tuple[dict[str, File], list[str]]:
@@ -84,53 +136,39 @@ def _sound_files(finding: Finding) -> tuple[dict[str, File], list[str]]:
     assert checkpoint is not None
     if candidate.is_wrapped:
         files: dict[str, File] = {}
+        models = [each.name for each in candidate.other_models if finding.is_intact]
         for name, listed in candidate.path.listing().items():
             is_other_tag = (
                 listed.is_folder
-                and name != checkpoint.tag
-                and not (name.startswith("pytorch_model") and finding.is_intact)
-                and holds_tag_files((candidate.path / name).listing())
+                and name not in (checkpoint.tag, *models)
+                and registry.TAGS.holds((candidate.path / name).listing())
             )
             if name not in (*LATEST_FILES, SET_ASIDE) and not is_other_tag:
                 files |= _opened_below(candidate.path / name, name)
     else:
         files = _opened_below(candidate.path, candidate.primary)
     for file in checkpoint.files if candidate.also and candidate.tag else ():
-        if is_tag_file(file.location.name):
+        if registry.TAGS.owns(file.location.name):
             files[f"{candidate.tag if candidate.is_wrapped else candidate.primary}/{file.location.name}"] = file
     needed = {str(file) for file in checkpoint.files}
     damaged = {problem.path for problem in finding.problems}
     if damaged & needed or not finding.loads_in_deepspeed:
-        hint = f"`ckpt convert-zero {checkpoint.location} OUT` saves its weights, which are sound."
+        hint = f"{convert_command(checkpoint)} saves its weights, which are sound."
         raise CkptError(
             "damaged-copy", "cannot be copied, since a file of its weights is damaged", candidate.path, hint
         )
-    has_lost_shards = finding.without_masters and candidate.source is not None and candidate.source.kind is Kind.TAG
+    has_lost_shards = finding.without_masters and candidate.tag is not None
     left_out = [
         name
         for name, file in files.items()
-        if str(file) in damaged or (has_lost_shards and is_tag_file(file.location.name) and str(file) not in needed)
+        if str(file) in damaged
+        or (has_lost_shards and registry.TAGS.owns(file.location.name) and str(file) not in needed)
     ]
     return {name: file for name, file in files.items() if name not in left_out}, left_out
 
 
 def _opened_below(path: Location, name: str) -> dict[str, File]:
     return {inner: location.open() for inner, location in files_below(path, name)}
-
-
-def _weight_storages(file: File) -> list[Piece]:
-    return [tensor.typed for tensor in _floating_tensors(_weights_in(file)) if isinstance(tensor.typed, Piece)]
-
-
-def _weights_in(file: File) -> Any:
-    """At least every weight in the file."""
-    container = sniff(file)
-    if container is Container.JSON:
-        return None
-    saved = read_safetensors(file) if container is Container.SAFETENSORS else read_torch(file)
-    shard = saved.get("optimizer_state_dict") if isinstance(saved, dict) and is_tag_file(file.location.name) else None
-    masters = shard.get(MASTERS_KEY, shard.get(STAGE_3_MASTERS_KEY)) if isinstance(shard, dict) else None
-    return saved if masters is None else masters
 
 
 def _floating_tensors(root: Any) -> Iterator[TorchTensor]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -12,25 +11,22 @@ from ckpt_cli.core.checkpoint import Checkpoint
 from ckpt_cli.core.containers.nodes import TorchTensor
 from ckpt_cli.core.containers.torch_reader import read_torch
 from ckpt_cli.core.errors import CkptError, DamagedError, Problem, UnsupportedError, some_of
-from ckpt_cli.core.health.mixed_saves import mixed_save_findings
+from ckpt_cli.core.health.finite import not_finite
 from ckpt_cli.core.health.spot_check import spot_check
 from ckpt_cli.core.health.verify import verify
-from ckpt_cli.core.layouts.deepspeed.read.records import ModelFile
-from ckpt_cli.core.layouts.deepspeed.tag_files import scan_tag
+from ckpt_cli.core.layouts import registry
 from ckpt_cli.core.layouts.files import ENTRY_POINTS, table_of
-from ckpt_cli.core.layouts.options import ReadOptions
+from ckpt_cli.core.layouts.layout import Source
+from ckpt_cli.core.layouts.options import FOR_RESUME, ReadOptions
 from ckpt_cli.core.runs import state_files
-from ckpt_cli.core.runs.candidates import Candidate
 from ckpt_cli.core.runs.levels import Level
-from ckpt_cli.core.runs.locate import Kind, Source
-from ckpt_cli.core.runs.opening import open_source
+from ckpt_cli.core.runs.scan import Candidate
+from ckpt_cli.core.runs.tables import open_source
 from ckpt_cli.core.stream.engine import StreamOptions
 
-WHOLE = ReadOptions(merge_tensor_parallel=False, thorough=True)
 MODEL_FILE_ONLY = ReadOptions(merge_tensor_parallel=False, without_masters=True)
 _OPTIMIZER_KEY = re.compile(r"optim|^opt(_|$)", re.IGNORECASE)
-_FURTHER_MODEL = re.compile(r"pytorch_model(_\d+)?")  # accelerate saves one tag for each model
-_NOT_A_CHECKPOINT = ("no-weights", "torchscript")
+_NOT_A_CHECKPOINT = ("no-weights", "optimizer-file", "torchscript")
 
 
 @dataclass(frozen=True)
@@ -44,6 +40,7 @@ class Finding:
     limits: Sequence[Problem] = ()
     """What keeps it below `full` and is not damage, such as an optimizer that was never saved."""
     warnings: Sequence[Problem] = ()
+    notes: Sequence[str] = ()
     is_unread: bool = False
     """It may be healthy."""
     without_masters: bool = False
@@ -83,14 +80,15 @@ def examine(candidate: Candidate, stream: StreamOptions | None) -> Finding:
 
 def _weights(candidate: Candidate, source: Source, stream: StreamOptions | None) -> Finding:
     """The best of: all of it, its masters, its model file, and the weights that were exported beside it."""
-    finding = _read(candidate, source, WHOLE, stream)
-    if finding.checkpoint is not None or source.kind is not Kind.TAG:
+    finding = _read(candidate, source, FOR_RESUME, stream)
+    if finding.checkpoint is not None or not source.is_tag:
         return finding
-    if not candidate.also and any(each.kind.startswith("missing-") for each in finding.problems):
-        _refuse_one_nodes_share(source)
+    is_partly_here = not candidate.also and any(each.kind.startswith("missing-") for each in finding.problems)
+    if is_partly_here and (reason := source.layout.why_unchecked(source)):
+        raise UnsupportedError.of([reason])
     fallbacks = [(source, MODEL_FILE_ONLY)]
     if exported := next((name for name in ENTRY_POINTS if name in candidate.names), None):
-        fallbacks.append((Source(Kind.FILE, candidate.path / exported, exported, candidate.path), WHOLE))
+        fallbacks.append((Source(registry.FILES, candidate.path / exported, exported, candidate.path), FOR_RESUME))
     for other, options in fallbacks:
         try:
             lesser = _read(candidate, other, options, stream)
@@ -105,19 +103,9 @@ def _weights(candidate: Candidate, source: Source, stream: StreamOptions | None)
     return finding
 
 
-def _refuse_one_nodes_share(tag: Source) -> None:
-    """Where each node saves to its own disk, ranks that are missing here are no sign of damage."""
-    files = scan_tag(tag.location)
-    for location in [*files.models.values(), *files.rank_models[0].values()][:1]:
-        with contextlib.suppress(DamagedError):
-            if ModelFile.read(location).setting("checkpoint", "use_node_local_storage") is True:
-                message = "holds only one node's ranks, as it was saved with use_node_local_storage"
-                raise UnsupportedError("node-local", message, tag.location, "Add the other nodes' folders with --also.")
-
-
 def _read(candidate: Candidate, source: Source, options: ReadOptions, stream: StreamOptions | None) -> Finding:
     try:
-        checkpoint = _open(source, replace(options, also=candidate.also if source.kind is Kind.TAG else ()))
+        checkpoint = _open(source, replace(options, also=candidate.also if source.is_tag else ()))
         differing = spot_check(checkpoint) if stream is None else []
     except DamagedError as error:
         return Finding(candidate, problems=error.problems)
@@ -140,11 +128,9 @@ def _read(candidate: Candidate, source: Source, options: ReadOptions, stream: St
             is_zero = checkpoint.training is not None and checkpoint.training.zero_stage > 0
             finding = finding.lowered(Level.NO_OPTIMIZER if is_zero else Level.WEIGHTS, damage)
         if checked.non_finite:
-            message = f"its weights are not finite (NaN or Inf) in {some_of(checked.non_finite)}"
-            problem = Problem("non-finite", message, str(source.location), tensors=tuple(checked.non_finite))
-            return Finding(candidate, problems=[*damage, problem])
+            return Finding(candidate, problems=[*damage, not_finite(checked.non_finite, source.location)])
         differing = list(checked.problems)
-    mixed, doubts = mixed_save_findings(checkpoint, differing) if not options.without_masters else ([], [])
+    mixed, doubts = source.layout.mixed_saves(checkpoint, differing) if not options.without_masters else ([], [])
     if mixed:
         return Finding(candidate, problems=mixed)
     return replace(finding, warnings=[*finding.warnings, *doubts])
@@ -156,7 +142,7 @@ def _open(source: Source, options: ReadOptions) -> Checkpoint:
     except CkptError as error:
         if error.kind == "not-a-checkpoint":  # its name says that it was meant to be one
             raise DamagedError("corrupt", error.message, error.path) from None
-        if error.kind != "ambiguous-key" or source.kind is not Kind.FILE:
+        if error.kind != "ambiguous-key" or source.layout is not registry.FILES:
             raise
         # Several models, such as a generator and a critic, resume together.
         file = source.location.open()
@@ -184,8 +170,8 @@ def _with_the_rest(finding: Finding, checkpoint: Checkpoint, stream: StreamOptio
     candidate, training = finding.candidate, checkpoint.training
     for loss in state_files.state_file_losses(candidate, checkpoint, stream):
         finding = finding.lowered(loss.ceiling, [loss.problem])
-    for name in sorted(filter(_FURTHER_MODEL.fullmatch, candidate.names - {candidate.tag} if candidate.tag else ())):
-        other = _read(candidate, Source(Kind.TAG, candidate.path / name, name, candidate.path), WHOLE, stream)
+    for source in candidate.other_models:
+        other = _read(candidate, source, FOR_RESUME, stream)
         finding = finding.lowered(other.level or Level.PARTIAL, other.problems)
     if finding.level is not Level.FULL:
         return finding

@@ -12,12 +12,11 @@ from dataclasses import dataclass
 from enum import Enum
 from itertools import count
 
+from ckpt_cli.core.frameworks.names import LIGHTNING_LAST, SET_ASIDE, Generation, pointer_name
 from ckpt_cli.core.io.location import Location
-from ckpt_cli.core.runs.candidates import Candidate
 from ckpt_cli.core.runs.choose import Choice
-from ckpt_cli.core.runs.names import LIGHTNING_LAST, SET_ASIDE, Generation
-
-_LONGEST_POINTER_NBYTES = 4096
+from ckpt_cli.core.runs.scan import Candidate
+from ckpt_cli.core.runs.tags import pointer_content
 
 
 class Verb(Enum):
@@ -107,10 +106,8 @@ def _set_aside(path: Location) -> Action:
 
 def _repoint(choice: Choice, folder: Location, tag: str) -> list[Action]:
     checkpoint = choice.finding.checkpoint
-    pointer = folder / ("latest_universal" if checkpoint and checkpoint.layout == "universal" else "latest")
-    if pointer.is_file():
-        file = pointer.open()
-        # As DeepSpeed reads it: it strips whitespace, but not a byte order mark.
-        if file.read(0, min(file.nbytes, _LONGEST_POINTER_NBYTES)).strip().rstrip(b"/") == os.fsencode(tag):
-            return []
+    pointer = folder / pointer_name(checkpoint.layout if checkpoint else "")
+    # As DeepSpeed reads it: it strips whitespace, but not a byte order mark.
+    if pointer.is_file() and pointer_content(pointer).strip().rstrip(b"/") == os.fsencode(tag):
+        return []
     return [Action(Verb.REPOINT, pointer, _free_place(pointer) if _exists(pointer) else None, tag)]

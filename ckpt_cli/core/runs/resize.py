@@ -1,197 +1,135 @@
-"""Plans every file of the re-partitioned folder, refuses before anything is written, then publishes it."""
+"""A copy of a checkpoint for another world size or ZeRO stage, with what its framework keeps beside the tag."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+import json
+import os
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, overload
 
-from ckpt_cli.core import limits
-from ckpt_cli.core.checkpoint import Role, Training
-from ckpt_cli.core.containers.copies import checked_copy
-from ckpt_cli.core.containers.torch_writer import torch_file
-from ckpt_cli.core.data.pieces import Data
-from ckpt_cli.core.errors import CkptError, DamagedError, Problem
-from ckpt_cli.core.folding import folded_text
+from ckpt_cli.core.checkpoint import Checkpoint
+from ckpt_cli.core.containers.copies import checked_copy, files_below
+from ckpt_cli.core.containers.settings import read_settings
+from ckpt_cli.core.errors import DamagedError, some_of
+from ckpt_cli.core.frameworks.huggingface import checkpoint_number, side_files_in
+from ckpt_cli.core.frameworks.names import LATEST_FILES, RANDOM_STATE, STEP_FILE, TRAINER_STATE
+from ckpt_cli.core.health.finite import damaged_in, not_finite
 from ckpt_cli.core.health.spot_check import spot_check
-from ckpt_cli.core.io.location import File, Location
-from ckpt_cli.core.layouts.deepspeed.read.ranks import RankSet, load_rank_sets
-from ckpt_cli.core.layouts.deepspeed.tag_files import TagFiles, model_file_name, scan_tag
-from ckpt_cli.core.layouts.deepspeed.write.advice import advise
-from ckpt_cli.core.layouts.deepspeed.write.groups import read_groups
-from ckpt_cli.core.layouts.deepspeed.write.model_files import ModelFiles, resized
-from ckpt_cli.core.layouts.deepspeed.write.options import Remarks, RepartitionOptions
-from ckpt_cli.core.layouts.deepspeed.write.shards import Shards
-from ckpt_cli.core.layouts.deepspeed.write.states import refuse_by_name
-from ckpt_cli.core.layouts.deepspeed.write.target import Target, refuse_layout, settle_target
-from ckpt_cli.core.layouts.options import ReadOptions
-from ckpt_cli.core.publish.tree import publish_tree
-from ckpt_cli.core.publish.write import Published, WriteOptions
-from ckpt_cli.core.runs import resize_side_files
-from ckpt_cli.core.runs.locate import Kind, Source
-from ckpt_cli.core.runs.opening import open_source, same_tag_in
+from ckpt_cli.core.io.location import Location
+from ckpt_cli.core.layouts import registry
+from ckpt_cli.core.layouts.layout import Resized, Source
+from ckpt_cli.core.layouts.options import FOR_RESUME, ResizeOptions
+from ckpt_cli.core.publish.transaction import SUFFIX
+from ckpt_cli.core.publish.tree import MayReplace
+from ckpt_cli.core.publish.write import Published, WriteOptions, publish_tree
+from ckpt_cli.core.runs.scan import Candidate
+from ckpt_cli.core.runs.tables import open_source
 from ckpt_cli.core.stream.engine import Stream
 from ckpt_cli.core.stream.output import OutputFile
 
-__all__ = ["RepartitionOptions", "Repartitioned", "repartition"]
+_BESIDE_ANY_TAG = ("zero_to_fp32.py", "zero_to_torch.py", STEP_FILE)
 
 
 @dataclass(frozen=True)
-class Repartitioned:
-    path: Location
-    """The folder to give `load_checkpoint`."""
-    world_size: int
-    stage: int
-    notes: Sequence[str]
-    warnings: Sequence[Problem]
+class _Lazily:
+    """The plans of the files for thousands of ranks would not fit in memory together."""
 
-
-class _Planned(Sequence[OutputFile]):
-    """Files that are laid out when asked for: the plans for thousands of ranks would not fit in memory together."""
-
-    def __init__(self, makers: Sequence[Callable[[], OutputFile]]) -> None:
-        self._makers = makers
-
-    def __len__(self) -> int:
-        return len(self._makers)
-
-    @overload
-    def __getitem__(self, index: int) -> OutputFile: ...
-    @overload
-    def __getitem__(self, index: slice) -> Sequence[OutputFile]: ...
-    def __getitem__(self, index: Any) -> Any:
-        return _Planned(self._makers[index]) if isinstance(index, slice) else self._makers[index]()
+    makers: Sequence[Callable[[], OutputFile]]
 
     def __iter__(self) -> Iterator[OutputFile]:
-        # Sequence's own would take an IndexError from a maker for the end, and leave files out.
-        return (make() for make in self._makers)
+        return (make() for make in self.makers)
 
 
-@dataclass
-class _Plan:
-    makers: list[Callable[[], OutputFile]] = field(default_factory=list)
-    inputs: list[File] = field(default_factory=list)
-    weights: list[tuple[str, Data]] = field(default_factory=list)
-    """What must be finite."""
-    is_watched: bool = True
-    """Whether writing looks at the masters. Without ZeRO it only copies files."""
-
-    def copy(self, locations: Mapping[str, Location], prefix: str = "") -> None:
-        for name, location in locations.items():
-            self.inputs.append(location.open())
-            self.makers.append(partial(checked_copy, prefix + name, self.inputs[-1]))
-
-
-def repartition(source: Source, to: Location, options: RepartitionOptions, write: WriteOptions) -> Repartitioned:
-    """Write `source` as a folder that stock `load_checkpoint` resumes from under `options`.
+def resize(
+    candidate: Candidate,
+    to: Location,
+    options: ResizeOptions,
+    write: WriteOptions,
+    may_replace: MayReplace = lambda *_: None,
+) -> Resized:
+    """Write a folder that stock `load_checkpoint` resumes from under `options`.
 
     Raises UnsupportedError before writing, and DamagedError before publishing.
     """
-    _check_options(options)
-    plan, remarks = _Plan(), Remarks(source.location)
-    training, framework, target = _plan_tag(source, options, plan, remarks)
-    for sibling in resize_side_files.sibling_tags(source, framework):
-        own = Remarks(sibling.location, remarks.notes, remarks.warnings)
-        _plan_tag(sibling, options, plan, own)
-    processes = target.world_size * training.tensor_parallel * training.pipeline_parallel
-    plan.copy(resize_side_files.beside_tag(source, framework, processes, to, remarks))
-    plan.makers.append(partial(OutputFile.of, "latest", source.name.encode("utf-8", "surrogateescape")))
+    source = candidate.source
+    assert source is not None
+    checkpoints, plans = [], []
+    for each in (source, *candidate.other_models):
+        read = replace(FOR_RESUME, also=candidate.also)
+        checkpoints.append(checkpoint := open_source(each, read))
+        if checkpoint.problems:
+            raise DamagedError.of(checkpoint.problems)
+        plans.append(plan := each.layout.resize(each, checkpoint, read, options))
+        plan.warnings[:0] = [*checkpoint.warnings, *spot_check(checkpoint)]
+    plan = plans[0]
+    plan.kept |= _beside_tag(source, checkpoints[0], plan, to)
+    _correct_trainer_state(plan)
+    kept = {name: file.open() for each in plans for top in each.kept.items() for name, file in files_below(*top[::-1])}
+    makers = [make for each in plans for make in each.files] + [partial(checked_copy, *each) for each in kept.items()]
+    makers.append(partial(OutputFile.of, "latest", os.fsencode(source.name)))
 
     def approve(published: Published) -> None:
-        if published.non_finite or not plan.is_watched:
-            # A flat tensor has many parameters, so it takes a second look to name them.
-            names = _non_finite(plan, write) or list(published.non_finite)
-            if names:
-                message = f"has weights that are not finite: {folded_text(names)}"
-                hint = "If training diverged, use an earlier checkpoint."
-                raise DamagedError("non-finite", message, source.location, hint, tensors=names)
+        # A flat tensor has many parameters, so it takes a second look to name and to judge them.
+        for checkpoint, each in zip(checkpoints, plans, strict=True):
+            if published.non_finite or not each.watches_weights:
+                with Stream(write.stream, checkpoint.is_remote) as stream:
+                    names = damaged_in(checkpoint.tensors, stream)
+                if names:
+                    raise DamagedError.of([not_finite(names, checkpoint.location)])
 
-    publish_tree(_Planned(plan.makers), to, plan.inputs, write, approve)
-    notes, warnings = tuple(dict.fromkeys(remarks.notes)), tuple(dict.fromkeys(remarks.warnings))
-    return Repartitioned(to, target.world_size, target.stage, notes, warnings)
-
-
-def _check_options(options: RepartitionOptions) -> None:
-    if options.world_size is not None and not 1 <= options.world_size <= limits.RANK_COUNT:
-        raise CkptError("usage", f"the world size must be from 1 to {limits.RANK_COUNT:,}, not {options.world_size}")
-    if options.stage not in (None, 0, 1, 2, 3):
-        raise CkptError("usage", f"the stage must be 1, 2 or 3, not {options.stage}")
-    if options.sub_group_size is not None and options.sub_group_size < 1:
-        raise CkptError("usage", f"the sub-group size must be at least 1, not {options.sub_group_size}")
+    inputs = [*(file for each in checkpoints for file in each.files), *kept.values()]
+    publish_tree(_Lazily(makers), to, inputs, write, approve, may_replace)
+    notes = dict.fromkeys(note for each in plans for note in each.notes)
+    warnings = dict.fromkeys(warning for each in plans for warning in each.warnings)
+    return Resized(plan.world_size, plan.stage, notes=list(notes), warnings=list(warnings))
 
 
-def _plan_tag(
-    source: Source, options: RepartitionOptions, plan: _Plan, remarks: Remarks
-) -> tuple[Training, str | None, Target]:
-    training, framework = _examine(source, options, plan, remarks)
-    world_size = options.world_size or training.world_size
-    stage = training.zero_stage if options.stage is None else options.stage
-    tag = scan_tag(source.location, [same_tag_in(folder, source) for folder in options.also])
-    sets = load_rank_sets(tag)
-    targets = []
-    for ranks in sets:
-        refuse_layout(tag, ranks, training, world_size, stage, remarks)
-        if ranks.shards:
-            targets.append(_plan_ranks(tag, ranks, source.name, Target(world_size, stage), options, plan, remarks))
-        else:
-            targets.append(Target(world_size, stage))
-            name = f"{source.name}/{model_file_name(ranks.mp_rank)}"
-            plan.makers.append(partial(torch_file, name, resized(ranks.model.saved, targets[-1])))
-            remarks.notes.append("Without ZeRO nothing is partitioned, so the source loads at any world size too.")
-    if len({target.round_robin for target in targets}) > 1:
-        message = "only some of its model-parallel ranks show the use of `round_robin_gradients`"
-        raise remarks.refusal("round-robin", message, "Say what the new run does: --round-robin or --no-round-robin.")
-    plan.copy(resize_side_files.inside_tag(tag), f"{source.name}/")
-    advise(sets[0].model, training, framework, targets[0], remarks)
-    return training, framework, targets[0]
+def _correct_trainer_state(plan: Resized) -> None:
+    """On resuming, Trainer 4 takes the batch size from this file, whatever its arguments say."""
+    if TRAINER_STATE not in plan.kept:
+        return
+    state = read_settings(plan.kept[TRAINER_STATE])
+    if plan.micro_batch_size and state.get("train_batch_size") not in (None, plan.micro_batch_size):
+        content = json.dumps(state | {"train_batch_size": plan.micro_batch_size}, indent=2) + "\n"
+        plan.files.append(partial(OutputFile.of, TRAINER_STATE, content.encode()))
+        del plan.kept[TRAINER_STATE]
 
 
-def _examine(source: Source, options: RepartitionOptions, plan: _Plan, remarks: Remarks) -> tuple[Training, str | None]:
-    """Open the tag as every command does, which proves that it is one whole, consistent save."""
-    if source.kind is not Kind.TAG:
-        message = "is not a DeepSpeed checkpoint, so it has no ZeRO partitions to cut again"
-        raise remarks.refusal("not-deepspeed", message, "It loads at any world size as it is.")
-    checkpoint = open_source(source, ReadOptions(also=options.also, merge_tensor_parallel=False, thorough=True))
-    if checkpoint.problems:
-        raise DamagedError.of(checkpoint.problems)
-    if checkpoint.layout == "universal":
-        remedy = "DeepSpeed loads it at any world size with `checkpoint.load_universal`."
-        raise remarks.refusal("universal", "is a universal checkpoint, which has no partitions", remedy)
-    assert checkpoint.training is not None
-    remarks.warnings += [*checkpoint.warnings, *spot_check(checkpoint)]
-    plan.inputs += checkpoint.files
-    plan.is_watched &= checkpoint.layout != "zero0"
-    plan.weights += [
-        (name, tensor.data)
-        for name, tensor in checkpoint.tensors.items()
-        if tensor.role not in (Role.BUFFER, Role.EXTRA_STATE) and not tensor.tied_to
-    ]
-    return checkpoint.training, checkpoint.framework
+def _beside_tag(source: Source, checkpoint: Checkpoint, plan: Resized, to: Location) -> dict[str, Location]:
+    folder, training = source.save_folder, checkpoint.training
+    listing = folder.listing()
+    if training is None or checkpoint.framework not in ("trainer", "accelerate"):
+        # A plain save folder serves all its tags and may hold anything, so only what is known comes along.
+        found = {name: folder / name for name in _BESIDE_ANY_TAG if name in listing} | side_files_in([folder])
+        left = [name for name in listing if not listing[name].is_folder and name not in (*found, *LATEST_FILES)]
+        if left and listing.keys() & set(LATEST_FILES):
+            plan.notes.append(f"Left behind, as no part of the checkpoint: {some_of(left)}.")
+        return found
+
+    def belongs(name: str) -> bool:
+        if not listing[name].is_folder:
+            return name not in LATEST_FILES and not RANDOM_STATE.fullmatch(name)
+        inner = folder / name
+        is_output = not (to.is_remote or inner.is_remote) and to.real_path().is_relative_to(inner.real_path())
+        is_checkpoint = checkpoint_number(name) is not None or "latest" in (held := inner.listing())
+        return not (is_output or is_checkpoint or registry.TAGS.holds(held) or name.endswith(SUFFIX))
+
+    processes = plan.world_size * training.tensor_parallel * training.pipeline_parallel
+    return {name: folder / name for name in listing if belongs(name)} | _random_states(folder, listing, processes, plan)
 
 
-def _plan_ranks(
-    tag: TagFiles, ranks: RankSet, name: str, asked: Target, options: RepartitionOptions, plan: _Plan, remarks: Remarks
-) -> Target:
-    refuse_by_name(ranks, remarks)
-    groups = read_groups(tag, ranks, remarks)
-    target = settle_target(ranks, groups, asked.world_size, asked.stage, options, remarks)
-    shards = Shards(ranks, groups, target, remarks)
-    models = ModelFiles(tag, ranks, groups, shards, target, remarks)
-    plan.makers += [partial(models.file, name, rank) for rank in range(models.count)]
-    plan.makers += [partial(shards.file, name, rank) for rank in range(target.world_size)]
-    return target
-
-
-def _non_finite(plan: _Plan, write: WriteOptions) -> list[str]:
-    from ckpt_cli.core.data.casts import all_finite
-
-    found: set[int] = set()
-
-    def visit(row: int, _: int, buffers: Sequence[memoryview]) -> None:
-        if not all_finite(buffers[0], plan.weights[row][1].dtype):
-            found.add(row)
-
-    with Stream(write.stream, any(file.location.is_remote for file in plan.inputs)) as stream:
-        stream.scan("Reading weights", [[data] for _, data in plan.weights], visit)
-    return [plan.weights[row][0] for row in sorted(found)]
+def _random_states(folder: Location, names: Iterable[str], processes: int, plan: Resized) -> dict[str, Location]:
+    """One file for each process of the new run. Processes that the old run lacked take the others' in turn."""
+    found = {}
+    for prefix in ("rng_state", "random_states"):
+        matches = (RANDOM_STATE.fullmatch(name) for name in names if name.startswith(prefix))
+        saved = {int(match[1] or match[2] or 0): folder / match[0] for match in matches if match}
+        donors = [saved[process] for process in sorted(saved)]
+        for process in range(processes) if saved else ():
+            trainers = "rng_state.pth" if processes == 1 else f"rng_state_{process}.pth"
+            name = trainers if prefix == "rng_state" else f"random_states_{process}.pkl"
+            found[name] = saved.get(process, donors[process % len(donors)])
+        if saved and saved.keys() != set(range(processes)):
+            plan.notes.append("Random states are per process, so dropout will not draw as the old run would have.")
+    return found

@@ -14,17 +14,12 @@ from ckpt_cli.core.containers.zip_reader import read_directory
 from ckpt_cli.core.data.pieces import Piece
 from ckpt_cli.core.dtypes import UINT8
 from ckpt_cli.core.errors import DamagedError, Problem
+from ckpt_cli.core.frameworks.names import CLOSING_FILES, OPTIMIZER, RESUME_STATE, SCHEDULER, TRAINER_STATE
 from ckpt_cli.core.io.location import Location, corrupt
-from ckpt_cli.core.layouts.dcp import holds_dcp_files
-from ckpt_cli.core.runs.candidates import CLOSING_FILES, Candidate
 from ckpt_cli.core.runs.levels import Level
-from ckpt_cli.core.runs.locate import Kind
-from ckpt_cli.core.runs.names import TRAINER_STATE
+from ckpt_cli.core.runs.scan import Candidate
 from ckpt_cli.core.stream.engine import Stream, StreamOptions
 
-_OPTIMIZER = re.compile(r"optimizer(_\d+)?(\.pt|\.bin)?")
-_SCHEDULER = re.compile(r"scheduler(_\d+)?\.(pt|bin)")
-_RESUME_STATE = re.compile(r"(rng_state|random_states|scaler|sampler|custom_checkpoint)(_\d+)?\.(pth|pkl|pt|bin)")
 _CHECKED = re.compile(r".*\.(pt|pth|safetensors)|training_args\.bin|pytorch_model.*\.bin|(adapter_)?config\.json")
 _DIED_HINT = "The save died before it was whole."
 
@@ -36,11 +31,11 @@ class Loss:
 
 
 def has_optimizer_file(candidate: Candidate) -> bool:
-    return any(map(_OPTIMIZER.fullmatch, candidate.names))
+    return any(map(OPTIMIZER.fullmatch, candidate.names))
 
 
 def has_scheduler_file(candidate: Candidate) -> bool:
-    return any(map(_SCHEDULER.fullmatch, candidate.names))
+    return any(map(SCHEDULER.fullmatch, candidate.names))
 
 
 def is_trainers(candidate: Candidate) -> bool:
@@ -73,29 +68,31 @@ def _expected(candidate: Candidate, checkpoint: Checkpoint) -> set[str]:
     usual = candidate.usual_names
     expected = set(usual.intersection(CLOSING_FILES))
     if checkpoint.training is None or checkpoint.training.scheduler is None:
-        expected |= set(filter(_SCHEDULER.fullmatch, usual))
+        expected |= set(filter(SCHEDULER.fullmatch, usual))
     if candidate.number is not None and is_trainers(candidate):
         expected.add(TRAINER_STATE)
-    if candidate.source is not None and candidate.source.kind is not Kind.TAG:
-        expected |= set(filter(_OPTIMIZER.fullmatch, usual))
+    if candidate.source is not None and not candidate.source.is_tag:
+        expected |= set(filter(OPTIMIZER.fullmatch, usual))
         if "latest" in usual and not has_optimizer_file(candidate):
             expected.add("latest")
     return expected
 
 
 def _ceiling_without(name: str) -> Level:
-    if name in CLOSING_FILES or _RESUME_STATE.fullmatch(name):
+    if name in CLOSING_FILES or RESUME_STATE.fullmatch(name):
         return Level.WEIGHTS
-    if _OPTIMIZER.fullmatch(name):
+    if OPTIMIZER.fullmatch(name):
         return Level.NO_OPTIMIZER
-    return Level.NO_SCHEDULER if _SCHEDULER.fullmatch(name) else Level.FULL
+    return Level.NO_SCHEDULER if SCHEDULER.fullmatch(name) else Level.FULL
 
 
 def check_file(location: Location, stream: StreamOptions | None = None) -> None:
     """Raises `DamagedError` unless this torch, safetensors or JSON file is whole."""
     if location.is_folder():
         listing = location.listing()
-        if holds_dcp_files(listing) and not any(name.endswith(".metadata") for name in listing):
+        if any(name.endswith(".distcp") for name in listing) and not any(
+            name.endswith(".metadata") for name in listing
+        ):
             raise DamagedError("missing-file", ".metadata is missing", location, _DIED_HINT)
         return
     file = location.open()

@@ -12,16 +12,13 @@ from typing import Any
 
 from ckpt_cli.core.containers.plain import integer
 from ckpt_cli.core.containers.settings import read_settings
-from ckpt_cli.core.containers.sniff import Container, sniff
 from ckpt_cli.core.containers.torch_reader import read_torch
 from ckpt_cli.core.errors import CkptError
+from ckpt_cli.core.frameworks.names import LIGHTNING_LAST, STEP_FILE, TRAINER_STATE, Generation, step_in_name
 from ckpt_cli.core.io.location import Location
-from ckpt_cli.core.layouts.deepspeed.tag_files import scan_tag
-from ckpt_cli.core.layouts.options import ReadOptions
-from ckpt_cli.core.runs.candidates import Candidate
-from ckpt_cli.core.runs.locate import Kind
-from ckpt_cli.core.runs.names import LIGHTNING_LAST, STEP_FILE, TRAINER_STATE, Generation, step_in_name
-from ckpt_cli.core.runs.opening import open_source
+from ckpt_cli.core.layouts.layout import Source
+from ckpt_cli.core.runs.scan import Candidate
+from ckpt_cli.core.runs.tables import expecting_layout
 
 _STEP_KEYS = ("global_step", "global_steps", "step", "steps", "iteration", "iter_num", "iter", "num_updates")
 FORMAT_KEY = "ckpt_format"
@@ -44,13 +41,13 @@ def position_of(candidate: Candidate) -> Position:
     saved: list[Any] = []
     is_readable = candidate.source is not None
     # The framework's count comes before the engine's, which starts anew after a resume of the weights only.
-    for name, read in ((TRAINER_STATE, read_settings), (STEP_FILE, _content)):
+    for name, read in ((TRAINER_STATE, read_settings), (STEP_FILE, _read_step_file)):
         if name in candidate.names:
             with contextlib.suppress(CkptError):
                 saved.append(read(candidate.path / name))
     try:
-        if _count(saved, _STEP_KEYS) is None:
-            saved.append(_weights_file_content(candidate))
+        if candidate.source and _count(saved, _STEP_KEYS) is None:
+            saved.append(_counters(candidate.source))
     except CkptError:
         is_readable = False
     step = _count(saved, _STEP_KEYS)
@@ -93,24 +90,16 @@ def _count(saved: list[Any], keys: tuple[str, ...]) -> int | None:
     return next((count for count in counts if count is not None), None)
 
 
-def _content(location: Location) -> Any:
-    file = location.open()
-    return None if sniff(file) in (Container.SAFETENSORS, Container.JSON) else read_torch(file)
+def saved_step(source: Source) -> int | None:
+    with contextlib.suppress(CkptError):
+        return _count([_counters(source)], _STEP_KEYS)
+    return None
 
 
-def _weights_file_content(candidate: Candidate) -> Any:
-    source = candidate.source
-    if source is None:
-        return None
-    if source.kind is Kind.DCP:
-        return open_source(source, ReadOptions()).client_state
-    if source.kind is Kind.FILE:
-        return _content(source.location)
-    files = scan_tag(source.location)
-    model_file = files.models.get(0) or files.rank_models[0].get(0)
-    if model_file is None:
-        raise CkptError("missing-model-file", "has no model file", source.location)
-    saved = _content(model_file)
-    # Lightning's `global_step` is the framework's count; any other key of client state may mean anything.
-    keys = ("global_step", "global_steps") if candidate.is_wrapped else ("global_steps",)
-    return {key: saved.get(key) for key in keys} if isinstance(saved, dict) else None
+def _counters(source: Source) -> Any:
+    with expecting_layout(source):
+        return source.layout.counters(source)
+
+
+def _read_step_file(location: Location) -> Any:
+    return read_torch(location.open())

@@ -2,26 +2,18 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from math import prod
 
-from ckpt_cli.core.checkpoint import Checkpoint, Entry, Tensor, Value, count_parameters
+from ckpt_cli.core.checkpoint import Entry, Tensor, Value, count_parameters
 from ckpt_cli.core.data.computed import cast
 from ckpt_cli.core.data.tiles import Shape, Tile, row_major_strides, tiled
 from ckpt_cli.core.dtypes import FLOAT32
-from ckpt_cli.core.errors import CkptError, Problem
-from ckpt_cli.core.folding import folded_text
-from ckpt_cli.core.frameworks.huggingface import folders_around, side_files_in
-from ckpt_cli.core.io.location import Location
 from ckpt_cli.core.matching.causes import TRANSPOSED
+from ckpt_cli.core.matching.match import lost_by_filling
 from ckpt_cli.core.matching.model import NoValues, conventions_of, first_names
-from ckpt_cli.core.matching.report import RENAMES, Match
-from ckpt_cli.core.publish.formats import Content, OutputKind, bundle_of
-from ckpt_cli.core.publish.side_files import side_files_for
-from ckpt_cli.core.publish.write import WriteOptions, publish
-from ckpt_cli.core.stream.output import non_finite_warnings
+from ckpt_cli.core.matching.report import Match
 
 
 @dataclass(frozen=True)
@@ -38,6 +30,8 @@ class Adapted:
     loads: bool
     needs_values: Sequence[str]
     """Keys that need values which the model does not have."""
+    unused: Sequence[str]
+    """Trained keys of the checkpoint that may be the true values of `filled`."""
 
 
 def adapt(match: Match, resize: bool, fill: bool) -> Adapted:
@@ -79,17 +73,17 @@ def adapt(match: Match, resize: bool, fill: bool) -> Adapted:
     is_whole = len(resized) == len(match.shape_mismatch)
     is_whole &= all(key.cause.is_harmless or ties.get(key.name, key.name) in twins for key in match.missing)
     is_whole &= all(key.cause.is_harmless for key in match.unexpected)
-    # Filling in keys that a rename would supply gives a file that loads, and an untrained model.
-    is_misnamed = any(key.cause.kind in (*RENAMES, "hollow") for key in match.missing)
-    is_misnamed |= any(key.cause.kind in ("transposed", "hollow") for key in match.shape_mismatch)
+    # Filling in keys that the checkpoint has under other names gives a file that loads, and an untrained model.
+    unused = lost_by_filling(match, resized)[0] if filled else []
     return Adapted(
         _with_ties({name: entries[name] for name in model.entries if name in entries}),
         resized,
         filled,
         [name for name in saved if name not in used],
         (match.loaded_parameters + gained) / match.parameters if gained else match.coverage,
-        bool(used) and (is_whole or (fill and not is_misnamed and not needs_values)),
+        bool(used) and (is_whole or (fill and not unused and not needs_values)),
         needs_values,
+        unused,
     )
 
 
@@ -126,30 +120,3 @@ def _with_ties(entries: Mapping[str, Entry]) -> dict[str, Entry]:
             first = firsts.setdefault((id(entry.data), entry.shape), name)
             tied[name] = replace(entry, tied_to=None if first == name else first)
     return tied
-
-
-def write(match: Match, adapted: Adapted, out: Location, options: WriteOptions) -> list[Problem]:
-    if adapted.needs_values:
-        raise CkptError(
-            "no-values",
-            f"has no values, which are needed for {folded_text(adapted.needs_values)}",
-            match.model.location,
-            "Give a MODEL with weights, such as a freshly initialised one that you have saved.",
-        )
-    kind = OutputKind.of(out)
-    sources = side_files_in(folders_around(match.model)) if kind.is_folder else {}
-    sizes = Counter({FLOAT32: 0})
-    for entry in adapted.entries.values():
-        if isinstance(entry, Tensor) and entry.dtype.is_floating:
-            sizes[entry.dtype] += entry.numel
-    side_files, warnings = side_files_for(sources, sizes.most_common(1)[0][0], out, options.force)
-    client_state = _without_optimizer(match.checkpoint) if kind.format == "lightning" else {}
-    bundle, more = bundle_of(Content(adapted.entries, client_state, match.model.module_versions, side_files), kind, out)
-    published = publish(bundle, out, [*match.checkpoint.files, *match.model.files], options)
-    return [*warnings, *more, *non_finite_warnings(published.non_finite, list(adapted.entries))]
-
-
-def _without_optimizer(checkpoint: Checkpoint) -> dict[object, object]:
-    """An optimizer's state goes by position and shape, which no longer hold."""
-    stale = ("optimizer_states", "lr_schedulers")
-    return {key: value for key, value in checkpoint.client_state.items() if key not in stale}

@@ -2,123 +2,139 @@
 
 from __future__ import annotations
 
-import re
-from collections import Counter
-from collections.abc import Collection, Mapping
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from fnmatch import fnmatchcase
 
-from ckpt_cli.core.checkpoint import Absent, Checkpoint, Entry, Role, Tensor
+from ckpt_cli.core import hints
+from ckpt_cli.core.checkpoint import Absent, Checkpoint, Entry, Role, Tensor, amended
 from ckpt_cli.core.errors import CkptError, Problem
 from ckpt_cli.core.folding import folded_text
-from ckpt_cli.core.formatting import counted, shape_text
+from ckpt_cli.core.formatting import counted
 from ckpt_cli.core.frameworks.peft import is_adapter_key
-from ckpt_cli.core.keys import rekeyed
-
-# PEFT moves the layers that it wraps one level down.
-_PEFT_LEVELS = re.compile(r"\.(base_layer|original_module|token_adapter)(?![^.])")
-_DEEPEST_PREFIX = 6
-
-
-@dataclass(frozen=True)
-class Filled:
-    entries: dict[str, Entry]
-    notes: list[str] = field(default_factory=list)
-    warnings: list[Problem] = field(default_factory=list)
+from ckpt_cli.core.keys import KeyRules, rekeyed
+from ckpt_cli.core.layouts.nested import other_weights
+from ckpt_cli.core.matching.base import Counterparts
+from ckpt_cli.core.matching.model import EMBEDDING, LM_HEAD
+from ckpt_cli.core.matching.unused import trained_among, trained_unused
+from ckpt_cli.core.stream.samples import samples
 
 
-def fill_from_base(checkpoint: Checkpoint, base: Checkpoint) -> Filled:
-    """Keys that are listed without data are filled. So are unlisted ones, if the save may have left keys out."""
-    entries = dict(checkpoint.entries)
-    listed = _listed_modules(checkpoint)
-    may_omit = checkpoint.training is None or checkpoint.training.excludes_frozen is not False
+def fill_from_base(checkpoint: Checkpoint, base: Checkpoint, keys: KeyRules, new_keys: Sequence[str]) -> Checkpoint:
+    """Keys that are listed as never trained are filled. So are unlisted ones, if the save may have left keys out.
+
+    `keys` are the rules that apply afterwards; `new_keys` are globs of trained keys that the base is known to lack.
+    """
+    entries, training = dict(checkpoint.entries), checkpoint.training
+    may_omit = training is None or training.excludes_frozen is not False
     if not may_omit and not checkpoint.absent:
-        return Filled(entries)
-    modules = listed or _implied_modules(entries)
-    # The deepest module wins: `q_proj.base_layer` holds what the base calls `q_proj`.
-    homes = {_PEFT_LEVELS.sub("", path): path for path in sorted(modules, key=len)}
-    dropped, added = _prefixes(homes, base)
-    filled, unplaced, reshaped = [], [], []
-    names: dict[str, str] = {}
-    for name, tensor in base.tensors.items():
-        owner, dot, leaf = (added + name.removeprefix(dropped)).rpartition(".")
-        names[name] = own_name = f"{homes.get(owner, owner)}{dot}{leaf}"
-        own = entries.get(own_name)
-        if isinstance(own, Tensor) and own.shape != tensor.shape:
-            reshaped.append(f"{own_name} {shape_text(own.shape)} against {shape_text(tensor.shape)}")
-        elif own is None and listed and owner not in homes:
+        return checkpoint
+    places = Counterparts(checkpoint, base)
+    held = {keys.new_name(name) for name in entries if keys.keeps(name)}
+    ties = _held_twins(checkpoint, base, places.names) if training is None else {}
+    filled: dict[str, Entry] = {}
+    unplaced = []
+    for name, own_name in places.names.items():
+        own, tensor = entries.get(own_name), base.tensors[name]
+        is_omitted = own is None and may_omit and keys.new_name(own_name) not in held
+        if own is None and not places.has_module_for(name):
             unplaced.append(name)
-        elif isinstance(own, Absent) or (own is None and may_omit):
-            tied_to = names.get(tensor.tied_to or "")
-            entries[own_name] = replace(tensor, role=Role.FROZEN, tied_to=tied_to if tied_to in filled else None)
-            filled.append(own_name)
+        elif is_omitted and own_name in ties:
+            entries[own_name] = replace(checkpoint.tensors[ties[own_name]], tied_to=ties[own_name])
+        elif is_omitted or (isinstance(own, Absent) and own.is_untrained):
+            twin = places.names.get(tensor.tied_to or "")
+            filled[own_name] = replace(tensor, role=Role.FROZEN, tied_to=twin if twin in filled else None)
+    guessed = {name: entry for name, entry in filled.items() if name not in entries and keys.keeps(name)}
+    _require_all_used(checkpoint, base, places, guessed, keys, new_keys)
+    entries |= filled
     for name, entry in entries.items():
         first = entries.get(entry.tied_to or "") if isinstance(entry, Absent) else None
         if isinstance(entry, Absent) and isinstance(first, Tensor):
             entries[name] = replace(first, tied_to=entry.tied_to)
+    order, last = places.listed, len(places.listed)
+    in_order = sorted(entries, key=lambda name: order.get(name.rpartition(".")[0], last)) if filled else entries
+    note = f"Took {counted(len(filled), 'tensor')} from {base.location}"
+    notes = [f"{note}: {folded_text(filled, 4)}." if filled else f"{note}."]
+    notes += [
+        f"{name} is tied to {first} in the base, so it has that one's trained values."
+        for name, first in ties.items()
+        if name in entries and name not in filled
+    ]
+    return amended(
+        replace(checkpoint, files=[*checkpoint.files, *base.files]),
+        rekeyed({name: entries[name] for name in in_order}, lambda name: name),
+        notes,
+        list(_warnings(checkpoint, base, places, unplaced)),
+    )
 
-    warnings = []
-    if reshaped:
+
+def _held_twins(checkpoint: Checkpoint, base: Checkpoint, names: Mapping[str, str]) -> dict[str, str]:
+    """`save_pretrained` keeps one name of a tied weight. The other must not get the base's untrained copy."""
+    tensors = base.tensors
+    firsts = {name: tensor.tied_to or name for name, tensor in tensors.items()}
+    for head in (name for name in tensors if name.endswith(LM_HEAD)):  # safetensors records no ties
+        for table in (name for name in filter(EMBEDDING.search, tensors) if tensors[name].shape == tensors[head].shape):
+            if len(set(samples([tensors[head].data, tensors[table].data]))) == 1:
+                firsts[head] = firsts[table]
+    held = {first: names[name] for name, first in firsts.items() if names[name] in checkpoint.tensors}
+    return {
+        names[name]: held[first]
+        for name, first in firsts.items()
+        if first in held and names[name] not in checkpoint.entries
+    }
+
+
+def _require_all_used(
+    checkpoint: Checkpoint,
+    base: Checkpoint,
+    places: Counterparts,
+    filled: Mapping[str, Entry],
+    keys: KeyRules,
+    new_keys: Sequence[str],
+) -> None:
+    """Raises if the checkpoint may hold the values of `filled`: under other names, fused, or in other files."""
+    if not filled:
+        return
+    if parts := [each for each in checkpoint.warnings if each.kind in ("one-rank", "one-shard")]:
+        message = f"{parts[0].message}, so what it lacks may be trained, and is not taken from {base.location}"
+        raise CkptError.of([replace(parts[0], message=message, tensors=tuple(filled))])
+    matched = {keys.new_name(name) for name in places.names.values()}
+    modules = {name.rpartition(".")[0] for name in filled}
+
+    def is_accounted_for(name: str) -> bool:
+        module = name.rpartition(".")[0]
+        # A listed module is the running model's own, whatever the base has, unless it computes a weight of the base's.
+        is_own = module in places.listed and module.partition(".parametrizations.")[0] not in modules
+        is_new = is_own or is_adapter_key(name) or any(fnmatchcase(name, glob) for glob in new_keys)
+        return is_new or not keys.keeps(name) or keys.new_name(name) in matched
+
+    unmatched = {name: entry for name, entry in checkpoint.entries.items() if not is_accounted_for(name)}
+    unused = trained_among(unmatched, filled)
+    endings = {
+        (".".join(name.split(".")[-2:]), each.shape) for name, each in filled.items() if isinstance(each, Tensor)
+    }
+    elsewhere = other_weights(checkpoint.client_state) if checkpoint.training is None else {}
+    unused += [
+        f"{key}.{name}"
+        for key, weights in elsewhere.items()
+        for name, shape in weights.items()
+        if (".".join(name.split(".")[-2:]), shape) in endings
+    ]
+    if unused:
+        hint = (
+            f"If they are, leave out --base, or make the names match: "
+            f"{hints.command('load-mismatch', checkpoint.location, base.location)} suggests how. "
+            "If training added them to the base, say so with --new-keys GLOB."
+        )
+        raise CkptError.of([trained_unused(unused, list(filled), base.location, checkpoint.location, hint)])
+
+
+def _warnings(checkpoint: Checkpoint, base: Checkpoint, places: Counterparts, unplaced: list[str]) -> Iterator[Problem]:
+    if reshaped := places.other_shapes():
         message = f"differs in shape from the checkpoint, so it may be another model: {folded_text(reshaped, 3)}"
-        warnings.append(Problem("base-differs", message, str(base.location)))
+        yield Problem("base-differs", message, str(base.location))
     if unplaced and checkpoint.training and checkpoint.training.excludes_frozen:
         message = f"has weights that fit no module of the checkpoint, and were not used: {folded_text(unplaced)}"
         hint = "If they are frozen weights that the running model holds under other names, the output lacks them."
-        warnings.append(Problem("base-unused", message, str(base.location), hint, tuple(unplaced)))
-    order = {path: position for position, path in enumerate(listed)}
-    in_order = sorted(entries, key=lambda name: order.get(name.rpartition(".")[0], len(order))) if filled else entries
-    note = f"Took {counted(len(filled), 'tensor')} from {base.location}" + (
-        f": {folded_text(filled, 4)}." if filled else "."
-    )
-    return Filled(rekeyed({name: entries[name] for name in in_order}, lambda name: name), [note], warnings)
-
-
-def _listed_modules(checkpoint: Checkpoint) -> list[str]:
-    """A state dict's `_metadata` names every module, even those whose parameters were left out."""
-    versions = checkpoint.module_versions
-    paths = versions.get("_metadata") if isinstance(versions, dict) else None
-    return [str(path) for path in paths] if isinstance(paths, dict) else []
-
-
-def _implied_modules(entries: Mapping[str, Entry]) -> list[str]:
-    modules = []
-    for name in entries:
-        parts = name.split(".")
-        depth = next((depth for depth, part in enumerate(parts) if is_adapter_key(part)), None)
-        if depth is None:
-            modules.append(".".join(parts[:-1]))
-        else:
-            modules.append(
-                ".".join([*parts[:depth], "original_module" if parts[depth] == "modules_to_save" else "base_layer"])
-            )
-    return modules
-
-
-def _prefixes(modules: Collection[str], base: Checkpoint) -> tuple[str, str]:
-    """What to take from, and put before, the base's keys so that most fall in a module of the checkpoint."""
-    owners = {name.rpartition(".")[0] for name in base.tensors}
-    firsts = {f"{owner.partition('.')[0]}." for owner in owners if "." in owner}
-    inner = {(first, owner.removeprefix(first)) for owner in owners for first in firsts if owner.startswith(first)}
-    droppable: dict[str, list[str]] = {owner: [""] for owner in owners}
-    for first, owner in inner:
-        droppable.setdefault(owner, []).append(first)
-    votes: Counter[tuple[str, str]] = Counter()
-    for path in modules:
-        parts = path.split(".")
-        for depth in range(min(len(parts), _DEEPEST_PREFIX + 1)):
-            added = "".join(f"{part}." for part in parts[:depth])
-            votes.update((dropped, added) for dropped in droppable.get(".".join(parts[depth:]), ()))
-    if not votes:
-        raise CkptError(
-            "base-differs",
-            "has no key in common with the checkpoint",
-            base.location,
-            "Give the model that training began with.",
-        )
-    most = max(votes.values())
-    best = sorted((pair for pair, count in votes.items() if count == most), key=lambda pair: (len(pair[0]), pair))
-    if rivals := [added for dropped, added in best[1:] if dropped == best[0][0]]:
-        message = f"fits under more than one prefix of the checkpoint: `{best[0][1]}` and `{rivals[0]}`"
-        raise CkptError(
-            "ambiguous-key", message, base.location, "Give a base whose keys already have the right prefix."
-        )
-    return best[0]
+        yield Problem("base-unused", message, str(base.location), hint, tuple(unplaced))
+    yield from (each for each in base.warnings if each.kind in ("one-rank", "one-shard", "newer-checkpoint"))

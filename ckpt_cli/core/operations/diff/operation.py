@@ -7,6 +7,7 @@ import math
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from ckpt_cli.core import hints
 from ckpt_cli.core.checkpoint import Checkpoint, Value
 from ckpt_cli.core.errors import CkptError, DamagedError, Problem
 from ckpt_cli.core.folding import folded_text
@@ -18,7 +19,7 @@ from ckpt_cli.core.operations.diff.report import ArgumentsDiff, StateDiff, Stric
 from ckpt_cli.core.operations.diff.settings import compare_settings, leaves, metadata_of, read_arguments
 from ckpt_cli.core.operations.diff.tables import compare_tables
 from ckpt_cli.core.operations.diff.verdicts import verdicts_of
-from ckpt_cli.core.runs.hollow import diagnose_hollow
+from ckpt_cli.core.runs.missing import diagnose_hollow
 from ckpt_cli.core.runs.opening import PathLike, open_checkpoint
 from ckpt_cli.core.stream.engine import StreamOptions
 
@@ -148,7 +149,7 @@ def _require_comparable(side: Checkpoint, options: DiffOptions) -> list[Problem]
     if hollow := diagnose_hollow(side):
         raise DamagedError.of([hollow])
     if not side.tensors:
-        hint = "`ckpt inspect --tensors` lists the names."
+        hint = f"{hints.command('inspect', side.location, '--tensors')} lists the names."
         raise CkptError("nothing-to-compare", "has no tensor left to compare", side.location, hint)
     if options.optimizer and side.problems:
         raise DamagedError.of(side.problems)

@@ -8,25 +8,33 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
-from ckpt_cli.core.checkpoint import Checkpoint, Role
+from ckpt_cli.core.checkpoint import Checkpoint, Role, amended
 from ckpt_cli.core.data.computed import Cast
 from ckpt_cli.core.errors import CkptError, DamagedError, Problem
-from ckpt_cli.core.folding import folded_text
 from ckpt_cli.core.frameworks.lightning_progress import progress_warnings
+from ckpt_cli.core.health.finite import damaged_in, not_finite
 from ckpt_cli.core.health.verify import Verification, verify
 from ckpt_cli.core.io.location import Location
 from ckpt_cli.core.io.remote import location_of
 from ckpt_cli.core.keys import KeyRules
-from ckpt_cli.core.layouts.files import ENTRY_POINTS, read_file
-from ckpt_cli.core.layouts.options import ReadOptions
-from ckpt_cli.core.layouts.tensor_parallel.merge import RULES_NEEDED
-from ckpt_cli.core.runs.hollow import diagnose_hollow
-from ckpt_cli.core.runs.locate import Located, Source
-from ckpt_cli.core.runs.opening import PathLike, Status, choose, locate_for, open_source, status_of
-from ckpt_cli.core.stream.engine import StreamOptions
+from ckpt_cli.core.layouts.files import entry_point, read_file
+from ckpt_cli.core.layouts.layout import Source
+from ckpt_cli.core.layouts.options import FOR_RESUME, ReadOptions
+from ckpt_cli.core.runs.missing import diagnose_hollow, frozen_not_saved, missing_weights
+from ckpt_cli.core.runs.opening import PathLike, locate_for, open_pick, settled
+from ckpt_cli.core.runs.pick import Located
+from ckpt_cli.core.runs.scan import Candidate
+from ckpt_cli.core.runs.status import Status, statuses_of
+from ckpt_cli.core.runs.tables import open_source
+from ckpt_cli.core.stream.engine import Stream, StreamOptions
+from ckpt_cli.core.transforms.select import with_rules
 
 if TYPE_CHECKING:
     from ckpt_cli.core.operations.inspect.statistics import Statistics
+
+
+_SPARE_FILES = 64
+"""How many files of a run's other checkpoints are opened although their listing looks right."""
 
 
 @dataclass(frozen=True)
@@ -56,87 +64,94 @@ class Inspection:
 
 def inspect(path: PathLike, options: InspectOptions) -> Inspection:
     read = replace(options.read, thorough=True)
-    located, source = Located(location_of(path)), None
-    notes: list[str] = []
+    located = Located(location_of(path))
     try:
         located = locate_for(path, read)
-        source, notes = choose(located, read)
-        checkpoint = _open(source, read)
+        located = settled(located, read)
+        checkpoint = _open(located, read)
     except DamagedError as error:
-        own = Status(source, None, error.problems) if source else None
-        return Inspection(located, source, tags=_statuses(located, own, read), notes=notes, problems=error.problems)
-
-    hollow = diagnose_hollow(checkpoint)
-    problems = [*checkpoint.problems, *([hollow] if hollow else [])]
-    warnings = [*checkpoint.warnings, *options.keys.unused(checkpoint.entries), *_omissions(checkpoint)]
-    warnings += [*_hollow_exports(checkpoint, located.root), *progress_warnings(checkpoint)]
+        source = located.source
+        tags = _statuses(located, Status(source, None, error.problems) if source else None, read)
+        return Inspection(located, source, tags=tags, notes=located.notes, problems=error.problems)
+    assert located.pick is not None
+    assert located.pick.source is not None
+    missing = list(missing_weights(checkpoint))
+    problems = [*checkpoint.problems, *(each for each in missing if each.kind == "hollow")]
+    later = [*frozen_not_saved(checkpoint), *(each for each in missing if each.kind != "hollow")]
+    later += [*_hollow_exports(checkpoint, located.root), *progress_warnings(checkpoint)]
     nbytes = _where_the_bytes_are(checkpoint)
-    checkpoint = replace(checkpoint, entries=options.keys.apply(checkpoint.entries))
-    if options.keys and not checkpoint.entries:
-        raise CkptError("no-tensors", "no key is left by --include and --exclude", checkpoint.location)
-
-    verification = verify(checkpoint, options.stream) if options.verify else None
-    problems += verification.problems if verification else []
-    non_finite = list(verification.non_finite) if verification else []
-    statistics = None
+    checkpoint = with_rules(checkpoint, options.keys)
+    warnings = [*checkpoint.warnings, *later]
+    verification, statistics = None, None
+    if options.verify:
+        verification = _verify_every_model(checkpoint, located.pick, read, options.stream)
+        problems += verification.problems
+    non_finite = verification.non_finite if verification else []
     if options.statistics:
         from ckpt_cli.core.operations.inspect.statistics import statistics_of  # numpy is slow to import
 
         try:
             statistics = statistics_of(checkpoint, options.stream)
-            non_finite = [name for name, each in statistics.items() if each.nan or each.inf]
+            suspects = {name: checkpoint.tensors[name] for name, each in statistics.items() if each.nan or each.inf}
+            with Stream(options.stream, checkpoint.is_remote) as stream:
+                non_finite = non_finite or damaged_in(suspects, stream)
         except DamagedError as error:
             problems += [problem for problem in error.problems if problem not in problems]
-    if non_finite:
-        message = f"holds NaN or Inf in {folded_text(non_finite)}"
-        warnings.append(Problem("non-finite", message, str(checkpoint.location), tensors=tuple(non_finite)))
+    warnings += [not_finite(non_finite, checkpoint.location)] if non_finite else []
+    source = located.pick.source
     own = Status(source, checkpoint.training.global_steps if checkpoint.training else None, problems)
-    tags = _statuses(located, own, read)
-    notes = [*notes, *checkpoint.notes]
+    tags, notes = _statuses(located, own, read), checkpoint.notes
     return Inspection(located, source, checkpoint, tags, nbytes, statistics, verification, notes, warnings, problems)
 
 
-def _open(source: Source, read: ReadOptions) -> Checkpoint:
+def _open(located: Located, read: ReadOptions) -> Checkpoint:
     try:
-        return open_source(source, read)
+        return open_pick(located, read)
     except CkptError as error:
-        if error.kind != RULES_NEEDED:
-            raise
-        slices = open_source(source, replace(read, merge_tensor_parallel=False))
-        note = "Each tensor-parallel rank's slices are shown, and counted, by themselves."
-        return replace(slices, warnings=[*slices.warnings, *error.problems], notes=[*slices.notes, note])
+        if error.kind == "tp-rules-needed":
+            slices = open_pick(located, replace(read, merge_tensor_parallel=False))
+            note = "Each tensor-parallel rank's slices are shown, and counted, by themselves."
+            return amended(slices, notes=[note], warnings=error.problems)
+        if error.kind == "optimizer-file":
+            return open_pick(located, replace(read, as_optimizer=True))
+        raise
+
+
+def _verify_every_model(
+    checkpoint: Checkpoint, pick: Candidate, read: ReadOptions, stream: StreamOptions
+) -> Verification:
+    """A save of several models is sound only if each of them is."""
+    total = verify(checkpoint, stream)
+    for source in pick.other_models:
+        try:
+            other = open_source(source, replace(FOR_RESUME, also=read.also))
+            found = verify(other, stream)
+            found = replace(found, problems=[*other.problems, *found.problems])
+        except DamagedError as error:
+            found = Verification(0, (), 0, (), error.problems)
+        total = Verification(
+            total.checked_nbytes + found.checked_nbytes,
+            [*total.unchecked, *found.unchecked],
+            total.compared + found.compared,
+            [*total.non_finite, *(f"{source.location.name}/{name}" for name in found.non_finite)],
+            [*total.problems, *found.problems],
+        )
+    return total
 
 
 def _statuses(located: Located, own: Status | None, read: ReadOptions) -> list[Status]:
-    return [
-        replace(own, source=source) if own and source.location == own.source.location else status_of(source, read)
-        for source in located.choices
-    ]
-
-
-def _omissions(checkpoint: Checkpoint) -> list[Problem]:
-    path, found = str(checkpoint.location), []
-    if checkpoint.training and checkpoint.training.excludes_frozen:
-        message = "was saved with exclude_frozen_parameters, so any frozen weights are not in it"
-        found.append(Problem("frozen-not-saved", message, path, "`convert-zero --base MODEL` fills them in."))
-    for reason in dict.fromkeys(absent.reason for absent in checkpoint.absent.values() if not absent.is_hollow):
-        names = [name for name, absent in checkpoint.absent.items() if absent.reason == reason]
-        found.append(
-            Problem("missing-weights", f"no values for {folded_text(names)} ({reason})", path, tensors=tuple(names))
-        )
-    return found
+    return statuses_of(located.choices, own, read, 0 if located.is_named else _SPARE_FILES)
 
 
 def _hollow_exports(checkpoint: Checkpoint, root: Location) -> list[Problem]:
     """A healthy tag often lies beside the hollow file that people actually try to load."""
     found = []
-    folders = dict.fromkeys([checkpoint.save_folder or root, root]) if checkpoint.training else {}
+    folders = dict.fromkeys([checkpoint.save_folder or root, root])
     for folder in folders if checkpoint.training and checkpoint.training.zero_stage == 3 else ():
         with contextlib.suppress(CkptError):
-            listing = folder.listing()
-            for name in [name for name in ENTRY_POINTS if name in listing][:1]:
-                if hollow := diagnose_hollow(read_file(folder / name, None)):
-                    found.append(hollow)
+            name = entry_point(folder, folder.listing())
+            if name and (hollow := diagnose_hollow(read_file(folder / name, None))):
+                found.append(hollow)
     return found
 
 

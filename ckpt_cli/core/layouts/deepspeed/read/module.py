@@ -91,7 +91,9 @@ def assemble(module: Module) -> dict[str, Entry]:
         elif name in module.frozen:
             entries[name] = module.frozen[name]
         elif name not in buffers and not is_extra_state(name) and _is_placeholder(value, module):
-            entries[name] = Absent(_NOT_SETTLED if unlisted else _NOT_SAVED, tied_to=module.aliases.get(name))
+            entries[name] = Absent(
+                _NOT_SETTLED if unlisted else _NOT_SAVED, tied_to=module.aliases.get(name), is_untrained=not unlisted
+            )
         else:
             entries[name] = entry_of(name, value, Role.BUFFER if name in buffers else unowned_role)
     ties = _ties(module, buffers)

@@ -88,7 +88,7 @@ def read_rank_models(files: TagFiles, ranks: RankSet, thorough: bool) -> RankMod
     for name, shape in shapes.items():
         fragment, placeholder = own.get(name), placeholders.get(name)
         if not isinstance(fragment, TorchTensor):
-            found.frozen[name] = Absent("it is frozen, and its slices were not saved")
+            found.frozen[name] = Absent("it is frozen, and its slices were not saved", is_untrained=True)
         elif isinstance(placeholder, TorchTensor) and placeholder.dtype.is_floating > fragment.dtype.is_floating:
             found.frozen[name] = Absent("it is a quantized frozen weight, saved without its scales")
         elif not prod(shape):

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 from ckpt_cli.core.containers.nodes import Instance, TorchTensor
-from ckpt_cli.core.containers.plain import integer
+from ckpt_cli.core.containers.plain import integer, version_tuple
 from ckpt_cli.core.containers.rebuild import as_shape
 from ckpt_cli.core.containers.sniff import Container, sniff
 from ckpt_cli.core.containers.torch_reader import read_torch
@@ -30,12 +29,6 @@ DEEPSPEED_KEYS = frozenset(
 )
 MASTERS_KEY = "single_partition_of_fp32_groups"
 STAGE_3_MASTERS_KEY = "fp32_flat_groups"
-
-
-def version_tuple(version: Any) -> tuple[int, ...]:
-    """(0, 9, 2) for "0.9.2+abc"; empty, and so older than any, if it was not recorded."""
-    match = re.match(r"(\d{1,9})\.(\d{1,9})(?:\.(\d{1,9}))?", version) if isinstance(version, str) else None
-    return tuple(int(part or 0) for part in match.groups()) if match else ()
 
 
 def read_dict(location: Location, expected: str) -> tuple[File, dict[Any, Any]]:

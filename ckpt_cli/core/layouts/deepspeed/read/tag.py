@@ -49,7 +49,8 @@ def read_tag(tag: TagFiles, options: ReadOptions) -> Checkpoint:
     tables = [assemble(module) for module in modules]
     if sets[0].is_stage_3 and model.saved.get("shared_params") is not None:  # only the first rank lists ties
         found.warnings += unlisted_ties(modules[0], tables[0], model.saved["module"])
-        found.warnings += moe.leave_out_router_aliases(model, tables[0])
+        left_out = moe.leave_out_router_aliases(model, tables[0])
+        found.warnings += [] if options.for_resume else left_out  # an engine makes them again
     found.warnings += [warning for module in modules for warning in module.warnings]
     if tp_size == 1:
         entries = tables[0]
@@ -157,7 +158,7 @@ def _read_module(
     )
     _add_frozen(module, tag, first, options, found)
     if experts is not None:
-        lost = Absent("this expert parameter is not in the optimizer, and no expert file was saved")
+        lost = Absent("this expert parameter is not in the optimizer, and no expert file was saved", is_untrained=True)
         module.frozen |= {
             name: lost
             for name, value in saved.items()

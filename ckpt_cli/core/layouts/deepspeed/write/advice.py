@@ -19,8 +19,9 @@ _SETTING_NAMES = {
 }
 
 
-def advise(model: ModelFile, training: Training, framework: str | None, target: Target, remarks: Remarks) -> None:
-    notes, size = remarks.notes, target.world_size
+def advise(model: ModelFile, training: Training, framework: str | None, target: Target, remarks: Remarks) -> int | None:
+    """Returns the micro-batch size that it advises, if it does."""
+    notes, size, micro = remarks.notes, target.world_size, None
     if (model_parallel := training.tensor_parallel * training.pipeline_parallel) > 1:
         notes.append(
             f"The world size counts data-parallel ranks: start {size * model_parallel:,} processes, with "
@@ -39,7 +40,13 @@ def advise(model: ModelFile, training: Training, framework: str | None, target: 
             "DeepSpeed does not check it, and would load the weights in the wrong order."
         )
     if size != training.world_size:
-        notes.append(_batch_note(model, training, _SETTING_NAMES.get(framework or "", _DEEPSPEED_NAMES), size))
+        note, micro = _batch_note(model, training, _SETTING_NAMES.get(framework or "", _DEEPSPEED_NAMES), size)
+        notes.append(note)
+        if framework == "trainer":
+            notes.append(
+                "Trainer 4 takes per_device_train_batch_size from `train_batch_size` in trainer_state.json, so "
+                + (f"the copy has {micro:,} there. If you choose another, edit it." if micro else "edit that too.")
+            )
     secondary = integer(old.get("zero_hpz_partition_size")) or 1
     if target.stage == 3 and size % secondary:
         notes.append(f"`zero_hpz_partition_size` is {secondary}; the new run needs one that divides {size}.")
@@ -47,6 +54,7 @@ def advise(model: ModelFile, training: Training, framework: str | None, target: 
         message = "was saved with NVMe offload; the output holds all state in its shards, and has no swap files"
         hint = 'DeepSpeed loads it with `offload_optimizer.device` set to "cpu" or "none", but not "nvme".'
         remarks.warn("nvme-offload", message, hint)
+    return micro
 
 
 def _zero_settings(config: Any) -> dict[str, Any]:
@@ -54,11 +62,12 @@ def _zero_settings(config: Any) -> dict[str, Any]:
     return zero if isinstance(zero, dict) else {}
 
 
-def _batch_note(model: ModelFile, training: Training, names: tuple[str, str], size: int) -> str:
+def _batch_note(model: ModelFile, training: Training, names: tuple[str, str], size: int) -> tuple[str, int | None]:
     micro_name, steps_name = names
     micro, total = _batch_sizes(model, training)
     if not micro or not total:
-        return f"To keep the global batch size, multiply {micro_name} x {steps_name} by {training.world_size}/{size}."
+        ratio = f"{training.world_size}/{size}"
+        return f"To keep the global batch size, multiply {micro_name} x {steps_name} by {ratio}.", None
     per_rank, surplus = divmod(total, size)
     if surplus:
         nearest = " or ".join(f"{each * size:,}" for each in (per_rank, per_rank + 1) if each)
@@ -66,13 +75,12 @@ def _batch_note(model: ModelFile, training: Training, names: tuple[str, str], si
             f"The global batch size of {total:,} cannot be kept on {counted(size, 'rank')}: the nearest is {nearest}, "
             f"as {micro_name} x {steps_name} x {size}. Change `train_batch_size` too, if the config sets it. "
             "Schedules and data positions that count steps will shift."
-        )
+        ), None
     # A larger micro-batch might not fit in memory.
     fitting = next(each for each in range(min(micro, per_rank), 0, -1) if not per_rank % each)
     micro_advice = f"keep {micro_name} at {micro:,}" if fitting == micro else f"set {micro_name} to {fitting:,}"
-    return (
-        f"To keep the global batch size of {total:,}, {micro_advice} and set {steps_name} to {per_rank // fitting:,}."
-    )
+    steps_advice = f"set {steps_name} to {per_rank // fitting:,}"
+    return f"To keep the global batch size of {total:,}, {micro_advice} and {steps_advice}.", fitting
 
 
 def _batch_sizes(model: ModelFile, training: Training) -> tuple[int | None, int | None]:

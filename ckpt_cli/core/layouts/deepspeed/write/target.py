@@ -20,7 +20,8 @@ from ckpt_cli.core.layouts.deepspeed.read.ranks import RankSet
 from ckpt_cli.core.layouts.deepspeed.read.zero12 import STAGE_1_SHUFFLES_FROM
 from ckpt_cli.core.layouts.deepspeed.tag_files import TagFiles
 from ckpt_cli.core.layouts.deepspeed.write.groups import Group, model_dtype
-from ckpt_cli.core.layouts.deepspeed.write.options import Remarks, RepartitionOptions
+from ckpt_cli.core.layouts.deepspeed.write.options import Remarks
+from ckpt_cli.core.layouts.options import ResizeOptions
 
 _DEFAULT_SUB_GROUP_SIZE = 10**9
 _ALIGNMENT_NBYTES = 16
@@ -89,7 +90,7 @@ def _why_stage_is_fixed(tag: TagFiles, ranks: RankSet, stage: int) -> str | None
 
 
 def settle_target(
-    ranks: RankSet, groups: Sequence[Group], world_size: int, stage: int, options: RepartitionOptions, remarks: Remarks
+    ranks: RankSet, groups: Sequence[Group], world_size: int, stage: int, options: ResizeOptions, remarks: Remarks
 ) -> Target:
     if not isinstance(ranks.model.saved.get("ds_config"), dict):
         setting, flag = (
@@ -129,7 +130,7 @@ def _sub_group_size_in(setting: Any) -> int:
     return _DEFAULT_SUB_GROUP_SIZE
 
 
-def _sub_group_size(ranks: RankSet, groups: Sequence[Group], options: RepartitionOptions, remarks: Remarks) -> int:
+def _sub_group_size(ranks: RankSet, groups: Sequence[Group], options: ResizeOptions, remarks: Remarks) -> int:
     if options.sub_group_size is not None:
         return options.sub_group_size
     size, module = (
@@ -166,9 +167,7 @@ def _runs_bf16_optimizer(ranks: RankSet, stage: int) -> bool:
     return stage == 1 != ranks.stage and model.precision == "bf16" and accumulates_in_fp32 and not is_offloaded
 
 
-def _round_robin(
-    ranks: RankSet, groups: Sequence[Group], stage: int, options: RepartitionOptions, remarks: Remarks
-) -> bool:
+def _round_robin(ranks: RankSet, groups: Sequence[Group], stage: int, options: ResizeOptions, remarks: Remarks) -> bool:
     if options.round_robin is not None:
         return options.round_robin
     shown = {group.was_shuffled for group in groups} - {None}

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from ckpt_cli.core.checkpoint import Checkpoint
+from ckpt_cli.core.containers.plain import version_tuple
 from ckpt_cli.core.errors import Problem
 from ckpt_cli.core.io.location import File
 from ckpt_cli.core.layouts.deepspeed.read.ranks import MIXED_HINT
-from ckpt_cli.core.layouts.deepspeed.read.records import version_tuple
 
 
 def mixed_save_findings(checkpoint: Checkpoint, differing: Sequence[Problem]) -> tuple[list[Problem], list[Problem]]:

@@ -1,0 +1,102 @@
+"""What every layout answers: is this one of mine, what does it hold, and what is it called."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from ckpt_cli.core.checkpoint import Checkpoint
+from ckpt_cli.core.containers.zip_reader import ZipDirectory, is_one_archive, read_directory
+from ckpt_cli.core.errors import Problem, UnsupportedError
+from ckpt_cli.core.io.location import File, Location
+from ckpt_cli.core.layouts.options import ReadOptions, ResizeOptions
+
+if TYPE_CHECKING:
+    from ckpt_cli.core.stream.output import OutputFile
+
+
+@dataclass(frozen=True)
+class Source:
+    """One model's weights, found but not opened."""
+
+    layout: Layout
+    location: Location
+    name: str
+    """A tag's name; otherwise that of the file, or of its `checkpoint-N`."""
+    save_folder: Location
+    is_latest: bool = False
+
+    @property
+    def is_tag(self) -> bool:
+        return self.layout.has_tags
+
+
+@dataclass
+class Resized:
+    """The files of a checkpoint for another world size. Each is laid out only when it is asked for."""
+
+    world_size: int
+    stage: int
+    files: list[Callable[[], OutputFile]] = field(default_factory=list)
+    kept: dict[str, Location] = field(default_factory=dict)
+    """What is copied as it is, by its name in the output."""
+    watches_weights: bool = True
+    """Whether writing `files` looks at every weight for NaN."""
+    micro_batch_size: int | None = None
+    """The one that `notes` advise, if they do."""
+    notes: list[str] = field(default_factory=list)
+    warnings: list[Problem] = field(default_factory=list)
+
+
+class Layout(ABC):
+    """A new layout needs `titles`, `owns` and `read`. The rest have defaults that are safe for any layout."""
+
+    titles: ClassVar[Mapping[str, str]]
+    """Each value that it gives `Checkpoint.layout`, and the words for it in a report."""
+    has_tags: ClassVar[bool] = False
+    """Whether its folders lie side by side, with a `latest` file that names one."""
+    inner_folders: ClassVar[Sequence[str]] = ()
+    """Folders inside its own that are part of the checkpoint."""
+
+    @abstractmethod
+    def owns(self, name: str) -> bool:
+        """Whether a file of this name shows that its folder is a checkpoint of this layout."""
+
+    @abstractmethod
+    def read(self, source: Source, options: ReadOptions) -> Checkpoint:
+        """The table. Reads headers and pickles, and no weights."""
+
+    def holds(self, names: Iterable[str]) -> bool:
+        return any(map(self.owns, names))
+
+    def counters(self, source: Source) -> Any:
+        """A mapping that may hold the step and the epoch, from as few files as possible."""
+        return self.read(source, ReadOptions()).client_state
+
+    def archives(self, checkpoint: Checkpoint) -> Iterator[ZipDirectory]:
+        """Every zip archive in its files, for their CRCs."""
+        return map(read_directory, filter(is_one_archive, checkpoint.files))
+
+    def weights_in(self, checkpoint: Checkpoint) -> Callable[[File], Any] | None:
+        """For checking values during a copy: gives nodes with at least every weight in one of its files.
+
+        None has the checkpoint verified before it is copied.
+        """
+        return None
+
+    def why_unchecked(self, source: Source) -> Problem | None:
+        """Where files are missing: a reason why that may be no damage."""
+        return None
+
+    def mixed_saves(self, checkpoint: Checkpoint, differing: Sequence[Problem]) -> tuple[list[Problem], list[Problem]]:
+        """Damage, and warnings, from signs that whole files are of different saves.
+
+        `differing` says where the masters do not round to the model's own copy.
+        """
+        return [], list(differing)
+
+    def resize(self, source: Source, checkpoint: Checkpoint, read: ReadOptions, options: ResizeOptions) -> Resized:
+        message = "is not a DeepSpeed checkpoint, so it has no ZeRO partitions to cut again"
+        raise UnsupportedError("not-deepspeed", message, source.location, "It loads at any world size as it is.")

@@ -1,0 +1,56 @@
+"""Stored values win: keys that are filled from elsewhere may be trained ones that go unused under other names."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping, Sequence
+
+from ckpt_cli.core.checkpoint import Absent, Entry, Role, Tensor
+from ckpt_cli.core.errors import Problem
+from ckpt_cli.core.folding import folded_text
+from ckpt_cli.core.matching.edits import INDEX
+
+_HEAD = re.compile(r"head|classif|^(score|cls|fc|qa_outputs|pooler|output|logits|vocab_\w+|\w*_predictions)$")
+_OLD_BUFFERS = (".masked_bias", "position_ids", "rotary_emb.inv_freq")
+_OLD_MASKS = ("attn.bias", "attention.bias")
+
+
+def is_head(name: str) -> bool:
+    parts = name.split(".")[:-1]
+    return any(map(_HEAD.search, parts[:1] if INDEX.search(name) else [*parts[:2], *parts[-1:]]))
+
+
+def is_old_buffer(name: str, entry: Entry) -> bool:
+    """One that transformers once saved, and now makes for itself."""
+    if not isinstance(entry, Tensor) or entry.role is Role.TRAINABLE:
+        return False
+    return name.endswith(_OLD_BUFFERS) or (name.endswith(_OLD_MASKS) and len(entry.shape) == 4)
+
+
+def trained_among(unused: Mapping[str, Entry], filled: Mapping[str, Entry]) -> list[str]:
+    """Those of `unused` that could be the true values of something in `filled`.
+
+    One task's head in the place of another's is the usual warm start, if their shapes show them to differ.
+    """
+    heads = {name: sorted(each.shape) for name, each in filled.items() if isinstance(each, Tensor) and is_head(name)}
+
+    def is_other_head(name: str, tensor: Tensor) -> bool:
+        module = name.rpartition(".")[0]
+        is_apart = name in filled or not any(other.startswith(f"{module}.") for other in filled)
+        return is_head(name) and is_apart and sorted(tensor.shape) not in heads.values()
+
+    def may_be_trained(name: str, entry: Entry) -> bool:
+        if not isinstance(entry, Tensor):
+            return isinstance(entry, Absent) and not entry.is_untrained
+        is_weight = entry.role in (Role.TRAINABLE, Role.UNKNOWN) and (entry.holds_numbers or entry.is_quantized)
+        return is_weight and not is_old_buffer(name, entry) and not is_other_head(name, entry)
+
+    return [name for name, entry in unused.items() if may_be_trained(name, entry)] if filled else []
+
+
+def trained_unused(unused: Sequence[str], filled: Sequence[str], source: object, path: object, hint: str) -> Problem:
+    message = (
+        f"holds trained weights that would go unused, while others would be taken from {source}. "
+        f"They may be the same weights under other names.\nUnused: {folded_text(unused)}\nTaken: {folded_text(filled)}"
+    )
+    return Problem("trained-unused", message, str(path), hint, (*unused, *filled))

@@ -1,0 +1,82 @@
+"""From a finished table to a published model. Every command that writes weights ends here."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from ckpt_cli.core.checkpoint import Checkpoint
+from ckpt_cli.core.dtypes import DType
+from ckpt_cli.core.errors import CkptError, Problem, StrictError, some_of
+from ckpt_cli.core.frameworks.names import OPTIMIZER
+from ckpt_cli.core.health.finite import written_warnings
+from ckpt_cli.core.io.location import Location
+from ckpt_cli.core.publish.bundle import Bundle
+from ckpt_cli.core.publish.formats import DEFAULT_SHARD_NBYTES, Content, OutputKind, bundle_of
+from ckpt_cli.core.publish.side_files import side_files_for
+from ckpt_cli.core.publish.write import Published, WriteOptions, publish
+
+
+@dataclass(frozen=True)
+class Output:
+    location: Location
+    kind: OutputKind
+    dtype: DType
+    """For the config."""
+    side_files: Mapping[str, Location] = field(default_factory=dict)
+    max_shard_nbytes: int = DEFAULT_SHARD_NBYTES
+
+
+@dataclass(frozen=True)
+class WrittenFile:
+    path: str
+    nbytes: int
+
+
+class Export:
+    """Laid out when it is made, and written by `publish`."""
+
+    def __init__(self, table: Checkpoint, output: Output, write: WriteOptions) -> None:
+        self.table, self.output, self._write = table, output, write
+        out, kind = output.location, output.kind
+        if kind.is_folder:
+            _refuse_another_save(out, table)
+        side_files, kept = side_files_for(output.side_files if kind.is_folder else {}, output.dtype, out, write.force)
+        content = Content(table.entries, table.client_state, table.module_versions, side_files)
+        self._bundle: Bundle
+        self._bundle, dropped = bundle_of(content, kind, out, output.max_shard_nbytes)
+        self._warnings = [*table.warnings, *table.problems, *kept, *dropped]
+
+    @property
+    def files(self) -> list[WrittenFile]:
+        out, is_folder = self.output.location, self.output.kind.is_folder
+        return [WrittenFile(str(out / file.name if is_folder else out), file.nbytes) for file in self._bundle.files]
+
+    @property
+    def fingerprint(self) -> bytes:
+        """The same on workers that see the same checkpoint."""
+        facts = [self.table.tag, [file.nbytes for file in self.table.files], self.files]
+        return hashlib.sha256(repr(facts).encode()).digest()
+
+    def publish(self, strict: bool = False) -> tuple[Published, Sequence[Problem]]:
+        """With `strict`, any warning means that nothing appears."""
+
+        def warnings_after(published: Published) -> list[Problem]:
+            warnings = [*self._warnings, *written_warnings(published.non_finite, self.table.entries)]
+            if warnings and strict:
+                raise StrictError.of(warnings)
+            return warnings
+
+        warnings_after(Published())
+        published = publish(self._bundle, self.output.location, self.table.files, self._write, warnings_after)
+        return published, warnings_after(published)
+
+
+def _refuse_another_save(out: Location, table: Checkpoint) -> None:
+    """Weights that are written beside an optimizer would be resumed from, so they must be of the same save."""
+    states = list(filter(OPTIMIZER.fullmatch, out.listing())) if out.is_folder() else []
+    own = table.save_folder
+    if states and not (own and (own == out or (not own.is_remote and own.real_path() == out.real_path()))):
+        message = f"is another checkpoint's folder, and its {some_of(states)} does not belong with these weights"
+        raise CkptError("would-lose", message, out, "Choose another output.")

@@ -1,0 +1,116 @@
+"""What a given model can take from a checkpoint, and how to ask DeepSpeed for it."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any
+
+from ckpt_cli.core.checkpoint import Checkpoint
+from ckpt_cli.core.errors import CkptError, Problem
+from ckpt_cli.core.folding import folded_text
+from ckpt_cli.core.frameworks.peft import in_adapter_file, is_adapter_key
+from ckpt_cli.core.io.location import Location
+from ckpt_cli.core.layouts.options import ReadOptions
+from ckpt_cli.core.matching.base import Counterparts
+from ckpt_cli.core.matching.match import match
+from ckpt_cli.core.matching.report import Match
+from ckpt_cli.core.runs.examine import Finding
+from ckpt_cli.core.runs.levels import Level
+from ckpt_cli.core.runs.state_files import is_trainers
+from ckpt_cli.core.runs.tables import open_source
+
+
+def fitted_to(model: Checkpoint, finding: Finding) -> Finding:
+    """`finding`, lowered to `partial` where keys or shapes differ from the model's."""
+    checkpoint, source = finding.checkpoint, finding.candidate.source
+    if checkpoint is None or source is None:
+        return finding
+    training = checkpoint.training
+    if training is not None and training.tensor_parallel > 1:  # only now must its slices be merged
+        options = ReadOptions(also=finding.candidate.also, without_masters=finding.without_masters)
+        checkpoint = open_source(source, options)
+    report = match(checkpoint, model)
+    if report.loads or _lacks_only_frozen(report):
+        return finding
+    if any(map(is_adapter_key, checkpoint.entries)) and not any(map(is_adapter_key, model.entries)):
+        return _on_base(finding, checkpoint, model)
+    limit = Problem("model-mismatch", f"does not fit {model.location}. {report.verdict}", str(finding.candidate.path))
+    if not report.loaded:
+        return replace(finding, level=None, limits=[*finding.limits, limit])
+    # DeepSpeed raises on a shape that differs, and at stage 3 it fills parameters by position, not by name.
+    is_loadable = not report.shape_mismatch and not (training is not None and training.zero_stage == 3)
+    lowered = finding.lowered(Level.PARTIAL, limits=[limit])
+    return replace(lowered, loads_in_deepspeed=finding.loads_in_deepspeed and is_loadable)
+
+
+def _lacks_only_frozen(report: Match) -> bool:
+    """The run left them out on purpose, and has them again as soon as it has built its model."""
+    training = report.checkpoint.training
+    if training is not None and training.excludes_frozen:
+        return bool(report.loaded) and all(
+            each.cause.is_harmless or each.cause.kind == "not-saved" for each in report.groups
+        )
+    # An adapter's own file has no adapter names in its keys, which PEFT puts back on loading.
+    wanted = {in_adapter_file(name): tensor.shape for name, tensor in report.model.tensors.items()}
+    saved = report.checkpoint.tensors
+    return any(map(is_adapter_key, saved)) and all(wanted.get(name) == each.shape for name, each in saved.items())
+
+
+def _on_base(finding: Finding, checkpoint: Checkpoint, base: Checkpoint) -> Finding:
+    """The run wraps its base with PEFT before it resumes, so the question is whether the adapter fits that base."""
+    try:
+        places = Counterparts(checkpoint, base)
+        unfit = [*places.unfit_adapters(), *places.other_shapes()]
+    except CkptError as error:
+        unfit = [f"it {error.message}"]
+    if unfit:
+        message = f"is of an adapter that does not fit {base.location}: {folded_text(unfit, 3)}"
+        return replace(
+            finding,
+            level=None,
+            limits=[*finding.limits, Problem("model-mismatch", message, str(finding.candidate.path))],
+        )
+    note = f"Its adapter fits {base.location}. Wrap that model with the run's PEFT config before resuming."
+    return replace(finding, notes=[*finding.notes, note])
+
+
+def resuming_call(finding: Finding, level: Level, path: Location) -> list[str]:
+    checkpoint, arguments = finding.checkpoint, load_arguments(finding, level, path)
+    framework = "trainer" if is_trainers(finding.candidate) else checkpoint and checkpoint.framework
+    lacks_frozen = arguments is not None and not arguments["load_module_strict"]
+    # A framework's own resume restores more than the engine's: the data position, callbacks and random states.
+    if level is Level.FULL and framework == "trainer":
+        return [f"trainer.train(resume_from_checkpoint={str(path)!r})"]
+    if level is Level.FULL and framework == "lightning":
+        return [
+            *(["model.strict_loading = False"] if lacks_frozen else []),
+            f"trainer.fit(model, ckpt_path={str(path)!r})",
+        ]
+    if level is Level.FULL and framework == "accelerate":
+        return [f"accelerator.load_state({str(path)!r}{', load_module_strict=False' if lacks_frozen else ''})"]
+    if arguments is not None:
+        return ["engine.load_checkpoint(", *(f"    {name}={value!r}," for name, value in arguments.items()), ")"]
+    if level is not Level.PARTIAL:
+        return []
+    if checkpoint is not None and checkpoint.training is not None:
+        return [f'ckpt_cli.resume(engine, {str(path)!r}, at_least="partial")']
+    return [f"ckpt_cli.load_into(model, {str(path)!r})"]
+
+
+def load_arguments(finding: Finding, level: Level, path: Location) -> dict[str, Any] | None:
+    """For `engine.load_checkpoint`, once the candidate lies at `path`. None where that cannot load it."""
+    candidate, checkpoint = finding.candidate, finding.checkpoint
+    if checkpoint is None or checkpoint.training is None or candidate.source is None or not finding.loads_in_deepspeed:
+        return None
+    if candidate.is_wrapped:
+        folder, tag = path, candidate.source.name
+    elif path == candidate.path:
+        folder, tag = candidate.source.save_folder, candidate.source.name
+    else:
+        folder, tag = path.parent, path.name
+    arguments: dict[str, Any] = {"load_dir": str(folder), "tag": tag, **level.load_arguments}
+    if checkpoint.training.excludes_frozen or "adapter_config.json" in candidate.names:
+        arguments["load_module_strict"] = False
+    if checkpoint.training.scheduler is None:  # DeepSpeed would hand a scheduler the saved None
+        arguments["load_lr_scheduler_states"] = False
+    return arguments

@@ -1,0 +1,74 @@
+"""Keys whose values a checkpoint does not give: why, and where the values may be found."""
+
+from __future__ import annotations
+
+import contextlib
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import replace
+
+from ckpt_cli.core import hints
+from ckpt_cli.core.checkpoint import Absent, Checkpoint
+from ckpt_cli.core.errors import CkptError, Problem
+from ckpt_cli.core.folding import folded_text
+from ckpt_cli.core.frameworks.peft import is_adapter_key
+from ckpt_cli.core.io.location import Location
+from ckpt_cli.core.runs.pick import locate
+
+
+def missing_weights(checkpoint: Checkpoint) -> Iterator[Problem]:
+    """One problem for each reason. Only what no optimizer changed is said to be in the base."""
+    by_reason: defaultdict[Absent, list[str]] = defaultdict(list)
+    for name, absent in checkpoint.absent.items():
+        by_reason[replace(absent, tied_to=None)].append(name)
+    for absent, names in by_reason.items():
+        if absent.is_hollow:
+            total = len(names) + len(checkpoint.tensors)
+            message = (
+                f"is a hollow save: {len(names):,} of its {total:,} tensors have shape [0]. "
+                "Under ZeRO-3 each rank holds only a slice of a weight, and these were saved without being gathered"
+            )
+            yield Problem("hollow", message, str(checkpoint.location), rebuild_hint(checkpoint), tuple(names))
+        else:
+            message = f"no values for {folded_text(names)} ({absent.reason})"
+            hint = fill_hint(checkpoint) if absent.is_untrained else None
+            yield Problem("missing-weights", message, str(checkpoint.location), hint, tuple(names))
+
+
+def diagnose_hollow(checkpoint: Checkpoint) -> Problem | None:
+    return next((each for each in missing_weights(checkpoint) if each.kind == "hollow"), None)
+
+
+def frozen_not_saved(checkpoint: Checkpoint) -> list[Problem]:
+    if checkpoint.training is None or not checkpoint.training.excludes_frozen:
+        return []
+    message = "was saved with exclude_frozen_parameters, so any frozen weights are not in it"
+    adapter = " --format peft writes just the adapter." if any(map(is_adapter_key, checkpoint.entries)) else ""
+    return [Problem("frozen-not-saved", message, str(checkpoint.location), fill_hint(checkpoint) + adapter)]
+
+
+def fill_hint(checkpoint: Checkpoint) -> str:
+    convert = hints.command("convert-zero", checkpoint.location, "OUT", "--base", "MODEL")
+    return f"{convert} takes them from the model that training began with."
+
+
+def rebuild_hint(checkpoint: Checkpoint) -> str:
+    folder = checkpoint.location.parent
+    tag = _tag_in(folder) or _tag_in(folder.parent)
+    if tag is None:
+        return (
+            "The weights are in the run's DeepSpeed tag folder (`global_stepN`), if one was saved: convert that. "
+            "For later runs, set stage3_gather_16bit_weights_on_model_save."
+        )
+    is_adapter = checkpoint.location.name.startswith("adapter") and any(map(is_adapter_key, checkpoint.absent))
+    out = folder / ("rebuilt.ckpt" if checkpoint.framework == "lightning" else "rebuilt")
+    flags = ["--format", "peft"] if is_adapter else []
+    return f"Rebuild it from the tag nearby: {hints.command('convert-zero', tag, out, *flags)}"
+
+
+def _tag_in(folder: Location) -> Location | None:
+    with contextlib.suppress(CkptError):
+        located = locate(folder)
+        found = located.pick or next(reversed(located.rivals), None)
+        return found.source.location if found and found.source and found.tag else None
+    return None

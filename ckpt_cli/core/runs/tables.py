@@ -1,0 +1,46 @@
+"""From a source to its table."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+
+from ckpt_cli.core import limits
+from ckpt_cli.core.checkpoint import Checkpoint
+from ckpt_cli.core.containers.rebuild import PastLimitError
+from ckpt_cli.core.errors import CkptError, UnsupportedError
+from ckpt_cli.core.frameworks import huggingface, lightning, peft, quantized
+from ckpt_cli.core.layouts.layout import Source
+from ckpt_cli.core.layouts.options import ReadOptions
+
+# What goes wrong when a file parses, but holds other things than its layout promises.
+_SURPRISES = (AttributeError, ArithmeticError, LookupError, RecursionError, StopIteration, TypeError, ValueError)
+
+
+def open_source(source: Source, options: ReadOptions) -> Checkpoint:
+    if options.also and not source.is_tag:
+        raise CkptError("usage", "--also is for DeepSpeed tags, and this is not one", source.location)
+    with expecting_layout(source):
+        checkpoint = source.layout.read(source, options)
+    checkpoint = replace(checkpoint, tag=source.name if source.is_tag else None, save_folder=source.save_folder)
+    for framework in (lightning, huggingface, peft, quantized):
+        checkpoint = framework.recognise(checkpoint)
+    return checkpoint
+
+
+@contextmanager
+def expecting_layout(source: Source) -> Iterator[None]:
+    """Puts into words what a layout's code meets in a file that is not as it should be."""
+    try:
+        yield
+    except PastLimitError as error:
+        raise limits.exceeded(error.args[0], error.args[1], source.location) from None
+    except _SURPRISES as error:
+        raise UnsupportedError(
+            "unexpected-structure",
+            f"does not have the structure that its kind of checkpoint has ({type(error).__name__}: {error!s:.200})",
+            source.location,
+            "It is corrupt, or was written by modified code. If it loads in its framework, "
+            "please report this with the output of --debug.",
+        ) from error
