@@ -6,7 +6,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from support import corpus
+from support import corpus, starters
 from support.cli import ckpt
 
 CASE = "tp-z2-bf16-w4-tp2-dp2"
@@ -58,6 +58,7 @@ def test_without_rules_the_split_parameters_are_listed(tmp_path):
         ({"*": {"concat": 1}}, "bad-rules"),
         ({"*": {"concat": 0, "sub_parameters": 3}}, "bad-rules"),
         ({"*": "concatenate"}, "bad-rules"),
+        ({"*": "TODO"}, "bad-rules"),
         ([], "bad-rules"),
         ("a: [", "bad-settings"),
     ],
@@ -114,6 +115,34 @@ def test_every_form_of_recorded_rule(tmp_path):
     run, whole, parts = megatron_like(tmp_path, info)
     convert(run).expect(0)
     corpus.assert_same_bits(load_file(tmp_path / "out.safetensors"), whole | {"norm": sum(parts) / 3})
+
+
+def test_a_trainers_record_has_no_default(tmp_path):
+    info = {"parameter_with_row_parallelism_patterns": ["dense"], "parameter_to_average_patterns": ["norm"]}
+    run, whole, parts = megatron_like(
+        tmp_path, info | {"vocabulary_parameter_patterns": ["e"], "original_vocab_size": 10}
+    )
+    starter = starters.printed(convert(run).expect(2))
+    assert starters.blanks(starter) == ["qkv", "gate_up"]
+    answers = {"qkv": {"concat": 0, "sub_parameters": [6, 3, 3]}, "gate_up": {"concat": 0, "sub_parameters": 2}}
+    convert(run, starters.completed(starter, answers)).expect(0)
+    corpus.assert_same_bits(load_file(tmp_path / "out.safetensors"), whole | {"norm": sum(parts) / 3})
+
+
+def test_a_starter_keeps_odd_names_apart_and_leaves_constants_open(tmp_path):
+    split, same = torch.randn(4, 2), torch.randn(2)
+    odd = 'a[1]*"\\: #\x1b\n\u00e9.0'
+    (tmp_path / "run" / "tag").mkdir(parents=True)
+    for rank in range(2):
+        module = {"0.weight": same, "1.split.weight": split.chunk(2)[rank], "1.split.bias": torch.zeros(2), odd: -same}
+        saved = {"module": {name: each.clone() for name, each in module.items()}, "mp_world_size": 2}
+        torch.save(saved, tmp_path / "run" / "tag" / f"mp_rank_{rank:02d}_model_states.pt")
+    starter = starters.printed(convert(tmp_path / "run").expect(2))
+    assert starters.blanks(starter) == ["*.split.weight", "*.split.bias"]
+    assert '"0.weight": replicate' in starter
+    convert(tmp_path / "run", starters.completed(starter, {"split": {"concat": 0}})).expect(0)
+    whole = {"0.weight": same, "1.split.weight": split, "1.split.bias": torch.zeros(4), odd: -same}
+    corpus.assert_same_bits(load_file(tmp_path / "out.safetensors"), whole)
 
 
 def test_affine_maps_agree_with_deepspeeds_own(tmp_path):

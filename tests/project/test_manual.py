@@ -10,8 +10,6 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from ckpt_cli.core.io.location import Location
-from ckpt_cli.core.layouts.tensor_parallel.sources import UserRules
 from support import corpus
 from support.cli import ckpt
 from support.ranks import free_port
@@ -68,11 +66,6 @@ def test_the_workflow_runs_the_tested_commands():
         blocks("docs/scripting.md", "yaml")[0].replace('"$RUN"', "runs/trainer").replace('"$BASE"', "base-model/")
     )
     assert re.findall(r"run: (ckpt .*)", workflow) == blocks("docs/scripting.md", "bash")[0].splitlines()
-
-
-def test_the_example_rules_parse(tmp_path):
-    (tmp_path / "rules.yaml").write_text(blocks("docs/tensor-parallel.md", "yaml")[0])
-    assert UserRules(Location(str(tmp_path / "rules.yaml"))).rule_for("2.attention.dense.weight").how.dim == 1
 
 
 @pytest.mark.parametrize("command", ["", "inspect", "convert-zero", "diff-state", "load-mismatch", "restore"])

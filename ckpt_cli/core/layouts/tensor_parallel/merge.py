@@ -2,23 +2,41 @@
 
 from __future__ import annotations
 
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any, Final
+from functools import partial
+from typing import Final
 
 from ckpt_cli.core.checkpoint import Absent, Entry, Role, Tensor
 from ckpt_cli.core.data.pieces import Data
 from ckpt_cli.core.errors import CkptError, DamagedError, Problem, UnsupportedError
 from ckpt_cli.core.folding import folded_text
-from ckpt_cli.core.io.location import Location
+from ckpt_cli.core.formatting import shape_text
 from ckpt_cli.core.keys import rekeyed
-from ckpt_cli.core.layouts.deepspeed.read.ranks import MIXED_HINT
-from ckpt_cli.core.layouts.tensor_parallel.rules import Combine, Concatenate, Rule
-from ckpt_cli.core.layouts.tensor_parallel.sources import RecordedRules, UserRules
-from ckpt_cli.core.stream.samples import samples
+from ckpt_cli.core.layouts.tensor_parallel.rules import (
+    COLUMN_PARALLEL,
+    REPLICATE,
+    ROW_PARALLEL,
+    Affine,
+    Combine,
+    Concatenate,
+    Disagreement,
+    Rule,
+    Undecided,
+)
+from ckpt_cli.core.layouts.tensor_parallel.rules_file import UserRules, starter
+from ckpt_cli.core.layouts.tensor_parallel.slices import Likeness, Slices, Table
 
 RULES_NEEDED: Final = "tp-rules-needed"
-Table = Mapping[str, Entry]
+_MISFIT_HINT = "Give it a rule that fits with --tp-rules FILE. docs/tensor-parallel.md has the forms."
+_DRIFTED = Undecided(
+    "its copies differ",
+    {
+        "they drifted apart": Rule(Combine("average")),
+        "rank 0's is wanted": Rule(Combine("first")),
+        "it is an embedding that was cut along its width": ROW_PARALLEL,
+    },
+)
 
 
 def side_by_side(tables: Sequence[Table]) -> dict[str, Entry]:
@@ -28,37 +46,23 @@ def side_by_side(tables: Sequence[Table]) -> dict[str, Entry]:
     return {name: entry for rank in range(len(tables)) for name, entry in marked(rank).items()}
 
 
-def merge(
-    tables: Sequence[Table], info: Any, rules_file: Location | None, whole: Container[str], folder: Location
-) -> dict[str, Entry]:
-    """`whole` names the entries that every table already has in full."""
-    if odd := [name for table in tables[1:] for name in table.keys() ^ tables[0].keys()]:
-        raise DamagedError(
-            "mixed-saves", f"only some tensor-parallel ranks have {folded_text(odd)}", folder, MIXED_HINT
-        )
-    user, recorded = UserRules(rules_file), RecordedRules(info)
-    merged: dict[str, Entry] = {}
-    unruled: dict[str, list[Tensor]] = {}
+def merge(slices: Slices, known: Mapping[str, Rule | Undecided], user: UserRules) -> dict[str, Entry]:
+    """`known` is what the trainer's files say of each tensor. The user's rules win over it."""
+    rules = {name: user.rule_for(name) or known.get(name) or _of_buffer(held) for name, held in slices.tensors.items()}
+    decided = {name: rule for name, rule in rules.items() if isinstance(rule, Rule)}
+    if len(decided) < len(rules):
+        raise _rules_needed(slices, rules)
+    merged = {
+        name: next((table[name] for table in slices.tables if isinstance(table[name], Absent)), first)
+        for name, first in slices.tables[0].items()
+    }
     problems = []
-    for name, first in tables[0].items():
-        entries = [table[name] for table in tables]
-        slices = [entry for entry in entries if isinstance(entry, Tensor)]
-        merged[name] = next((entry for entry in entries if isinstance(entry, Absent)), first)
-        if len(slices) < len(tables) or name in whole or slices[0].tied_to or slices[0].role is Role.EXTRA_STATE:
-            continue
-        is_parameter = slices[0].role is not Role.BUFFER
-        rule = user.rule_for(name) or recorded.rule_for(name, slices[0].shape, is_parameter)
-        if rule is None and (is_parameter or len({each.shape for each in slices}) > 1):
-            unruled[name] = slices
-            continue
+    for name, rule in decided.items():
         try:
-            merged[name] = _joined(name, slices, rule or Rule(Combine("replicate")), folder)
+            merged[name] = _joined(slices.tensors[name], rule, partial(_replicas_differ, name, slices, decided))
         except ValueError as error:
-            problems.append(
-                Problem("bad-rules", f"the merge rule does not fit {name}: {error}", str(folder), _RULES_HINT)
-            )
-    if unruled:
-        raise _rules_needed(unruled, len(tables), folder)
+            message = f"the merge rule does not fit {name}: {error}"
+            problems.append(Problem("bad-rules", message, str(slices.folder), _MISFIT_HINT))
     if problems:
         raise CkptError.of(problems)
     for name, entry in merged.items():
@@ -68,21 +72,11 @@ def merge(
     return merged
 
 
-_RULES_HINT = (
-    "Pass --tp-rules FILE, a YAML or JSON mapping of name patterns to rules, such as "
-    '{"*.dense.weight": {"concat": 1}, "*norm*": "replicate"}. docs/tensor-parallel.md has the forms.'
-)
+def _of_buffer(held: Sequence[Tensor]) -> Rule | None:
+    return REPLICATE if held[0].role is Role.BUFFER and len({each.shape for each in held}) == 1 else None
 
 
-def _joined(name: str, slices: Sequence[Tensor], rule: Rule, folder: Location) -> Tensor:
-    def disagreement() -> Exception:
-        return DamagedError(
-            "replicas-differ",
-            f"{name} should be the same on every tensor-parallel rank, but differs",
-            folder,
-            "If it is split, or its copies drifted, give it a rule with --tp-rules: concat, average, sum or first.",
-        )
-
+def _joined(slices: Sequence[Tensor], rule: Rule, disagreement: Disagreement) -> Tensor:
     def join(parts: Sequence[Data | None]) -> Data | None:
         present = [(each.shape, part) for each, part in zip(slices, parts, strict=True) if part is not None]
         if len(present) < len(slices):
@@ -97,14 +91,35 @@ def _joined(name: str, slices: Sequence[Tensor], rule: Rule, folder: Location) -
     return replace(slices[0], shape=shape, data=data, states=states, copy=join([each.copy for each in slices]))
 
 
-def _rules_needed(unruled: Mapping[str, Sequence[Tensor]], size: int, folder: Location) -> UnsupportedError:
-    sampled = iter(samples([each.data for slices in unruled.values() for each in slices]))
-    split: list[str] = []
-    alike: list[str] = []
-    for name, slices in unruled.items():
-        (split if len({(each.shape, next(sampled)) for each in slices}) > 1 else alike).append(name)
-    message = f"is split over {size} tensor-parallel ranks, and nothing says how to merge these parameters."
-    for names, words in ((split, "They differ between ranks"), (alike, "They look the same on every rank")):
-        if names:
+def _rules_needed(slices: Slices, rules: Mapping[str, Rule | Undecided | None]) -> UnsupportedError:
+    likeness = slices.likeness(name for name, rule in rules.items() if not isinstance(rule, Rule))
+    message = f"is split over {len(slices.tables)} tensor-parallel ranks, and nothing says how these parameters merge."
+    for is_split, words in ((True, "They differ between ranks"), (False, "They look the same on every rank")):
+        if names := [name for name, found in likeness.items() if (found is Likeness.DIFFERENT) == is_split]:
             message += f"\n{words}: {folded_text(names, 40)}"
-    return UnsupportedError(RULES_NEEDED, message, folder, _RULES_HINT)
+    draft = {name: rule or _drafted(slices.tensors[name][0], likeness[name]) for name, rule in rules.items()}
+    return UnsupportedError(RULES_NEEDED, message, slices.folder, starter(draft), tensors=likeness)
+
+
+def _drafted(first: Tensor, likeness: Likeness) -> Rule | Undecided:
+    """Only `replicate` is ever filled in from values, since it alone is checked when it is applied."""
+    if likeness is Likeness.SAME:
+        return REPLICATE
+    choices = {"column-parallel": COLUMN_PARALLEL} if first.shape else {}
+    choices |= {"row-parallel": ROW_PARALLEL} if len(first.shape) > 1 else {}
+    if likeness is Likeness.CONSTANT:
+        return Undecided(f"constant slices of {shape_text(first.shape)}", {"not split": REPLICATE} | choices)
+    return Undecided(f"slices of {shape_text(first.shape)}, which need sub_parameters if the layer is fused", choices)
+
+
+def _replicas_differ(name: str, slices: Slices, rules: Mapping[str, Rule]) -> DamagedError:
+    """Copies drift in families, so the others that visibly did are named in the same refusal."""
+    copied = [
+        other
+        for other, rule in rules.items()
+        if rule == REPLICATE or (isinstance(rule.how, Affine) and rule.how.is_replicated)
+    ]
+    differing = [name, *(other for other, found in slices.likeness(copied).items() if found is Likeness.DIFFERENT)]
+    message = f"{name} should be the same on every tensor-parallel rank, but differs"
+    hint = starter({**rules, **dict.fromkeys(differing, _DRIFTED)})
+    return DamagedError("replicas-differ", message, slices.folder, hint)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from math import prod
 from typing import Any
 
@@ -83,6 +83,10 @@ class Affine:
     def is_scaled(self) -> bool:
         return any(piece.get("scale", 1) != 1 for held in self.spec["ranks"].values() for piece in held["pieces"])
 
+    @property
+    def is_replicated(self) -> bool:
+        return all(held["shard_shape"] == self.spec["logical_shape"] for held in self.spec["ranks"].values())
+
     def join(self, slices: Sequence[Slice], disagreement: Disagreement) -> Slice:
         whole = as_shape(self.spec["logical_shape"])
         steps = row_major_strides(whole)
@@ -112,7 +116,10 @@ class Affine:
             Tile.whole(corner, size, copies[0] if len(copies) == 1 else Replicas(copies, disagreement))
             for (corner, size), copies in blocks.items()
         ]
-        return whole, tiled(whole, tiles) if tiles else slices[0][1].slice(0, 0)
+        data = tiled(whole, tiles) if tiles else slices[0][1].slice(0, 0)
+        # The map may describe a view, in which the first dimension is unfolded into several.
+        folded = len(whole) - len(slices[0][0]) + 1
+        return (prod(whole[:folded]), *whole[folded:]) if folded > 1 else whole, data
 
 
 @dataclass(frozen=True)
@@ -128,3 +135,18 @@ class Rule:
         if not shape or not 0 < self.rows <= shape[0]:
             raise ValueError(f"it does not have {self.rows:,} rows")
         return (self.rows, *shape[1:]), data.slice(0, self.rows * prod(shape[1:]))
+
+
+REPLICATE = Rule(Combine("replicate"))
+COLUMN_PARALLEL = Rule(Concatenate(0))
+ROW_PARALLEL = Rule(Concatenate(1))
+GATED = Rule(Concatenate(0, 2))
+
+
+@dataclass(frozen=True)
+class Undecided:
+    """What stands in place of a rule where the files leave a choice. Only the user can make it."""
+
+    reason: str
+    choices: Mapping[str, Rule] = field(default_factory=dict)
+    """The likely rules, each under the case in which it is right."""

@@ -6,19 +6,23 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from ckpt_cli.core.checkpoint import Absent, Checkpoint, Role, Tensor, Training
+from ckpt_cli.core.checkpoint import Absent, Checkpoint, Entry, Role, Tensor, Training
 from ckpt_cli.core.containers.nodes import TorchTensor
 from ckpt_cli.core.errors import CkptError, DamagedError, Problem, UnsupportedError
 from ckpt_cli.core.io.location import File
-from ckpt_cli.core.layouts.deepspeed.read import moe, pipeline, universal, zero0
+from ckpt_cli.core.layouts.deepspeed.read import autotp, moe, neox, pipeline, universal, zero0
 from ckpt_cli.core.layouts.deepspeed.read.masters import MasterReader
 from ckpt_cli.core.layouts.deepspeed.read.module import Module, assemble, flattened, unlisted_ties
 from ckpt_cli.core.layouts.deepspeed.read.rank_models import read_rank_models
 from ckpt_cli.core.layouts.deepspeed.read.ranks import MISSING_HINT, RankSet, load_rank_sets
 from ckpt_cli.core.layouts.deepspeed.read.records import DEEPSPEED_KEYS, ModelFile, loss_scale_in, step_of
+from ckpt_cli.core.layouts.deepspeed.read.slice_record import SliceRecord
 from ckpt_cli.core.layouts.deepspeed.tag_files import TagFiles
 from ckpt_cli.core.layouts.options import ReadOptions
 from ckpt_cli.core.layouts.tensor_parallel import merge as tensor_parallel
+from ckpt_cli.core.layouts.tensor_parallel.rules import Rule, Undecided
+from ckpt_cli.core.layouts.tensor_parallel.rules_file import UserRules
+from ckpt_cli.core.layouts.tensor_parallel.slices import Slices
 
 
 @dataclass
@@ -52,11 +56,11 @@ def read_tag(tag: TagFiles, options: ReadOptions) -> Checkpoint:
         left_out = moe.leave_out_router_aliases(model, tables[0])
         found.warnings += [] if options.for_resume else left_out  # an engine makes them again
     found.warnings += [warning for module in modules for warning in module.warnings]
+    notes: list[str] = []
     if tp_size == 1:
         entries = tables[0]
     elif options.merge_tensor_parallel:
-        info = model.saved.get("universal_checkpoint_info")
-        entries = tensor_parallel.merge(tables, info, options.tp_rules, whole, tag.folder)
+        entries, notes = _merged(Slices(tables, tag.folder, whole), model, UserRules(options.tp_rules))
     else:
         entries = tensor_parallel.side_by_side(tables)
 
@@ -68,9 +72,20 @@ def read_tag(tag: TagFiles, options: ReadOptions) -> Checkpoint:
         _training(sets, optimizer, tp_size, found.expert_parallel),
         client_state={key: value for key, value in model.saved.items() if key not in DEEPSPEED_KEYS},
         module_versions=getattr(model.saved["module"], "state", None),
+        notes=notes,
         warnings=list(dict.fromkeys(found.warnings)),
         problems=found.problems,
     )
+
+
+def _merged(slices: Slices, model: ModelFile, user: UserRules) -> tuple[dict[str, Entry], list[str]]:
+    known: dict[str, Rule | Undecided]
+    if neox.wrote(model):
+        known, notes = neox.rules(slices, model, user)
+    else:
+        record = SliceRecord(model.saved.get("universal_checkpoint_info"), slices.tables[0])
+        known, notes = autotp.rules(slices, model, record) if record.is_autotps else record.rules(slices), []
+    return tensor_parallel.merge(slices, known, user), notes
 
 
 def _refuse_unread_kinds(tag: TagFiles, sets: Sequence[RankSet], options: ReadOptions) -> None:
