@@ -54,6 +54,12 @@ def test_imports_run_one_way():
     assert len(list(graphlib.TopologicalSorter(GRAPH).static_order())) == len(MODULES)
 
 
+def test_only_the_registry_and_live_engines_know_deepspeeds_layout():
+    inside = {module for module in MODULES if module.startswith("core.layouts.deepspeed.")}
+    users = {module for module, others in GRAPH.items() if others & inside} - inside
+    assert {module for module in users if not module.startswith("live.")} == {"core.layouts.registry"}
+
+
 def test_only_live_imports_frameworks_and_only_commands_print():
     for module, tree in MODULES.items():
         packages = {name.partition(".")[0] for name in imported_by(tree)}

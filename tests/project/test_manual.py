@@ -5,11 +5,13 @@ import re
 import shlex
 import shutil
 import subprocess
+from typing import get_args
 
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from ckpt_cli.core.kinds import ProblemKind
 from support import corpus
 from support.cli import ckpt
 from support.ranks import free_port
@@ -84,3 +86,8 @@ def test_links(page):
         titles = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
         assert not anchor or anchor in [re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles]
     assert page.name == "README.md" or f"docs/{page.name}" in PAGES[0].read_text()
+
+
+def test_every_kind_of_problem_is_explained_once():
+    rows = re.findall(r"^\| (`.*?) \| \S", (corpus.ROOT / "docs/problems.md").read_text(), re.MULTILINE)
+    assert sorted(kind for row in rows for kind in re.findall(r"`(.*?)`", row)) == sorted(get_args(ProblemKind))

@@ -179,6 +179,7 @@ def test_parameters_keep_the_names_that_a_wrapper_hides_from_the_state_dict(case
     def wrap(saved):
         saved["param_shapes"] = list(map(wrapped, saved["param_shapes"]))
         saved.update({key: wrapped(saved[key]) for key in ("frozen_param_shapes", "frozen_param_fragments")})
+        saved["shared_params"] = {alias: f"_orig_mod.{name}" for alias, name in wrapped(saved["shared_params"]).items()}
 
     run = corpus.copy_of(case, tmp_path)
     for path in run.rglob("*_model_states.pt"):

@@ -67,7 +67,7 @@ def _sizes(source: Source) -> dict[str, int]:
     with contextlib.suppress(CkptError):
         listing = source.location.listing() if source.location.is_folder() else {}
         if listing.keys().isdisjoint(source.layout.inner_folders):
-            return {name: listed.nbytes for name, listed in listing.items() if source.layout.owns(name)}
+            return {name: listed.nbytes for name, listed in listing.items() if not listed.is_folder}
     return {}
 
 
