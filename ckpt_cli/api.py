@@ -1,19 +1,26 @@
-"""The public functions that need no torch."""
+"""The commands as functions that need no torch and print nothing. Keyword arguments are named as the flags.
+
+The commands call these, so this is the one place where options become records. Each operation is imported when it
+is first called; for the same reason a result's type is named through the package, which resolves it on demand.
+"""
 
 from __future__ import annotations
 
+import os
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
+import ckpt_cli
 from ckpt_cli.core.checkpoint import Checkpoint
+from ckpt_cli.core.errors import CkptError
+from ckpt_cli.core.io.location import Location
 from ckpt_cli.core.io.remote import location_of
 from ckpt_cli.core.keys import KeyRules
-from ckpt_cli.core.layouts.options import ReadOptions
+from ckpt_cli.core.layouts.options import ReadOptions, ResizeOptions
 from ckpt_cli.core.runs import opening
 from ckpt_cli.core.runs.opening import PathLike
+from ckpt_cli.core.stream.engine import NoProgress, Progress, StreamOptions
 
-if TYPE_CHECKING:
-    from ckpt_cli.core.operations.diff.report import ArgumentsDiff, StateDiff
+Paths = PathLike | Sequence[PathLike]
 
 
 def open_checkpoint(
@@ -21,22 +28,115 @@ def open_checkpoint(
     tag: str | None = None,
     *,
     key: str | None = None,
-    also: Sequence[PathLike] = (),
+    also: Paths = (),
     tp_rules: PathLike | None = None,
     without_masters: bool = False,
 ) -> Checkpoint:
     """The table of any checkpoint that `ckpt` reads. Only headers and pickles are read, and no code is run."""
-    rules = None if tp_rules is None else location_of(tp_rules)
-    options = ReadOptions(tag, key, [location_of(folder) for folder in also], rules, without_masters)
-    return opening.open_checkpoint(path, options)
+    return opening.open_checkpoint(path, read_options(tag, key, also, tp_rules, without_masters))
+
+
+def inspect(
+    path: PathLike,
+    *,
+    tag: str | None = None,
+    stats: bool = False,
+    verify: bool = False,
+    key: str | None = None,
+    also: Paths = (),
+    tp_rules: PathLike | None = None,
+    without_masters: bool = False,
+    include: Sequence[str] = (),
+    exclude: Sequence[str] = (),
+    strip_prefix: Sequence[str] = (),
+    rename: Sequence[str] = (),
+    jobs: int | None = None,
+    progress: Progress | None = None,
+) -> ckpt_cli.Inspection:
+    """What a checkpoint holds, as `ckpt inspect` finds it. Damage is not raised, but listed in `.problems`."""
+    from ckpt_cli.core.operations.inspect import operation
+
+    options = operation.InspectOptions(
+        read_options(tag, key, also, tp_rules, without_masters),
+        key_rules(include, exclude, strip_prefix, rename),
+        stream_options(jobs, progress),
+        statistics=stats,
+        verify=verify,
+    )
+    return operation.inspect(path, options)
+
+
+def convert(
+    src: PathLike,
+    out: PathLike,
+    *,
+    tag: str | None = None,
+    dtype: object = "fp32",
+    format: str | None = None,
+    max_shard_size: str | int = "5GB",
+    exclude_frozen_parameters: bool = False,
+    tied: str = "copy",
+    base: PathLike | None = None,
+    new_keys: Sequence[str] = (),
+    adapter: str | None = None,
+    adapter_config: PathLike | None = None,
+    allow_missing: bool = False,
+    key: str | None = None,
+    also: Paths = (),
+    tp_rules: PathLike | None = None,
+    without_masters: bool = False,
+    include: Sequence[str] = (),
+    exclude: Sequence[str] = (),
+    strip_prefix: Sequence[str] = (),
+    rename: Sequence[str] = (),
+    strict: bool = False,
+    dry_run: bool = False,
+    force: bool = False,
+    no_fsync: bool = False,
+    no_crc: bool = False,
+    jobs: int | None = None,
+    progress: Progress | None = None,
+    workers: ckpt_cli.Workers | None = None,
+) -> ckpt_cli.Conversion:
+    """Consolidate a checkpoint into whole weights, as `ckpt convert-zero` does."""
+    from ckpt_cli.core.dtypes import precision_named
+    from ckpt_cli.core.formatting import parse_size
+    from ckpt_cli.core.operations import convert as operation
+    from ckpt_cli.core.publish.bundle import OneWorker
+    from ckpt_cli.core.publish.write import WriteOptions
+
+    if tied.lower() not in ("copy", "drop"):
+        raise CkptError("usage", f"--tied {tied} is not known", hint="Choose from: copy, drop.")
+    stream = stream_options(jobs, progress, check_crc=not no_crc)
+    options = operation.ConvertOptions(
+        read=read_options(tag, key, also, tp_rules, without_masters),
+        keys=key_rules(include, exclude, strip_prefix, rename),
+        write=WriteOptions(force, not no_fsync, dry_run, stream, workers or OneWorker()),
+        dtype=precision_named(dtype),
+        format=format.lower() if format else None,
+        max_shard_nbytes=parse_size(str(max_shard_size)),
+        exclude_frozen=exclude_frozen_parameters,
+        drop_tied=tied.lower() == "drop",
+        base=optional_location(base),
+        new_keys=_several(new_keys),
+        adapter=adapter,
+        adapter_config=optional_location(adapter_config),
+        allow_missing=allow_missing,
+        strict=strict,
+    )
+    return operation.convert(src, out, options)
 
 
 def diff(
     a: PathLike | Checkpoint,
     b: PathLike | Checkpoint,
     *,
+    tag: str | None = None,
     tag_a: str | None = None,
     tag_b: str | None = None,
+    key: str | None = None,
+    key_a: str | None = None,
+    key_b: str | None = None,
     atol: float = 0.0,
     rtol: float = 0.0,
     keys_only: bool = False,
@@ -48,19 +148,109 @@ def diff(
     exclude: Sequence[str] = (),
     strip_prefix: Sequence[str] = (),
     rename: Sequence[str] = (),
-) -> StateDiff | ArgumentsDiff:
+    also_a: Paths = (),
+    also_b: Paths = (),
+    tp_rules: PathLike | None = None,
+    without_masters: bool = False,
+    jobs: int | None = None,
+    progress: Progress | None = None,
+) -> ckpt_cli.StateDiff | ckpt_cli.ArgumentsDiff:
     """Compare two checkpoints, or two argument files, as `ckpt diff-state` does. See `.equal` and `.verdict`."""
-    from ckpt_cli.core.operations.diff import operation  # numpy is slow to import
+    from ckpt_cli.core.operations.diff import operation
     from ckpt_cli.core.operations.diff.numbers import Tolerance
     from ckpt_cli.core.operations.diff.report import Strictness
 
-    rules = ([each] if isinstance(each, str) else each for each in (include, exclude, strip_prefix, rename))
     options = operation.DiffOptions(
-        ReadOptions(tag_a),
-        ReadOptions(tag_b),
-        KeyRules(*rules),
+        read_options(tag_a or tag, key_a or key, also_a, tp_rules, without_masters),
+        read_options(tag_b or tag, key_b or key, also_b, tp_rules, without_masters),
+        key_rules(include, exclude, strip_prefix, rename),
         Strictness(Tolerance(atol, rtol), keys_only, ignore_dtype, auto_rename),
+        stream_options(jobs, progress),
         optimizer=optimizer,
         metadata=metadata,
     )
     return operation.diff(a, b, options)
+
+
+def restore(
+    run: PathLike,
+    *,
+    tag: str | None = None,
+    model: str | os.PathLike[str] | None = None,
+    args: PathLike | None = None,
+    ignore_arg: Sequence[str] = (),
+    apply: bool = False,
+    to: PathLike | None = None,
+    world_size: int | None = None,
+    stage: int | None = None,
+    sub_group_size: int | None = None,
+    round_robin: bool | None = None,
+    fix_progress: bool = False,
+    accumulate_grad_batches: int | None = None,
+    also: Paths = (),
+    force: bool = False,
+    no_fsync: bool = False,
+    jobs: int | None = None,
+    progress: Progress | None = None,
+) -> ckpt_cli.Restoration:
+    """Find what a run can resume from, as `ckpt restore` does. Only `apply` changes the run."""
+    from ckpt_cli.core.operations import restore as operation
+    from ckpt_cli.core.publish.write import WriteOptions
+    from ckpt_cli.core.runs.copy import CopyOptions
+
+    _require_whole(1, world_size=world_size, sub_group_size=sub_group_size)
+    _require_whole(1, accumulate_grad_batches=accumulate_grad_batches)
+    _require_whole(0, stage=stage)
+    wanted = None
+    if model is not None:
+        from ckpt_cli.live.models import open_model
+
+        wanted = open_model(os.fspath(model))
+    resize = ResizeOptions(world_size, stage, sub_group_size, round_robin)
+    options = operation.RestoreOptions(
+        tag=tag,
+        also=_locations(also),
+        model=wanted,
+        arguments=optional_location(args),
+        ignored_arguments=_several(ignore_arg),
+        apply=apply,
+        copy=CopyOptions.of(to, resize, fix_progress, accumulate_grad_batches),
+        write=WriteOptions(force, not no_fsync, stream=stream_options(jobs, progress)),
+    )
+    return operation.restore(location_of(run), options)
+
+
+def read_options(
+    tag: str | None, key: str | None, also: Paths | None, tp_rules: PathLike | None, without_masters: bool
+) -> ReadOptions:
+    return ReadOptions(tag, key, _locations(also), optional_location(tp_rules), without_masters)
+
+
+def key_rules(*rules: Sequence[str] | None) -> KeyRules:
+    """From `include`, `exclude`, `strip_prefix` and `rename`."""
+    return KeyRules(*map(_several, rules))
+
+
+def stream_options(jobs: int | None, progress: Progress | None, check_crc: bool = True) -> StreamOptions:
+    _require_whole(1, jobs=jobs)
+    return StreamOptions(jobs, check_crc, progress or NoProgress())
+
+
+def optional_location(path: PathLike | None) -> Location | None:
+    return None if path is None else location_of(path)
+
+
+def _locations(paths: Paths | None) -> list[Location]:
+    several = [paths] if isinstance(paths, str | os.PathLike | Location) else paths or ()
+    return [location_of(path) for path in several]
+
+
+def _several(texts: Sequence[str] | None) -> list[str]:
+    """A flag that may be repeated takes one value or a list."""
+    return [texts] if isinstance(texts, str) else list(texts or ())
+
+
+def _require_whole(least: int, **counts: int | None) -> None:
+    for name, count in counts.items():
+        if count is not None and (type(count) is not int or count < least):
+            raise CkptError("usage", f"{name}={count!r} is not a whole number of {least} or more")

@@ -23,7 +23,7 @@ EXAMPLES = examples(
 
 def convert_zero(
     context: typer.Context,
-    source: Annotated[str, typer.Argument(metavar="SRC", help="Any checkpoint, as a path or a URL.")],
+    src: Annotated[str, typer.Argument(metavar="SRC", help="Any checkpoint, as a path or a URL.")],
     out: Annotated[
         str,
         typer.Argument(
@@ -33,7 +33,7 @@ def convert_zero(
     ],
     tag: shared.Tag = None,
     dtype: Annotated[str, typer.Option(metavar="fp32|bf16|fp16", help="Of floating parameters and buffers.")] = "fp32",
-    output_format: Annotated[
+    format: Annotated[
         str | None,
         typer.Option(
             "--format",
@@ -45,7 +45,7 @@ def convert_zero(
         str,
         typer.Option("--max-shard-size", "--max_shard_size", metavar="SIZE", help="Of each file in a folder output."),
     ] = "5GB",
-    exclude_frozen: Annotated[
+    exclude_frozen_parameters: Annotated[
         bool,
         shared.keys("--exclude-frozen-parameters", "--exclude_frozen_parameters", help="Leave out frozen weights."),
     ] = False,
@@ -103,48 +103,25 @@ def convert_zero(
     """Consolidate a checkpoint's shards into whole weights."""
 
     def command(output: Output) -> int:
-        from ckpt_cli.commands.convert_zero_json import as_json as fields
+        from ckpt_cli import api
         from ckpt_cli.commands.views.convert_zero import conversion_view
-        from ckpt_cli.core.dtypes import precision_named
-        from ckpt_cli.core.formatting import parse_size
-        from ckpt_cli.core.io.remote import location_of
-        from ckpt_cli.core.operations.convert import ConvertOptions, convert
-        from ckpt_cli.core.publish.bundle import OneWorker, Workers
-        from ckpt_cli.core.publish.write import WriteOptions
-        from ckpt_cli.core.stream.engine import StreamOptions
 
-        started = time.monotonic()
+        started, workers = time.monotonic(), None
+        flags = shared.keywords(context, "distributed", "safe_serialization")
+        flags["format"] = format or ("safetensors" if safe_serialization else None)
         with ExitStack() as stack:
-            workers: Workers = OneWorker()
             if distributed:
                 from ckpt_cli.live.workers import torchrun_workers
 
                 workers = stack.enter_context(torchrun_workers())
-            output.is_muted = workers.rank > 0
-            stream = StreamOptions(jobs, not no_crc, output.progress)
-            options = ConvertOptions(
-                read=shared.read_options(tag, key, also, tp_rules, without_masters),
-                keys=shared.key_rules(include, exclude, strip_prefix, rename),
-                write=WriteOptions(force, not no_fsync, dry_run, stream, workers),
-                dtype=precision_named(dtype),
-                format=(output_format or "").lower() or ("safetensors" if safe_serialization else None),
-                max_shard_nbytes=parse_size(max_shard_size),
-                exclude_frozen=exclude_frozen,
-                drop_tied=shared.one_of("--tied", tied, ("copy", "drop")) == "drop",
-                base=None if base is None else location_of(base),
-                new_keys=new_keys or (),
-                adapter=adapter,
-                adapter_config=None if adapter_config is None else location_of(adapter_config),
-                allow_missing=allow_missing,
-                strict=strict,
-            )
-            conversion = convert(source, out, options)
+                output.is_muted = workers.rank > 0
+            conversion = api.convert(**flags, progress=output.progress, workers=workers)
 
         def view(detail: Detail) -> Document:
             if dry_run or detail.is_report or not quiet:
                 yield from conversion_view(conversion, time.monotonic() - started, not no_crc)
 
-        output.present("ckpt convert-zero", conversion, view, lambda: fields(conversion), conversion.checkpoint.files)
+        output.present("ckpt convert-zero", conversion, view, conversion.checkpoint.files)
         return DONE
 
     Output(context.params).run(command)

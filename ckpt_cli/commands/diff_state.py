@@ -10,7 +10,6 @@ import typer
 from ckpt_cli.commands import options as shared
 from ckpt_cli.commands.help import examples
 from ckpt_cli.commands.output import DONE, NO, Output
-from ckpt_cli.core import records
 
 EXAMPLES = examples(
     "ckpt diff-state runs/a export/model.safetensors",
@@ -66,25 +65,11 @@ def diff_state(
     """Compare two checkpoints, or two files of arguments."""
 
     def command(output: Output) -> int:
+        from ckpt_cli import api
         from ckpt_cli.commands.views.diff_state import diff_view
-        from ckpt_cli.core.operations.diff.numbers import Tolerance
-        from ckpt_cli.core.operations.diff.operation import DiffOptions, diff
-        from ckpt_cli.core.operations.diff.report import Strictness
-        from ckpt_cli.core.stream.engine import StreamOptions
 
-        options = DiffOptions(
-            shared.read_options(tag_a or tag, key_a or key, also_a, tp_rules, without_masters),
-            shared.read_options(tag_b or tag, key_b or key, also_b, tp_rules, without_masters),
-            shared.key_rules(include, exclude, strip_prefix, rename),
-            Strictness(Tolerance(atol, rtol), keys_only, ignore_dtype, auto_rename),
-            StreamOptions(jobs, progress=output.progress),
-            optimizer,
-            metadata,
-        )
-        found = diff(a, b, options)
-        output.present(
-            "ckpt diff-state", found, partial(diff_view, found), partial(records.as_json, found), found.files
-        )
+        found = api.diff(**shared.keywords(context, "force", "no_fsync"), progress=output.progress)
+        output.present("ckpt diff-state", found, partial(diff_view, found), found.files)
         return DONE if found.equal else NO
 
     Output(context.params).run(command)

@@ -53,22 +53,14 @@ def inspect(
     """Show what a checkpoint holds, and whether it is whole."""
 
     def command(output: Output) -> int:
-        from ckpt_cli.commands.inspect_json import inspection_json
+        from ckpt_cli import api
         from ckpt_cli.commands.views.inspect import inspect_view
-        from ckpt_cli.core.operations.inspect import operation
-        from ckpt_cli.core.stream.engine import StreamOptions
 
-        options = operation.InspectOptions(
-            shared.read_options(tag, key, also, tp_rules, without_masters),
-            shared.key_rules(include, exclude, strip_prefix, rename),
-            StreamOptions(jobs, progress=output.progress),
-            statistics=stats,
-            verify=verify,
-        )
-        inspection = operation.inspect(path, options)
+        flags = shared.keywords(context, "tensors", "optimizer", "force", "no_fsync")
+        inspection = api.inspect(**flags, progress=output.progress)
         view = partial(inspect_view, inspection, tensors=tensors, optimizer=optimizer)
         inputs = inspection.checkpoint.files if inspection.checkpoint else ()
-        output.present("ckpt inspect", inspection, view, partial(inspection_json, inspection), inputs)
+        output.present("ckpt inspect", inspection, view, inputs)
         return NO if inspection.problems else DONE
 
     Output(context.params).run(command)

@@ -10,7 +10,6 @@ import typer
 from ckpt_cli.commands import options as shared
 from ckpt_cli.commands.help import examples
 from ckpt_cli.commands.output import DONE, NO, Output
-from ckpt_cli.core import records
 
 EXAMPLES = examples(
     "ckpt load-mismatch runs/a base/config.json",
@@ -66,29 +65,26 @@ def load_mismatch(
     """Show what of a checkpoint loads into a model, why the rest does not, and the fix."""
 
     def command(output: Output) -> int:
+        from ckpt_cli import api
         from ckpt_cli.commands.views.load_mismatch import mismatch_view
-        from ckpt_cli.core.io.remote import location_of
         from ckpt_cli.core.publish.write import WriteOptions
-        from ckpt_cli.core.stream.engine import StreamOptions
         from ckpt_cli.live.load_mismatch import MismatchOptions, load_mismatch_of
 
         options = MismatchOptions(
-            read=shared.read_options(tag, key, also, tp_rules, without_masters),
-            read_model=shared.read_options(model_tag, model_key, tp_rules=tp_rules),
-            keys=shared.key_rules(include, exclude, strip_prefix, rename),
-            write=WriteOptions(force, not no_fsync, stream=StreamOptions(jobs, progress=output.progress)),
+            read=api.read_options(tag, key, also, tp_rules, without_masters),
+            read_model=api.read_options(model_tag, model_key, (), tp_rules, without_masters=False),
+            keys=api.key_rules(include, exclude, strip_prefix, rename),
+            write=WriteOptions(force, not no_fsync, stream=api.stream_options(jobs, output.progress)),
             auto_rename=auto_rename,
             min_coverage=min_coverage,
             resize=resize,
             fill=fill,
             post_process=post_process,
-            out=None if out is None else location_of(out),
+            out=api.optional_location(out),
         )
         mismatch = load_mismatch_of(checkpoint, model, options)
         inputs = [*mismatch.match.checkpoint.files, *mismatch.match.model.files]
-        output.present(
-            "ckpt load-mismatch", mismatch, partial(mismatch_view, mismatch), partial(records.as_json, mismatch), inputs
-        )
+        output.present("ckpt load-mismatch", mismatch, partial(mismatch_view, mismatch), inputs)
         return DONE if mismatch.passes else NO
 
     Output(context.params).run(command)

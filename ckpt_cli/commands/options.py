@@ -2,18 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
 from functools import partial
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated, Any
 
 import typer
 
 from ckpt_cli.commands.help import GENERAL, KEYS, READING, SHOWING, WRITING
-from ckpt_cli.core.errors import CkptError
-
-if TYPE_CHECKING:
-    from ckpt_cli.core.keys import KeyRules
-    from ckpt_cli.core.layouts.options import ReadOptions
 
 reading = partial(typer.Option, rich_help_panel=READING)
 keys = partial(typer.Option, rich_help_panel=KEYS)
@@ -64,29 +58,7 @@ Quiet = Annotated[bool, showing("--quiet", "-q", help="No notes or progress. War
 Debug = Annotated[bool, general("--debug", "-d", help="Show the traceback of an error.")]
 
 
-def one_of(flag: str, value: str, choices: Collection[str]) -> str:
-    if value.lower() not in choices:
-        raise CkptError("usage", f"{flag} {value} is not known", hint=f"Choose from: {', '.join(choices)}.")
-    return value.lower()
-
-
-def read_options(
-    tag: str | None,
-    key: str | None,
-    also: list[str] | None = None,
-    tp_rules: str | None = None,
-    without_masters: bool = False,
-) -> ReadOptions:
-    from ckpt_cli.core.io.remote import location_of
-    from ckpt_cli.core.layouts.options import ReadOptions
-
-    rules = None if tp_rules is None else location_of(tp_rules)
-    return ReadOptions(tag, key, [location_of(folder) for folder in also or ()], rules, without_masters)
-
-
-def key_rules(
-    include: list[str] | None, exclude: list[str] | None, strip_prefix: list[str] | None, rename: list[str] | None
-) -> KeyRules:
-    from ckpt_cli.core.keys import KeyRules
-
-    return KeyRules(include or (), exclude or (), strip_prefix or (), rename or ())
+def keywords(context: typer.Context, *own: str) -> dict[str, Any]:
+    """A command's flags as the arguments of its function: all but those that only shape what is shown, and `own`."""
+    shown = ("show_all", "report", "as_json", "quiet", "debug")
+    return {name: value for name, value in context.params.items() if name not in (*shown, *own)}

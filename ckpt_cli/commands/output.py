@@ -41,10 +41,6 @@ class Result(Protocol):
     def warnings(self) -> Sequence[Problem]: ...
 
 
-def problem_json(problem: Problem) -> Any:
-    return as_json(problem)
-
-
 def _write(stream: TextIO, text: str) -> None:
     """A reader that has gone, as `head` does, changes neither the work nor the exit code."""
     try:
@@ -90,30 +86,24 @@ class Output:
 
     def usage_failure(self) -> None:
         problem = Problem("usage", "the arguments are not valid", hint="See stderr, or --help.")
-        self.json({"error": as_json(problem) | {"problems": [problem]}})
+        self.json(_error_json([problem]))
 
     def _fail(self, problems: Sequence[Problem], **fields: Any) -> None:
         self._say("error:", Tone.BAD, problems)
         if self.as_json:
-            self.json({"error": as_json(problems[0]) | {"problems": problems}, **fields})
+            self.json(_error_json(problems) | as_json(fields))
 
     def json(self, fields: dict[str, Any]) -> None:
+        """`fields` are already plain, as `as_json` gives them."""
         if not self.is_muted:
-            _write(
-                sys.stdout, json.dumps(as_json({"schema_version": SCHEMA_VERSION, **fields}), allow_nan=False) + "\n"
-            )
+            self.line(json.dumps({"schema_version": SCHEMA_VERSION, **fields}, allow_nan=False))
 
     def line(self, text: str) -> None:
         """A result for a script to capture, exactly as it is."""
         _write(sys.stdout, text + "\n")
 
     def present(
-        self,
-        title: str,
-        result: Result,
-        view: Callable[[Detail], Iterable[Block]],
-        fields: Callable[[], dict[str, Any]],
-        inputs: Sequence[File],
+        self, title: str, result: Result, view: Callable[[Detail], Iterable[Block]], inputs: Sequence[File]
     ) -> None:
         """Gives a result in each form that was asked for. `inputs` are files that no report may replace."""
         if self.is_muted:
@@ -123,7 +113,7 @@ class Output:
             self._reports.write(title, view(Detail.of(show_all, is_report=True)), result.warnings, inputs)
         self.notes(result.notes)
         if self.as_json:
-            self.json(fields())
+            self.json(as_json(result))
         else:
             self._draw(sys.stdout, view(Detail.of(show_all)), [])
         self.warnings(result.warnings)
@@ -162,6 +152,10 @@ class Output:
 
         is_shown = sys.stderr.isatty() and not (self.quiet or self.is_muted)
         return ProgressBar(self._terminal(sys.stderr, []).console if is_shown else None)
+
+
+def _error_json(problems: Sequence[Problem]) -> dict[str, Any]:
+    return {"error": as_json(problems[0]) | {"problems": as_json(problems)}}
 
 
 def _explained(error: Exception) -> CkptError:

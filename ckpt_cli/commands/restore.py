@@ -33,10 +33,10 @@ def restore(
         str | None,
         typer.Option("--model", metavar="MODEL", help="The model to resume into, as load-mismatch takes it."),
     ] = None,
-    arguments: Annotated[
+    args: Annotated[
         str | None, typer.Option("--args", metavar="FILE", help="The new run's arguments, to compare with the saved.")
     ] = None,
-    ignored_arguments: Annotated[
+    ignore_arg: Annotated[
         list[str] | None, typer.Option("--ignore-arg", metavar="GLOB", help="Leave it out of --args. Repeatable.")
     ] = None,
     print_path: Annotated[bool, shared.showing("--print-path", help="Print only the path to resume from.")] = False,
@@ -60,7 +60,7 @@ def restore(
     fix_progress: Annotated[
         bool, _copying("--fix-progress", help="With --to: correct Lightning's batch progress.")
     ] = False,
-    accumulation: Annotated[
+    accumulate_grad_batches: Annotated[
         int | None,
         _copying("--accumulate-grad-batches", min=1, metavar="N", help="For --fix-progress, if it was not saved."),
     ] = None,
@@ -76,44 +76,22 @@ def restore(
     """Get a crashed run back to the best state that it can resume from."""
 
     def command(output: Output) -> int:
-        from ckpt_cli.commands.restore_json import as_json as fields
+        from ckpt_cli import api
         from ckpt_cli.commands.views import restore as view
-        from ckpt_cli.core.io.remote import location_of
-        from ckpt_cli.core.layouts.options import ResizeOptions
-        from ckpt_cli.core.operations import restore as operation
-        from ckpt_cli.core.publish.write import WriteOptions
-        from ckpt_cli.core.runs.copy import CopyOptions
-        from ckpt_cli.core.stream.engine import StreamOptions
 
         if print_path and as_json:
             raise CkptError("usage", "--print-path and --json both want stdout", hint="The JSON has a field `path`.")
-        wanted = None
-        if model is not None:
-            from ckpt_cli.live.models import open_model
-
-            wanted = open_model(model)
-        resize = ResizeOptions(world_size, stage, sub_group_size, round_robin)
-        options = operation.RestoreOptions(
-            tag=tag,
-            also=[location_of(folder) for folder in also or ()],
-            model=wanted,
-            arguments=None if arguments is None else location_of(arguments),
-            ignored_arguments=ignored_arguments or (),
-            apply=apply,
-            copy=CopyOptions.of(to, resize, fix_progress, accumulation),
-            write=WriteOptions(force, not no_fsync, stream=StreamOptions(jobs, progress=output.progress)),
-        )
-        result = operation.restore(location_of(run), options)
+        result = api.restore(**shared.keywords(context, "print_path"), progress=output.progress)
 
         def document(detail: Detail) -> Document:
             if detail.is_report or not print_path:
                 yield from view.restoration_view(result, is_dry_run=not apply and to is None)
 
         checkpoint = result.choice.finding.checkpoint
-        output.present("ckpt restore", result, document, lambda: fields(result), checkpoint.files if checkpoint else ())
+        output.present("ckpt restore", result, document, checkpoint.files if checkpoint else ())
         if print_path:
             output.notes(view.aside(result))
-            output.line(str(result.path))
+            output.line(result.path)
         output.warnings(view.argument_warnings(result, in_full=print_path))
         return DONE if result.arguments_fit else NO
 

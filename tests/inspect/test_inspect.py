@@ -27,7 +27,7 @@ def test_json_fields_are_the_same_whether_or_not_it_opens(tmp_path):
         *("skipped_steps", "ds_version", "parameters", "counts", "bytes", "tensors", "extra_state", "missing"),
         *("optimizer", "ds_config", "client_state", "verify", "notes", "warnings", "problems"),
     ]
-    assert list(healthy["tags"][0]) == ["name", "path", "complete", "latest", "global_steps", "problems"]
+    assert list(healthy["tags"][0]) == ["name", "path", "complete", "opened", "latest", "global_steps", "problems"]
     assert list(healthy["tensors"][0]) == ["name", "shape", "dtype", "role", "tied_to", "stats"]
     assert list(healthy["verify"]) == ["checked_bytes", "not_checkable", "masters_compared"]
     corpus.only(run / "global_step10", "*rank_1*").unlink()

@@ -68,7 +68,7 @@ def test_apply_may_be_killed_at_every_file_operation(tmp_path, crash, step, name
         choice = apply(run).choice
         assert (choice.step, choice.level) == (step, "full")
         again = apply(run)
-        assert (again.path.path, again.actions) == (str(run / name), [])
+        assert (again.path, again.actions) == (str(run / name), [])
         assert not before - contents(run)
         assert not list(run.glob(".*partial"))
         if not was_killed:

@@ -28,7 +28,7 @@ pre, td, dd { font: 13px/1.7 var(--mono) }
 .scroll { overflow-x: auto } table { border-collapse: collapse; width: 100% }
 th, td { text-align: left; padding: .1rem 1rem .1rem 0; border-bottom: 1px solid var(--rule); min-width: 6em }
 th { font-weight: 500; font-size: .85rem } .number { text-align: right; white-space: nowrap; min-width: 0 }
-.chart td { border: 0; padding-block: 0 } .chart .track { width: 55% }
+.chart td { border: 0; padding-block: 0 } .chart .track { width: 40% }
 .bar { height: .8rem; background: currentColor; border-radius: 0 2px 2px 0; print-color-adjust: exact }
 .bar.plain { color: var(--bar) }
 """

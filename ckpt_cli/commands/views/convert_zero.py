@@ -9,20 +9,20 @@ from ckpt_cli.core.operations.convert import Conversion
 
 
 def conversion_view(conversion: Conversion, seconds: float, checks_crc: bool) -> Document:
-    size, published = size_text(sum(file.nbytes for file in conversion.files)), conversion.published
+    size, unchecked = size_text(conversion.bytes), conversion.not_checkable
     counts = f"{counted(conversion.tensors, 'tensor')}, {counted(conversion.parameters, 'parameter')}"
-    verb = "Would write" if conversion.is_dry_run else "Wrote"
-    yield Message("Read ", f"{conversion.checkpoint.location} ({describe(conversion.checkpoint)})")
-    yield Message(verb, f"{conversion.out}: {counts}, {conversion.dtype}", Tone.GOOD)
-    if conversion.is_dry_run:
-        free = "" if published.free_nbytes is None else f"; {size_text(published.free_nbytes)} free"
-        yield Table(["File", ">Size"], [[file.path, size_text(file.nbytes)] for file in conversion.files])
+    verb = "Would write" if conversion.dry_run else "Wrote"
+    yield Message("Read ", f"{conversion.source} ({describe(conversion.checkpoint)})")
+    yield Message(verb, f"{conversion.output}: {counts}, {conversion.dtype}", Tone.GOOD)
+    if conversion.dry_run:
+        free = "" if conversion.free_bytes is None else f"; {size_text(conversion.free_bytes)} free"
+        yield Table(["File", ">Size"], [[file.path, size_text(file.bytes)] for file in conversion.files])
         yield Message("", f"{size} in all{free}. Nothing was written.")
         return
     if not checks_crc:
         checks = "CRCs were not checked"
-    elif published.unchecked:
-        checks = f"data in {counted(len(published.unchecked), 'source file')} has no checksum, so is not checkable"
+    elif unchecked:
+        checks = f"data in {counted(len(unchecked), 'source file')} has no checksum, so is not checkable"
     else:
         checks = "all CRCs match"
     yield Message("Size ", f"{size} in {counted(len(conversion.files), 'file')}, {seconds:.1f} s; {checks}")

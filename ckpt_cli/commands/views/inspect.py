@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import json
-import os
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ckpt_cli.commands.document import (
     Bar,
@@ -27,15 +26,11 @@ from ckpt_cli.commands.document import (
 from ckpt_cli.commands.views.cells import number
 from ckpt_cli.commands.views.tensor_tree import tree_rows
 from ckpt_cli.core.checkpoint import Absent, Checkpoint, Entry, Role, Tensor, count_parameters
-from ckpt_cli.core.containers.plain import plain
 from ckpt_cli.core.folding import fold
 from ckpt_cli.core.formatting import counted, shape_text, size_text
 from ckpt_cli.core.layouts.registry import describe
-from ckpt_cli.core.operations.inspect.operation import Inspection
-from ckpt_cli.core.operations.inspect.summary import TIED, counts_by_role, parameter_groups, state_names
-
-if TYPE_CHECKING:
-    from ckpt_cli.core.operations.inspect.statistics import Statistics
+from ckpt_cli.core.operations.inspect.statistics import Statistics
+from ckpt_cli.core.operations.inspect.summary import TIED, Inspection, OptimizerSummary
 
 _MOST_UNPOOLED = 60
 _MOST_TREE_ROWS = 400
@@ -47,19 +42,19 @@ _MAIN_SETTINGS = ("lr", "weight_decay", "betas", "eps")
 
 def inspect_view(inspection: Inspection, detail: Detail, tensors: bool, optimizer: bool) -> Document:
     """The verdict stands where the eye lands: at the top of a page, and above a terminal's prompt."""
-    checkpoint, source = inspection.checkpoint, inspection.source
-    yield Message("", str(source.location if source else inspection.located.root), Tone.STRONG)
+    checkpoint = inspection.checkpoint
+    yield Message("", inspection.path, Tone.STRONG)
     if checkpoint is not None:
         yield _facts(checkpoint)
     if detail.is_report:
         yield from _verdict(inspection, detail)
     yield from _tags(inspection, detail)
     if checkpoint is not None:
-        yield from _counts(checkpoint)
-        yield from _bytes(inspection.nbytes, checkpoint)
-        yield from _mapping("Client state", plain(dict(checkpoint.client_state)), detail)
+        yield from _counts(inspection)
+        yield from _bytes(inspection.bytes, checkpoint)
+        yield from _mapping("Client state", inspection.client_state, detail)
         if optimizer or (detail.is_report and checkpoint.training):
-            yield from _optimizer(checkpoint, detail)
+            yield from _optimizer(inspection.optimizer, detail)
         if tensors or detail.is_report:
             yield from _tensors(checkpoint.entries, detail)
     if inspection.statistics is not None:
@@ -83,33 +78,34 @@ def _facts(checkpoint: Checkpoint) -> Facts:
 
 
 def _tags(inspection: Inspection, detail: Detail) -> Document:
-    root, chosen = inspection.located.root, inspection.source.location if inspection.source else None
     earlier = len(inspection.tags) - len(detail.first(inspection.tags))
     rows: list[Row] = []
-    for index, status in enumerate(inspection.tags):
-        source = status.source
-        if index < earlier and source.location != chosen:
+    for index, tag in enumerate(inspection.tags):
+        is_shown = tag.path == inspection.path
+        if index < earlier and not is_shown:
             continue
-        name = source.name if source.save_folder == root else os.path.relpath(source.location.path, root.path)
-        step = "" if status.global_steps is None else f"{status.global_steps:,}"
-        state = Cell("complete", Tone.GOOD)
-        if not status.is_complete:
-            state = Cell(f"{'not read' if status.is_unread else 'damaged'} ({status.problems[0].kind})", Tone.BAD)
-        marks = ["latest"] * (source.is_latest and source.save_folder == root) + ["shown"] * (source.location == chosen)
-        rows.append([name, step, state, Cell(f"<- {', '.join(marks)}" if marks else "", Tone.NOTE)])
+        step = "" if tag.global_steps is None else f"{tag.global_steps:,}"
+        state = Cell("complete", Tone.GOOD) if tag.opened else Cell("looks complete", Tone.PLAIN)
+        if not tag.complete:
+            state = Cell(f"{'not read' if tag.is_unread else 'damaged'} ({tag.problems[0].kind})", Tone.BAD)
+        # In a run of several folders each has a `latest` of its own, which says nothing about the run.
+        marks = ["latest"] * (tag.latest and tag.label == tag.name) + ["shown"] * is_shown
+        rows.append([tag.label, step, state, Cell(f"<- {', '.join(marks)}" if marks else "", Tone.NOTE)])
     if rows:
         yield Heading("Tags")
         yield Table(["Tag", ">Step", "State", ""], rows)
         yield from more(len(inspection.tags) - len(rows), "earlier tag")
+    if listed := sum(not tag.opened for tag in inspection.tags):
+        yield Paragraph(f"{counted(listed, 'tag')} judged by file names and sizes alone; --tag opens one.", Tone.QUIET)
 
 
-def _counts(checkpoint: Checkpoint) -> Document:
+def _counts(inspection: Inspection) -> Document:
     rows = [
         [_ROLES.get(role, role), f"{count.tensors:,}", f"{count.elements:,}"]
-        for role, count in counts_by_role(checkpoint).items()
+        for role, count in inspection.counts.items()
         if count.tensors
     ]
-    for label, names in (("other extra state", checkpoint.values), ("without values", checkpoint.absent)):
+    for label, names in (("other extra state", inspection.extra_state), ("without values", inspection.missing)):
         rows += [[label, f"{len(names):,}", ""]] if names else []
     yield Heading("Contents")
     yield Table(["Kind", ">Tensors", ">Elements"], rows)
@@ -138,10 +134,9 @@ def _mapping(title: str, values: Any, detail: Detail) -> Document:
         yield from detail.table(["", ""], [[Cell(key, Tone.QUIET), spelled(value)] for key, value in values.items()])
 
 
-def _optimizer(checkpoint: Checkpoint, detail: Detail) -> Document:
-    training = checkpoint.training
+def _optimizer(optimizer: OptimizerSummary | None, detail: Detail) -> Document:
     yield Heading("Optimizer")
-    if training is None:
+    if optimizer is None:
         yield Paragraph("Only a DeepSpeed tag's optimizer is broken down. Any other is part of the client state.")
         return
 
@@ -150,24 +145,24 @@ def _optimizer(checkpoint: Checkpoint, detail: Detail) -> Document:
             return ", ".join(map(setting, value))
         return "-" if value is None else f"{value:.4g}" if isinstance(value, float) else str(value)
 
-    groups = parameter_groups(checkpoint)
+    groups = optimizer.groups
     rows = [
         [
             f"{index} {group.settings.get('name', '')}".strip(),
-            f"{group.count.tensors:,}",
-            f"{group.count.elements:,}",
+            f"{group.tensors:,}",
+            f"{group.elements:,}",
             *(setting(group.settings.get(key)) for key in _MAIN_SETTINGS),
         ]
         for index, group in enumerate(groups)
     ]
     yield Table(["Group", ">Tensors", ">Elements", ">lr", ">Weight decay", "Betas", ">eps"], rows)
     facts = [
-        ("Step", setting(training.optimizer_step)),
-        ("States", ", ".join(state_names(checkpoint)) or "none"),
-        ("Loss scale", "-" if training.loss_scale is None else f"{training.loss_scale:,.10g}"),
+        ("Step", setting(optimizer.step)),
+        ("States", ", ".join(optimizer.states) or "none"),
+        ("Loss scale", "-" if optimizer.loss_scale is None else f"{optimizer.loss_scale:,.10g}"),
     ]
-    yield Facts(facts if training.scheduler else [*facts, ("Scheduler", "none saved by DeepSpeed")])
-    yield from _mapping("Scheduler", plain(training.scheduler), detail)
+    yield Facts(facts if optimizer.scheduler else [*facts, ("Scheduler", "none saved by DeepSpeed")])
+    yield from _mapping("Scheduler", optimizer.scheduler, detail)
     if detail.is_report or not detail.folds:
         yield from _mapping("Each group's settings", {str(at): each.settings for at, each in enumerate(groups)}, detail)
 
@@ -204,7 +199,7 @@ def _statistics(statistics: Mapping[str, Statistics], detail: Detail) -> Documen
     rows: list[Row] = []
     for each in fold(statistics, alike):
         total = sum((statistics[name] for name in each.names[1:]), statistics[each.names[0]])
-        values = [number(value if total.finite else None) for value in (total.min, total.max, total.mean, total.std)]
+        values = [number(value) for value in (total.min, total.max, total.mean, total.std)]
         bad = total.nan + total.inf
         rows.append([each.label, *values, f"{total.zeros:,}", Cell(f"{bad:,}", Tone.BAD if bad else Tone.PLAIN)])
     yield Heading("Values")
@@ -214,7 +209,7 @@ def _statistics(statistics: Mapping[str, Statistics], detail: Detail) -> Documen
 
 
 def _verdict(inspection: Inspection, detail: Detail) -> Document:
-    problems, checked = inspection.problems, inspection.verification
+    problems, checked = inspection.problems, inspection.verify
     if problems:
         yield Verdict([f"Damaged: {counted(len(problems), 'problem')}."], is_good=False)
         yield from problem_messages("", Tone.PLAIN, detail.first(problems), None)
@@ -222,8 +217,9 @@ def _verdict(inspection: Inspection, detail: Detail) -> Document:
     elif checked is None:
         yield Verdict(["Complete.", "The data was not checked; --verify reads it all."], is_good=True)
     else:
-        findings = [f"CRCs match over {size_text(checked.checked_nbytes)}."] if checked.checked_nbytes else []
-        findings += [f"{counted(checked.compared, 'master')} round to the model's copy."] if checked.compared else []
-        if checked.unchecked:
-            findings.append(f"Not checkable, for lack of a checksum: {counted(len(checked.unchecked), 'file')}.")
-        yield Verdict(["No damage found." if checked.unchecked else "Verified.", *findings], is_good=True)
+        findings = [f"CRCs match over {size_text(checked.checked_bytes)}."] if checked.checked_bytes else []
+        if checked.masters_compared:
+            findings.append(f"{counted(checked.masters_compared, 'master')} round to the model's copy.")
+        if checked.not_checkable:
+            findings.append(f"Not checkable, for lack of a checksum: {counted(len(checked.not_checkable), 'file')}.")
+        yield Verdict(["No damage found." if checked.not_checkable else "Verified.", *findings], is_good=True)

@@ -24,18 +24,18 @@ def restoration_view(result: Restoration, is_dry_run: bool) -> Document:
     if result.unchecked:
         names = some_of((path.rpartition("/")[2] for path in result.unchecked), 3)
         checked = f"{checked.replace('CRCs right, ', '')}; not checkable, for lack of CRCs: {names}"
-    yield Message("Resume from", str(result.path), Tone.GOOD if choice.level is Level.FULL else Tone.WARNING)
+    yield Message("Resume from", result.path, Tone.GOOD if choice.level is Level.FULL else Tone.WARNING)
     yield Facts([*facts, ("Checked", checked)])
     if choice.skipped:
         yield Heading("Passed over")
     for each in choice.skipped:
         step = "" if each.step is None else f" (step {each.step:,})"
-        yield Message("", f"{each.finding.candidate.path}{step}", Tone.WARNING)
+        yield Message("", f"{each.path}{step}", Tone.WARNING)
         yield Message(" ", each.reason)
-    if result.arguments is not None:
-        yield from _arguments(result.arguments)
+    if result.args is not None:
+        yield from _arguments(result.args)
     if result.actions:
-        yield Heading("Done" if result.is_done else "--apply would" if is_dry_run else "Not done")
+        yield Heading("Done" if result.actions[0].done else "--apply would" if is_dry_run else "Not done")
         yield from (Message("", str(action)) for action in result.actions)
     elif result.arguments_fit:
         yield Heading("Nothing needs to be changed")
@@ -46,20 +46,20 @@ def restoration_view(result: Restoration, is_dry_run: bool) -> Document:
 
 def aside(result: Restoration) -> list[str]:
     """What the report would have said, for stderr when stdout holds only the path."""
-    notes = [f"Passed over {each.finding.candidate.path}: {each.reason}" for each in result.choice.skipped]
-    notes += [f"Done: {action}" for action in result.actions if result.is_done]
-    changed = result.arguments.diff.changed if result.arguments else []
+    notes = [f"Passed over {each.path}: {each.reason}" for each in result.skipped]
+    notes += [f"Done: {action}" for action in result.actions if action.done]
+    changed = result.args.diff.changed if result.args else []
     return notes + [f"The argument {each.name} was {_value(each.a)}, and is now {_value(each.b)}." for each in changed]
 
 
 def argument_warnings(result: Restoration, in_full: bool) -> list[Problem]:
-    if result.arguments is None or result.arguments_fit:
+    if result.args is None or result.arguments_fit:
         return []
-    diff = result.arguments.diff
+    diff = result.args.diff
     sides = {"only in the saved run": diff.only_in_a, "only in the new run": diff.only_in_b}
     found = "; ".join(f"{side}: {some_of(names, 20 if in_full else 3)}" for side, names in sides.items() if names)
     hint = "Nothing was changed or written. --ignore-arg GLOB leaves keys out of the comparison."
-    return [Problem("arguments-differ", f"the arguments have other keys ({found})", result.arguments.saved_in, hint)]
+    return [Problem("arguments-differ", f"the arguments have other keys ({found})", result.args.saved_in, hint)]
 
 
 def _arguments(check: ArgumentCheck) -> Document:

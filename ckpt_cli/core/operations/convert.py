@@ -17,7 +17,8 @@ from ckpt_cli.core.keys import KeyRules
 from ckpt_cli.core.layouts.options import ReadOptions
 from ckpt_cli.core.operations.export import Export, Output, WrittenFile
 from ckpt_cli.core.publish.formats import DEFAULT_SHARD_NBYTES, OutputKind
-from ckpt_cli.core.publish.write import Published, WriteOptions
+from ckpt_cli.core.publish.write import WriteOptions
+from ckpt_cli.core.records import Alias, json_fields
 from ckpt_cli.core.runs.missing import frozen_not_saved, missing_weights
 from ckpt_cli.core.runs.opening import PathLike, open_checkpoint
 from ckpt_cli.core.transforms import Transform, transformed
@@ -48,19 +49,38 @@ class ConvertOptions:
     strict: bool = False
 
 
+@json_fields(
+    *("source", "layout", "tag", "key", "output", "format", "dtype", "dry_run", "files", "tensors", "parameters"),
+    *("bytes", "free_bytes", "not_checkable", "notes", "warnings"),
+)
 @dataclass(frozen=True)
 class Conversion:
-    checkpoint: Checkpoint
-    out: Location
+    checkpoint: Checkpoint = field(repr=False)
+    """What was read, before any transform."""
+    output: str
     format: str
-    dtype: DType
+    dtype: str
+    dry_run: bool
     files: Sequence[WrittenFile]
     tensors: int
     parameters: int
-    is_dry_run: bool
-    published: Published
+    free_bytes: int | None
+    not_checkable: Sequence[str]
+    """Files that were read, and whose data has no checksum."""
     notes: Sequence[str]
     warnings: Sequence[Problem]
+
+    layout = Alias[str]("checkpoint.layout")
+    tag = Alias[str | None]("checkpoint.tag")
+    key = Alias[str | None]("checkpoint.key")
+
+    @property
+    def source(self) -> str:
+        return str(self.checkpoint.location)
+
+    @property
+    def bytes(self) -> int:
+        return sum(file.bytes for file in self.files)
 
 
 def convert(source: PathLike, destination: PathLike, options: ConvertOptions) -> Conversion:
@@ -79,14 +99,15 @@ def convert(source: PathLike, destination: PathLike, options: ConvertOptions) ->
     published, warnings = export.publish(options.strict)
     return Conversion(
         checkpoint,
-        out,
+        str(out),
         export.output.kind.format,
-        options.dtype,
+        options.dtype.name,
+        options.write.dry_run,
         export.files,
         len(export.table.tensors),
         count_parameters(export.table.entries),
-        options.write.dry_run,
-        published,
+        published.free_nbytes,
+        published.unchecked,
         export.table.notes,
         warnings,
     )

@@ -31,7 +31,7 @@ class Output:
 @dataclass(frozen=True)
 class WrittenFile:
     path: str
-    nbytes: int
+    bytes: int
 
 
 class Export:

@@ -16,8 +16,9 @@ from ckpt_cli.core.operations.diff.settings import read_arguments
 from ckpt_cli.core.operations.restore_arguments import ArgumentCheck, check_arguments
 from ckpt_cli.core.operations.restore_loading import fitted_to, load_arguments, resuming_call
 from ckpt_cli.core.publish.write import WriteOptions
+from ckpt_cli.core.records import Alias, json_fields
 from ckpt_cli.core.runs.apply import apply_repairs
-from ckpt_cli.core.runs.choose import Choice, Chooser, reason_against
+from ckpt_cli.core.runs.choose import Choice, Chooser, Skipped, reason_against
 from ckpt_cli.core.runs.copy import Copied, CopyOptions, can_check_while_copying, convert_command, copy_checkpoint
 from ckpt_cli.core.runs.in_progress import Watch
 from ckpt_cli.core.runs.levels import Level
@@ -38,37 +39,52 @@ class RestoreOptions:
     write: WriteOptions = field(default_factory=WriteOptions)
 
 
+@json_fields(
+    *("path", "source", "tag", "global_steps", "level", "world_size", "zero_stage", "load_checkpoint", "skipped"),
+    *("actions", "args", "unchecked", "notes", "warnings"),
+)
 @dataclass(frozen=True)
 class Restoration:
-    choice: Choice
-    path: Location
+    choice: Choice = field(repr=False)
+    location: Location
     """What to resume from now: the chosen checkpoint, where --apply moved it, or its copy."""
     actions: Sequence[Action]
-    is_done: bool = False
-    """Whether the actions were carried out."""
-    arguments: ArgumentCheck | None = None
+    args: ArgumentCheck | None = None
     world_size: int | None = None
     zero_stage: int | None = None
     unchecked: Sequence[str] = ()
     notes: Sequence[str] = ()
     warnings: Sequence[Problem] = ()
 
-    @property
-    def arguments_fit(self) -> bool:
-        return self.arguments is None or self.arguments.diff.has_same_keys
+    global_steps = Alias[int | None]("choice.step")
+    level = Alias[Level]("choice.level")
+    skipped = Alias[Sequence[Skipped]]("choice.skipped")
 
     @property
-    def load_arguments(self) -> dict[str, Any] | None:
-        return load_arguments(self.choice.finding, self.choice.level, self.path)
+    def path(self) -> str:
+        return str(self.location)
+
+    @property
+    def source(self) -> str:
+        return str(self.choice.candidate.path)
+
+    @property
+    def arguments_fit(self) -> bool:
+        return self.args is None or self.args.same_keys
+
+    @property
+    def load_checkpoint(self) -> dict[str, Any] | None:
+        """The keyword arguments for DeepSpeed's `load_checkpoint`."""
+        return load_arguments(self.choice.finding, self.level, self.location)
 
     @property
     def call(self) -> list[str]:
         """The lines of Python that resume from it, if there are any to give."""
-        return resuming_call(self.choice.finding, self.choice.level, self.path)
+        return resuming_call(self.choice.finding, self.level, self.location)
 
     @property
     def tag(self) -> str | None:
-        arguments = self.load_arguments
+        arguments = self.load_checkpoint
         return arguments["tag"] if arguments else self.choice.candidate.tag
 
 
@@ -92,7 +108,7 @@ def restore(run: Location, options: RestoreOptions) -> Restoration:
         result = _described(choice, candidates, repairs.actions if options.copy is None else ())
         if options.arguments is not None:
             checked = check_arguments(choice.finding, run, new_arguments, options.ignored_arguments)
-            result = replace(result, arguments=checked)
+            result = replace(result, args=checked)
         if options.copy is None or not result.arguments_fit:
             if not chooser.has_read(choice.candidate):  # nothing will be written, so nothing else checks it
                 chooser.doubt(choice.candidate)
@@ -100,7 +116,7 @@ def restore(run: Location, options: RestoreOptions) -> Restoration:
             if watch is None or not result.arguments_fit:
                 return result
             carry_out(choice, repairs, watch, options.write)
-            return replace(result, path=repairs.path, is_done=True)
+            return replace(result, location=repairs.path, actions=[replace(each, done=True) for each in result.actions])
         is_verified = chooser.has_read(choice.candidate)
         if is_verified or can_check_while_copying(choice.finding, options.copy):
             try:
@@ -184,12 +200,12 @@ def _described(choice: Choice, candidates: Sequence[Candidate], actions: Sequenc
 
 def _with_copy(result: Restoration, copied: Copied) -> Restoration:
     resized = copied.resized
+    verb = Verb.REPARTITION if resized else Verb.COPY
     warnings = [each for each in result.warnings if not (copied.has_fixed_progress and each.kind == "progress-lag")]
     return replace(
         result,
-        path=copied.path,
-        actions=[Action(Verb.REPARTITION if resized else Verb.COPY, result.choice.candidate.path, copied.path)],
-        is_done=True,
+        location=copied.path,
+        actions=[Action(verb, result.choice.candidate.path, copied.path, done=True)],
         world_size=resized.world_size if resized else result.world_size,
         zero_stage=resized.stage if resized else result.zero_stage,
         unchecked=copied.unchecked,

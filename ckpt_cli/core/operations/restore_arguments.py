@@ -13,6 +13,7 @@ from ckpt_cli.core.errors import CkptError
 from ckpt_cli.core.frameworks.names import STEP_FILE
 from ckpt_cli.core.io.location import Location
 from ckpt_cli.core.operations.diff.settings import SettingsDiff, compare_settings, read_arguments
+from ckpt_cli.core.records import Alias, json_fields
 from ckpt_cli.core.runs.examine import Finding
 
 ARGUMENTS_FILE = "log/args.json"
@@ -23,10 +24,26 @@ _TRAINER_INTERNALS = ("_*", "distributed_state", "deepspeed_plugin", "hf_deepspe
 
 
 @dataclass(frozen=True)
+class NewArgument:
+    name: str
+    saved: Any
+    new: Any
+
+
+@json_fields("saved_in", "same_keys", "only_in_saved", "only_in_new", "changed")
+@dataclass(frozen=True)
 class ArgumentCheck:
     saved_in: str
     diff: SettingsDiff
     """A is the saved run, and B the new one."""
+
+    same_keys = Alias[bool]("diff.has_same_keys")
+    only_in_saved = Alias[list[str]]("diff.only_in_a")
+    only_in_new = Alias[list[str]]("diff.only_in_b")
+
+    @property
+    def changed(self) -> list[NewArgument]:
+        return [NewArgument(each.name, each.a, each.b) for each in self.diff.changed]
 
 
 def check_arguments(finding: Finding, run: Location, new: Any, ignore: Sequence[str]) -> ArgumentCheck:

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from ckpt_cli.core import hints
 from ckpt_cli.core.errors import CkptError, DamagedError, Problem, UnsupportedError
 from ckpt_cli.core.io.location import Location
+from ckpt_cli.core.records import Alias, json_fields
 from ckpt_cli.core.runs.examine import Finding, examine
 from ckpt_cli.core.runs.levels import Level
 from ckpt_cli.core.runs.scan import Candidate
@@ -17,13 +18,27 @@ from ckpt_cli.core.stream.engine import StreamOptions
 _MOST_REASONS = 3
 
 
+@json_fields("path", "reason", "tag", "global_steps", "level", "damaged", "problems")
 @dataclass(frozen=True)
 class Skipped:
-    finding: Finding
+    finding: Finding = field(repr=False)
     step: int | None
     reason: str
     is_in_the_way: bool = True
     """False for a tag that is only newer than an intact `latest`."""
+
+    tag = Alias[str | None]("finding.candidate.tag")
+    global_steps = Alias[int | None]("step")
+    level = Alias[Level | None]("finding.level")
+    damaged = Alias[bool]("finding.is_damaged")
+
+    @property
+    def path(self) -> str:
+        return str(self.finding.candidate.path)
+
+    @property
+    def problems(self) -> list[Problem]:
+        return [*self.finding.problems, *self.finding.limits]
 
 
 @dataclass(frozen=True)

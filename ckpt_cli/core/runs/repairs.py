@@ -14,6 +14,7 @@ from itertools import count
 
 from ckpt_cli.core.frameworks.names import LIGHTNING_LAST, SET_ASIDE, Generation, pointer_name
 from ckpt_cli.core.io.location import Location
+from ckpt_cli.core.records import Alias, json_fields
 from ckpt_cli.core.runs.choose import Choice
 from ckpt_cli.core.runs.scan import Candidate
 from ckpt_cli.core.runs.tags import pointer_content
@@ -27,6 +28,7 @@ class Verb(Enum):
     REPARTITION = "repartition"
 
 
+@json_fields("kind", "path", "to", "tag", "description", "done")
 @dataclass(frozen=True)
 class Action:
     verb: Verb
@@ -34,6 +36,13 @@ class Action:
     to: Location | None
     """Where `path` goes. For REPOINT, where its old content is kept, if it had any."""
     tag: str | None = None
+    done: bool = False
+
+    kind = Alias[str]("verb.value")
+
+    @property
+    def description(self) -> str:
+        return str(self)
 
     def __str__(self) -> str:
         if self.verb is Verb.REPOINT:

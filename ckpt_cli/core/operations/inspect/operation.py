@@ -4,9 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections import Counter
-from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING
 
 from ckpt_cli.core.checkpoint import Checkpoint, Role, amended
 from ckpt_cli.core.data.computed import Cast
@@ -18,8 +16,9 @@ from ckpt_cli.core.io.location import Location
 from ckpt_cli.core.io.remote import location_of
 from ckpt_cli.core.keys import KeyRules
 from ckpt_cli.core.layouts.files import entry_point, read_file
-from ckpt_cli.core.layouts.layout import Source
 from ckpt_cli.core.layouts.options import FOR_RESUME, ReadOptions
+from ckpt_cli.core.operations.inspect.statistics import statistics_of
+from ckpt_cli.core.operations.inspect.summary import Inspection
 from ckpt_cli.core.runs.missing import diagnose_hollow, frozen_not_saved, missing_weights
 from ckpt_cli.core.runs.opening import PathLike, locate_for, open_pick, settled
 from ckpt_cli.core.runs.pick import Located
@@ -28,10 +27,6 @@ from ckpt_cli.core.runs.status import Status, statuses_of
 from ckpt_cli.core.runs.tables import open_source
 from ckpt_cli.core.stream.engine import Stream, StreamOptions
 from ckpt_cli.core.transforms.select import with_rules
-
-if TYPE_CHECKING:
-    from ckpt_cli.core.operations.inspect.statistics import Statistics
-
 
 _SPARE_FILES = 64
 """How many files of a run's other checkpoints are opened although their listing looks right."""
@@ -46,22 +41,6 @@ class InspectOptions:
     verify: bool = False
 
 
-@dataclass(frozen=True)
-class Inspection:
-    located: Located
-    source: Source | None = None
-    checkpoint: Checkpoint | None = None
-    """None if it is too damaged to open. Its entries are those that the key rules keep."""
-    tags: Sequence[Status] = ()
-    nbytes: Mapping[str, int] = field(default_factory=dict)
-    """Where the bytes on disk are."""
-    statistics: Mapping[str, Statistics] | None = None
-    verification: Verification | None = None
-    notes: Sequence[str] = ()
-    warnings: Sequence[Problem] = ()
-    problems: Sequence[Problem] = ()
-
-
 def inspect(path: PathLike, options: InspectOptions) -> Inspection:
     read = replace(options.read, thorough=True)
     located = Located(location_of(path))
@@ -70,9 +49,8 @@ def inspect(path: PathLike, options: InspectOptions) -> Inspection:
         located = settled(located, read)
         checkpoint = _open(located, read)
     except DamagedError as error:
-        source = located.source
-        tags = _statuses(located, Status(source, None, error.problems) if source else None, read)
-        return Inspection(located, source, tags=tags, notes=located.notes, problems=error.problems)
+        tags = _statuses(located, Status(located.source, None, error.problems) if located.source else None, read)
+        return Inspection(located, tags, notes=located.notes, problems=error.problems)
     assert located.pick is not None
     assert located.pick.source is not None
     missing = list(missing_weights(checkpoint))
@@ -88,8 +66,6 @@ def inspect(path: PathLike, options: InspectOptions) -> Inspection:
         problems += verification.problems
     non_finite = verification.non_finite if verification else []
     if options.statistics:
-        from ckpt_cli.core.operations.inspect.statistics import statistics_of  # numpy is slow to import
-
         try:
             statistics = statistics_of(checkpoint, options.stream)
             suspects = {name: checkpoint.tensors[name] for name, each in statistics.items() if each.nan or each.inf}
@@ -98,10 +74,9 @@ def inspect(path: PathLike, options: InspectOptions) -> Inspection:
         except DamagedError as error:
             problems += [problem for problem in error.problems if problem not in problems]
     warnings += [not_finite(non_finite, checkpoint.location)] if non_finite else []
-    source = located.pick.source
-    own = Status(source, checkpoint.training.global_steps if checkpoint.training else None, problems)
+    own = Status(located.pick.source, checkpoint.training.global_steps if checkpoint.training else None, problems)
     tags, notes = _statuses(located, own, read), checkpoint.notes
-    return Inspection(located, source, checkpoint, tags, nbytes, statistics, verification, notes, warnings, problems)
+    return Inspection(located, tags, checkpoint, nbytes, statistics, verification, notes, warnings, problems)
 
 
 def _open(located: Located, read: ReadOptions) -> Checkpoint:

@@ -1,4 +1,4 @@
-"""Statistics of each tensor's values, streamed."""
+"""Statistics of each tensor's values, streamed. numpy is slow to import, so that waits until values are read."""
 
 from __future__ import annotations
 
@@ -6,24 +6,24 @@ import math
 import threading
 from collections.abc import Sequence
 from dataclasses import dataclass
-
-import numpy as np
+from typing import Any
 
 from ckpt_cli.core.checkpoint import Checkpoint
-from ckpt_cli.core.data.casts import Array, as_numbers
+from ckpt_cli.core.records import json_fields
 from ckpt_cli.core.stream.engine import Stream, StreamOptions
 
 _BLOCK_NUMEL = 1 << 17  # its float64 copy stays in the cache, however large the window
 
 
+@json_fields("min", "max", "mean", "std", "zeros", "nan", "inf")
 @dataclass(frozen=True)
 class Statistics:
     """Of the finite values; complex ones count by their magnitude."""
 
     finite: int = 0
-    min: float = math.inf
-    max: float = -math.inf
-    mean: float = 0.0
+    min: float | None = None
+    max: float | None = None
+    mean: float | None = None
     spread: float = 0.0  # the root of the summed squared deviations, which overflows later than the sum
     zeros: int = 0
     nan: int = 0
@@ -35,13 +35,14 @@ class Statistics:
         return self.spread / math.sqrt(self.finite - 1) if self.finite > 1 else None
 
     def __add__(self, other: Statistics) -> Statistics:
-        finite = self.finite + other.finite
-        share, shift = other.finite / max(finite, 1), other.mean - self.mean
+        finite, own, others = self.finite + other.finite, self.mean or 0.0, other.mean or 0.0
+        share, shift = other.finite / max(finite, 1), others - own
+        bounds = [each for each in (self.min, self.max, other.min, other.max) if each is not None]
         return Statistics(
             finite,
-            min(self.min, other.min),
-            max(self.max, other.max),
-            self.mean + shift * share,
+            min(bounds, default=None),
+            max(bounds, default=None),
+            own + shift * share if finite else None,
             math.hypot(self.spread, other.spread, shift * math.sqrt(self.finite * share)),
             self.zeros + other.zeros,
             self.nan + other.nan,
@@ -49,7 +50,9 @@ class Statistics:
         )
 
     @classmethod
-    def of(cls, values: Array) -> Statistics:
+    def of(cls, values: Any) -> Statistics:
+        import numpy as np
+
         values = np.abs(values) if values.dtype.kind == "c" else values
         low, high, nan, inf = float(values.min()), float(values.max()), 0, 0
         if not (math.isfinite(low) and math.isfinite(high)):
@@ -69,6 +72,10 @@ class Statistics:
 
 
 def statistics_of(checkpoint: Checkpoint, options: StreamOptions) -> dict[str, Statistics]:
+    import numpy as np
+
+    from ckpt_cli.core.data.casts import as_numbers
+
     tensors = checkpoint.tensors
     names = [name for name, tensor in tensors.items() if not tensor.tied_to]
     totals, lock = dict.fromkeys(names, Statistics()), threading.Lock()

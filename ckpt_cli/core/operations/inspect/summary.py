@@ -1,15 +1,27 @@
-"""Counts that are worked out from a table."""
+"""What `inspect` finds. What can be worked out from the table is, when it is first asked for."""
 
 from __future__ import annotations
 
+import os
 from collections import Counter
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
-from ckpt_cli.core.checkpoint import Checkpoint
+from ckpt_cli.core.checkpoint import Checkpoint, count_parameters
 from ckpt_cli.core.containers.plain import plain
+from ckpt_cli.core.data.tiles import Shape
+from ckpt_cli.core.errors import Problem
+from ckpt_cli.core.health.verify import Verification
+from ckpt_cli.core.io.location import Location
+from ckpt_cli.core.operations.inspect.statistics import Statistics
+from ckpt_cli.core.records import Alias, json_fields, named
+from ckpt_cli.core.runs.pick import Located
+from ckpt_cli.core.runs.status import Status
 
 TIED = "tied"
+_ROLES = ("trainable", "frozen", "unknown", "buffer", "extra_state", TIED)
 
 
 @dataclass(frozen=True)
@@ -19,36 +31,188 @@ class Count:
 
 
 @dataclass(frozen=True)
-class Group:
-    count: Count
+class ParameterGroup(Count):
     settings: dict[str, Any]
 
 
-def counts_by_role(checkpoint: Checkpoint) -> dict[str, Count]:
-    """A tied tensor counts under its role once, and under "tied" for each further name."""
-    tensors: Counter[str] = Counter()
-    elements: Counter[str] = Counter()
-    for tensor in checkpoint.tensors.values():
-        role = TIED if tensor.tied_to else tensor.role.value
-        tensors[role] += 1
-        elements[role] += tensor.numel
-    roles = ("trainable", "frozen", "unknown", "buffer", "extra_state", TIED)
-    return {role: Count(tensors[role], elements[role]) for role in roles}
+@dataclass(frozen=True)
+class OptimizerSummary:
+    step: int | None
+    states: list[str]
+    groups: list[ParameterGroup]
+    scheduler: Any
+    loss_scale: float | None
 
 
-def parameter_groups(checkpoint: Checkpoint) -> list[Group]:
+@dataclass(frozen=True)
+class TensorSummary:
+    name: str
+    shape: Shape
+    dtype: str
+    role: str
+    tied_to: str | None
+    stats: Statistics | None
+
+
+@dataclass(frozen=True)
+class MissingWeight:
+    name: str
+    reason: str
+
+
+@dataclass(frozen=True)
+class Verified:
+    checked_bytes: int
+    not_checkable: list[str]
+    masters_compared: int
+
+
+@json_fields("name", "path", "complete", "opened", "latest", "global_steps", "problems")
+@dataclass(frozen=True)
+class TagState:
+    name: str
+    path: str
+    complete: bool
+    opened: bool
+    """False if it counts as complete only because it has the files, and the sizes, of one that was opened."""
+    latest: bool
+    global_steps: int | None
+    problems: Sequence[Problem]
+    is_unread: bool
+    """Its layout is one that we refuse, so it may be healthy."""
+    label: str
+    """Its name, with the folders above it where the run has several."""
+
+
+@json_fields(
+    *("path", "layout", "framework", "tag", "latest", "key", "tags", "zero_stage", "world_size", "tensor_parallel"),
+    *("pipeline_parallel", "expert_parallel", "precision", "global_steps", "global_samples", "skipped_steps"),
+    *("ds_version", "parameters", "counts", "bytes", "tensors", "extra_state", "missing", "optimizer", "ds_config"),
+    *("client_state", "verify", "notes", "warnings", "problems"),
+    extra_state=lambda inspection: named(inspection.extra_state),
+)
+@dataclass(frozen=True)
+class Inspection:
+    """Every field is always there; those that could not be read are None or empty. Any problem is damage."""
+
+    _located: Located = field(repr=False)
+    _statuses: Sequence[Status] = field(repr=False)
+    checkpoint: Checkpoint | None = field(default=None, repr=False)
+    """None if it is too damaged to open. Its entries are those that the key rules keep."""
+    bytes: Mapping[str, int] = field(default_factory=dict)
+    """Where the bytes on disk are."""
+    statistics: Mapping[str, Statistics] | None = field(default=None, repr=False)
+    _verification: Verification | None = field(default=None, repr=False)
+    notes: Sequence[str] = ()
+    warnings: Sequence[Problem] = ()
+    problems: Sequence[Problem] = ()
+
+    tag = Alias[str | None]("_located.pick.tag")
+    latest = Alias[str | None]("_located.latest")
+    layout = Alias[str | None]("checkpoint.layout")
+    framework = Alias[str | None]("checkpoint.framework")
+    key = Alias[str | None]("checkpoint.key")
+    zero_stage = Alias[int | None]("checkpoint.training.zero_stage")
+    world_size = Alias[int | None]("checkpoint.training.world_size")
+    tensor_parallel = Alias[int | None]("checkpoint.training.tensor_parallel")
+    pipeline_parallel = Alias[int | None]("checkpoint.training.pipeline_parallel")
+    expert_parallel = Alias[int | None]("checkpoint.training.expert_parallel")
+    precision = Alias[str | None]("checkpoint.training.precision")
+    global_steps = Alias[int | None]("checkpoint.training.global_steps")
+    global_samples = Alias[int | None]("checkpoint.training.global_samples")
+    skipped_steps = Alias[int | None]("checkpoint.training.skipped_steps")
+    ds_version = Alias[str | None]("checkpoint.training.ds_version")
+
+    @property
+    def _table(self) -> Checkpoint:
+        return self.checkpoint or Checkpoint(self._located.root, "", {})
+
+    @property
+    def path(self) -> str:
+        source = self._located.source
+        return str(source.location if source else self._located.root)
+
+    @cached_property
+    def tags(self) -> list[TagState]:
+        return [_tag_state(status, self._located.root) for status in self._statuses]
+
+    @property
+    def verify(self) -> Verified | None:
+        found = self._verification
+        return Verified(found.checked_nbytes, list(found.unchecked), found.compared) if found else None
+
+    @property
+    def parameters(self) -> int | None:
+        return count_parameters(self.checkpoint.entries) if self.checkpoint else None
+
+    @cached_property
+    def counts(self) -> dict[str, Count]:
+        """A tied tensor counts under its role once, and under "tied" for each further name."""
+        tensors: Counter[str] = Counter()
+        elements: Counter[str] = Counter()
+        for tensor in self._table.tensors.values():
+            role = TIED if tensor.tied_to else tensor.role.value
+            tensors[role] += 1
+            elements[role] += tensor.numel
+        return {role: Count(tensors[role], elements[role]) for role in _ROLES}
+
+    @cached_property
+    def tensors(self) -> list[TensorSummary]:
+        statistics = self.statistics or {}
+        return [
+            TensorSummary(name, each.shape, each.dtype.name, each.role.value, each.tied_to, statistics.get(name))
+            for name, each in self._table.tensors.items()
+        ]
+
+    @property
+    def extra_state(self) -> list[str]:
+        return list(self._table.values)
+
+    @property
+    def missing(self) -> list[MissingWeight]:
+        return [MissingWeight(name, absent.reason) for name, absent in self._table.absent.items()]
+
+    @cached_property
+    def optimizer(self) -> OptimizerSummary | None:
+        training, tensors = self._table.training, self._table.tensors.values()
+        if training is None:
+            return None
+        states = list(dict.fromkeys(str(key) for tensor in tensors for key in tensor.states))
+        groups = _parameter_groups(self._table, training.groups)
+        return OptimizerSummary(training.optimizer_step, states, groups, plain(training.scheduler), training.loss_scale)
+
+    @cached_property
+    def ds_config(self) -> Any:
+        return plain(self._table.training.config) if self._table.training else None
+
+    @cached_property
+    def client_state(self) -> Any:
+        return plain(dict(self._table.client_state))
+
+
+def _tag_state(status: Status, root: Location) -> TagState:
+    source = status.source
+    return TagState(
+        source.name,
+        str(source.location),
+        status.is_complete,
+        status.is_opened,
+        source.is_latest,
+        status.global_steps,
+        status.problems,
+        status.is_unread,
+        label=source.name if source.save_folder == root else os.path.relpath(source.location.path, root.path),
+    )
+
+
+def _parameter_groups(checkpoint: Checkpoint, saved: Sequence[Mapping[Any, Any]]) -> list[ParameterGroup]:
     tensors: Counter[int] = Counter()
     elements: Counter[int] = Counter()
     for tensor in checkpoint.tensors.values():
         if tensor.group is not None and not tensor.tied_to:
             tensors[tensor.group] += 1
             elements[tensor.group] += tensor.numel
-    saved = checkpoint.training.groups if checkpoint.training else ()
     return [
-        Group(Count(tensors[index], elements[index]), plain(saved[index]) if index < len(saved) else {})
+        ParameterGroup(tensors[index], elements[index], plain(saved[index]) if index < len(saved) else {})
         for index in range(max(len(saved), max(tensors, default=-1) + 1))
     ]
-
-
-def state_names(checkpoint: Checkpoint) -> list[str]:
-    return list(dict.fromkeys(str(key) for tensor in checkpoint.tensors.values() for key in tensor.states))
