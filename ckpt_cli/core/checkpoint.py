@@ -137,6 +137,13 @@ class Checkpoint:
     def path(self) -> str:
         return str(self.location)
 
+    @property
+    def arguments(self) -> list[object]:
+        """What a command in a hint must be given to open this one again."""
+        tags = (file.location.parent for file in self.files if self.tag and file.location.parent.name == self.tag)
+        also = (word for folder in dict.fromkeys(tags) if folder != self.location for word in ("--also", folder))
+        return [self.location, *(("--key", self.key) if self.key else also)]
+
     @cached_property
     def tensors(self) -> dict[str, Tensor]:
         return {name: entry for name, entry in self.entries.items() if isinstance(entry, Tensor)}

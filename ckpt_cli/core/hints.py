@@ -6,7 +6,7 @@ import shlex
 
 
 def command(name: str, *words: object) -> str:
-    """`ckpt NAME WORDS...` between backticks. A test in tests/hints runs the result of every call."""
+    """`ckpt NAME WORDS...` between backticks. Each caller needs a test that `follows` it."""
     return f"`ckpt {name} {arguments(*words)}`"
 
 

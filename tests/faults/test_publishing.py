@@ -217,3 +217,11 @@ def test_modes_follow_the_umask_and_outputs_are_synced(tmp_path, monkeypatch):
     paths = [tmp_path / "out", *(tmp_path / "out").iterdir()]
     assert {stat.S_IMODE(path.stat().st_mode) for path in paths} == {0o750, 0o640}
     assert {path.stat().st_ino for path in [tmp_path, *paths]} == set(synced)
+
+
+def test_long_names_that_begin_alike_do_not_share_a_lock(tmp_path):
+    busy, free = (tmp_path / f"{'lr2e-5-' * 30}{step}.pt" for step in (1000, 2000))
+    with Transaction(busy):
+        ckpt("convert-zero", corpus.source("z2-bf16-w3"), free).expect(0)
+        refused = ckpt("convert-zero", corpus.source("z2-bf16-w3"), busy, "--json").expect(2)
+    assert refused.kinds("error") == ["target-busy"]

@@ -2,7 +2,6 @@
 
 import re
 import shutil
-import subprocess
 
 import pytest
 import torch
@@ -10,24 +9,14 @@ from safetensors.torch import load_file
 
 from support import corpus
 from support.cli import ckpt
-
-
-@pytest.fixture
-def folder(tmp_path):
-    (tmp_path / "my $runs").mkdir()
-    return tmp_path / "my $runs"
-
-
-def words(text):
-    """What a shell makes of `text`."""
-    done = subprocess.run(["sh", "-c", f"printf '%s\\n' {text}"], capture_output=True, text=True, check=True)
-    return done.stdout.splitlines()
+from support.hints import follows, words
 
 
 def hint_of(run):
     return ckpt("convert-zero", run, run / "never.pt", "--json").expect(2).json["error"]["problems"][0]["hint"]
 
 
+@follows("ranks:_missing_shards")
 @pytest.mark.parametrize("case", ["z2-bf16-w4", "file-names/ulysses-z3"])
 def test_also_names_the_other_nodes_folders(case, folder):
     run = corpus.copy_of(case, folder / "node 0")
@@ -49,6 +38,7 @@ def test_without_masters_gives_the_weights_of_a_tag_that_lost_a_shard(folder):
     corpus.assert_same_bits(load_file(folder / "out.safetensors"), rounded)
 
 
+@follows("naming:_unnamed")
 @pytest.mark.parametrize("is_corrupt", [False, True])
 def test_masters_that_cannot_be_named(is_corrupt, folder):
     path = folder / "tag" / "mp_rank_00_model_states.pt"

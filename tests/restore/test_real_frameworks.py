@@ -15,6 +15,7 @@ from ckpt_cli.core.stream.write_local import write_files
 from support.cli import ckpt
 from support.corpus import copy_of, edit, snapshot
 from support.crashed_runs import cut
+from support.hints import AWKWARD, follows, pasted
 from support.training_runs import Net, batch
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -82,17 +83,18 @@ def test_counters_that_all_lag_are_worked_out_from_the_accumulation(tmp_path):
     assert {*fixed["total"].values(), *fixed["current"].values()} == {6}
 
 
+@follows("lightning_progress:progress_warnings")
 @pytest.mark.parametrize("case", ["lightning-1.6-z2", "lightning-1.9-z2", "lightning-z3"])
 def test_progress_is_fixed_in_every_model_file_of_a_deepspeed_folder(tmp_path, case):
-    run, out = copy_of(case, tmp_path), tmp_path / "out.ckpt"
+    run, out = copy_of(case, tmp_path / AWKWARD), tmp_path / "out.ckpt"
     assert progress_warnings(open_checkpoint(run)) == []
     for path in run.rglob("*model_states.pt"):
         saved = read_torch(Location(str(path)).open())
         for scope in ("total", "current"):
             saved["loops"]["fit_loop"][BATCHES][scope]["completed"] -= 1
         rewrite(saved, path)
-    assert ckpt("restore", run, "--json").expect(0).kinds("warnings") == ["progress-lag"]
-    ckpt("restore", run, "--to", out, "--fix-progress").expect(0)
+    (warning,) = ckpt("restore", run, "--json").expect(0).json["warnings"]
+    pasted(warning["hint"], DIR=out).expect(0)
     counts = [read_torch(Location(str(path)).open())["loops"]["fit_loop"][BATCHES] for path in out.rglob("*model_*")]
     assert [(each["total"]["completed"], each["current"]["completed"]) for each in counts] == [(3, 3)] * len(counts)
     assert len(counts) == len(list(run.rglob("*model_states.pt")))

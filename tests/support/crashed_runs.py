@@ -1,9 +1,11 @@
 """Run folders as crashes leave them, made from real checkpoints."""
 
+import json
 import os
 import shutil
 
 import torch
+from safetensors.torch import save_file
 
 from support.corpus import CORPUS, copy_of
 
@@ -81,3 +83,23 @@ def torn_last(folder):
     shutil.copytree(run / "epoch=0-step=3.ckpt", run / "last.ckpt")
     cut(run / "last.ckpt" / "checkpoint" / MODEL_FILE)
     return run
+
+
+def finished_and_resumed(folder):
+    """Trainer's `save_model` left a tag of step 5 in the output folder, and the run then went on to step 10."""
+    run = copy_of("hf-llama-z3", folder)
+    shutil.copytree(run / "checkpoint-5" / "global_step5", run / "global_step5")
+    (run / "latest").write_text("global_step5")
+    return run
+
+
+def trainer_checkpoint(folder, step, **more):
+    """The files that Trainer saves without DeepSpeed. Every value in them is the step."""
+    folder.mkdir(parents=True)
+    save_file({"w.weight": torch.full((4, 4), float(step)), **more}, folder / "model.safetensors")
+    moments = {0: {"step": torch.tensor(float(step)), "exp_avg": torch.full((4, 4), float(step))}}
+    torch.save({"state": moments, "param_groups": [{"lr": 0.1, "params": [0]}]}, folder / "optimizer.pt")
+    torch.save({"last_epoch": step}, folder / "scheduler.pt")
+    torch.save({"cpu": torch.get_rng_state()}, folder / "rng_state.pth")
+    (folder / "trainer_state.json").write_text(json.dumps({"global_step": step}))
+    return folder

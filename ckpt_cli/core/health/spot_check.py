@@ -36,7 +36,7 @@ def spot_check(checkpoint: Checkpoint) -> list[Problem]:
             str(checkpoint.location),
             "The model file may be of another step, two shards may have swapped names, or training code may have "
             "changed the weights after the last step. The masters were used; "
-            f"{hints.command('inspect', checkpoint.location, '--verify')} compares all.",
+            f"{hints.command('inspect', *checkpoint.arguments, '--verify')} compares all.",
             tuple(differing),
         )
     ]

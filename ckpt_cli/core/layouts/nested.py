@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from ckpt_cli.core import hints
 from ckpt_cli.core.checkpoint import is_extra_state
 from ckpt_cli.core.containers.nodes import Instance, TorchTensor
 from ckpt_cli.core.data.tiles import Shape
@@ -60,7 +61,7 @@ def find_weights(root: Any, key: str | None, file: object) -> Found:
             "ambiguous-key",
             f"holds several sets of weights: {some_of((_described(path, holders[path]) for path in winners), 12)}",
             file,
-            f"Choose one, as with --key {_dotted(winners[-1])}",
+            f"Choose one, as with {hints.arguments('--key', _dotted(winners[-1]))}",
         )
     path = winners[0]
     others = [_dotted(other) for other in listed if other != path and other]

@@ -6,13 +6,13 @@ A rule that fails a key which already matched, or gives two keys one name, is ne
 
 from __future__ import annotations
 
-import shlex
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from difflib import SequenceMatcher
 from functools import cached_property
 from typing import TypeVar
 
+from ckpt_cli.core import hints
 from ckpt_cli.core.checkpoint import Entry, Role, Tensor
 from ckpt_cli.core.data.tiles import Shape
 from ckpt_cli.core.frameworks.peft import is_adapter_key
@@ -58,7 +58,7 @@ class Rename:
 
     @property
     def flag(self) -> str:
-        return f"--rename {shlex.quote(self.rule)}"
+        return hints.arguments("--rename", self.rule)
 
     @property
     def cause(self) -> str:

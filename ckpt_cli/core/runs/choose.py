@@ -154,13 +154,15 @@ class Chooser:
         if finding.problems:
             finding = self._proof(candidate)  # so that the level that it is said to have is true
         if finding.is_intact and is_overruled:
-            reason = f"is newer and complete, but `latest` names an intact tag; --tag {candidate.tag} takes this one"
+            flag = hints.arguments("--tag", candidate.tag)
+            reason = f"is newer and complete, but `latest` names an intact tag; {flag} takes this one"
         elif finding.is_intact and finding.level is chosen.level:
             reason = "is older"
         else:
             reason = reason_against(finding)
             if finding.level is not None and finding.level is not Level.FULL:
-                reason += f"; it could still resume at level `{finding.level}`, with --tag {candidate.path.name}"
+                flag = hints.arguments("--tag", candidate.path.name)
+                reason += f"; it could still resume at level `{finding.level}`, with {flag}"
         return Skipped(finding, step, reason, is_in_the_way=not is_overruled)
 
     def _nothing_usable(self) -> CkptError:

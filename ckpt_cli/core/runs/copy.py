@@ -127,7 +127,7 @@ def copy_checkpoint(choice: Choice, options: CopyOptions, write: WriteOptions, i
 
 
 def convert_command(checkpoint: Checkpoint) -> str:
-    return hints.command("convert-zero", checkpoint.location, "OUT")
+    return hints.command("convert-zero", *checkpoint.arguments, "OUT")
 
 
 def _sound_files(finding: Finding) -> tuple[dict[str, File], list[str]]:

@@ -48,7 +48,7 @@ def frozen_not_saved(checkpoint: Checkpoint) -> list[Problem]:
 
 
 def fill_hint(checkpoint: Checkpoint) -> str:
-    convert = hints.command("convert-zero", checkpoint.location, "OUT", "--base", "MODEL")
+    convert = hints.command("convert-zero", *checkpoint.arguments, "OUT", "--base", "MODEL")
     return f"{convert} takes them from the model that training began with."
 
 

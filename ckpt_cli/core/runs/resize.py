@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
-from ckpt_cli.core.checkpoint import Checkpoint
+from ckpt_cli.core.checkpoint import Checkpoint, Role
 from ckpt_cli.core.containers.copies import checked_copy, files_below
 from ckpt_cli.core.containers.settings import read_settings
 from ckpt_cli.core.errors import DamagedError, some_of
@@ -72,11 +72,14 @@ def resize(
     def approve(published: Published) -> None:
         # A flat tensor has many parameters, so it takes a second look to name and to judge them.
         for checkpoint, each in zip(checkpoints, plans, strict=True):
-            if published.non_finite or not each.watches_weights:
-                with Stream(write.stream, checkpoint.is_remote) as stream:
-                    names = damaged_in(checkpoint.tensors, stream)
-                if names:
-                    raise DamagedError.of([not_finite(names, checkpoint.location)])
+            is_cleared = each.watches_weights and not published.non_finite
+            unseen = {
+                name: one for name, one in checkpoint.tensors.items() if one.role is Role.BUFFER or not is_cleared
+            }
+            with Stream(write.stream, checkpoint.is_remote) as stream:
+                names = damaged_in(unseen, stream)
+            if names:
+                raise DamagedError.of([not_finite(names, checkpoint.location)])
 
     inputs = [*(file for each in checkpoints for file in each.files), *kept.values()]
     publish_tree(_Lazily(makers), to, inputs, write, approve, may_replace)

@@ -8,6 +8,7 @@ from fnmatch import fnmatchcase
 
 from ckpt_cli.core import hints
 from ckpt_cli.core.checkpoint import Absent, Checkpoint, Entry, Role, Tensor, amended
+from ckpt_cli.core.data.tiles import Shape
 from ckpt_cli.core.errors import CkptError, Problem
 from ckpt_cli.core.folding import folded_text
 from ckpt_cli.core.formatting import counted
@@ -15,9 +16,9 @@ from ckpt_cli.core.frameworks.peft import is_adapter_key
 from ckpt_cli.core.keys import KeyRules, rekeyed
 from ckpt_cli.core.layouts.nested import other_weights
 from ckpt_cli.core.matching.base import Counterparts
-from ckpt_cli.core.matching.model import EMBEDDING, LM_HEAD
+from ckpt_cli.core.matching.edits import INDEX
 from ckpt_cli.core.matching.unused import trained_among, trained_unused
-from ckpt_cli.core.stream.samples import samples
+from ckpt_cli.core.stream.samples import is_constant, samples
 
 
 def fill_from_base(checkpoint: Checkpoint, base: Checkpoint, keys: KeyRules, new_keys: Sequence[str]) -> Checkpoint:
@@ -72,10 +73,12 @@ def _held_twins(checkpoint: Checkpoint, base: Checkpoint, names: Mapping[str, st
     """`save_pretrained` keeps one name of a tied weight. The other must not get the base's untrained copy."""
     tensors = base.tensors
     firsts = {name: tensor.tied_to or name for name, tensor in tensors.items()}
-    for head in (name for name in tensors if name.endswith(LM_HEAD)):  # safetensors records no ties
-        for table in (name for name in filter(EMBEDDING.search, tensors) if tensors[name].shape == tensors[head].shape):
-            if len(set(samples([tensors[head].data, tensors[table].data]))) == 1:
-                firsts[head] = firsts[table]
+    # safetensors records no ties. Numbered layers may be equal and not tied, as when a model was grown by copying.
+    tables = {name: each for name, each in tensors.items() if len(each.shape) > 1 and not INDEX.search(name)}
+    equals: dict[tuple[Shape, bytes], str] = {}
+    for (name, table), sample in zip(tables.items(), samples([each.data for each in tables.values()]), strict=True):
+        if not is_constant(sample, table.dtype):
+            firsts[name] = equals.setdefault((table.shape, sample), firsts[name])
     held = {first: names[name] for name, first in firsts.items() if names[name] in checkpoint.tensors}
     return {
         names[name]: held[first]
@@ -123,7 +126,7 @@ def _require_all_used(
     if unused:
         hint = (
             f"If they are, leave out --base, or make the names match: "
-            f"{hints.command('load-mismatch', checkpoint.location, base.location)} suggests how. "
+            f"{hints.command('load-mismatch', *checkpoint.arguments, base.location)} suggests how. "
             "If training added them to the base, say so with --new-keys GLOB."
         )
         raise CkptError.of([trained_unused(unused, list(filled), base.location, checkpoint.location, hint)])

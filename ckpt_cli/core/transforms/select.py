@@ -16,7 +16,7 @@ def with_rules(checkpoint: Checkpoint, rules: KeyRules) -> Checkpoint:
         return checkpoint
     entries = rules.apply(checkpoint.entries)
     if not entries:
-        hint = f"{hints.command('inspect', checkpoint.location, '--tensors')} lists the names."
+        hint = f"{hints.command('inspect', *checkpoint.arguments, '--tensors')} lists the names."
         raise CkptError("no-tensors", "no key is left by --include and --exclude", checkpoint.location, hint)
     renamed = amended(checkpoint, entries, warnings=rules.unused(checkpoint.entries))
     return replace(renamed, module_versions=None) if rules.strip_prefix or rules.rename else renamed

@@ -149,7 +149,7 @@ def _require_comparable(side: Checkpoint, options: DiffOptions) -> list[Problem]
     if hollow := diagnose_hollow(side):
         raise DamagedError.of([hollow])
     if not side.tensors:
-        hint = f"{hints.command('inspect', side.location, '--tensors')} lists the names."
+        hint = f"{hints.command('inspect', *side.arguments, '--tensors')} lists the names."
         raise CkptError("nothing-to-compare", "has no tensor left to compare", side.location, hint)
     if options.optimizer and side.problems:
         raise DamagedError.of(side.problems)
