@@ -7,14 +7,14 @@ from collections import OrderedDict
 from collections.abc import Iterable
 from typing import Any
 
-from ckpt_cli.api import open_checkpoint
 from ckpt_cli.core.checkpoint import Checkpoint, Entry, Role, Tensor, Value
 from ckpt_cli.core.data.computed import cast
 from ckpt_cli.core.dtypes import DType, precision_named
 from ckpt_cli.core.errors import CkptError, Problem
 from ckpt_cli.core.folding import folded_text
+from ckpt_cli.core.layouts.options import ReadOptions
 from ckpt_cli.core.runs.missing import diagnose_hollow
-from ckpt_cli.core.runs.opening import PathLike
+from ckpt_cli.core.runs.opening import PathLike, open_checkpoint
 from ckpt_cli.core.stream.engine import Stream
 from ckpt_cli.live.objects import revive
 from ckpt_cli.live.tables import Live
@@ -55,7 +55,7 @@ def load_checkpoint(
 
 def opened(path: PathLike | Checkpoint, tag: str | None, key: str | None) -> Checkpoint:
     import_torch("Loading a checkpoint")
-    checkpoint = path if isinstance(path, Checkpoint) else open_checkpoint(path, tag, key=key)
+    checkpoint = path if isinstance(path, Checkpoint) else open_checkpoint(path, ReadOptions(tag, key))
     warn([*checkpoint.warnings, *checkpoint.problems])
     return checkpoint
 

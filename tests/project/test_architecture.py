@@ -15,7 +15,7 @@ LAYERS = [
     *("core.kinds", "core.errors", "core.hints", "core.limits", "core.formatting", "core.dtypes", "core.folding"),
     *("core.io", "core.data", "core.stream", "core.containers", "core.checkpoint", "core.keys", "core.layouts"),
     *("core.frameworks", "core.health", "core.publish", "core.runs", "core.matching", "core.transforms"),
-    *("core.operations", "api", "live", "zero_to_fp32", "commands", "__main__"),
+    *("core.operations", "live", "api", "zero_to_fp32", "commands", "__main__"),
 ]
 FRAMEWORKS = {"torch", "deepspeed", "transformers", "peft", "lightning"}
 
