@@ -25,10 +25,28 @@ def run(tmp_path):
 
 
 @pytest.mark.parametrize("text", [AS_JSON, AS_YAML])
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
-@pytest.mark.parametrize("newline", ["\n", "\r\n"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
 def test_files_as_editors_save_them(run, text, encoding, newline):
     assert run(text.replace("\n", newline).encode(encoding)).expect(0).json["compared"] == 6
+
+
+@pytest.mark.parametrize("text", [AS_JSON, AS_YAML])
+@pytest.mark.parametrize(
+    ("encoding", "place"), [("utf-16", "line 1 has the byte 0xff"), ("cp1252", "line 3 has the byte 0xe9")]
+)
+def test_another_encoding_is_refused_and_not_guessed(run, text, encoding, place):
+    error = run(text.encode(encoding)).expect(2).json["error"]
+    assert (error["kind"], error["message"]) == ("bad-settings", f"is not UTF-8 text: {place}")
+
+
+def test_python_2_strings_that_do_not_decode_stay_different(tmp_path):
+    for name, value in (("a", b"\x81"), ("b", b"\x8d")):
+        torch.save({"split": "MARK"}, tmp_path / name, _use_new_zipfile_serialization=False)
+        saved = (tmp_path / name).read_bytes()
+        (tmp_path / name).write_bytes(saved.replace(b"X\x04\0\0\0MARK", b"U\x01" + value))
+    assert names(ckpt("diff-state", tmp_path / "a", tmp_path / "b", "--json").expect(1).json["changed"]) == ["split"]
+    assert "split" in ckpt("diff-state", tmp_path / "a", tmp_path / "b").expect(1).out
 
 
 @pytest.mark.parametrize(

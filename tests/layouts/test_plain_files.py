@@ -95,6 +95,15 @@ def sharded(tmp_path):
     return tmp_path / "model"
 
 
+def test_an_index_may_have_a_bom_and_must_be_utf_8(sharded):
+    index = sharded / "model.safetensors.index.json"
+    text = index.read_text()
+    index.write_text(text, "utf-8-sig")
+    ckpt("diff-state", sharded, corpus.source("z2-bf16-w3")).expect(0)
+    index.write_text(text, "utf-16")
+    assert "is not UTF-8 text" in ckpt("diff-state", sharded, sharded, "--json").expect(2).json["error"]["message"]
+
+
 def test_a_folder_of_links_as_in_the_hugging_face_cache(sharded, tmp_path):
     (tmp_path / "snapshot").mkdir()
     for number, path in enumerate(list(sharded.iterdir())):

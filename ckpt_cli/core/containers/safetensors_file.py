@@ -16,6 +16,7 @@ from ckpt_cli.core.data.pieces import Data, InMemory, Piece
 from ckpt_cli.core.data.tiles import Shape
 from ckpt_cli.core.errors import UnsupportedError, some_of
 from ckpt_cli.core.io.location import File, corrupt, truncated
+from ckpt_cli.core.io.text import text_of
 from ckpt_cli.core.stream.output import OutputFile
 
 _LENGTH_NBYTES = 8
@@ -68,7 +69,8 @@ def parse_json(raw: bytes, path: object, what: str) -> dict[str, Any]:
     values = raw.count(b",") + raw.count(b"[") + raw.count(b"{")
     limits.enforce(values, limits.JSON_VALUES, f"the number of values in its {what}", path)
     try:
-        value = json.loads(raw, object_pairs_hook=without_repeats)
+        text = raw.decode() if what == "header" else text_of(raw, path, "corrupt")  # no editor saves a header
+        value = json.loads(text, object_pairs_hook=without_repeats)
     except (ValueError, RecursionError) as error:
         raise corrupt(path, f"its {what} is not valid JSON: {str(error)[:120]}") from None
     if not isinstance(value, dict):

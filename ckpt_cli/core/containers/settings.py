@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import codecs
 import json
 import re
 import warnings
@@ -11,6 +10,7 @@ from typing import Any
 from ckpt_cli.core import limits
 from ckpt_cli.core.errors import CkptError
 from ckpt_cli.core.io.location import Location
+from ckpt_cli.core.io.text import text_of
 
 _YAML_NBYTES = 1 << 20  # its parser is slow
 _STRING = r'"(?:[^"\\\n]|\\.)*"?'
@@ -19,21 +19,11 @@ _LAST_COMMA = re.compile(rf"({_STRING})|,(?=\s*[\]}}])")
 _LIKE_JSON = re.compile(r'\s*(?://|/\*|\{\s*(?:"|//|/\*))')
 
 
-def decoded(raw: bytes) -> str:
-    """UTF-8, or what a byte order mark says; Windows-1252 where it is not UTF-8."""
-    if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return raw.decode("utf-16", "replace")
-    try:
-        return raw.decode("utf-8-sig")
-    except UnicodeDecodeError:
-        return raw.decode("cp1252", "replace")
-
-
 def read_settings(location: Location) -> Any:
     """JSON, which may have comments and trailing commas, or YAML 1.2. A key that stands twice is an error."""
     if not location.is_file():
         raise CkptError("not-found", "no such file", location)
-    text = decoded(location.read_whole()).replace("\r\n", "\n").replace("\r", "\n").rstrip("\x1a")
+    text = text_of(location.read_whole(), location, "bad-settings").rstrip("\x1a")  # DOS ends a file so
     values = text.count(",") + text.count("[") + text.count("{")
     limits.enforce(values, limits.JSON_VALUES, "its number of values", location)
     try:

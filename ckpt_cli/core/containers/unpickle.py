@@ -27,6 +27,11 @@ def _text(raw: bytes) -> str:
     return raw.decode("utf-8", "surrogatepass")
 
 
+def _python_2_string(raw: bytes) -> str:
+    """It may hold text or an array's bytes. Either way no byte is lost, so different values stay different."""
+    return raw.decode("utf-8", "surrogateescape")
+
+
 def _integer(raw: bytes) -> int:
     if len(raw) > _LONGEST_INTEGER_NBYTES:
         raise PastLimitError("an integer's size in bytes", _LONGEST_INTEGER_NBYTES)
@@ -41,8 +46,8 @@ def _byte_array(raw: bytes) -> Instance:
 _COUNTED: dict[int, tuple[int, Callable[[bytes], Any]]] = {
     0x8C: (1, _text),  # SHORT_BINUNICODE
     0x8D: (8, _text),  # BINUNICODE8
-    0x55: (1, lambda raw: raw.decode("utf-8", "replace")),  # SHORT_BINSTRING
-    0x54: (4, lambda raw: raw.decode("utf-8", "replace")),  # BINSTRING
+    0x55: (1, _python_2_string),  # SHORT_BINSTRING
+    0x54: (4, _python_2_string),  # BINSTRING
     0x43: (1, bytes),  # SHORT_BINBYTES
     0x42: (4, bytes),  # BINBYTES
     0x8E: (8, bytes),  # BINBYTES8

@@ -90,7 +90,7 @@ def _part_warnings(checkpoint: Checkpoint) -> list[Problem]:
 def read_file(location: Location, key: str | None) -> Checkpoint:
     file = location.open()
     container = sniff(file)
-    if container is Container.JSON:
+    if container is Container.JSON or location.name.endswith(_INDEX_ENDINGS):
         return _read_sharded(file, key)
     layout = "safetensors" if container is Container.SAFETENSORS else "torch"
     return table_of(_content(file, container), location, layout, [file], key)

@@ -11,6 +11,7 @@ from ckpt_cli.core.errors import CkptError, DamagedError, Problem
 from ckpt_cli.core.formatting import by_numbers
 from ckpt_cli.core.frameworks.names import LATEST_FILES
 from ckpt_cli.core.io.location import Listed, Location
+from ckpt_cli.core.io.text import text_of
 from ckpt_cli.core.layouts import registry
 from ckpt_cli.core.layouts.layout import Source
 
@@ -76,7 +77,6 @@ def _is_tag(folder: Location) -> bool:
 
 def _read_latest(file: Location) -> Latest:
     try:
-        return Latest(file, pointer_content(file).decode("utf-8-sig").strip().rstrip("/"))
-    except UnicodeDecodeError:
-        hint = "Save it as UTF-8. Windows PowerShell's `>` writes UTF-16."
-        return Latest(file, "", Problem("bad-latest", "is not UTF-8 text; expected the name of a tag", str(file), hint))
+        return Latest(file, text_of(pointer_content(file), file, "bad-latest").strip().rstrip("/"))
+    except DamagedError as error:
+        return Latest(file, "", error.problems[0])
