@@ -61,6 +61,13 @@ def test_comments_tags_and_merges(run, text):
     run(text).expect(0)
 
 
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
+def test_a_comment_changes_no_value(run, newline):
+    values = {"url": "s3://a/*b*/", "face": "\U0001f600", "big": 10**30, "lr": 1e-8, "clip": float("inf"), "end": ",]"}
+    plain = json.dumps(values)
+    assert run(f"// by hand{newline}{plain[:-1]},{newline}}}", reference=plain).expect(0).json["compared"] == 6
+
+
 def test_a_tag_runs_nothing(run, tmp_path):
     found = run(f"lr: !!python/object/apply:os.mkdir ['{tmp_path}/made']").expect(1).json
     assert found["changed"][0]["b"] == [f"{tmp_path}/made"]
@@ -98,6 +105,7 @@ BOMB = "a0: &a0 {x: 1}\n" + "".join(f"a{n + 1}: &a{n + 1} {{<<: [{', '.join([f'*
     ("text", "kind", "detail"),
     [
         ('{"lr": 1, "lr": 2}', "bad-settings", "'lr' twice"),
+        ('{"lr": 1, /* or */ "lr": 2}', "bad-settings", "'lr' twice"),
         ("lr: 1\nlr: 2", "bad-settings", "line 2"),
         ('{"lr": 1\n "x": None}', "bad-settings", "line 2"),
         ("a: 1\n---\nb: 2", "bad-settings", "another document"),

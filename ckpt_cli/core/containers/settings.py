@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import re
 import warnings
+from collections.abc import Iterable
 from typing import Any
 
 from ckpt_cli.core import limits
@@ -12,15 +13,12 @@ from ckpt_cli.core.errors import CkptError
 from ckpt_cli.core.io.location import Location
 from ckpt_cli.core.io.text import text_of
 
-_YAML_NBYTES = 1 << 20  # its parser is slow
-_STRING = r'"(?:[^"\\\n]|\\.)*"?'
-_COMMENT = re.compile(rf"({_STRING})|//[^\n]*|/\*.*?(?:\*/|\Z)", re.DOTALL)
-_LAST_COMMA = re.compile(rf"({_STRING})|,(?=\s*[\]}}])")
+_SLOWLY_PARSED_NBYTES = 1 << 20  # the parsers of YAML and JSON5 are written in Python
 _LIKE_JSON = re.compile(r'\s*(?://|/\*|\{\s*(?:"|//|/\*))')
 
 
 def read_settings(location: Location) -> Any:
-    """JSON, which may have comments and trailing commas, or YAML 1.2. A key that stands twice is an error."""
+    """JSON, JSON5 or YAML 1.2. A key that stands twice is an error."""
     if not location.is_file():
         raise CkptError("not-found", "no such file", location)
     text = text_of(location.read_whole(), location, "bad-settings").rstrip("\x1a")  # DOS ends a file so
@@ -35,7 +33,7 @@ def read_settings(location: Location) -> Any:
 
 
 def _parsed(text: str, location: Location) -> Any:
-    def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    def without_repeats(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
         found: dict[str, Any] = {}
         for key, value in pairs:
             if key in found:
@@ -47,14 +45,18 @@ def _parsed(text: str, location: Location) -> Any:
     try:
         return json.loads(text, object_pairs_hook=without_repeats)
     except ValueError:
-        if not _LIKE_JSON.match(text):
-            return _yaml(text, location)
+        limits.enforce(len(text), _SLOWLY_PARSED_NBYTES, "the size of a file that is not plain JSON", location)
     # YAML would accept much broken JSON, and read its comments and unquoted words as text.
-    tidied = _COMMENT.sub(lambda match: match[1] or "\n" * match[0].count("\n"), text)
+    if not _LIKE_JSON.match(text):
+        return _yaml(text, location)
+    import json5
+
     try:
-        return json.loads(_LAST_COMMA.sub(r"\1", tidied), object_pairs_hook=without_repeats)
+        # json5 0.17 leaves an escaped surrogate pair in halves, which the way through json joins.
+        return json.loads(json.dumps(json5.loads(text, object_pairs_hook=without_repeats)))
     except ValueError as error:
-        raise CkptError("bad-settings", f"is not valid JSON: {str(error)[:200]}", location) from None
+        reason = str(error).replace("<string>:", "line ")[:200]
+        raise CkptError("bad-settings", f"is not valid JSON: {reason}", location) from None
 
 
 def _yaml(text: str, location: Location) -> Any:
@@ -75,7 +77,6 @@ def _yaml(text: str, location: Location) -> Any:
 
     for tag in (None, *(f"tag:yaml.org,2002:{name}" for name in ("timestamp", "binary", "set", "value"))):
         Inert.add_constructor(tag, Inert.untagged)
-    limits.enforce(len(text), _YAML_NBYTES, "the size of a YAML file", location)
     parser = YAML(typ="safe", pure=True)
     parser.Constructor = Inert
     try:
