@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 
 from ckpt_cli.core.errors import CkptError
 
@@ -20,10 +21,10 @@ def size_text(nbytes: float) -> str:
 
 def parse_size(text: str) -> int:
     """Bytes in "5GB", "500 MiB" or "1024"."""
-    match = re.fullmatch(r"(\d+(?:\.\d+)?) *(?:([KMGT])(i?))?B?", text.strip(), re.IGNORECASE)
-    if match:
-        power = "KMGT".index(match[2].upper()) + 1 if match[2] else 0
-        nbytes = int(float(match[1]) * (1024 if match[3] else 1000) ** power)
+    import bitmath
+
+    with suppress(ValueError, OverflowError):  # it would read "b" as bits
+        nbytes = int(bitmath.parse_string(text.strip().lower().replace("b", "B"), bitmath.SI, strict=False).bytes)
         if nbytes > 0:
             return nbytes
     raise CkptError("usage", f"'{text}' is not a size", hint="Write it like 5GB, 500MB or 2GiB.")
