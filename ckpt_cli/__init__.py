@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from ckpt_cli.core.errors import Problem as Problem
     from ckpt_cli.core.errors import StrictError as StrictError
     from ckpt_cli.core.errors import UnsupportedError as UnsupportedError
+    from ckpt_cli.core.health.verify import Verification as Verification
     from ckpt_cli.core.io.location import File as File
     from ckpt_cli.core.io.location import Location as Location
     from ckpt_cli.core.matching.renames import Rename as Rename
@@ -58,9 +59,7 @@ if TYPE_CHECKING:
     from ckpt_cli.core.operations.inspect.summary import MissingWeight as MissingWeight
     from ckpt_cli.core.operations.inspect.summary import OptimizerSummary as OptimizerSummary
     from ckpt_cli.core.operations.inspect.summary import ParameterGroup as ParameterGroup
-    from ckpt_cli.core.operations.inspect.summary import TagState as TagState
     from ckpt_cli.core.operations.inspect.summary import TensorSummary as TensorSummary
-    from ckpt_cli.core.operations.inspect.summary import Verified as Verified
     from ckpt_cli.core.operations.restore import Restoration as Restoration
     from ckpt_cli.core.operations.restore_arguments import ArgumentCheck as ArgumentCheck
     from ckpt_cli.core.operations.restore_arguments import NewArgument as NewArgument
@@ -69,6 +68,7 @@ if TYPE_CHECKING:
     from ckpt_cli.core.runs.choose import Skipped as Skipped
     from ckpt_cli.core.runs.levels import Level as Level
     from ckpt_cli.core.runs.repairs import Action as Action
+    from ckpt_cli.core.runs.status import Status as Status
     from ckpt_cli.core.stream.engine import Progress as Progress
     from ckpt_cli.live.load_into import load_into as load_into
     from ckpt_cli.live.loading import load_checkpoint as load_checkpoint
@@ -85,6 +85,7 @@ _NAMES = {
     "core.checkpoint": "Absent Checkpoint Role Tensor Training Value",
     "core.dtypes": "DType",
     "core.errors": "CkptError DamagedError Problem StrictError UnsupportedError",
+    "core.health.verify": "Verification",
     "core.io.location": "File Location",
     "core.matching.renames": "Rename",
     "core.matching.report": "Cause Group Key Match OtherDtype OtherShape",
@@ -97,9 +98,7 @@ _NAMES = {
     "core.operations.diff.settings": "ChangedSetting SettingsDiff",
     "core.operations.export": "WrittenFile",
     "core.operations.inspect.statistics": "Statistics",
-    "core.operations.inspect.summary": (
-        "Count Inspection MissingWeight OptimizerSummary ParameterGroup TagState TensorSummary Verified"
-    ),
+    "core.operations.inspect.summary": ("Count Inspection MissingWeight OptimizerSummary ParameterGroup TensorSummary"),
     "core.operations.restore": "Restoration",
     "core.operations.restore_arguments": "ArgumentCheck NewArgument",
     "core.publish.bundle": "Workers",
@@ -107,6 +106,7 @@ _NAMES = {
     "core.runs.choose": "Skipped",
     "core.runs.levels": "Level",
     "core.runs.repairs": "Action",
+    "core.runs.status": "Status",
     "core.stream.engine": "Progress",
     "live.load_into": "load_into",
     "live.loading": "load_checkpoint load_state_dict",

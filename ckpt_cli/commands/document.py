@@ -72,6 +72,14 @@ class Table(NamedTuple):
     columns: Sequence[str]
     rows: Sequence[Row]
 
+    @property
+    def titles(self) -> list[str]:
+        return [column.removeprefix(">") for column in self.columns]
+
+    @property
+    def is_number(self) -> list[bool]:
+        return [column.startswith(">") for column in self.columns]
+
     def cells(self) -> list[list[Cell]]:
         return [[Cell(each) if isinstance(each, str) else each for each in row] for row in self.rows]
 

@@ -41,6 +41,22 @@ def test_json_fields_are_the_same_whether_or_not_it_opens(tmp_path):
     report(run, "--tag", "best")
 
 
+def test_it_says_which_tags_were_judged_only_by_their_listing(tmp_path):
+    run = corpus.copy_of(THREE_TAGS, tmp_path)
+    shard = corpus.only(run / "global_step9", "*rank_1*")
+    shard.write_bytes(bytes(shard.stat().st_size))
+
+    def states(*flags):
+        return {tag["name"]: (tag["opened"], tag["complete"]) for tag in report(run, *flags)["tags"]}
+
+    assert states("-t", "best") == {"best": (True, True), "global_step9": (False, True), "global_step10": (False, True)}
+    assert states() == {"best": (True, True), "global_step9": (True, False), "global_step10": (True, True)}
+    shown = ckpt("inspect", run, "--tag", "best").expect(0).out
+    assert shown.count("looks complete") == 2
+    assert "2 tags judged by file names and sizes alone" in shown
+    assert "sizes alone" not in ckpt("inspect", run).expect(0).out
+
+
 def test_counts_and_bytes():
     found = report(corpus.source("cuda-fp16-z3"))
     sizes = {name: each.numel() for name, each in corpus.expected("cuda-fp16-z3").items()}

@@ -45,8 +45,8 @@ def _block(block: Block) -> str:
 
 def _table(table: Table) -> str:
     lines = [
-        [_escaped(title.removeprefix(">")) for title in table.columns],
-        ["--:" if title.startswith(">") else "---" for title in table.columns],
+        [_escaped(title) for title in table.titles],
+        ["--:" if is_number else "---" for is_number in table.is_number],
         *([_escaped(cell.text) for cell in row] for row in table.cells()),
     ]
     return "\n".join(f"| {' | '.join(cells)} |" for cells in lines)

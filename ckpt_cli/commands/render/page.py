@@ -73,7 +73,7 @@ def _block(block: Block) -> str:
 
 
 def _table(table: Table) -> str:
-    kinds = ["number " if title.startswith(">") else "" for title in table.columns]
+    kinds = ["number " if is_number else "" for is_number in table.is_number]
 
     def row(tag: str, cells: Iterable[Cell]) -> str:
         inner = "".join(
@@ -82,8 +82,7 @@ def _table(table: Table) -> str:
         )
         return f"<tr>{inner}</tr>"
 
-    titles = [Cell(title.removeprefix(">")) for title in table.columns]
-    rows = [row("th", titles)] if any(title.text for title in titles) else []
+    rows = [row("th", map(Cell, table.titles))] if any(table.titles) else []
     rows += [row("td", cells) for cells in table.cells()]
     return "\n".join(['<div class="scroll"><table>', *rows, "</table></div>"])
 

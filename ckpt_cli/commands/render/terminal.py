@@ -120,10 +120,8 @@ class Terminal:
 
     def _table(self, table: Table, width: int) -> Iterator[str]:
         """Rich's tables cut a name in mid-word, or drop digits, when the columns do not fit."""
-        is_number = [title.startswith(">") for title in table.columns]
-        titles = [Cell(title.removeprefix(">"), Tone.QUIET) for title in table.columns]
-        has_titles = any(title.text for title in titles)
-        rows = [titles] if has_titles else []
+        is_number, has_titles = table.is_number, any(table.titles)
+        rows = [[Cell(title, Tone.QUIET) for title in table.titles]] if has_titles else []
         rows += [[Cell(safe(cell.text), cell.tone, cell.guide) for cell in row] for row in table.cells()]
         widths = self._widths(rows, is_number, width)
         for index, row in enumerate(rows):

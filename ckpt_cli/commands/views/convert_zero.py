@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from ckpt_cli.commands.document import Document, Message, Table, Tone
+from ckpt_cli.commands.views.cells import described
 from ckpt_cli.core.formatting import counted, size_text
-from ckpt_cli.core.layouts.registry import describe
 from ckpt_cli.core.operations.convert import Conversion
 
 
@@ -12,7 +12,7 @@ def conversion_view(conversion: Conversion, seconds: float, checks_crc: bool) ->
     size, unchecked = size_text(conversion.bytes), conversion.not_checkable
     counts = f"{counted(conversion.tensors, 'tensor')}, {counted(conversion.parameters, 'parameter')}"
     verb = "Would write" if conversion.dry_run else "Wrote"
-    yield Message("Read ", f"{conversion.source} ({describe(conversion.checkpoint)})")
+    yield Message("Read ", described(conversion.checkpoint))
     yield Message(verb, f"{conversion.output}: {counts}, {conversion.dtype}", Tone.GOOD)
     if conversion.dry_run:
         free = "" if conversion.free_bytes is None else f"; {size_text(conversion.free_bytes)} free"

@@ -2,12 +2,9 @@
 
 from __future__ import annotations
 
-import json
 import math
 from collections.abc import Iterator, Sequence
 from itertools import groupby
-from typing import Any
-from unicodedata import normalize
 
 from ckpt_cli.commands.document import (
     Bar,
@@ -23,13 +20,11 @@ from ckpt_cli.commands.document import (
     Verdict,
     more,
 )
-from ckpt_cli.commands.views.cells import number
-from ckpt_cli.core.data.tiles import Shape
+from ckpt_cli.commands.views.cells import before_and_after, described, number, shape
 from ckpt_cli.core.folding import fold
-from ckpt_cli.core.formatting import counted, shape_text, share_text
-from ckpt_cli.core.layouts.registry import describe
+from ckpt_cli.core.formatting import counted, share_text
 from ckpt_cli.core.matching.edits import INDEX
-from ckpt_cli.core.operations.diff.numbers import Difference
+from ckpt_cli.core.operations.diff.numbers import Difference, pooled
 from ckpt_cli.core.operations.diff.report import ArgumentsDiff, Compared, Layer, OneSided, StateDiff
 from ckpt_cli.core.operations.diff.settings import SettingsDiff
 
@@ -43,7 +38,7 @@ def diff_view(diff: StateDiff | ArgumentsDiff, detail: Detail) -> Document:
         yield Facts([("A", str(diff.a)), ("B", str(diff.b))])
         yield from _settings(diff.settings, "", detail)
         return
-    yield Facts([(side, f"{each.location} ({describe(each)})") for side, each in (("A", diff.a), ("B", diff.b))])
+    yield Facts([("A", described(diff.a)), ("B", described(diff.b))])
     yield from _renames(diff)
     yield from _one_sided("Only in A", diff.only_in_a, detail)
     yield from _one_sided("Only in B", diff.only_in_b, detail)
@@ -56,10 +51,6 @@ def diff_view(diff: StateDiff | ArgumentsDiff, detail: Detail) -> Document:
     yield from _changes("Changed optimizer state", [each for each in diff.changed if each.state is not None], detail)
     if diff.metadata is not None:
         yield from _settings(diff.metadata, "Metadata: ", detail)
-
-
-def _shape(shape: Shape | None) -> str:
-    return "-" if shape is None else shape_text(shape)
 
 
 def _renames(diff: StateDiff) -> Document:
@@ -77,7 +68,7 @@ def _renames(diff: StateDiff) -> Document:
 
 
 def _one_sided(title: str, keys: Sequence[OneSided], detail: Detail) -> Document:
-    rows = [[key.name, _shape(key.shape), key.dtype or "-"] for key in keys if not (key.is_renamed and detail.folds)]
+    rows = [[key.name, shape(key.shape), key.dtype or "-"] for key in keys if not (key.is_renamed and detail.folds)]
     if rows:
         yield Heading(f"{title} ({len(rows):,})")
         yield from detail.folded_table(["Key", ">Shape", "Dtype"], rows)
@@ -89,7 +80,7 @@ def _structure(diff: StateDiff, detail: Detail) -> Document:
 
     if diff.shape_mismatch:
         yield Heading(f"Other shapes ({len(diff.shape_mismatch):,})")
-        rows = [[each.name, _shape(each.a), _shape(each.b), overlap(each.overlap)] for each in diff.shape_mismatch]
+        rows = [[each.name, shape(each.a), shape(each.b), overlap(each.overlap)] for each in diff.shape_mismatch]
         yield from detail.folded_table(["Tensor", ">A", ">B", "Shared rows"], rows)
     pairs = {(each.a, each.b) for each in diff.dtype_mismatch}
     # One cast of everything is said in the verdict.
@@ -126,12 +117,12 @@ def _changes(title: str, changed: Sequence[Compared], detail: Detail) -> Documen
 def _drift(layers: Sequence[Layer], detail: Detail) -> Document:
     if len(layers) < 2 or not any(layer.changed_tensors for layer in layers):
         return
-    pooled = [
-        (fold(layer.name for layer in run)[0].label, sum((layer.difference for layer in run[1:]), run[0].difference))
+    drifts = [
+        (fold(layer.name for layer in run)[0].label, pooled(layer.difference for layer in run))
         for run in _runs(layers, detail)
     ]
-    shown = detail.times(_BARS_PER_ROW + 1).first(pooled)
-    longest = max((each.rel_l2 for _, each in pooled if math.isfinite(each.rel_l2)), default=0.0) or 1.0
+    shown = detail.times(_BARS_PER_ROW + 1).first(drifts)
+    longest = max((each.rel_l2 for _, each in drifts if math.isfinite(each.rel_l2)), default=0.0) or 1.0
 
     def bar(label: str, found: Difference) -> Bar:
         if not found.changed:
@@ -142,7 +133,7 @@ def _drift(layers: Sequence[Layer], detail: Detail) -> Document:
 
     yield Heading("Drift by layer (relative L2)")
     yield Chart([bar(*each) for each in shown])
-    yield from more(len(pooled) - len(shown))
+    yield from more(len(drifts) - len(shown))
 
 
 def _runs(layers: Sequence[Layer], detail: Detail) -> Iterator[Sequence[Layer]]:
@@ -161,11 +152,6 @@ def _runs(layers: Sequence[Layer], detail: Detail) -> Iterator[Sequence[Layer]]:
 
 
 def _settings(settings: SettingsDiff, prefix: str, detail: Detail) -> Document:
-    def spelled(value: Any, other: Any) -> str:
-        # Texts that would look the same, such as a space and a no-break space, are spelled out.
-        text = json.dumps(value, ensure_ascii=normalize("NFKC", f"{value}") == normalize("NFKC", f"{other}"))
-        return detail.shortened(text)
-
     def title(text: str, count: int) -> Heading:
         return Heading(f"{prefix}{text if prefix else text[0].upper() + text[1:]} ({count:,})")
 
@@ -173,7 +159,7 @@ def _settings(settings: SettingsDiff, prefix: str, detail: Detail) -> Document:
     detail = detail.times(5)
     if settings.changed:
         yield title("changed", len(settings.changed))
-        rows = [[each.name, spelled(each.a, each.b), spelled(each.b, each.a)] for each in settings.changed]
+        rows = [[each.name, *map(detail.shortened, before_and_after(each.a, each.b))] for each in settings.changed]
         yield from detail.table(["Setting", "A", "B"], rows)
     for side, names in (("A", settings.only_in_a), ("B", settings.only_in_b)):
         if names:

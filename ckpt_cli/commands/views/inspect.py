@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import os
 from collections.abc import Mapping
 from typing import Any
 
@@ -89,8 +90,10 @@ def _tags(inspection: Inspection, detail: Detail) -> Document:
         if not tag.complete:
             state = Cell(f"{'not read' if tag.is_unread else 'damaged'} ({tag.problems[0].kind})", Tone.BAD)
         # In a run of several folders each has a `latest` of its own, which says nothing about the run.
-        marks = ["latest"] * (tag.latest and tag.label == tag.name) + ["shown"] * is_shown
-        rows.append([tag.label, step, state, Cell(f"<- {', '.join(marks)}" if marks else "", Tone.NOTE)])
+        is_here = tag.source.save_folder == inspection.root
+        marks = ["latest"] * (tag.latest and is_here) + ["shown"] * is_shown
+        label = tag.name if is_here else os.path.relpath(tag.source.location.path, inspection.root.path)
+        rows.append([label, step, state, Cell(f"<- {', '.join(marks)}" if marks else "", Tone.NOTE)])
     if rows:
         yield Heading("Tags")
         yield Table(["Tag", ">Step", "State", ""], rows)
@@ -198,7 +201,7 @@ def _statistics(statistics: Mapping[str, Statistics], detail: Detail) -> Documen
 
     rows: list[Row] = []
     for each in fold(statistics, alike):
-        total = sum((statistics[name] for name in each.names[1:]), statistics[each.names[0]])
+        total = sum((statistics[name] for name in each.names), Statistics())
         values = [number(value) for value in (total.min, total.max, total.mean, total.std)]
         bad = total.nan + total.inf
         rows.append([each.label, *values, f"{total.zeros:,}", Cell(f"{bad:,}", Tone.BAD if bad else Tone.PLAIN)])

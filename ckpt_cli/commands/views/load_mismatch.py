@@ -5,10 +5,9 @@ from __future__ import annotations
 from collections import Counter
 
 from ckpt_cli.commands.document import Code, Detail, Document, Facts, Heading, Paragraph, Tone, Verdict
+from ckpt_cli.commands.views.cells import described, shape
 from ckpt_cli.core.checkpoint import Checkpoint
-from ckpt_cli.core.data.tiles import Shape
-from ckpt_cli.core.formatting import counted, shape_text, share_text
-from ckpt_cli.core.layouts.registry import describe
+from ckpt_cli.core.formatting import counted, share_text
 from ckpt_cli.core.matching.model import BuiltModel
 from ckpt_cli.core.matching.renames import Rename
 from ckpt_cli.core.matching.report import RENAMES, Group, Match
@@ -47,7 +46,7 @@ def mismatch_view(mismatch: Mismatch, detail: Detail) -> Document:
 def _described(checkpoint: Checkpoint) -> str:
     if isinstance(checkpoint, BuiltModel):
         return str(checkpoint.location)
-    return f"{checkpoint.location} ({'post-processed' if checkpoint.layout == IN_MEMORY else describe(checkpoint)})"
+    return f"{checkpoint.location} (post-processed)" if checkpoint.layout == IN_MEMORY else described(checkpoint)
 
 
 def _contents(mismatch: Mismatch) -> str:
@@ -87,15 +86,11 @@ def _rename(rename: Rename) -> Document:
     yield Code([rename.flag])
 
 
-def _shape(shape: Shape | None) -> str:
-    return "no shape" if shape is None else shape_text(shape)
-
-
 def _group(group: Group, mismatch: Mismatch, detail: Detail) -> Document:
     cause = group.cause
-    cells = {key.name: ("-", _shape(key.shape)) for key in group.missing}
-    cells |= {key.name: (_shape(key.shape), "-") for key in group.unexpected}
-    cells |= {key.name: (_shape(key.checkpoint_shape), _shape(key.model_shape)) for key in group.shape_mismatch}
+    cells = {key.name: ("-", shape(key.shape)) for key in group.missing}
+    cells |= {key.name: (shape(key.shape), "-") for key in group.unexpected}
+    cells |= {key.name: (shape(key.checkpoint_shape), shape(key.model_shape)) for key in group.shape_mismatch}
     is_resized = mismatch.adapted is not None and cells.keys() <= set(mismatch.adapted.resized)
     label = "Harmless. " if cause.is_harmless else "Resized. " if is_resized else ""
     yield Heading(f"{label}{cause.message} ({counted(len(cells), 'key')})", Tone.GOOD if label else Tone.BAD)

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import json
-from typing import Any
-
 from ckpt_cli.commands.document import Code, Document, Facts, Heading, Message, Table, Tone
+from ckpt_cli.commands.views.cells import before_and_after
 from ckpt_cli.core.errors import Problem, some_of
 from ckpt_cli.core.formatting import counted
 from ckpt_cli.core.operations.restore import Restoration
@@ -48,8 +46,10 @@ def aside(result: Restoration) -> list[str]:
     """What the report would have said, for stderr when stdout holds only the path."""
     notes = [f"Passed over {each.path}: {each.reason}" for each in result.skipped]
     notes += [f"Done: {action}" for action in result.actions if action.done]
-    changed = result.args.diff.changed if result.args else []
-    return notes + [f"The argument {each.name} was {_value(each.a)}, and is now {_value(each.b)}." for each in changed]
+    for each in result.args.changed if result.args else ():
+        saved, new = before_and_after(each.saved, each.new)
+        notes.append(f"The argument {each.name} was {saved}, and is now {new}.")
+    return notes
 
 
 def argument_warnings(result: Restoration, in_full: bool) -> list[Problem]:
@@ -64,13 +64,9 @@ def argument_warnings(result: Restoration, in_full: bool) -> list[Problem]:
 
 def _arguments(check: ArgumentCheck) -> Document:
     diff = check.diff
-    rows = [(each.name, _value(each.a), _value(each.b)) for each in diff.changed]
+    rows = [(each.name, *before_and_after(each.a, each.b)) for each in diff.changed]
     rows += [(name, "set", "absent") for name in diff.only_in_a] + [(name, "absent", "set") for name in diff.only_in_b]
     yield Heading("Arguments")
     yield Message("", f"{len(diff.same):,} are the same as in {check.saved_in}")
     if rows:
         yield Table(["Argument", "Saved", "New"], rows)
-
-
-def _value(value: Any) -> str:
-    return json.dumps(value, ensure_ascii=False)

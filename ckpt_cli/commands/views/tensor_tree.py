@@ -6,7 +6,7 @@ from collections.abc import Hashable, Iterator, Sequence
 from functools import cached_property
 
 from ckpt_cli.commands.document import Cell, Row, Tone
-from ckpt_cli.core.formatting import ranges_text
+from ckpt_cli.core.folding import fold
 
 _DEEPEST = 24
 
@@ -21,14 +21,8 @@ class _Branch:
         return self.details, tuple((name, child.outline) for name, child in self.children.items())
 
     def folded(self) -> list[tuple[str, _Branch]]:
-        alike: dict[Hashable, list[str]] = {}
-        for name, child in self.children.items():
-            is_index = name.isascii() and name.isdecimal() and len(name) < 10 and name == str(int(name))
-            alike.setdefault(child.outline if is_index else name, []).append(name)
-        return [
-            (names[0] if len(names) == 1 else f"{{{ranges_text(map(int, names), '..', ',')}}}", self.children[names[0]])
-            for names in alike.values()
-        ]
+        folds = fold(self.children, lambda name: self.children[name].outline)
+        return [(each.label, self.children[each.names[0]]) for each in folds]
 
 
 def tree_rows(rows: Sequence[Sequence[str]]) -> list[Row]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from math import prod
 from typing import Any
@@ -130,3 +131,14 @@ def children(value: Any) -> list[Any]:
     if isinstance(value, TorchTensor):
         return [value.subclass, value.state]
     return []
+
+
+def descendants(root: Any) -> Iterator[Any]:
+    """`root` and all that it leads to, each once, even through a cycle."""
+    pending, seen = [root], set()
+    while pending:
+        node = pending.pop()
+        if id(node) not in seen:
+            seen.add(id(node))
+            yield node
+            pending += children(node)

@@ -14,18 +14,20 @@ from ckpt_cli.core.dtypes import UINT8
 from ckpt_cli.core.errors import DamagedError, Problem, some_of
 from ckpt_cli.core.health.finite import NonFiniteCounter, damaged_among
 from ckpt_cli.core.layouts import registry
+from ckpt_cli.core.records import json_fields
 from ckpt_cli.core.stream.engine import Stream, StreamOptions
 
 _ENTRIES_AT_ONCE = 50_000
 
 
+@json_fields("checked_bytes", "not_checkable", "masters_compared")
 @dataclass(frozen=True)
 class Verification:
-    checked_nbytes: int
+    checked_bytes: int
     """Bytes that a CRC covers."""
-    unchecked: Sequence[str]
+    not_checkable: Sequence[str]
     """Files whose data has no checksum."""
-    compared: int
+    masters_compared: int
     """Masters that were compared with the model's copy."""
     non_finite: Sequence[str]
     """Weights whose NaN or Inf is damage."""

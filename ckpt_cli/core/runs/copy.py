@@ -10,7 +10,7 @@ from typing import Any
 from ckpt_cli.core import hints
 from ckpt_cli.core.checkpoint import Checkpoint
 from ckpt_cli.core.containers.copies import checked_copy, files_below, has_crcs
-from ckpt_cli.core.containers.nodes import TorchTensor, children
+from ckpt_cli.core.containers.nodes import TorchTensor, descendants
 from ckpt_cli.core.containers.torch_reader import read_torch
 from ckpt_cli.core.containers.torch_writer import torch_file
 from ckpt_cli.core.data.pieces import Piece
@@ -172,11 +172,4 @@ def _opened_below(path: Location, name: str) -> dict[str, File]:
 
 
 def _floating_tensors(root: Any) -> Iterator[TorchTensor]:
-    pending, seen = [root], set()
-    while pending:
-        value = pending.pop()
-        if isinstance(value, TorchTensor) and value.dtype.is_floating:
-            yield value
-        elif id(value) not in seen and (inner := children(value)):
-            seen.add(id(value))
-            pending += inner
+    return (node for node in descendants(root) if isinstance(node, TorchTensor) and node.dtype.is_floating)

@@ -118,7 +118,7 @@ def _read(candidate: Candidate, source: Source, options: ReadOptions, stream: St
     if stream is not None:
         checked = verify(checkpoint, stream)
         damage = [each for each in checked.problems if each.kind != "masters-differ-from-copy"]
-        finding = replace(finding, unchecked=checked.unchecked)
+        finding = replace(finding, unchecked=checked.not_checkable)
         if damage:
             # Without its files, a table is checked only where its weights lie.
             checked = verify(replace(checkpoint, files=()), stream)

@@ -10,6 +10,7 @@ from ckpt_cli.core.errors import CkptError, DamagedError, Problem
 from ckpt_cli.core.frameworks.names import step_in_name
 from ckpt_cli.core.layouts.layout import Source
 from ckpt_cli.core.layouts.options import FOR_RESUME, ReadOptions
+from ckpt_cli.core.records import Alias, json_fields
 from ckpt_cli.core.runs.steps import saved_step
 from ckpt_cli.core.runs.tables import open_source
 
@@ -18,6 +19,7 @@ _SLACK_NBYTES = 256
 _SLACK_SHARE = 0.001
 
 
+@json_fields("name", "path", "complete", "opened", "latest", "global_steps", "problems")
 @dataclass(frozen=True)
 class Status:
     """What its structure shows. Its data was not read, so its CRCs are unchecked."""
@@ -29,6 +31,15 @@ class Status:
     """Its layout is one that we refuse, so it may be healthy."""
     is_opened: bool = True
     """False if it was judged by having the files, and their sizes, of one that was opened."""
+
+    name = Alias[str]("source.name")
+    complete = Alias[bool]("is_complete")
+    opened = Alias[bool]("is_opened")
+    latest = Alias[bool]("source.is_latest")
+
+    @property
+    def path(self) -> str:
+        return str(self.source.location)
 
     @property
     def is_complete(self) -> bool:

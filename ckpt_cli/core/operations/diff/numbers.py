@@ -8,7 +8,9 @@ from __future__ import annotations
 
 import math
 import threading
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from functools import reduce
 
 import numpy as np
 
@@ -99,6 +101,10 @@ class Difference:
             self.non_finite_changed + other.non_finite_changed,
             self.roundings & other.roundings,
         )
+
+
+def pooled(parts: Iterable[Difference]) -> Difference:
+    return reduce(Difference.__add__, parts)
 
 
 def difference(

@@ -19,7 +19,7 @@ from ckpt_cli.core.operations.diff.report import ArgumentsDiff, StateDiff, Stric
 from ckpt_cli.core.operations.diff.settings import compare_settings, leaves, metadata_of, read_arguments
 from ckpt_cli.core.operations.diff.tables import compare_tables
 from ckpt_cli.core.operations.diff.verdicts import verdicts_of
-from ckpt_cli.core.runs.missing import diagnose_hollow
+from ckpt_cli.core.runs.missing import diagnose_hollow, frozen_not_saved
 from ckpt_cli.core.runs.opening import PathLike, open_checkpoint
 from ckpt_cli.core.stream.engine import StreamOptions
 
@@ -156,8 +156,4 @@ def _require_comparable(side: Checkpoint, options: DiffOptions) -> list[Problem]
     if options.optimizer and not any(tensor.states for tensor in side.tensors.values()):
         hint = "--optimizer needs DeepSpeed tags that were saved with their optimizer."
         raise CkptError("nothing-to-compare", "has no optimizer state by parameter name", side.location, hint)
-    warnings = [*side.warnings, *side.problems]
-    if side.training is not None and side.training.excludes_frozen:
-        message = "was saved with exclude_frozen_parameters, so any frozen weights are not compared"
-        warnings.append(Problem("frozen-not-saved", message, str(side.location)))
-    return warnings
+    return [*side.warnings, *side.problems, *frozen_not_saved(side)]

@@ -13,7 +13,7 @@ from ckpt_cli.core.formatting import counted
 from ckpt_cli.core.io.location import File, Location
 from ckpt_cli.core.matching.edits import INDEX
 from ckpt_cli.core.matching.renames import Rename
-from ckpt_cli.core.operations.diff.numbers import STATISTICS, Difference, Tolerance
+from ckpt_cli.core.operations.diff.numbers import STATISTICS, Difference, Tolerance, pooled
 from ckpt_cli.core.operations.diff.settings import ChangedSetting, SettingsDiff
 from ckpt_cli.core.records import Alias, json_fields, named
 
@@ -195,7 +195,7 @@ class StateDiff:
             if each.state is None and each.difference is not None and each.difference.numel:
                 members.setdefault(layer_of(each.name), []).append(each.difference)
         layers = [
-            Layer(name, sum(parts[1:], parts[0]), len(parts), sum(part.changed > 0 for part in parts))
+            Layer(name, pooled(parts), len(parts), sum(part.changed > 0 for part in parts))
             for name, parts in members.items()
         ]
         # safetensors sorts its keys as text, which puts layer 10 before layer 2.

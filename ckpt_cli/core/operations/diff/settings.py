@@ -9,7 +9,7 @@ from typing import Any
 
 from ckpt_cli.core import limits
 from ckpt_cli.core.checkpoint import Checkpoint
-from ckpt_cli.core.containers.nodes import TorchTensor, children
+from ckpt_cli.core.containers.nodes import TorchTensor, descendants
 from ckpt_cli.core.containers.plain import CUT_SHORT, plain, small_values
 from ckpt_cli.core.containers.settings import read_settings
 from ckpt_cli.core.containers.sniff import Container, sniff
@@ -61,7 +61,7 @@ def read_arguments(location: Location) -> Any:
     file = location.open()
     if sniff(file) in (Container.TORCH_ZIP, Container.TORCH_LEGACY):
         saved = read_torch(file)
-        if _holds_weights(saved):
+        if any(isinstance(node, TorchTensor) and small_values(node) is None for node in descendants(saved)):
             raise CkptError("bad-settings", "holds tensors, so it is not a file of arguments", location)
     else:
         saved = read_settings(location)
@@ -72,18 +72,6 @@ def read_arguments(location: Location) -> Any:
     if _is_cut_short(arguments):
         raise CkptError("limit", "is too large or too deeply nested to be compared whole", location)
     return arguments
-
-
-def _holds_weights(root: Any) -> bool:
-    pending, seen = [root], set()
-    while pending:
-        node = pending.pop()
-        if id(node) not in seen:
-            seen.add(id(node))
-            if isinstance(node, TorchTensor) and small_values(node) is None:
-                return True
-            pending += children(node)
-    return False
 
 
 def _is_cut_short(value: Any) -> bool:

@@ -10,7 +10,7 @@ from ckpt_cli.core.dtypes import BY_PRECISION
 from ckpt_cli.core.errors import some_of
 from ckpt_cli.core.folding import fold
 from ckpt_cli.core.formatting import counted
-from ckpt_cli.core.operations.diff.numbers import ROUNDINGS
+from ckpt_cli.core.operations.diff.numbers import ROUNDINGS, pooled
 from ckpt_cli.core.operations.diff.report import Compared, StateDiff, Verdict
 
 _PRECISIONS = {dtype: name for name, dtype in BY_PRECISION.items()}
@@ -147,7 +147,7 @@ def _moved(diff: StateDiff, changed: Sequence[str], unchanged: Sequence[str]) ->
 
     still = [name for name in unchanged if is_parameter(name)]
     if not still:
-        total = sum((layer.difference for layer in diff.layers[1:]), diff.layers[0].difference)
+        total = pooled(layer.difference for layer in diff.layers)
         scope = f"all {len(changed):,}" if not unchanged and len(changed) > 1 else f"{len(changed):,}"
         noun = "tensor" if len(changed) == 1 else "tensors"
         return Verdict("changed", f"Values changed in {scope} {noun}, by a relative L2 of {total.rel_l2:.3g} overall.")

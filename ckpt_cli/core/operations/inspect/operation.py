@@ -105,9 +105,9 @@ def _verify_every_model(
         except DamagedError as error:
             found = Verification(0, (), 0, (), error.problems)
         total = Verification(
-            total.checked_nbytes + found.checked_nbytes,
-            [*total.unchecked, *found.unchecked],
-            total.compared + found.compared,
+            total.checked_bytes + found.checked_bytes,
+            [*total.not_checkable, *found.not_checkable],
+            total.masters_compared + found.masters_compared,
             [*total.non_finite, *(f"{source.location.name}/{name}" for name in found.non_finite)],
             [*total.problems, *found.problems],
         )

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -60,30 +59,6 @@ class MissingWeight:
     reason: str
 
 
-@dataclass(frozen=True)
-class Verified:
-    checked_bytes: int
-    not_checkable: list[str]
-    masters_compared: int
-
-
-@json_fields("name", "path", "complete", "opened", "latest", "global_steps", "problems")
-@dataclass(frozen=True)
-class TagState:
-    name: str
-    path: str
-    complete: bool
-    opened: bool
-    """False if it counts as complete only because it has the files, and the sizes, of one that was opened."""
-    latest: bool
-    global_steps: int | None
-    problems: Sequence[Problem]
-    is_unread: bool
-    """Its layout is one that we refuse, so it may be healthy."""
-    label: str
-    """Its name, with the folders above it where the run has several."""
-
-
 @json_fields(
     *("path", "layout", "framework", "tag", "latest", "key", "tags", "zero_stage", "world_size", "tensor_parallel"),
     *("pipeline_parallel", "expert_parallel", "precision", "global_steps", "global_samples", "skipped_steps"),
@@ -96,17 +71,18 @@ class Inspection:
     """Every field is always there; those that could not be read are None or empty. Any problem is damage."""
 
     _located: Located = field(repr=False)
-    _statuses: Sequence[Status] = field(repr=False)
+    tags: Sequence[Status]
     checkpoint: Checkpoint | None = field(default=None, repr=False)
     """None if it is too damaged to open. Its entries are those that the key rules keep."""
     bytes: Mapping[str, int] = field(default_factory=dict)
     """Where the bytes on disk are."""
     statistics: Mapping[str, Statistics] | None = field(default=None, repr=False)
-    _verification: Verification | None = field(default=None, repr=False)
+    verify: Verification | None = None
     notes: Sequence[str] = ()
     warnings: Sequence[Problem] = ()
     problems: Sequence[Problem] = ()
 
+    root = Alias[Location]("_located.root")
     tag = Alias[str | None]("_located.pick.tag")
     latest = Alias[str | None]("_located.latest")
     layout = Alias[str | None]("checkpoint.layout")
@@ -125,21 +101,12 @@ class Inspection:
 
     @property
     def _table(self) -> Checkpoint:
-        return self.checkpoint or Checkpoint(self._located.root, "", {})
+        return self.checkpoint or Checkpoint(self.root, "", {})
 
     @property
     def path(self) -> str:
         source = self._located.source
-        return str(source.location if source else self._located.root)
-
-    @cached_property
-    def tags(self) -> list[TagState]:
-        return [_tag_state(status, self._located.root) for status in self._statuses]
-
-    @property
-    def verify(self) -> Verified | None:
-        found = self._verification
-        return Verified(found.checked_nbytes, list(found.unchecked), found.compared) if found else None
+        return str(source.location if source else self.root)
 
     @property
     def parameters(self) -> int | None:
@@ -188,21 +155,6 @@ class Inspection:
     @cached_property
     def client_state(self) -> Any:
         return plain(dict(self._table.client_state))
-
-
-def _tag_state(status: Status, root: Location) -> TagState:
-    source = status.source
-    return TagState(
-        source.name,
-        str(source.location),
-        status.is_complete,
-        status.is_opened,
-        source.is_latest,
-        status.global_steps,
-        status.problems,
-        status.is_unread,
-        label=source.name if source.save_folder == root else os.path.relpath(source.location.path, root.path),
-    )
 
 
 def _parameter_groups(checkpoint: Checkpoint, saved: Sequence[Mapping[Any, Any]]) -> list[ParameterGroup]:

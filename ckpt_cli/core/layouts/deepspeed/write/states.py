@@ -6,7 +6,7 @@ import re
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
-from ckpt_cli.core.containers.nodes import Storage, TorchTensor, children
+from ckpt_cli.core.containers.nodes import Storage, TorchTensor, descendants
 from ckpt_cli.core.containers.plain import plain
 from ckpt_cli.core.errors import some_of
 from ckpt_cli.core.layouts.deepspeed.read.ranks import RankSet
@@ -62,15 +62,9 @@ def _is_scalar(value: Any) -> bool:
 
 def holds_arrays(value: Any) -> bool:
     """Whether a tensor of more than one element is anywhere inside."""
-    seen, waiting = set(), [value]
-    while waiting:
-        each = waiting.pop()
-        if isinstance(each, Storage) or (isinstance(each, TorchTensor) and each.numel > 1):
-            return True
-        if id(each) not in seen:
-            seen.add(id(each))
-            waiting += children(each)
-    return False
+    return any(
+        isinstance(each, Storage) or (isinstance(each, TorchTensor) and each.numel > 1) for each in descendants(value)
+    )
 
 
 def own_copy(value: Any) -> Any:
