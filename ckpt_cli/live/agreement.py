@@ -38,6 +38,13 @@ def on_every_rank(action: Callable[[], T]) -> list[T]:
     return [each for each, _ in outcomes]
 
 
+def each_for_itself(action: Callable[[], T]) -> T:
+    """This rank's result, which is not sent to the others. If any rank raises, all do."""
+    own: list[T] = []
+    on_every_rank(lambda: own.append(action()))
+    return own[0]
+
+
 def on_first_rank(action: Callable[[], T]) -> T:
     """Rank 0's result, or its exception, on every rank."""
     rank, _ = rank_and_size()

@@ -18,6 +18,7 @@ from ckpt_cli.live.loading import opened, read_entry, read_state_dict, warn
 from ckpt_cli.live.masters import Masters, engine_around, is_engine
 from ckpt_cli.live.objects import holds_inert
 from ckpt_cli.live.tables import IN_MEMORY, table_of_module, table_of_state_dict
+from ckpt_cli.live.targets import Targets
 from ckpt_cli.live.tensors import import_torch
 
 Renames = str | Sequence[str] | Mapping[str, str]
@@ -63,7 +64,7 @@ def load_into(
     saved = {name: report.checkpoint.entries[report.sources[name]] for name in report.loaded}
     extra_state = _checked(saved, report.checkpoint, trusted)
     engine = engine_around(model)
-    targets = _Targets(module, state, None if engine is None else Masters(engine))
+    targets = Targets(module, state, None if engine is None else Masters(engine))
     try:
         with Stream(remote=checkpoint.is_remote) as stream:
             for name, entry in saved.items():
@@ -109,71 +110,3 @@ def _checked(saved: Mapping[str, Any], checkpoint: Checkpoint, trusted: bool) ->
         message = f"the extra state {', '.join(inert)} holds objects, which were left inert."
         warn([Problem("inert", message, str(checkpoint.location), "If you trust the file, pass trusted=True.")])
     return extra_state
-
-
-class _Targets:
-    """The places in a module that a state dict's keys stand for."""
-
-    def __init__(self, module: Any, state: Mapping[str, Any], masters: Masters | None) -> None:
-        self._module, self._state, self._torch = module, state, import_torch("load_into")
-        self._homes: dict[int, list[tuple[dict[str, Any], str]]] = {}
-        self._first_names: dict[int, str] = {}
-        self._masters = masters
-        for each in module.modules():
-            for holder in (each._parameters, each._buffers):
-                for leaf, tensor in holder.items():
-                    self._homes.setdefault(id(tensor), []).append((holder, leaf))
-
-    def put(self, name: str, value: Any) -> None:
-        target = self._state[name]
-        if id(target) not in self._homes:  # a hook made it, so only the module knows where it goes
-            self._through_module(name, value)
-            return
-        with self._torch.no_grad():
-            if hasattr(target, "ds_shape"):
-                import deepspeed
-
-                with deepspeed.zero.GatheredParameters([target], modifier_rank=0):
-                    self._copy(name, target, value)
-            elif target.is_meta:  # copying to it would do nothing
-                self._assign(target, value)
-            elif hasattr(target, "device_mesh") and not hasattr(value, "device_mesh"):
-                from torch.distributed.tensor import distribute_tensor
-
-                target.copy_(distribute_tensor(value.to(target.dtype), target.device_mesh, target.placements))
-            else:
-                self._copy(name, target, value)
-            if self._masters is not None and isinstance(target, self._torch.nn.Parameter):
-                self._masters.take(target, value)
-
-    def finish(self) -> None:
-        if self._masters is not None:
-            self._masters.finish()
-
-    def _copy(self, name: str, target: Any, value: Any) -> None:
-        first = self._first_names.setdefault(id(target), name)
-        if first != name and not self._torch.equal(target, value.reshape(target.shape).to(target)):
-            message = f"{first} and {name} are tied in the model, but differ in the checkpoint; the second was kept."
-            warn([Problem("tie-differs", message)])
-        target.copy_(value.reshape(target.shape))
-
-    def _assign(self, target: Any, value: Any) -> None:
-        real = value.detach().reshape(target.shape).to(target.dtype, copy=True)
-        if isinstance(target, self._torch.nn.Parameter):
-            real = self._torch.nn.Parameter(real, target.requires_grad)
-        for holder, leaf in self._homes[id(target)]:
-            holder[leaf] = real
-
-    def put_extra_state(self, name: str, value: Any) -> None:
-        try:
-            owner = self._module.get_submodule(name.rpartition(".")[0]) if is_extra_state(name) else None
-        except AttributeError:
-            owner = None
-        if owner is None:
-            self._through_module(name, value)
-        else:
-            owner.set_extra_state(value)
-
-    def _through_module(self, name: str, value: Any) -> None:
-        if name in self._module.load_state_dict({name: value}, strict=False).unexpected_keys:
-            raise CkptError("mismatch", f"the model lists {name} in its state dict, but does not load it")

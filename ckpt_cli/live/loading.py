@@ -48,8 +48,7 @@ def load_checkpoint(
     """The client state, with the weights under `state_dict`, as Lightning has it."""
     checkpoint = opened(path, tag, key)
     _require_whole(checkpoint, allow_missing)
-    with Stream(remote=checkpoint.is_remote) as stream:
-        client_state = revive(dict(checkpoint.client_state), stream, trusted)
+    client_state = read_client_state(checkpoint, trusted)
     return {**client_state, "state_dict": read_state_dict(checkpoint, dtype and precision_named(dtype), trusted)}
 
 
@@ -63,6 +62,11 @@ def opened(path: PathLike | Checkpoint, tag: str | None, key: str | None) -> Che
 def warn(problems: Iterable[Problem]) -> None:
     for problem in problems:
         warnings.warn(f"{problem} {problem.hint or ''}".strip(), stacklevel=4)
+
+
+def read_client_state(checkpoint: Checkpoint, trusted: bool) -> dict[Any, Any]:
+    with Stream(remote=checkpoint.is_remote) as stream:
+        return dict(revive(dict(checkpoint.client_state), stream, trusted))
 
 
 def read_state_dict(checkpoint: Checkpoint, dtype: DType | None, trusted: bool) -> OrderedDict[str, Any]:

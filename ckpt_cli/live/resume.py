@@ -20,12 +20,12 @@ from ckpt_cli.core.runs.choose import Choice, Chooser, reason_against
 from ckpt_cli.core.runs.levels import Level
 from ckpt_cli.core.runs.scan import find_candidates
 from ckpt_cli.core.runs.tables import open_source
-from ckpt_cli.core.stream.engine import Stream, StreamOptions
-from ckpt_cli.live.agreement import on_every_rank, on_first_rank, rank_and_size
+from ckpt_cli.core.stream.engine import StreamOptions
+from ckpt_cli.live.agreement import each_for_itself, on_every_rank, on_first_rank, rank_and_size
 from ckpt_cli.live.engine_weights import load_weights
 from ckpt_cli.live.fit import optimizer_misfit, partition_misfit, scheduler_misfit
+from ckpt_cli.live.loading import read_client_state
 from ckpt_cli.live.masters import refresh_masters
-from ckpt_cli.live.objects import revive
 from ckpt_cli.live.save import local_path
 from ckpt_cli.live.tables import table_of_module
 
@@ -85,10 +85,9 @@ class Ladder:
 def resume(engine: Any, folder: str | os.PathLike[str], tag: str | None = None, at_least: str = "weights") -> Resumed:
     """Call it on every rank, on an engine that has not trained yet. All ranks return the same, or all raise."""
     floor, run = Level.named(at_least), Location(str(local_path(folder)))
-    choice_of_tag = None if tag is None else str(tag)
 
     def decide() -> Plan | None:
-        choice = choose_in(run, choice_of_tag)
+        choice = choose_in(run, None if tag is None else str(tag))
         return None if choice is None else plan_for(engine, choice, floor)
 
     plan = on_first_rank(decide)
@@ -192,15 +191,14 @@ def _load_with_deepspeed(engine: Any, plan: Plan) -> dict[Any, Any]:
     groups = engine.optimizer.param_groups if plan.level.reaches(Level.NO_SCHEDULER) else []
     fresh = [{key: value for key, value in group.items() if key != "params"} for group in groups]
     arguments = {**plan.level.load_arguments, "load_module_strict": plan.is_strict}
-    client_state: dict[Any, Any] = {}
 
-    def load() -> None:
+    def load() -> dict[Any, Any]:
         path, saved = engine.load_checkpoint(plan.source.save_folder.path, plan.source.name, **arguments)
         if path is None:
             raise CkptError("load-failed", "DeepSpeed could not load it", plan.source.location)
-        client_state.update({key: value for key, value in saved.items() if key not in DEEPSPEED_KEYS})
+        return {key: value for key, value in saved.items() if key not in DEEPSPEED_KEYS}
 
-    on_every_rank(load)
+    client_state = each_for_itself(load)
     if plan.level is Level.NO_SCHEDULER:
         keep_schedule(engine.optimizer.param_groups, fresh)
     elif not plan.level.reaches(Level.NO_SCHEDULER) and not engine.zero_optimization_partition_weights():
@@ -215,18 +213,8 @@ def keep_schedule(groups: list[dict[str, Any]], fresh: list[dict[str, Any]]) -> 
 
 
 def _load_by_name(engine: Any, plan: Plan) -> dict[Any, Any]:
-    opened: list[Checkpoint] = []
-    options = ReadOptions(without_masters=plan.without_masters)
-    on_every_rank(lambda: opened.append(open_source(plan.source, options)))
-    (checkpoint,) = opened
-    client_state: dict[Any, Any] = {}
-
-    def read_client_state() -> None:
-        if checkpoint.training is not None:
-            with Stream() as stream:
-                client_state.update(revive(dict(checkpoint.client_state), stream, trusted=False))
-
-    on_every_rank(read_client_state)
+    checkpoint = each_for_itself(lambda: open_source(plan.source, ReadOptions(without_masters=plan.without_masters)))
+    client_state = each_for_itself(lambda: read_client_state(checkpoint, False)) if checkpoint.training else {}
     load_weights(engine, checkpoint)
     if plan.level is Level.NO_OPTIMIZER and checkpoint.training is not None:
         engine.global_steps = checkpoint.training.global_steps or 0
