@@ -110,13 +110,17 @@ def _partitions_of(optimizer: Any) -> Iterator[_Partition]:
             yield from (_Partition(each, own, 0) for each, own in zip(parameters, values, strict=True))
 
 
+def stripe_of(parameter: Any, value: Any) -> Any:
+    """The part of `value` that this rank keeps of a ZeRO-3 parameter, with its padding."""
+    torch = import_torch("Loading into an engine")
+    width, rank = parameter.ds_tensor.ds_numel, torch.distributed.get_rank(parameter.ds_process_group)
+    own = value.detach().reshape(-1)[rank * width : (rank + 1) * width]
+    return torch.nn.functional.pad(own, (0, width - own.numel()))
+
+
 def _set_stripe(parameter: Any, value: Any) -> None:
     from deepspeed.utils import safe_set_local_fp32_param
 
-    if not parameter.requires_grad or not value.numel():
-        return
-    torch = import_torch("Loading into an engine")
-    width, rank = parameter.ds_tensor.ds_numel, torch.distributed.get_rank(parameter.ds_process_group)
-    own = value.detach().reshape(-1)[rank * width : (rank + 1) * width].to(parameter.device, torch.float32)
-    with contextlib.suppress(KeyError):  # it was left out of the optimizer, and has no master
-        safe_set_local_fp32_param(parameter, torch.nn.functional.pad(own, (0, width - own.numel())))
+    if parameter.requires_grad and value.numel():
+        with contextlib.suppress(KeyError):  # it was left out of the optimizer, and has no master
+            safe_set_local_fp32_param(parameter, stripe_of(parameter, value).to(parameter.device).float())

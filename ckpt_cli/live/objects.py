@@ -19,6 +19,7 @@ from ckpt_cli.core.data.pieces import InMemory
 from ckpt_cli.core.errors import CkptError
 from ckpt_cli.core.stream.engine import Stream
 from ckpt_cli.live.tensors import bytes_of, dtype_of, import_torch, read_tensor
+from ckpt_cli.live.usage import require_flags
 
 _BUILTINS: dict[str, Callable[..., Any]] = {"set": set, "frozenset": frozenset, "complex": complex, "slice": slice}
 
@@ -31,6 +32,7 @@ def object_to_tensor(value: Any) -> Any:
 
 def tensor_to_object(tensor: Any, *, trusted: bool = False) -> Any:
     """What `object_to_tensor` was given. Without `trusted`, instances of classes come back as inert records."""
+    require_flags(trusted=trusted)
     if dtype_of(tensor) is not dtypes.UINT8:
         hint = "Give a tensor from `object_to_tensor`, and do not cast it."
         raise CkptError("usage", f"expected a uint8 tensor, found {dtype_of(tensor)}", hint=hint)

@@ -14,6 +14,7 @@ from typing import Any
 from ckpt_cli.core.checkpoint import is_extra_state
 from ckpt_cli.core.dtypes import precision_named
 from ckpt_cli.core.errors import CkptError, DamagedError
+from ckpt_cli.core.frameworks import quantized
 from ckpt_cli.core.frameworks.names import backup_name
 from ckpt_cli.core.io.location import Location
 from ckpt_cli.core.io.remote import location_of
@@ -21,7 +22,9 @@ from ckpt_cli.core.io.retry import retrying
 from ckpt_cli.core.io.system import sync_folder
 from ckpt_cli.core.publish.transaction import Transaction
 from ckpt_cli.core.runs.state_files import check_file
+from ckpt_cli.live.tables import table_of_state_dict
 from ckpt_cli.live.tensors import import_torch
+from ckpt_cli.live.usage import require_count, require_flags, require_having
 
 _NOT_WEIGHTS = re.compile(r"optim|^opt$|schedul|scaler|rng|random", re.IGNORECASE)
 _LASTING_ERRNOS = {
@@ -39,6 +42,8 @@ def save(
     optimizer's state. Transient I/O errors are retried with back-off; the last one is raised.
     """
     torch = import_torch("save")
+    require_flags("dtype", keep_backup=keep_backup)
+    require_count("retries", retries, 0)
     target = local_path(path)
     if target.is_dir():
         raise CkptError("exists", "is a folder, and `save` writes a file", target, "Give the path of a file.")
@@ -68,6 +73,8 @@ def save(
 
 
 def local_path(path: str | os.PathLike[str]) -> Path:
+    if not isinstance(path, str | Location):
+        require_having("the path", path, "__fspath__")
     location = location_of(path)
     if location.is_remote:
         hint = "Save to a mounted folder, and copy from there."
@@ -132,7 +139,8 @@ def with_weights_as(state: Any, dtype: Any) -> Any:
 
     def convert(value: Any, name: str) -> Any:
         if isinstance(value, torch.Tensor):
-            if not value.is_floating_point() or value.dtype == dtype or not value.ndim:
+            is_wide = value.is_floating_point() and value.itemsize > 1 and value.layout == torch.strided
+            if not is_wide or value.dtype == dtype or not value.ndim:
                 return value
             view = (value.device, value.data_ptr(), value.dtype, value.shape, value.stride())
             if view not in cast:  # tied weights stay tied
@@ -140,13 +148,20 @@ def with_weights_as(state: Any, dtype: Any) -> Any:
             return cast[view]
         if isinstance(value, dict) and "param_groups" not in value:
             converted = copy.copy(value)  # which keeps a state dict's `_metadata`
+            kept = _quantized_among(value)
             for key, member in value.items():
-                is_weights = not (is_extra_state(str(key)) or ("." not in str(key) and _NOT_WEIGHTS.search(str(key))))
-                converted[key] = convert(member, str(key)) if is_weights else member
+                is_other_state = is_extra_state(str(key)) or ("." not in str(key) and _NOT_WEIGHTS.search(str(key)))
+                converted[key] = member if is_other_state or str(key) in kept else convert(member, str(key))
             return converted
         return type(value)(convert(member, name) for member in value) if type(value) in (list, tuple) else value
 
     return convert(state, "the tensor")
+
+
+def _quantized_among(state: dict[Any, Any]) -> set[str]:
+    """Codes that are packed into a floating dtype, and their scales, must keep every bit."""
+    table = quantized.recognise(table_of_state_dict(state, "the state"))
+    return {name for name, tensor in table.tensors.items() if tensor.is_quantized}
 
 
 def _narrowed(tensor: Any, dtype: Any, name: str) -> Any:

@@ -9,11 +9,12 @@ from math import prod
 from typing import Any
 
 from ckpt_cli.core.checkpoint import Absent, Checkpoint, Entry, Role, Tensor, Value, is_extra_state
+from ckpt_cli.core.containers.nodes import TorchTensor
 from ckpt_cli.core.errors import CkptError
 from ckpt_cli.core.io.location import Location
-from ckpt_cli.core.layouts.state_dict import HOLLOW
+from ckpt_cli.core.layouts.state_dict import HOLLOW, entries_of
 from ckpt_cli.core.matching.model import BuiltModel, Conventions, NoValues
-from ckpt_cli.live.tensors import data_of, dtype_of, import_torch
+from ckpt_cli.live.tensors import data_of, dtype_of, has_known_dtype, import_torch
 
 IN_MEMORY = "memory"
 
@@ -32,9 +33,21 @@ def table_of_state_dict(state_dict: Any, label: str) -> Checkpoint:
     for name, entry in entries.items():
         if isinstance(entry, Tensor) and isinstance(entry.data, NoValues):
             entries[name] = Absent("it is on the meta device, or partitioned by ZeRO-3")
-        elif isinstance(entry, Tensor) and entry.shape == (0,) and name.endswith(("weight", "bias")):
-            entries[name] = HOLLOW
+    entries.update(dict.fromkeys(hollow_names(entries), HOLLOW))
     return Checkpoint(Location(label), IN_MEMORY, entries)
+
+
+def hollow_names(entries: Mapping[str, Entry]) -> list[str]:
+    """The tensors that a reader of a file with these entries would take for placeholders of ZeRO-3."""
+    nodes = {name: TorchTensor.of(each.data, each.shape) for name, each in entries.items() if isinstance(each, Tensor)}
+    buffers = [name for name in nodes if getattr(entries[name], "role", None) is Role.BUFFER]
+    return [name for name, entry in entries_of(nodes, IN_MEMORY, buffers).items() if entry is HOLLOW]
+
+
+def with_values(state: Mapping[str, Any]) -> dict[str, Any]:
+    """Without the tensors of lazy modules that have not run yet."""
+    is_lazy = import_torch("Reading a model").nn.parameter.is_lazy
+    return {name: value for name, value in state.items() if not is_lazy(value)}
 
 
 def table_of_module(module: Any, label: str, state: Mapping[str, Any] | None = None) -> BuiltModel:
@@ -56,7 +69,7 @@ def _entries(state: Mapping[Any, Any], roles: Mapping[int, Role]) -> dict[str, E
     first_names: dict[object, str] = {}
     for key, value in state.items():
         name = str(key)
-        if not isinstance(value, torch.Tensor):
+        if not isinstance(value, torch.Tensor) or not has_known_dtype(value):
             entries[name] = Value(Live(value))
             continue
         is_partitioned = hasattr(value, "ds_shape")

@@ -8,7 +8,7 @@ from typing import Any
 from ckpt_cli.core.checkpoint import is_extra_state
 from ckpt_cli.core.errors import CkptError, Problem
 from ckpt_cli.live.loading import warn
-from ckpt_cli.live.masters import Masters
+from ckpt_cli.live.masters import Masters, stripe_of
 from ckpt_cli.live.tensors import import_torch
 
 
@@ -30,18 +30,23 @@ class Targets:
         if id(target) not in self._homes:  # a hook made it, so only the module knows where it goes
             self._through_module(name, value)
             return
+        if hasattr(value, "device_mesh"):  # it may be sharded in another way than its target
+            value = value.full_tensor()
+        if value.shape != getattr(target, "ds_shape", target.shape):  # a scalar that was saved with shape [1]
+            value = value.reshape(())
         with self._torch.no_grad():
             if hasattr(target, "ds_shape"):
-                import deepspeed
-
-                with deepspeed.zero.GatheredParameters([target], modifier_rank=0):
-                    self._copy(name, target, value)
-            elif target.is_meta:  # copying to it would do nothing
-                self._assign(target, value)
-            elif hasattr(target, "device_mesh") and not hasattr(value, "device_mesh"):
+                self._put_partitioned(name, target, value)
+            elif hasattr(target, "device_mesh"):
                 from torch.distributed.tensor import distribute_tensor
 
-                target.copy_(distribute_tensor(value.to(target.dtype), target.device_mesh, target.placements))
+                shards = distribute_tensor(value.detach().to(target.dtype), target.device_mesh, target.placements)
+                if target.is_meta:
+                    self._assign(target, shards)
+                else:
+                    target.copy_(shards)
+            elif target.is_meta:  # copying to it would do nothing
+                self._assign(target, value)
             else:
                 self._copy(name, target, value)
             if self._masters is not None and isinstance(target, self._torch.nn.Parameter):
@@ -51,15 +56,31 @@ class Targets:
         if self._masters is not None:
             self._masters.finish()
 
+    def _put_partitioned(self, name: str, target: Any, value: Any) -> None:
+        import deepspeed
+
+        if target.ds_status.name != "AVAILABLE":
+            with deepspeed.zero.GatheredParameters([target], modifier_rank=0):
+                self._copy(name, target, value)
+            return
+        # The caller has gathered it, and gatherings cannot nest. Without a `modifier_rank`, the caller's
+        # block throws the gathered values away when it ends, so this rank's partition is set too.
+        self._copy(name, target, value)
+        stripe = stripe_of(target, value)
+        if target.ds_tensor.shape == stripe.shape:  # not while it is swapped out to NVMe
+            target.ds_tensor.data.copy_(stripe)
+            target.ds_secondary_tensor = None  # hpZ's copy, which is made anew at the next forward pass
+
     def _copy(self, name: str, target: Any, value: Any) -> None:
         first = self._first_names.setdefault(id(target), name)
-        if first != name and not self._torch.equal(target, value.reshape(target.shape).to(target)):
+        if first != name and not self._torch.equal(target, value.to(target)):
             message = f"{first} and {name} are tied in the model, but differ in the checkpoint; the second was kept."
             warn([Problem("tie-differs", message)])
-        target.copy_(value.reshape(target.shape))
+        # DeepSpeed's sanity checks refuse a change to a gathered parameter itself.
+        (target.data if hasattr(target, "ds_shape") else target).copy_(value)
 
     def _assign(self, target: Any, value: Any) -> None:
-        real = value.detach().reshape(target.shape).to(target.dtype, copy=True)
+        real = value.detach().to(target.dtype, copy=True)
         if isinstance(target, self._torch.nn.Parameter):
             real = self._torch.nn.Parameter(real, target.requires_grad)
         for holder, leaf in self._homes[id(target)]:

@@ -10,6 +10,7 @@ from ckpt_cli.core.data.tiles import Shape
 from ckpt_cli.core.errors import UnsupportedError, missing_extra
 from ckpt_cli.core.matching.model import NoValues
 from ckpt_cli.core.stream.engine import Stream, read_into
+from ckpt_cli.core.stream.output import NonFinite
 
 
 def import_torch(purpose: str) -> Any:
@@ -33,6 +34,11 @@ class LiveData(Data):
         flat = self._flat if self._flat is not None else self.tensor.detach().reshape(-1)
         self._flat = flat if stop < self.numel else None  # flattening may have made a copy
         out[:] = bytes_of(flat[start:stop])
+
+
+def has_known_dtype(tensor: Any) -> bool:
+    """False for torch's quantized and sub-byte types, which only their module knows how to load."""
+    return str(tensor.dtype).removeprefix("torch.") in dtypes.BY_NAME
 
 
 def dtype_of(tensor: Any) -> dtypes.DType:
@@ -64,3 +70,15 @@ def read_tensor(stream: Stream, data: Data, shape: Shape) -> Any:
     if data.numel:
         read_into(stream, data, memoryview(tensor.view(-1).view(torch.uint8).numpy()))
     return tensor
+
+
+def non_finite_in(tensor: Any) -> NonFinite:
+    """Counted where this rank's elements lie, so nothing leaves the device. Files give only dense ones to a reader."""
+    torch = import_torch("Reading a tensor")
+    own = getattr(tensor, "ds_tensor", tensor).data
+    if own.layout != torch.strided or hasattr(own, "__tensor_flatten__"):
+        return NonFinite()
+    own = own.float() if own.itemsize == 1 else own  # torch cannot test float8 itself
+    if own.isfinite().all():
+        return NonFinite()
+    return NonFinite(int(own.isnan().sum()), int(own.isinf().sum()), int(own.isneginf().sum()))
