@@ -8,8 +8,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from ckpt_cli.core.errors import CkptError, UnsupportedError
+from ckpt_cli.core.checkpoint import Checkpoint
+from ckpt_cli.core.dtypes import precision_named
+from ckpt_cli.core.errors import CkptError, UnsupportedError, some_of
 from ckpt_cli.core.frameworks.names import RESTORE_FOLDER, STEP_FILE, backup_name
+from ckpt_cli.core.hints import command
 from ckpt_cli.core.io.location import Location
 from ckpt_cli.core.io.retry import retrying
 from ckpt_cli.core.io.system import sync_folder
@@ -18,6 +21,7 @@ from ckpt_cli.core.runs.choose import Choice
 from ckpt_cli.core.runs.levels import Level
 from ckpt_cli.live import stored
 from ckpt_cli.live.agreement import on_every_rank, on_first_rank, rank_and_size
+from ckpt_cli.live.quantized import holds_quantized
 from ckpt_cli.live.resume import Plan, Resumed, load_planned, plan_for
 from ckpt_cli.live.save import is_worth_retrying, write_synced
 from ckpt_cli.live.tensors import import_torch
@@ -28,7 +32,9 @@ class EngineStore:
 
     def __init__(self, folder: Path, engine: Any, parts: stored.Parts, dtype: Any, retries: int) -> None:
         if dtype is not None:
-            hint = "Leave out `dtype`. `ckpt convert-zero --dtype` exports 16-bit weights."
+            name = precision_named(dtype).name
+            export = command("convert-zero", folder / self.name, folder / f"export-{name}", "--dtype", name)
+            hint = f"Leave out `dtype`. After a save, {export} exports the weights in that precision."
             raise CkptError("usage", "DeepSpeed resumes from its fp32 masters, so they cannot be narrowed", hint=hint)
         if engine.use_node_local_storage():
             raise UnsupportedError("node-local", "`Restorer` needs a folder that all ranks share", folder)
@@ -37,7 +43,32 @@ class EngineStore:
         # The engine saves its optimizer and its own scheduler.
         scheduler = None if parts.scheduler is engine.lr_scheduler else parts.scheduler
         self._parts = replace(parts, optimizer=None, scheduler=scheduler)
-        self._parts.states()  # what cannot be stored is refused now, not a thousand steps on
+        own = (engine.optimizer, engine.basic_optimizer, engine.client_optimizer)
+        # accelerate hands its users a wrapper around the engine's optimizer.
+        is_wrapper = hasattr(parts.optimizer, "optimizer") and parts.optimizer.optimizer in own
+        if parts.optimizer is not None and parts.optimizer not in own and not is_wrapper:
+            message = "optimizer is not the engine's own, so it would not be saved"
+            raise CkptError("usage", message, hint="Leave it out: the engine saves its own optimizer.")
+
+    def require_resumable(self, at_least: Level) -> None:
+        engine = self._engine
+        self._parts.states()
+        if packed := [name for name, value in self.module.state_dict().items() if holds_quantized(value)]:
+            message = f"a save could not be checked, since torch's quantized tensors are in {some_of(packed)}"
+            raise UnsupportedError("quantized", message, hint="Keep those frozen layers outside the engine's module.")
+        if engine.basic_optimizer is None and at_least.reaches(Level.NO_OPTIMIZER):
+            message = f"this engine has no optimizer, so its saves could never resume at level `{at_least}`"
+            raise CkptError("below-level", message, hint='at_least="weights" accepts that.')
+        if engine.basic_optimizer is not None and engine.zero_optimization_partition_weights():
+            saved = {name for group in engine._get_zero_param_shapes() for name in group}
+            trainable = (name for name, each in self.module.named_parameters() if each.requires_grad and each.ds_numel)
+            if lost := [name for name in trainable if name not in saved]:
+                message = f"ZeRO-3 does not save what is neither frozen nor in the optimizer: {some_of(lost)}"
+                hint = "Call `requires_grad_(False)` on those parameters before `deepspeed.initialize`."
+                raise UnsupportedError("missing-weights", message, hint=hint)
+
+    def as_read(self, table: Checkpoint) -> Checkpoint:
+        return table
 
     def save(self, record: Mapping[str, Any]) -> None:
         """Written under a hidden name, so that a save that dies, even the first, is never a candidate."""

@@ -13,6 +13,8 @@ from typing import Any
 
 from ckpt_cli.core.checkpoint import Checkpoint, Training
 from ckpt_cli.core.errors import some_of
+from ckpt_cli.core.frameworks.names import RESTORE_FOLDER, primary_of
+from ckpt_cli.core.hints import command
 from ckpt_cli.core.layouts.deepspeed.read.records import ModelFile
 from ckpt_cli.live.tensors import import_torch
 
@@ -77,21 +79,39 @@ def partition_misfit(engine: Any, checkpoint: Checkpoint, training: Training) ->
     stage = int(engine.zero_optimization_stage())
     is_bf16_optimizer = type(engine.optimizer).__name__ == "BF16_Optimizer"
     is_same_family = stage == training.zero_stage or {stage, training.zero_stage} == {1, 2}
-    advice = "`ckpt restore --to` with --world-size and --stage re-partitions it, optimizer included"
+    size = getattr(engine, "seq_dp_world_size", engine.dp_world_size)
+    is_same_kind = is_bf16_optimizer == (checkpoint.layout == "bf16-optimizer")
+    can_resize = is_same_kind and (is_same_family if is_bf16_optimizer else stage and training.zero_stage)
+    advice = f"; {_resizing(engine, checkpoint, size, stage if not is_bf16_optimizer else 0)}" if can_resize else ""
     if not is_same_family:
-        return f"it was saved at ZeRO stage {training.zero_stage}, and this run is at stage {stage}; {advice}"
-    if is_bf16_optimizer != (checkpoint.layout == "bf16-optimizer"):
+        return f"it was saved at ZeRO stage {training.zero_stage}, and this run is at stage {stage}{advice}"
+    if not is_same_kind:
         return "only one of the saved run and this one uses BF16_Optimizer"
     model = ModelFile.read(checkpoint.files[0].location)
     if not stage and not is_bf16_optimizer:
         return _unpartitioned_misfit(engine, model)
-    saved_size, size = model.count("dp_world_size"), getattr(engine, "seq_dp_world_size", engine.dp_world_size)
+    saved_size = model.count("dp_world_size")
     if saved_size != size:
-        return f"it was saved at world size {saved_size}, and this run has {size}; {advice}"
+        return f"it was saved at world size {saved_size}, and this run has {size}{advice}"
     live = [[(name, tuple(shape)) for name, shape in group.items()] for group in engine._get_zero_param_shapes()]
     if model.param_shapes is not None and [list(group.items()) for group in model.param_shapes] != live:
         return "its optimizer held other parameters than this one, or held them in another order"
     return None
+
+
+def _resizing(engine: Any, checkpoint: Checkpoint, size: int, stage: int) -> str:
+    """The copy must also have this engine's order of parameters, which DeepSpeed does not check."""
+    flags: list[object] = ["--world-size", size, *(["--stage", stage] if stage else [])]
+    if stage == 3:
+        flags += ["--sub-group-size", engine.zero_sub_group_size()]
+    elif stage:
+        flags.append("--round-robin" if engine.zero_round_robin_gradients() else "--no-round-robin")
+    folder = checkpoint.save_folder or checkpoint.location.parent
+    is_restorers = primary_of(folder.name)[0] == RESTORE_FOLDER
+    run = folder.parent if is_restorers else folder
+    new = run.parent / f"{run.name}-resized"
+    resize = command("restore", checkpoint.location, "--to", new / RESTORE_FOLDER if is_restorers else new, *flags)
+    return f"to keep the optimizer, run {resize}, and resume from {new}"
 
 
 def _unpartitioned_misfit(engine: Any, model: ModelFile) -> str | None:

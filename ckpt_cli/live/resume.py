@@ -28,6 +28,7 @@ from ckpt_cli.live.loading import read_client_state
 from ckpt_cli.live.masters import refresh_masters
 from ckpt_cli.live.save import local_path
 from ckpt_cli.live.tables import table_of_module
+from ckpt_cli.live.usage import require_having
 
 logger = logging.getLogger("ckpt_cli")
 
@@ -84,10 +85,11 @@ class Ladder:
 
 def resume(engine: Any, folder: str | os.PathLike[str], tag: str | None = None, at_least: str = "weights") -> Resumed:
     """Call it on every rank, on an engine that has not trained yet. All ranks return the same, or all raise."""
+    require_having("engine", engine, "load_checkpoint")
     floor, run = Level.named(at_least), Location(str(local_path(folder)))
 
     def decide() -> Plan | None:
-        choice = choose_in(run, None if tag is None else str(tag))
+        choice = choose_in(run, None if tag in (None, "") else str(tag))
         return None if choice is None else plan_for(engine, choice, floor)
 
     plan = on_first_rank(decide)
@@ -163,7 +165,14 @@ def _require_same_split(engine: Any, checkpoint: Checkpoint, training: Training 
 
 def _match_keys(engine: Any, checkpoint: Checkpoint, ladder: Ladder) -> bool:
     """Whether a strict load would accept the keys."""
-    report = match(checkpoint, table_of_module(engine.module, type(engine.module).__name__))
+    state = engine.module.state_dict(keep_vars=True)
+    if ladder.level.reaches(Level.NO_SCHEDULER):
+        # DeepSpeed's own loader will do the work, and it also reads the empty and the sparse tensors.
+        unread = {name for name in checkpoint.absent if _is_empty_or_sparse(state.get(name))}
+        state = {name: value for name, value in state.items() if name not in unread}
+        entries = {name: entry for name, entry in checkpoint.entries.items() if name not in unread}
+        checkpoint = replace(checkpoint, entries=entries)
+    report = match(checkpoint, table_of_module(engine.module, type(engine.module).__name__, state))
     if not report.loaded:
         raise CkptError("nothing-matched", str(report), checkpoint.location)
     # A save with exclude_frozen_parameters leaves the frozen weights to the script. At stage 1 nothing records it.
@@ -174,6 +183,11 @@ def _match_keys(engine: Any, checkpoint: Checkpoint, ladder: Ladder) -> bool:
     if not report.loads and not (lacks_only_frozen and not report.unexpected and not report.shape_mismatch):
         ladder.step_down(Level.PARTIAL, str(report))
     return report.loads_strictly
+
+
+def _is_empty_or_sparse(tensor: Any) -> bool:
+    is_whole = hasattr(tensor, "layout") and not hasattr(tensor, "ds_id")
+    return is_whole and (str(tensor.layout) != "torch.strided" or not tensor.numel())
 
 
 def load_planned(engine: Any, plan: Plan) -> Resumed:

@@ -2,13 +2,15 @@
 
 Format 1: `ckpt_format`, `global_step`, `args`, `random` (one entry a rank), and the state dicts `optimizer`,
 `scheduler` and `scaler`, each None if there was none, with the class names of the first two in `classes`.
-Without DeepSpeed, `model` is in the same file. All of it opens with `torch.load(weights_only=True)`.
+Without DeepSpeed, `model`, `parameters` and `buffer_names` are in the same file. `resized_buffers` and `buffer_names`
+may be absent. All of it opens with `torch.load(weights_only=True)`.
 """
 
 from __future__ import annotations
 
 import pickle
 import random
+import zipfile
 from collections import Counter, OrderedDict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -22,14 +24,22 @@ from ckpt_cli.core.errors import CkptError, UnsupportedError
 from ckpt_cli.core.io.location import Location
 from ckpt_cli.core.runs.steps import FORMAT_KEY
 from ckpt_cli.live.agreement import rank_and_size
+from ckpt_cli.live.buffers import Resized
 from ckpt_cli.live.fit import scheduler_misfit
 from ckpt_cli.live.tensors import import_torch
+from ckpt_cli.live.usage import require_having
 
 FORMAT = 1
 
 
-def record(global_step: int, arguments: Any, random_states: Sequence[Any]) -> dict[str, Any]:
-    return {FORMAT_KEY: FORMAT, "global_step": global_step, "args": arguments, "random": list(random_states)}
+def record(global_step: int, arguments: Any, random_states: Sequence[Any], resized: Resized) -> dict[str, Any]:
+    return {
+        FORMAT_KEY: FORMAT,
+        "global_step": global_step,
+        "args": arguments,
+        "random": list(random_states),
+        "resized_buffers": resized,
+    }
 
 
 def outline_of(location: Location) -> dict[Any, Any]:
@@ -43,9 +53,11 @@ def outline_of(location: Location) -> dict[Any, Any]:
     return saved
 
 
-def load(location: Location, trusted: bool) -> dict[Any, Any]:
+def load(location: Location, trusted: bool, is_glance: bool = False) -> dict[Any, Any]:
+    """With `is_glance`, tensors are mapped and not read, so the result must not be kept."""
+    torch, mmap = import_torch("Restorer"), is_glance and zipfile.is_zipfile(location.path)
     try:
-        saved: dict[Any, Any] = import_torch("Restorer").load(location.path, "cpu", weights_only=not trusted)
+        saved: dict[Any, Any] = torch.load(location.path, "cpu", weights_only=not trusted, mmap=mmap)
     except pickle.UnpicklingError as error:
         hint = "If you trust the file, pass trusted=True."
         raise UnsupportedError(
@@ -62,6 +74,11 @@ class Parts:
     scheduler: Any
     scaler: Any
     trusted: bool
+
+    def __post_init__(self) -> None:
+        for name in ("optimizer", "scheduler", "scaler"):
+            if getattr(self, name) is not None:
+                require_having(name, getattr(self, name), "state_dict", "load_state_dict")
 
     def states(self) -> dict[str, Any]:
         live = {"optimizer": self.optimizer, "scheduler": self.scheduler, "scaler": self.scaler}
@@ -82,8 +99,10 @@ class Parts:
         """`value` in the types that load without running code. Refused now, rather than when it is needed."""
         torch = import_torch("Restorer")
         simple = (bool, int, float, complex, str, bytes, type(None), torch.dtype, torch.device, torch.Size)
-        if self.trusted or type(value) in (*simple, torch.Tensor, torch.nn.Parameter):
+        if self.trusted or type(value) in simple:
             return value
+        if type(value) in (torch.Tensor, torch.nn.Parameter):
+            return value.detach() if vars(value) else value  # its Python attributes would be pickled with it
         if isinstance(value, np.generic):
             return value.item()
         if isinstance(value, dict):

@@ -210,3 +210,64 @@ def _moments_of_a_save(restorer, scratch):
     restorer.step()
     os.rename = real_rename
     return copies
+
+
+def restorer_restarts(stage):
+    """Four starts of one script, the last two with a new head. Each gives what it loaded, and what was last saved."""
+    from ckpt_cli import Restorer
+
+    def state(engine):
+        return weights_of(engine), engine.module.seen.tolist(), engine.module.graph.to_dense().tolist()
+
+    found, saved = [], None
+    for seed, (classes, until) in enumerate([(5, 2), (5, 4), (3, 2), (3, 2)]):
+        engine = make_engine(stage, seed, classes=classes)
+        engine.module.register_buffer("seen", torch.zeros(0, dtype=torch.long))
+        engine.module.register_buffer("graph", torch.rand(3, 3).tril().to_sparse())
+        engine.module.register_buffer("bias", torch.zeros(0))
+        restorer = Restorer("run", engine, every=2, at_least="partial")
+        found.append((restorer.global_step, restorer.resumed.level, (state(engine), saved)))
+        while restorer.global_step < until:
+            engine.module.seen = torch.cat([engine.module.seen, torch.tensor([restorer.global_step])])
+            train(engine, engine.global_steps + 1)
+            restorer.step()
+        saved = state(engine)
+    return found
+
+
+def restorer_refusals():
+    import deepspeed
+
+    from ckpt_cli import CkptError, Restorer
+
+    def kind_of(stage, optimized, frozen=None, **options):
+        model = Net()
+        model.frozen = frozen
+        optimizer = optimized and torch.optim.Adam(optimized(model).parameters())
+        config = {"train_batch_size": 1, "zero_optimization": {"stage": stage, "reduce_bucket_size": 500}}
+        try:
+            Restorer("run", deepspeed.initialize(model=model, optimizer=optimizer, config=config)[0], **options)
+        except CkptError as error:
+            return error.kind
+
+    return {
+        "left out": kind_of(3, lambda model: model.head),
+        "int8": kind_of(0, lambda model: model, torch.ao.quantization.quantize_dynamic(nn.Sequential(nn.Linear(2, 2)))),
+        "no optimizer": kind_of(0, None),
+        "another optimizer": kind_of(0, lambda model: model, optimizer=torch.optim.Adam(Net().parameters())),
+    }
+
+
+def restorer_at(folder, stage, settings, options):
+    """The step and state that it resumes with, or else its refusal. A fresh start trains two steps, and saves."""
+    from ckpt_cli import CkptError, Restorer
+
+    engine = make_engine(stage, **settings)
+    try:
+        restorer = Restorer(folder, engine, every=1, **options)
+    except CkptError as error:
+        return str(error)
+    while restorer.global_step < 2:
+        train(engine, restorer.global_step + 1)
+        restorer.step()
+    return restorer.resumed.level, weights_of(engine)["weights"]

@@ -1,0 +1,59 @@
+"""The commands that `Restorer` and `resume` suggest are run as they are printed, and do what they promise."""
+
+import re
+import shlex
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from support import training_runs as runs
+from support.cli import ckpt
+from support.ranks import run_ranks
+
+
+@pytest.fixture
+def folder(tmp_path):
+    (tmp_path / "my $runs").mkdir()
+    return tmp_path / "my $runs"
+
+
+def follow(message):
+    (line,) = set(re.findall(r"`ckpt ([^`]*)`", message))
+    ckpt(*shlex.split(line)).expect(0)
+
+
+def test_an_engines_weights_are_narrowed_by_an_export(folder):
+    def start(**options):
+        return run_ranks(runs.restorer_at, folder / "run", 2, {}, options, world_size=1, folder=folder)[0]
+
+    refusal, (_, weights) = start(dtype=torch.bfloat16), start()
+    follow(refusal)
+    exported = load_file(folder / "run" / "export-bfloat16" / "model.safetensors")
+    assert {name: (exported[name].dtype, exported[name].tolist()) for name in weights} == {
+        name: (torch.bfloat16, values) for name, values in weights.items()
+    }
+
+
+@pytest.mark.parametrize(
+    ("stage", "zero"), [(2, {"round_robin_gradients": True}), (3, {"sub_group_size": 30})], ids=["size", "stage"]
+)
+def test_restorer_resumes_in_full_from_the_resized_copy(folder, stage, zero):
+    def start(run):
+        return run_ranks(runs.restorer_at, run, stage, {"seed": 1, "zero": zero}, {}, folder=folder)[0]
+
+    ((_, weights),) = run_ranks(runs.restorer_at, folder / "run", 2, {}, {}, world_size=1, folder=folder)
+    refusal = start(folder / "run")
+    follow(refusal)
+    assert start(re.search(r"and resume from (.*)", refusal)[1]) == ("full", weights)
+
+
+def test_resume_resumes_in_full_from_the_resized_copy(folder, monkeypatch):
+    monkeypatch.chdir(folder)
+    saved = run_ranks(runs.train_and_save, 3, (2,), 2, folder=folder)[0]["states"][2]
+    (found,) = run_ranks(runs.resume_and_step, 1, world_size=1, folder=folder)
+    follow(found["result"].reasons["full"])
+    (folder / "run").rename("old")
+    (folder / re.search(r"and resume from (.*)", found["result"].reasons["full"])[1]).rename("run")
+    (found,) = run_ranks(runs.resume_and_step, 1, world_size=1, folder=folder)
+    assert (found["result"].level, found["loaded"]) == ("full", saved)
