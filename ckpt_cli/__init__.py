@@ -19,6 +19,8 @@ if TYPE_CHECKING:
     from ckpt_cli.core.checkpoint import Tensor as Tensor
     from ckpt_cli.core.checkpoint import Training as Training
     from ckpt_cli.core.checkpoint import Value as Value
+    from ckpt_cli.core.containers.nodes import Global as Global
+    from ckpt_cli.core.containers.nodes import Instance as Instance
     from ckpt_cli.core.dtypes import DType as DType
     from ckpt_cli.core.errors import CkptError as CkptError
     from ckpt_cli.core.errors import DamagedError as DamagedError
@@ -28,6 +30,7 @@ if TYPE_CHECKING:
     from ckpt_cli.core.health.verify import Verification as Verification
     from ckpt_cli.core.io.location import File as File
     from ckpt_cli.core.io.location import Location as Location
+    from ckpt_cli.core.matching.edits import Edit as Edit
     from ckpt_cli.core.matching.renames import Rename as Rename
     from ckpt_cli.core.matching.report import Cause as Cause
     from ckpt_cli.core.matching.report import Group as Group
@@ -70,6 +73,7 @@ if TYPE_CHECKING:
     from ckpt_cli.core.runs.repairs import Action as Action
     from ckpt_cli.core.runs.status import Status as Status
     from ckpt_cli.core.stream.engine import Progress as Progress
+    from ckpt_cli.live.lazy import LazyTensor as LazyTensor
     from ckpt_cli.live.load_into import load_into as load_into
     from ckpt_cli.live.loading import load_checkpoint as load_checkpoint
     from ckpt_cli.live.loading import load_state_dict as load_state_dict
@@ -83,10 +87,12 @@ if TYPE_CHECKING:
 _NAMES = {
     "api": "convert diff inspect open_checkpoint restore",
     "core.checkpoint": "Absent Checkpoint Role Tensor Training Value",
+    "core.containers.nodes": "Global Instance",
     "core.dtypes": "DType",
     "core.errors": "CkptError DamagedError Problem StrictError UnsupportedError",
     "core.health.verify": "Verification",
     "core.io.location": "File Location",
+    "core.matching.edits": "Edit",
     "core.matching.renames": "Rename",
     "core.matching.report": "Cause Group Key Match OtherDtype OtherShape",
     "core.operations.convert": "Conversion",
@@ -108,6 +114,7 @@ _NAMES = {
     "core.runs.repairs": "Action",
     "core.runs.status": "Status",
     "core.stream.engine": "Progress",
+    "live.lazy": "LazyTensor",
     "live.load_into": "load_into",
     "live.loading": "load_checkpoint load_state_dict",
     "live.objects": "object_to_tensor tensor_to_object",
