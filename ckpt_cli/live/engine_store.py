@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import os
-from collections.abc import Callable, Mapping
+import contextlib
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -14,17 +14,14 @@ from ckpt_cli.core.errors import CkptError, UnsupportedError, some_of
 from ckpt_cli.core.frameworks.names import RESTORE_FOLDER, STEP_FILE, backup_name
 from ckpt_cli.core.hints import command
 from ckpt_cli.core.io.location import Location
-from ckpt_cli.core.io.retry import retrying
-from ckpt_cli.core.io.system import sync_folder
 from ckpt_cli.core.publish.transaction import Transaction
 from ckpt_cli.core.runs.choose import Choice
 from ckpt_cli.core.runs.levels import Level
 from ckpt_cli.live import stored
-from ckpt_cli.live.agreement import on_every_rank, on_first_rank, rank_and_size
+from ckpt_cli.live.agreement import on_every_rank, on_first_rank
 from ckpt_cli.live.quantized import holds_quantized
 from ckpt_cli.live.resume import Plan, Resumed, load_planned, plan_for
-from ckpt_cli.live.save import is_worth_retrying, write_synced
-from ckpt_cli.live.tensors import import_torch
+from ckpt_cli.live.save import transaction_for, write_pickle
 
 
 class EngineStore:
@@ -72,45 +69,35 @@ class EngineStore:
 
     def save(self, record: Mapping[str, Any]) -> None:
         """Written under a hidden name, so that a save that dies, even the first, is never a candidate."""
-        staging = Transaction(self._path)
-        new = staging.work / self.name
-        on_first_rank(lambda: self._patiently(staging.__enter__))
-        try:
+        with contextlib.ExitStack() as stack:
+            begun: list[Transaction] = []
+
+            def begin() -> Path:
+                begun.append(stack.enter_context(transaction_for(self._path, self._retries)))
+                return begun[0].work / self.name
+
+            new = on_first_rank(begin)
             # Not retried: it has barriers inside, so the ranks would fall out of step.
             self._engine.save_checkpoint(str(new), tag=f"global_step{self._engine.global_steps}")
             on_every_rank(self._wait_for_writer)
-            on_first_rank(lambda: self._publish(new, {**record, **self._parts.states()}))
-        finally:
-            if rank_and_size()[0] == 0:
-                staging.__exit__()
+            on_first_rank(lambda: self._publish(begun[0], new, {**record, **self._parts.states()}))
 
     def _wait_for_writer(self) -> None:
         writer = getattr(self._engine, "checkpoint_engine", None)
         if writer is not None and hasattr(writer, "is_decoupled") and writer.is_decoupled():
             self._engine._commit_decoupled_checkpoint()
 
-    def _patiently(self, action: Callable[[], object]) -> None:
-        retrying(action, is_worth_retrying, self._retries)
-
-    def _publish(self, new: Path, record: Mapping[str, Any]) -> None:
-        self._patiently(lambda: write_synced(import_torch("Restorer"), record, new / STEP_FILE))
-        for folder, _, files in os.walk(new):
-            for name in files:
-                with open(Path(folder, name), "rb+") as file:
-                    os.fsync(file.fileno())
-            sync_folder(Path(folder))
+    def _publish(self, transaction: Transaction, new: Path, record: Mapping[str, Any]) -> None:
+        write_pickle(record, new / STEP_FILE, self._retries)
+        transaction.sync(new)
         whole, backup = self._path.with_name(f"{self.name}.tmp"), self._path.with_name(backup_name(self.name))
         # Between any two renames, `ckpt restore` finds a whole save that is no older than the last one.
-        moves = [(whole, new.with_name("unfinished")), (new, whole)]
+        transaction.discard([whole])
+        transaction.move(new, whole)
         if self._path.exists():
-            moves += [(backup, new.with_name("oldest")), (self._path, backup)]
-        for source, target in [*moves, (whole, self._path)]:
-            self._rename(source, target)
-
-    def _rename(self, source: Path, target: Path) -> None:
-        if os.path.lexists(source):
-            self._patiently(lambda: os.rename(source, target))
-            self._patiently(lambda: sync_folder(self._path.parent))
+            transaction.discard([backup])
+            transaction.move(self._path, backup)
+        transaction.move(whole, self._path)
 
     def record_of(self, choice: Choice) -> dict[Any, Any]:
         location = choice.candidate.path / STEP_FILE

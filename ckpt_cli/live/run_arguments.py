@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import json
-import os
 from collections.abc import Mapping, Sequence
 from enum import Enum
 from pathlib import Path
@@ -47,14 +46,9 @@ class RunArguments:
             raise CkptError("arguments-differ", f"the arguments have other keys ({found})", self._path, hint)
 
     def record(self) -> None:
-        if self.values is None:
-            return
-        with Transaction(self._path) as staging:
-            with open(staging.work / "args", "w", encoding="utf-8") as file:
-                json.dump(self.values, file, indent=2)
-                file.flush()
-                os.fsync(file.fileno())
-            os.replace(staging.work / "args", self._path)
+        if self.values is not None:
+            with Transaction(self._path) as transaction:
+                transaction.move(transaction.write("args", json.dumps(self.values, indent=2).encode()), self._path)
 
 
 def _as_json(value: Any, depth: int) -> Any:

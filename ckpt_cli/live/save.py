@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import errno
 import os
 import re
-import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +20,6 @@ from ckpt_cli.core.frameworks.names import backup_name
 from ckpt_cli.core.io.location import Location
 from ckpt_cli.core.io.remote import location_of
 from ckpt_cli.core.io.retry import retrying
-from ckpt_cli.core.io.system import sync_folder
 from ckpt_cli.core.publish.transaction import Transaction
 from ckpt_cli.core.runs.state_files import check_file
 from ckpt_cli.live.tables import table_of_state_dict
@@ -41,7 +41,6 @@ def save(
     The previous `restore.pt` becomes `restore_backup.pt`. `dtype` casts the weights, and never an
     optimizer's state. Transient I/O errors are retried with back-off; the last one is raised.
     """
-    torch = import_torch("save")
     require_flags("dtype", keep_backup=keep_backup)
     require_count("retries", retries, 0)
     target = local_path(path)
@@ -49,27 +48,25 @@ def save(
         raise CkptError("exists", "is a folder, and `save` writes a file", target, "Give the path of a file.")
     if dtype is not None:
         state = with_weights_as(state, precision_of(dtype))
-
-    def patiently(action: Callable[[], object]) -> None:
-        retrying(action, is_worth_retrying, retries)
-
-    staging = Transaction(target)
-    patiently(staging.__enter__)
-    try:
-        new, previous = staging.work / "new", staging.work / "previous"
-        patiently(lambda: write_synced(torch, state, new))
+    with transaction_for(target, retries) as transaction:
+        new, previous = transaction.work / "new", transaction.work / "previous"
+        write_pickle(state, new, retries)
         # A damaged file must not displace a sound backup.
         has_previous = keep_backup and target.is_file() and _looks_whole(target)
         if has_previous:
-            patiently(lambda: _second_name(target, previous))
-        patiently(lambda: os.replace(new, target))
+            transaction.link(target, previous)
+        transaction.move(new, target)
         if has_previous:
-            patiently(lambda: sync_folder(target.parent))
-            patiently(lambda: os.replace(previous, target.with_name(backup_name(target.name))))
-        patiently(lambda: sync_folder(target.parent))
-    finally:
-        staging.__exit__()
+            transaction.move(previous, target.with_name(backup_name(target.name)))
     return target
+
+
+@contextlib.contextmanager
+def transaction_for(target: Path, retries: int) -> Iterator[Transaction]:
+    """One that is patient from its first step on: a training run has much to lose by giving up."""
+    retry = partial(retrying, transient=_is_worth_retrying, retries=retries)
+    with contextlib.ExitStack() as stack:
+        yield retry(lambda: stack.enter_context(Transaction(target, retry=retry)))
 
 
 def local_path(path: str | os.PathLike[str]) -> Path:
@@ -82,18 +79,22 @@ def local_path(path: str | os.PathLike[str]) -> Path:
     return Path(location.path)
 
 
-def write_synced(torch: Any, state: Any, path: Path) -> None:
+def write_pickle(state: Any, path: Path, retries: int) -> None:
     """A retry writes it all again: after a failed sync, the kernel may have dropped the pages."""
-    try:
-        with open(path, "wb") as file:
-            torch.save(state, file)
-            file.flush()
-            os.fsync(file.fileno())
-    except RuntimeError as error:  # torch's writer hides the OSError behind a complaint of its own
-        raise next((each for each in _causes(error) if isinstance(each, OSError)), error) from None
+
+    def write() -> None:
+        try:
+            with open(path, "wb") as file:
+                import_torch("save").save(state, file)
+                file.flush()
+                os.fsync(file.fileno())
+        except RuntimeError as error:  # torch's writer hides the OSError behind a complaint of its own
+            raise next((each for each in _causes(error) if isinstance(each, OSError)), error) from None
+
+    retrying(write, _is_worth_retrying, retries)
 
 
-def is_worth_retrying(error: Exception) -> bool:
+def _is_worth_retrying(error: Exception) -> bool:
     cause = next((each for each in _causes(error) if isinstance(each, OSError)), None)
     if cause is not None:
         return cause.errno not in _LASTING_ERRNOS and not isinstance(cause, PermissionError)
@@ -115,17 +116,6 @@ def _looks_whole(path: Path) -> bool:
     except CkptError:  # it cannot be told, so it is kept
         pass
     return True
-
-
-def _second_name(path: Path, other: Path) -> None:
-    """Not a rename, which would leave a moment in which a restart finds no file and begins from nothing."""
-    other.unlink(missing_ok=True)
-    try:
-        os.link(os.path.realpath(path), other)
-    except OSError:  # a mount without hard links
-        shutil.copy2(path, other)
-        with open(other, "rb+") as file:
-            os.fsync(file.fileno())
 
 
 def precision_of(dtype: Any) -> Any:

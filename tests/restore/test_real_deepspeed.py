@@ -209,5 +209,5 @@ def test_restorers_rotation_of_folders_may_stop_between_any_two_renames(tmp_path
     (tmp_path / "moments").mkdir()
     moments, _ = run_ranks(runs.restorer_loop, 2, 6, 0, tmp_path / "moments", folder=tmp_path)
     steps = [ckpt("restore", each, "--apply", "--json").expect(0).json["global_steps"] for each in moments]
-    assert steps == [4, 6, 6, 6]
+    assert steps == [4, 4, 6, 6, 6]  # the first rename is DeepSpeed's own, of `latest`
     assert all((each / "deepspeed_restore" / "restore_ckpt.pt").exists() for each in moments)

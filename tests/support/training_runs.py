@@ -200,15 +200,15 @@ def restorer_loop(stage, until, seed=0, moments_folder=None):
 
 def _moments_of_a_save(restorer, scratch):
     """Keeps a copy of the folder as it is before each rename, which is what a kill there would leave."""
-    real_rename, copies = os.rename, []
+    real_rename, copies = os.replace, []
 
     def rename(*paths):
         copies.append(shutil.copytree("run", Path(scratch) / str(len(copies))))
         real_rename(*paths)
 
-    os.rename = rename
+    os.replace = rename
     restorer.step()
-    os.rename = real_rename
+    os.replace = real_rename
     return copies
 
 
