@@ -105,7 +105,7 @@ def convert(
     from ckpt_cli.core.publish.bundle import OneWorker
     from ckpt_cli.core.publish.write import WriteOptions
 
-    if tied.lower() not in ("copy", "drop"):
+    if str(tied).lower() not in ("copy", "drop"):
         raise CkptError("usage", f"--tied {tied} is not known", hint="Choose from: copy, drop.")
     stream = stream_options(jobs, progress, check_crc=not no_crc)
     options = operation.ConvertOptions(

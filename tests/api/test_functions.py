@@ -112,10 +112,11 @@ def test_every_hint_resolves_and_every_returned_type_is_exported():
     exported = {getattr(ckpt_cli, name) for name in ckpt_cli.__all__}
     returned = set()
     for value in exported:
-        methods = [each for name, each in vars(value).items() if inspect.isfunction(each) and name[0] != "_"]
-        for each in (value, *methods):
-            returned.update(classes_in(typing.get_type_hints(each).get("return")) if each is value else ())
-            typing.get_type_hints(each)
+        returned.update(classes_in(typing.get_type_hints(value).get("return")))
+        for name, member in vars(value).items():
+            function = getattr(member, "fget", None) or getattr(member, "func", member)  # of a property
+            if inspect.isfunction(function) and not name.startswith("_"):
+                typing.get_type_hints(function)
     for record in (ckpt_cli.Checkpoint, ckpt_cli.StateDiff, ckpt_cli.Match, ckpt_cli.Conversion):
         returned.update(each for hint in typing.get_type_hints(record).values() for each in classes_in(hint))
     assert ckpt_cli.Restoration in returned
