@@ -3,6 +3,7 @@
 from typing import Literal
 
 ProblemKind = Literal[
+    "adapter-incomplete",
     "ambiguous-key",
     "ambiguous-path",
     "arguments-differ",

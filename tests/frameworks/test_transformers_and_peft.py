@@ -110,7 +110,7 @@ def tuned(config, name="default"):
 @pytest.mark.parametrize("method", CONFIGS)
 def test_each_method_gives_the_file_that_peft_would(method, tmp_path):
     model = tuned(CONFIGS[method], "mine")
-    model.save_pretrained(tmp_path, save_embedding_layers=False)
+    model.save_pretrained(tmp_path)
     torch.save({f"net.{name}": each for name, each in model.state_dict().items()}, tmp_path / "state.pt")
     ckpt("convert-zero", tmp_path / "state.pt", tmp_path / "out", "--format", "peft").expect(0)
     corpus.assert_same_bits(*(load_file(tmp_path / each / "adapter_model.safetensors") for each in ("out", "mine")))

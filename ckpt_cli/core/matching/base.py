@@ -2,18 +2,15 @@
 
 from __future__ import annotations
 
-import re
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Collection, Iterable
 from functools import cached_property
 
 from ckpt_cli.core.checkpoint import Checkpoint
 from ckpt_cli.core.errors import CkptError
 from ckpt_cli.core.formatting import shape_text
-from ckpt_cli.core.frameworks.peft import adapter_key
+from ckpt_cli.core.frameworks.peft.keys import adapter_key, without_levels
 
-# PEFT moves the layers that it wraps one level down.
-_PEFT_LEVELS = re.compile(r"\.(base_layer|original_module|token_adapter)(?![^.])")
 _DEEPEST_PREFIX = 6
 
 
@@ -26,8 +23,11 @@ class Counterparts:
         """A state dict's `_metadata` names every module, even those whose parameters were left out."""
         # The deepest module wins: `q_proj.base_layer` holds what the base calls `q_proj`.
         modules = sorted(self.listed or _implied_modules(checkpoint.entries), key=len)
-        self._homes = {_PEFT_LEVELS.sub("", path): path for path in modules}
-        self._dropped, self._added = _prefixes(self._homes, base)
+        self._homes = {without_levels(path): path for path in modules}
+        if (prefixes := prefixes_between(self._homes, base)) is None:
+            hint = "Give the model that training began with."
+            raise CkptError("base-differs", "has no key in common with the checkpoint", base.location, hint)
+        self._dropped, self._added = prefixes
 
     @cached_property
     def names(self) -> dict[str, str]:
@@ -46,20 +46,6 @@ class Counterparts:
             if own_name in own and own[own_name].shape != base[name].shape
         ]
 
-    def unfit_adapters(self) -> list[str]:
-        """LoRA's tensors whose layer the base lacks, or has in another size."""
-        layers: defaultdict[str, list[int]] = defaultdict(list)
-        for name, tensor in self._base.tensors.items():
-            layers[self._moved(name).rpartition(".")[0]] += tensor.shape
-        unfit = []
-        for name, tensor in self._checkpoint.tensors.items():
-            key = adapter_key(name)
-            if key is not None and key["holder"] in ("lora_A", "lora_B") and len(tensor.shape) > 1:
-                layer = _PEFT_LEVELS.sub("", name[: key.start()].rstrip("."))
-                if tensor.shape[key["holder"] == "lora_A"] not in layers.get(layer, ()):
-                    unfit.append(name)
-        return unfit
-
     def _moved(self, name: str) -> str:
         return self._added + name.removeprefix(self._dropped)
 
@@ -76,7 +62,7 @@ def _implied_modules(names: Iterable[str]) -> list[str]:
     return modules
 
 
-def _prefixes(modules: Collection[str], base: Checkpoint) -> tuple[str, str]:
+def prefixes_between(modules: Collection[str], base: Checkpoint) -> tuple[str, str] | None:
     """What to take from, and put before, the base's keys so that most fall in a module of the checkpoint."""
     owners = {name.rpartition(".")[0] for name in base.tensors}
     firsts = {f"{owner.partition('.')[0]}." for owner in owners if "." in owner}
@@ -91,12 +77,7 @@ def _prefixes(modules: Collection[str], base: Checkpoint) -> tuple[str, str]:
             added = "".join(f"{part}." for part in parts[:depth])
             votes.update((dropped, added) for dropped in droppable.get(".".join(parts[depth:]), ()))
     if not votes:
-        raise CkptError(
-            "base-differs",
-            "has no key in common with the checkpoint",
-            base.location,
-            "Give the model that training began with.",
-        )
+        return None
     most = max(votes.values())
     best = sorted((pair for pair, count in votes.items() if count == most), key=lambda pair: (len(pair[0]), pair))
     if rivals := [added for dropped, added in best[1:] if dropped == best[0][0]]:
@@ -104,4 +85,7 @@ def _prefixes(modules: Collection[str], base: Checkpoint) -> tuple[str, str]:
         raise CkptError(
             "ambiguous-key", message, base.location, "Give a base whose keys already have the right prefix."
         )
+    if best[0][0] and (rivals := [dropped for dropped, added in best[1:] if added == best[0][1]]):
+        message = f"has the checkpoint's modules under more than one prefix: `{best[0][0]}` and `{rivals[0]}`"
+        raise CkptError("ambiguous-key", message, base.location, "Give a base that has only the part that was trained.")
     return best[0]

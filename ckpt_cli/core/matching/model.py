@@ -16,8 +16,17 @@ from ckpt_cli.core.frameworks.huggingface import CONFIG, folders_around
 
 LM_HEAD = "lm_head.weight"
 EMBEDDING = re.compile(r"(?<![^.])(wte|embed_tokens|embed_in|word_embeddings|tok_embeddings|shared)\.weight$")
+_OUTPUT_LAYER = re.compile(
+    r"(?<![^.])((lm_head|predictions)(\.decoder)?|embed_out|vocab_projector)\.(weight|bias)$"
+    r"|^proj_out\.weight$|final_logits_bias$"
+)
 # `base_model_prefix` is not in config.json. It is the model's type, or one of these.
 _USUAL_PREFIXES = ("model", "transformer", "roberta", "deberta", "bert")
+
+
+def is_vocabulary(name: str) -> bool:
+    """Whether it has a row for each token."""
+    return bool(EMBEDDING.search(name) or _OUTPUT_LAYER.search(name))
 
 
 class NoValues(Data):

@@ -9,12 +9,13 @@ from functools import partial
 from ckpt_cli.core.checkpoint import Checkpoint, amended, count_parameters
 from ckpt_cli.core.dtypes import FLOAT32, DType
 from ckpt_cli.core.errors import CkptError, Problem
-from ckpt_cli.core.frameworks import peft
 from ckpt_cli.core.frameworks.huggingface import CONFIG, folders_around, side_files_in
+from ckpt_cli.core.frameworks.peft.config import ADAPTER_CONFIG
 from ckpt_cli.core.io.location import Location
 from ckpt_cli.core.io.remote import location_of
 from ckpt_cli.core.keys import KeyRules
 from ckpt_cli.core.layouts.options import ReadOptions
+from ckpt_cli.core.operations.adapters import base_vocabulary, chosen_adapter, open_with_adapter
 from ckpt_cli.core.operations.export import Export, Output, WrittenFile
 from ckpt_cli.core.publish.formats import DEFAULT_SHARD_NBYTES, OutputKind
 from ckpt_cli.core.publish.write import WriteOptions
@@ -89,7 +90,7 @@ def convert(source: PathLike, destination: PathLike, options: ConvertOptions) ->
 
     def plan() -> bytes:
         kind = OutputKind.of(out, options.format)
-        checkpoint = open_checkpoint(source, options.read)
+        checkpoint = open_with_adapter(source, options.read, options.adapter)
         plans.append((checkpoint, _export(checkpoint, out, kind, options)))
         return plans[0][1].fingerprint if workers.size > 1 else b""
 
@@ -118,13 +119,12 @@ def _export(checkpoint: Checkpoint, out: Location, kind: OutputKind, options: Co
     base, side_files = _open_base(options.base), side_files_in(folders) if kind.is_folder else {}
     transforms: list[Transform] = []
     if kind.format == "peft":
-        adapter = peft.choose_adapter(checkpoint.entries, options.adapter)
-        config = options.adapter_config
-        if config is None or not config.is_file():
-            config = peft.find_config([config] if config else folders, None if config else adapter)
+        adapter, config = chosen_adapter(checkpoint, options.adapter, options.adapter_config)
         # With a config.json beside it, an adapter would be taken for a whole model.
-        side_files = {name: each for name, each in side_files.items() if name != CONFIG} | {peft.ADAPTER_CONFIG: config}
-        transforms.append(partial(adapter_only, adapter=adapter, config=config))
+        side_files = {name: each for name, each in side_files.items() if name != CONFIG}
+        side_files[ADAPTER_CONFIG] = config.location
+        vocabulary = base_vocabulary(options.base, config)
+        transforms.append(partial(adapter_only, adapter=adapter, config=config, base_vocabulary=vocabulary))
     elif base is not None:
         transforms.append(partial(fill_from_base, base=base, keys=options.keys, new_keys=options.new_keys))
     elif not options.exclude_frozen:

@@ -11,13 +11,14 @@ from ckpt_cli.core.folding import folded_text
 from ckpt_cli.core.frameworks.peft import in_adapter_file, is_adapter_key
 from ckpt_cli.core.io.location import Location
 from ckpt_cli.core.layouts.options import ReadOptions
-from ckpt_cli.core.matching.base import Counterparts
+from ckpt_cli.core.matching.adapter import misfits_of
 from ckpt_cli.core.matching.match import match
 from ckpt_cli.core.matching.report import Match
 from ckpt_cli.core.runs.examine import Finding
 from ckpt_cli.core.runs.levels import Level
 from ckpt_cli.core.runs.state_files import is_trainers
 from ckpt_cli.core.runs.tables import open_source
+from ckpt_cli.core.transforms.adapter import with_saved_embeddings
 
 
 def fitted_to(model: Checkpoint, finding: Finding) -> Finding:
@@ -59,8 +60,7 @@ def _lacks_only_frozen(report: Match) -> bool:
 def _on_base(finding: Finding, checkpoint: Checkpoint, base: Checkpoint) -> Finding:
     """The run wraps its base with PEFT before it resumes, so the question is whether the adapter fits that base."""
     try:
-        places = Counterparts(checkpoint, base)
-        unfit = [*places.unfit_adapters(), *places.other_shapes()]
+        unfit = list(map(str, misfits_of(with_saved_embeddings(checkpoint), base)))
     except CkptError as error:
         unfit = [f"it {error.message}"]
     if unfit:

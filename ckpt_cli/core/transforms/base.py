@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from fnmatch import fnmatchcase
@@ -15,10 +16,12 @@ from ckpt_cli.core.formatting import counted
 from ckpt_cli.core.frameworks.peft import is_adapter_key
 from ckpt_cli.core.keys import KeyRules, rekeyed
 from ckpt_cli.core.layouts.nested import other_weights
+from ckpt_cli.core.matching.adapter import misfits_of
 from ckpt_cli.core.matching.base import Counterparts
 from ckpt_cli.core.matching.edits import INDEX
 from ckpt_cli.core.matching.unused import trained_among, trained_unused
 from ckpt_cli.core.stream.samples import is_constant, samples
+from ckpt_cli.core.transforms.adapter import with_saved_embeddings
 
 
 def fill_from_base(checkpoint: Checkpoint, base: Checkpoint, keys: KeyRules, new_keys: Sequence[str]) -> Checkpoint:
@@ -26,6 +29,7 @@ def fill_from_base(checkpoint: Checkpoint, base: Checkpoint, keys: KeyRules, new
 
     `keys` are the rules that apply afterwards; `new_keys` are globs of trained keys that the base is known to lack.
     """
+    checkpoint = with_saved_embeddings(checkpoint)
     entries, training = dict(checkpoint.entries), checkpoint.training
     may_omit = training is None or training.excludes_frozen is not False
     if not may_omit and not checkpoint.absent:
@@ -132,8 +136,16 @@ def _require_all_used(
         raise CkptError.of([trained_unused(unused, list(filled), base.location, checkpoint.location, hint)])
 
 
+def _other_shapes(checkpoint: Checkpoint, base: Checkpoint, places: Counterparts) -> list[str]:
+    """An adapter's A and B say what shape its frozen weights had, and it may bring a larger vocabulary."""
+    if any(map(is_adapter_key, checkpoint.entries)):
+        with contextlib.suppress(CkptError):  # several PeftModels in one module
+            return [str(each) for each in misfits_of(checkpoint, base) if each.wanted is not None]
+    return places.other_shapes()
+
+
 def _warnings(checkpoint: Checkpoint, base: Checkpoint, places: Counterparts, unplaced: list[str]) -> Iterator[Problem]:
-    if reshaped := places.other_shapes():
+    if reshaped := _other_shapes(checkpoint, base, places):
         message = f"differs in shape from the checkpoint, so it may be another model: {folded_text(reshaped, 3)}"
         yield Problem("base-differs", message, str(base.location))
     if unplaced and checkpoint.training and checkpoint.training.excludes_frozen:

@@ -1,0 +1,87 @@
+"""What PEFT's `save_pretrained` puts into `adapter_model.safetensors`."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator, Mapping
+
+from ckpt_cli.core.checkpoint import Entry, Role, Tensor
+from ckpt_cli.core.errors import CkptError, Problem, UnsupportedError, some_of
+from ckpt_cli.core.folding import folded_text
+from ckpt_cli.core.frameworks.peft.config import AdapterConfig
+from ckpt_cli.core.frameworks.peft.keys import (
+    PREFIX,
+    PROMPT_PREFIX,
+    adapter_key,
+    in_adapter_file,
+    is_adapter_key,
+    rooted,
+    without_levels,
+)
+from ckpt_cli.core.keys import rekeyed
+
+ADAPTER_WEIGHTS = "adapter_model.safetensors"
+PROMPT = "prompt_embeddings"
+
+# Methods whose saved file is their parameters, renamed. Others compute or repack what they save.
+_RENAMED_ONLY = ("LORA", "IA3", "LOHA", "LOKR", "OFT", "LN_TUNING", "TRAINABLE_TOKENS")
+_PROMPT_TABLES = ("PROMPT_TUNING", "PREFIX_TUNING")
+# For a classifier, PEFT lists all of these, whichever the model has.
+_EITHER_HEAD = {"classifier", "pre_classifier", "score"}
+
+
+def adapter_entries(
+    entries: Mapping[str, Entry], adapter: str | None, config: AdapterConfig, frozen: Collection[str] = ()
+) -> tuple[dict[str, Entry], list[Problem]]:
+    """`frozen` are keys of the base that go into the file too."""
+    method = config.method
+    if method not in _RENAMED_ONLY and (method not in _PROMPT_TABLES or config["prefix_projection"]):
+        raise UnsupportedError(
+            "peft-method",
+            f"PEFT computes what it saves for this kind of adapter ({method}), so we cannot write its file",
+            config.location,
+            "Convert without --format peft, load the result into the PeftModel, and call `save_pretrained`.",
+        )
+    if not any(is_adapter_key(name) or name.endswith(PROMPT) for name in entries):
+        raise CkptError("no-adapter", "no key belongs to a PEFT adapter", hint="Leave out --format peft.")
+    prefix = PROMPT_PREFIX if method in _PROMPT_TABLES else PREFIX
+    outside = []
+
+    def new_name(name: str) -> str | None:
+        entry, match = entries.get(name), adapter_key(name)
+        if adapter is None:
+            return PROMPT if name.endswith(PROMPT) else rooted(name, prefix)
+        if match is not None:
+            return in_adapter_file(name, prefix) if match["adapter"] == adapter else None
+        if name in frozen or _is_saved_bias(name, config):
+            return rooted(name, prefix)
+        if isinstance(entry, Tensor) and entry.role is Role.TRAINABLE:
+            outside.append(name)
+            return rooted(name, prefix)
+        return None
+
+    renamed = rekeyed(entries, new_name)
+    warnings = list(_lacking(renamed, config))
+    if outside:
+        message = "these were trained but are not part of the adapter, and were added to its file"
+        warnings.append(Problem("trained-outside-adapter", f"{message}: {folded_text(outside)}", tensors=(*outside,)))
+    return renamed, warnings
+
+
+def _is_saved_bias(name: str, config: AdapterConfig) -> bool:
+    if ".original_module." in name:
+        return False
+    return name.endswith({"all": "bias", "lora_only": ".base_layer.bias"}.get(config["bias"], "\0"))
+
+
+def _lacking(names: Collection[str], config: AdapterConfig) -> Iterator[Problem]:
+    adapted = {without_levels(name[: match.start()].rstrip(".")) for name in names if (match := adapter_key(name))}
+    targets = config["target_modules"] if isinstance(config["target_modules"], list) else []
+    lacking = [name for name in targets if not any(module.endswith(f".{name}") for module in adapted)]
+    lacking = [name for name in lacking if config.targets_module(name) or config["layers_to_transform"] is not None]
+    copies = config["modules_to_save"] or []
+    found = {module for module in copies if any(f".{module}." in name for name in names)}
+    lacking += [module for module in copies if module not in found | (_EITHER_HEAD if found & _EITHER_HEAD else found)]
+    if lacking:
+        message = f"lists modules for which the checkpoint has no adapter weights: {some_of(sorted(lacking), 8)}"
+        hint = "That does no harm if the model has none. Otherwise they were not saved, or the config is another run's."
+        yield Problem("adapter-incomplete", message, str(config.location), hint)

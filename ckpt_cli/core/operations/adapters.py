@@ -1,0 +1,54 @@
+"""Finds what goes with an adapter: which one is meant, its config, and its base."""
+
+from __future__ import annotations
+
+from ckpt_cli.core.checkpoint import Checkpoint
+from ckpt_cli.core.containers.settings import read_settings
+from ckpt_cli.core.errors import CkptError
+from ckpt_cli.core.frameworks.huggingface import CONFIG, folders_around
+from ckpt_cli.core.frameworks.names import ADAPTER_FILES
+from ckpt_cli.core.frameworks.peft.config import ADAPTER_CONFIG, AdapterConfig, find_config, folder_of
+from ckpt_cli.core.frameworks.peft.keys import adapter_names, choose_adapter
+from ckpt_cli.core.io.location import Location
+from ckpt_cli.core.io.remote import location_of
+from ckpt_cli.core.layouts.options import ReadOptions
+from ckpt_cli.core.runs.opening import PathLike, open_checkpoint
+
+
+def open_with_adapter(source: PathLike, read: ReadOptions, wanted: str | None) -> Checkpoint:
+    """A running model has all its adapters in one table. `save_pretrained` gives each a folder of its name."""
+    if wanted in (None, "default") or not (folder_of(wanted, location_of(source)) / ADAPTER_CONFIG).is_file():
+        return open_checkpoint(source, read)
+    try:
+        checkpoint = open_checkpoint(source, read)
+        if wanted in adapter_names(checkpoint.entries):
+            return checkpoint
+    except CkptError as error:
+        if error.kind not in ("no-checkpoint", "ambiguous-path"):
+            raise
+    return open_checkpoint(folder_of(wanted, location_of(source)), read)
+
+
+def chosen_adapter(
+    checkpoint: Checkpoint, wanted: str | None, config: Location | None
+) -> tuple[str | None, AdapterConfig]:
+    """Its name inside the keys, which an adapter's own file has none of, and its config."""
+    is_file = ADAPTER_FILES.fullmatch(checkpoint.location.name) and not adapter_names(checkpoint.entries)
+    is_named = is_file and wanted in ("default", checkpoint.location.parent.name)
+    name = choose_adapter(checkpoint.entries, None if is_named else wanted)
+    return name, find_config(folders_around(checkpoint), name, config)
+
+
+def named_base(config: AdapterConfig) -> Location | None:
+    """The base that the config names, if it is on this machine. A name in a file never causes a download."""
+    name = config["base_model_name_or_path"]
+    return Location(name) if name and (Location(name) / CONFIG).is_file() else None
+
+
+def base_vocabulary(base: Location | None, config: AdapterConfig) -> int | None:
+    folder = base or named_base(config)
+    settings = read_settings(folder / CONFIG) if folder and (folder / CONFIG).is_file() else None
+    for section in (settings, settings.get("text_config")) if isinstance(settings, dict) else ():
+        if isinstance(section, dict) and isinstance(size := section.get("vocab_size"), int):
+            return size
+    return None

@@ -1,0 +1,93 @@
+"""`--format peft` beside PEFT's own `save_pretrained`."""
+
+import json
+
+import peft
+import pytest
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+
+from support import corpus
+from support.cli import ckpt
+from support.lora_models import adapted, built, llama, logits_of, randomized, save_adapter, saved
+
+WEIGHTS = "adapter_model.safetensors"
+
+
+def exported(source, out, *flags):
+    return ckpt("convert-zero", source, out, "--format", "peft", "--json", *flags)
+
+
+@pytest.mark.parametrize("is_tied", [False, True])
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"tokens": 27},
+        {"target_modules": ["embed_tokens", "q_proj"]},
+        {"tokens": 27, "target_modules": ["embed_tokens", "lm_head"]},
+        {"tokens": 27, "trainable_token_indices": [24, 26]},
+        {"tokens": 27, "modules_to_save": ["embed_tokens", "lm_head"]},
+    ],
+    ids=lambda settings: "+".join(settings),
+)
+def test_embeddings_are_kept_where_peft_keeps_them(settings, is_tied, tmp_path):
+    base = saved(llama(tie_word_embeddings=is_tied), tmp_path / "base")
+    model = adapted(base, **settings)
+    save_adapter(model, tmp_path / "peft")
+    torch.save(model.state_dict(), tmp_path / "state.pt")
+    exported(tmp_path / "state.pt", tmp_path / "out", "--adapter-config", tmp_path / "peft", "--strict").expect(0)
+    ours, theirs = (load_file(tmp_path / each / WEIGHTS) for each in ("out", "peft"))
+    # PEFT writes a trained copy a second time, under a name that it does not load.
+    corpus.assert_same_bits(ours, {name: each for name, each in theirs.items() if "modules_to_save" not in name})
+    base.resize_token_embeddings(settings.get("tokens"), mean_resizing=False)
+    assert torch.equal(logits_of(peft.PeftModel.from_pretrained(base, tmp_path / "out")), logits_of(model))
+
+
+@pytest.mark.parametrize(
+    "wrapped",
+    [
+        lambda name: f"_orig_mod.{name}",
+        lambda name: f"lora_model.{name}",
+        lambda name: name.replace("base_model.model.", "base_model.model._orig_mod."),
+        lambda name: name.replace(".self_attn.", "._checkpoint_wrapped_module.self_attn."),
+    ],
+)
+@pytest.mark.parametrize("is_running", [False, True])
+def test_wrappers_are_taken_out_of_the_keys(wrapped, is_running, tmp_path):
+    model = adapted(llama())
+    wanted = load_file(save_adapter(model, tmp_path / "in") / WEIGHTS)
+    state = model.state_dict() if is_running else wanted
+    save_file({wrapped(name): each for name, each in state.items()}, tmp_path / "in" / "state.safetensors")
+    exported(tmp_path / "in" / "state.safetensors", tmp_path / "out", "--strict").expect(0)
+    corpus.assert_same_bits(load_file(tmp_path / "out" / WEIGHTS), wanted)
+
+
+def test_head_of_prompt_tuning(tmp_path):
+    def classifier():
+        return built("llama", transformers.AutoModelForSequenceClassification)
+
+    config = peft.PromptTuningConfig(task_type="SEQ_CLS", num_virtual_tokens=3)
+    model = randomized(peft.get_peft_model(classifier(), config))
+    wanted = load_file(save_adapter(model, tmp_path / "peft") / WEIGHTS)
+    torch.save({f"net.{name}": each for name, each in model.state_dict().items()}, tmp_path / "state.pt")
+    exported(tmp_path / "state.pt", tmp_path / "out", "--adapter-config", tmp_path / "peft", "--strict").expect(0)
+    corpus.assert_same_bits(load_file(tmp_path / "out" / WEIGHTS), wanted)
+    assert torch.equal(logits_of(peft.PeftModel.from_pretrained(classifier(), tmp_path / "out")), logits_of(model))
+
+
+@pytest.mark.parametrize(("setting", "module"), [("target_modules", "k_proj"), ("modules_to_save", "lm_head")])
+def test_config_that_lists_more_than_the_weights_have(setting, module, tmp_path):
+    path = save_adapter(adapted(llama()), tmp_path / "in") / "adapter_config.json"
+    config = json.loads(path.read_text())
+    path.write_text(json.dumps(config | {setting: [*(config[setting] or []), module]}))
+    (warning,) = exported(tmp_path / "in", tmp_path / "out").expect(0).json["warnings"]
+    assert warning["kind"] == "adapter-incomplete"
+    assert warning["message"].endswith(module)
+
+
+def test_added_rows_that_are_nowhere(tmp_path):
+    model = adapted(saved(llama(), tmp_path / "base"), tokens=27, target_modules=["embed_tokens"])
+    model.peft_config["default"].save_pretrained(tmp_path)
+    torch.save({name: each for name, each in model.state_dict().items() if "lora_" in name}, tmp_path / "state.pt")
+    assert exported(tmp_path / "state.pt", tmp_path / "out").expect(0).kinds("warnings") == ["adapter-incomplete"]
