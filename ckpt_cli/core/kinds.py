@@ -4,6 +4,7 @@ from typing import Literal
 
 ProblemKind = Literal[
     "adapter-incomplete",
+    "adapter-zero",
     "ambiguous-key",
     "ambiguous-path",
     "arguments-differ",

@@ -91,3 +91,32 @@ def test_added_rows_that_are_nowhere(tmp_path):
     model.peft_config["default"].save_pretrained(tmp_path)
     torch.save({name: each for name, each in model.state_dict().items() if "lora_" in name}, tmp_path / "state.pt")
     assert exported(tmp_path / "state.pt", tmp_path / "out").expect(0).kinds("warnings") == ["adapter-incomplete"]
+
+
+def test_inspect_shows_the_adapter(tmp_path):
+    model = adapted(saved(llama(), tmp_path / "base"), modules_to_save=["lm_head"], alpha_pattern={"down_proj": 7})
+    layers = model.base_model.model.model.layers
+    layers[1].mlp.down_proj.lora_B["default"].weight.data.zero_()
+    layers[0].mlp.down_proj.lora_B["default"].weight.data.zero_()
+    layers[0].self_attn.q_proj.lora_B["default"].weight.data.zero_()[-1, -1] = 1e-30
+    report = ckpt("inspect", save_adapter(model, tmp_path / "adapter"), "--json").expect(0).json
+    (facts,) = report["adapters"]
+    assert (facts["rank"], facts["alpha"], facts["alpha_pattern"]) == (2, 5, {"down_proj": 7})
+    assert (facts["targets"], facts["modules_to_save"]) == (["down_proj", "q_proj"], ["lm_head"])
+    assert (facts["base"], facts["layers"], report["warnings"]) == (str(tmp_path / "base"), 4, [])
+    assert facts["zero_layers"] == ["model.layers.0.mlp.down_proj", "model.layers.1.mlp.down_proj"]
+    shown = " ".join(ckpt("inspect", tmp_path / "adapter").expect(0).out.split())
+    assert "Rank 2 Alpha 5; 7 for down_proj Targets down_proj, q_proj (4 layers)" in shown
+    assert "Still zero 2 of 4 layers" in shown
+
+
+def test_inspect_tells_which_of_several_adapters_is_untrained(tmp_path):
+    model = adapted(llama(vocab_size=100), target_modules=["embed_tokens"])
+    # Only tokens that were seen have moved.
+    model.base_model.model.model.embed_tokens.lora_embedding_A["default"].data.zero_()[0, 50] = 1
+    model.add_adapter("fresh", peft.LoraConfig(r=3, target_modules=["embed_tokens", "v_proj"]))
+    torch.save(model.state_dict(), tmp_path / "state.pt")
+    report = ckpt("inspect", tmp_path / "state.pt", "--json").expect(0).json
+    found = [(each["name"], each["rank"], each["alpha"], len(each["zero_layers"])) for each in report["adapters"]]
+    assert found == [("default", 2, None, 0), ("fresh", 3, None, 3)]
+    assert [(each["kind"], "'fresh'" in each["message"]) for each in report["warnings"]] == [("adapter-zero", True)]

@@ -27,9 +27,11 @@ from ckpt_cli.commands.document import (
 from ckpt_cli.commands.views.cells import number
 from ckpt_cli.commands.views.tensor_tree import tree_rows
 from ckpt_cli.core.checkpoint import Absent, Checkpoint, Entry, Role, Tensor, count_parameters
-from ckpt_cli.core.folding import fold
+from ckpt_cli.core.errors import some_of
+from ckpt_cli.core.folding import fold, folded_text
 from ckpt_cli.core.formatting import counted, shape_text, size_text
 from ckpt_cli.core.layouts.registry import describe
+from ckpt_cli.core.operations.inspect.adapters import AdapterSummary
 from ckpt_cli.core.operations.inspect.statistics import Statistics
 from ckpt_cli.core.operations.inspect.summary import TIED, Inspection, OptimizerSummary
 
@@ -52,6 +54,8 @@ def inspect_view(inspection: Inspection, detail: Detail, tensors: bool, optimize
     yield from _tags(inspection, detail)
     if checkpoint is not None:
         yield from _counts(inspection)
+        for adapter in inspection.adapters:
+            yield from _adapter(adapter)
         yield from _bytes(inspection.bytes, checkpoint)
         yield from _mapping("Client state", inspection.client_state, detail)
         if optimizer or (detail.is_report and checkpoint.training):
@@ -112,6 +116,27 @@ def _counts(inspection: Inspection) -> Document:
         rows += [[label, f"{len(names):,}", ""]] if names else []
     yield Heading("Contents")
     yield Table(["Kind", ">Tensors", ">Elements"], rows)
+
+
+def _adapter(adapter: AdapterSummary) -> Document:
+    def with_patterns(value: float | None, patterns: Mapping[str, float]) -> str:
+        if value is None:
+            return "not recorded; there is no adapter_config.json"
+        return "; ".join([f"{value:g}", *(f"{each:g} for {pattern}" for pattern, each in patterns.items())])
+
+    zero, is_lora = adapter.zero_layers, adapter.method == "LORA"
+    which = "" if len(zero) == adapter.layers else f": {folded_text(zero, 3)}"
+    found = {
+        "Method": ", ".join(filter(None, ["LoRA" if is_lora else adapter.method, *adapter.variants])),
+        "Rank": is_lora and with_patterns(adapter.rank, adapter.rank_pattern),
+        "Alpha": is_lora and with_patterns(adapter.alpha, adapter.alpha_pattern),
+        "Targets": f"{some_of(adapter.targets, 12)} ({counted(adapter.layers, 'layer')})",
+        "Also trained": folded_text(adapter.modules_to_save, 4),
+        "Base": adapter.base,
+        "Still zero": zero and f"{len(zero):,} of {counted(adapter.layers, 'layer')}{which}",
+    }
+    yield Heading("Adapter" if adapter.name in (None, "default") else f"Adapter {adapter.name}")
+    yield Facts([(label, str(value)) for label, value in found.items() if value])
 
 
 def _bytes(nbytes: Mapping[str, int], checkpoint: Checkpoint) -> Document:

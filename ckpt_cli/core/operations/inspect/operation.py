@@ -17,6 +17,7 @@ from ckpt_cli.core.io.remote import location_of
 from ckpt_cli.core.keys import KeyRules
 from ckpt_cli.core.layouts.files import entry_point, read_file
 from ckpt_cli.core.layouts.options import FOR_RESUME, ReadOptions
+from ckpt_cli.core.operations.inspect.adapters import adapters_in
 from ckpt_cli.core.operations.inspect.statistics import statistics_of
 from ckpt_cli.core.operations.inspect.summary import Inspection
 from ckpt_cli.core.runs.missing import diagnose_hollow, frozen_not_saved, missing_weights
@@ -59,7 +60,8 @@ def inspect(path: PathLike, options: InspectOptions) -> Inspection:
     later += [*_hollow_exports(checkpoint, located.root), *progress_warnings(checkpoint)]
     nbytes = _where_the_bytes_are(checkpoint)
     checkpoint = with_rules(checkpoint, options.keys)
-    warnings = [*checkpoint.warnings, *later]
+    adapters, about_adapters = adapters_in(checkpoint)
+    warnings = [*checkpoint.warnings, *later, *about_adapters]
     verification, statistics = None, None
     if options.verify:
         verification = _verify_every_model(checkpoint, located.pick, read, options.stream)
@@ -76,7 +78,7 @@ def inspect(path: PathLike, options: InspectOptions) -> Inspection:
     warnings += [not_finite(non_finite, checkpoint.location)] if non_finite else []
     own = Status(located.pick.source, checkpoint.training.global_steps if checkpoint.training else None, problems)
     tags, notes = _statuses(located, own, read), checkpoint.notes
-    return Inspection(located, tags, checkpoint, nbytes, statistics, verification, notes, warnings, problems)
+    return Inspection(located, tags, checkpoint, nbytes, statistics, verification, notes, warnings, problems, adapters)
 
 
 def _open(located: Located, read: ReadOptions) -> Checkpoint:

@@ -14,6 +14,7 @@ from ckpt_cli.core.data.tiles import Shape
 from ckpt_cli.core.errors import Problem
 from ckpt_cli.core.health.verify import Verification
 from ckpt_cli.core.io.location import Location
+from ckpt_cli.core.operations.inspect.adapters import AdapterSummary
 from ckpt_cli.core.operations.inspect.statistics import Statistics
 from ckpt_cli.core.records import Alias, json_fields, named
 from ckpt_cli.core.runs.pick import Located
@@ -63,7 +64,7 @@ class MissingWeight:
     *("path", "layout", "framework", "tag", "latest", "key", "tags", "zero_stage", "world_size", "tensor_parallel"),
     *("pipeline_parallel", "expert_parallel", "precision", "global_steps", "global_samples", "skipped_steps"),
     *("ds_version", "parameters", "counts", "bytes", "tensors", "extra_state", "missing", "optimizer", "ds_config"),
-    *("client_state", "verify", "notes", "warnings", "problems"),
+    *("client_state", "adapters", "verify", "notes", "warnings", "problems"),
     extra_state=lambda inspection: named(inspection.extra_state),
 )
 @dataclass(frozen=True)
@@ -81,6 +82,7 @@ class Inspection:
     notes: Sequence[str] = ()
     warnings: Sequence[Problem] = ()
     problems: Sequence[Problem] = ()
+    adapters: Sequence[AdapterSummary] = ()
 
     root = Alias[Location]("_located.root")
     tag = Alias[str | None]("_located.pick.tag")
