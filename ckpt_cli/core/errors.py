@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -64,8 +65,23 @@ class UnsupportedError(CkptError):
     """The input may be healthy, but we cannot read it exactly."""
 
 
+class UnreachableError(CkptError):
+    """A store kept failing to answer, so nothing is known about what it holds."""
+
+
 class StrictError(CkptError):
     """A warning was met, and the caller asked for none."""
+
+
+@contextmanager
+def if_readable() -> Iterator[None]:
+    """Gives up a look at what is absent, forbidden or damaged. A busy store must not pass for an empty one."""
+    try:
+        yield
+    except UnreachableError:
+        raise
+    except CkptError:
+        pass
 
 
 def missing_extra(extra: str, purpose: str) -> CkptError:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import json
 import re
 from collections.abc import Iterable, Sequence
@@ -12,7 +11,7 @@ from typing import Any
 from ckpt_cli.core.checkpoint import Checkpoint
 from ckpt_cli.core.containers.safetensors_file import parse_json
 from ckpt_cli.core.dtypes import DType
-from ckpt_cli.core.errors import CkptError
+from ckpt_cli.core.errors import if_readable
 from ckpt_cli.core.io.location import Location
 
 CONFIG = "config.json"
@@ -65,7 +64,7 @@ def side_files_in(folders: Sequence[Location]) -> dict[str, Location]:
     """The config, tokenizer and template files, each family from the first folder that has it."""
     listings = []
     for folder in folders:
-        with contextlib.suppress(CkptError):  # a file can be readable in a folder that is not
+        with if_readable():  # a file can be readable in a folder that is not
             listings.append((folder, folder.listing()))
     found: dict[str, Location] = {}
     for family in _FAMILIES:

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import contextlib
 import re
 from collections.abc import Mapping
 from typing import Any
 
 from ckpt_cli.core.containers.nodes import Instance
 from ckpt_cli.core.containers.plain import integer
-from ckpt_cli.core.errors import CkptError, Problem
+from ckpt_cli.core.errors import Problem, if_readable
 from ckpt_cli.core.io.location import Location
 
 # As DeepSpeed, Megatron, GPT-NeoX and NeMo record how a model is cut.
@@ -65,7 +64,7 @@ def _other_rank(location: Location) -> str | None:
     def pattern(name: str) -> list[str]:
         return _RANK.split(name)[::3]
 
-    with contextlib.suppress(CkptError):  # a folder that we may not list
+    with if_readable():  # a folder that we may not list
         alike = [name for name in location.parent.listing() if pattern(name) == pattern(location.name)]
         if any(int(rank) <= 1 for name in alike for rank, _ in _RANK.findall(name)):
             return next((name for name in alike if name != location.name), None)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,7 +10,7 @@ from ckpt_cli.core.checkpoint import Checkpoint
 from ckpt_cli.core.containers.settings import read_settings
 from ckpt_cli.core.data.pieces import Batch, Data
 from ckpt_cli.core.dtypes import DType
-from ckpt_cli.core.errors import CkptError
+from ckpt_cli.core.errors import CkptError, if_readable
 from ckpt_cli.core.frameworks.huggingface import CONFIG, folders_around
 
 LM_HEAD = "lm_head.weight"
@@ -64,7 +63,7 @@ def conventions_of(model: Checkpoint) -> Conventions:
     if isinstance(model, BuiltModel):
         return model.conventions
     for folder in folders_around(model):
-        with contextlib.suppress(CkptError):
+        with if_readable():
             config = read_settings(folder / CONFIG)
             if isinstance(config, dict) and isinstance(config.get("model_type"), str):
                 prefixes = (config["model_type"].replace("-", "_"), *_USUAL_PREFIXES)

@@ -16,6 +16,7 @@ from ckpt_cli.core.frameworks.lightning import lightning_content
 from ckpt_cli.core.frameworks.names import ADAPTER_FILES, MODEL_FILES
 from ckpt_cli.core.frameworks.peft import ADAPTER_WEIGHTS
 from ckpt_cli.core.io.location import Location
+from ckpt_cli.core.io.remote import require_writable
 from ckpt_cli.core.publish.bundle import Bundle
 from ckpt_cli.core.stream.output import OutputFile
 
@@ -33,6 +34,7 @@ class OutputKind:
     @classmethod
     def of(cls, out: Location, asked: str | None = None) -> OutputKind:
         """A known suffix means one file of that kind, and anything else a folder."""
+        require_writable(out)
         _, dot, suffix = out.name.rpartition(".")
         implied = _BY_SUFFIX.get(suffix.lower()) if dot else None
         if asked is not None and asked not in FORMATS:

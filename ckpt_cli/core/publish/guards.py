@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 import shutil
 from collections.abc import Iterable
 from pathlib import Path, PurePosixPath
 
-from ckpt_cli.core.errors import CkptError, some_of
+from ckpt_cli.core.errors import CkptError, if_readable, some_of
 from ckpt_cli.core.formatting import size_text
 from ckpt_cli.core.io.location import File, Location
 from ckpt_cli.core.layouts import registry
@@ -24,7 +23,7 @@ def refuse_tag_folder(folder: Location) -> None:
     """Nothing is written into a tag: its files may be the only copy, and a later save may clear it."""
     current = folder if folder.is_remote else Location(str(folder.real_path()))
     for _ in range(4):  # a tag's own folders go no deeper
-        with contextlib.suppress(CkptError):
+        with if_readable():
             if current.is_folder() and _is_tag(current):
                 break
         current = current.parent

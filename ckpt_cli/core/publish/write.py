@@ -7,14 +7,13 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from ckpt_cli.core.data.blob import Blob
-from ckpt_cli.core.errors import UnsupportedError
 from ckpt_cli.core.frameworks.names import LATEST_FILES
 from ckpt_cli.core.io.location import File, Location
-from ckpt_cli.core.io.remote import RemoteLocation
+from ckpt_cli.core.io.remote import RemoteLocation, require_writable
 from ckpt_cli.core.publish.bundle import Bundle, OneWorker, Workers, by_leader, share_of
 from ckpt_cli.core.publish.guards import refuse_inputs, refuse_tag_folder
 from ckpt_cli.core.publish.local import LocalTarget, WeightsTarget
-from ckpt_cli.core.publish.remote import RemoteTarget
+from ckpt_cli.core.publish.remote import RemoteTarget, require_vacant
 from ckpt_cli.core.publish.tree import MayReplace, TreeTarget, turn
 from ckpt_cli.core.stream.engine import Progress, Stream, StreamOptions
 from ckpt_cli.core.stream.output import NonFinite, OutputFile
@@ -54,6 +53,7 @@ def publish(
     bundle: Bundle, out: Location, inputs: Sequence[File], options: WriteOptions, approve: Approve = lambda _: None
 ) -> Published:
     """Write one file, or the weights of a model folder, at `out`."""
+    require_writable(out)
     workers = options.workers
     target = (
         RemoteTarget(out, bundle, options.force)
@@ -78,15 +78,13 @@ def publish_tree(
     sizes = [(file.name, file.nbytes) for file in files]
     for name, _ in sizes:
         to.inside(name, to)
+    require_writable(to)
     refuse_tag_folder(to)
     refuse_inputs([to], inputs)
     if isinstance(to, RemoteLocation):
-        to.filesystem.invalidate_cache()
-        if to.describe() and (to.is_file() or to.listing()):
-            message = "is not empty, and a checkpoint at a URL cannot be replaced in one step"
-            raise UnsupportedError("exists", message, to, "Choose a new URL, or write to a local folder.")
-        # A bundle's first file is published last.
-        ordered = sorted(files, key=lambda file: turn(file.name), reverse=True)
+        *rest, last = sorted(files, key=lambda file: turn(file.name))
+        ordered = [last, *rest]  # a bundle's first file is published last
+        require_vacant(to, [file.name for file in ordered])
         return publish(Bundle(ordered, replaces=re.compile("|".join(LATEST_FILES))), to, inputs, options, approve)
     target = TreeTarget(to, sizes, options.force, options.fsync, may_replace)
     # Every byte goes to some file. One that is read twice would have its whole range checked again.

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
 
 from ckpt_cli.core import hints
 from ckpt_cli.core.checkpoint import Absent, Checkpoint
-from ckpt_cli.core.errors import CkptError, Problem
+from ckpt_cli.core.errors import Problem, if_readable
 from ckpt_cli.core.folding import folded_text
 from ckpt_cli.core.frameworks.peft import is_adapter_key
 from ckpt_cli.core.io.location import Location
@@ -67,7 +66,7 @@ def rebuild_hint(checkpoint: Checkpoint) -> str:
 
 
 def _tag_in(folder: Location) -> Location | None:
-    with contextlib.suppress(CkptError):
+    with if_readable():
         located = locate(folder)
         found = located.pick or next(reversed(located.rivals), None)
         return found.source.location if found and found.source and found.tag else None

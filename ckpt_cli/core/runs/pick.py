@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from ckpt_cli.core import hints
 from ckpt_cli.core.checkpoint import Checkpoint
-from ckpt_cli.core.errors import CkptError, Problem, some_of
+from ckpt_cli.core.errors import CkptError, Problem, if_readable, some_of
 from ckpt_cli.core.frameworks.names import Generation
 from ckpt_cli.core.io.location import Location
 from ckpt_cli.core.layouts import registry
@@ -139,7 +138,7 @@ def _tag_itself(folder: Location, tag: str | None) -> Located:
         raise CkptError("usage", message, folder, "Give the folder above it.")
     own = Candidate(folder, folder.name, Generation.PRIMARY, Source(registry.TAGS, folder, folder.name, folder.parent))
     around: list[Candidate] = []
-    with contextlib.suppress(CkptError):  # a folder that we may not list
+    with if_readable():  # a folder that we may not list
         around = scan.around_tag(folder)
     pick = next((each for each in around if each.tag == folder.name), own)
     return Located(

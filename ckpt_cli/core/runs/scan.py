@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 import re
 from collections import defaultdict
@@ -10,7 +9,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from enum import Enum
 
-from ckpt_cli.core.errors import CkptError, DamagedError, Problem, some_of
+from ckpt_cli.core.errors import CkptError, DamagedError, Problem, if_readable, some_of
 from ckpt_cli.core.formatting import by_numbers
 from ckpt_cli.core.frameworks.huggingface import checkpoint_number
 from ckpt_cli.core.frameworks.names import (
@@ -134,7 +133,7 @@ def folder_meant_by(file: Location) -> Location | None:
     folder = file.parent
     if file.name in _BESIDE_TAGS or registry.layout_in([file.name]):
         return folder
-    with contextlib.suppress(CkptError):  # a folder that we may not list
+    with if_readable():  # a folder that we may not list
         for inner in (folder, folder.parent):
             for layout in registry.LAYOUTS:
                 if inner.name in layout.inner_folders and layout.holds(inner.parent.listing()):
@@ -184,7 +183,7 @@ def _files(listing: Listing) -> list[str]:
 
 def _generations_of(path: Location, listed: Listed | None) -> list[Candidate]:
     found = [] if listed is None else _entry(path, listed, path.name, Generation.PRIMARY)
-    with contextlib.suppress(CkptError):  # a parent that is absent, or that we may not list
+    with if_readable():  # a parent that is absent, or that we may not list
         for name, other in path.parent.listing().items():
             primary, generation = primary_of(name)
             if primary == path.name and generation is not Generation.PRIMARY:
@@ -227,11 +226,10 @@ def _in_run(run: Location, listing: Listing, depth: int) -> list[Candidate]:
 
 
 def _is_save_folder(folder: Location) -> bool:
-    try:
+    with if_readable():  # such as lost+found
         listing = folder.listing()
         return "latest" in listing or _is_wrapper(listing) or bool(tags_in(folder, listing)[0])
-    except CkptError:  # such as lost+found
-        return False
+    return False
 
 
 def _bare(tag: Source, latest: Latest | None) -> Candidate:

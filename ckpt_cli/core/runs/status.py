@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from ckpt_cli.core.errors import CkptError, DamagedError, Problem
+from ckpt_cli.core.errors import CkptError, DamagedError, Problem, UnreachableError, if_readable
 from ckpt_cli.core.frameworks.names import step_in_name
 from ckpt_cli.core.layouts.layout import Source
 from ckpt_cli.core.layouts.options import FOR_RESUME, ReadOptions
@@ -49,6 +48,8 @@ class Status:
 def status_of(source: Source, options: ReadOptions) -> Status:
     try:
         checkpoint = open_source(source, replace(FOR_RESUME, also=options.also if source.is_tag else ()))
+    except UnreachableError:
+        raise
     except CkptError as error:
         return Status(source, None, error.problems, is_unread=not isinstance(error, DamagedError))
     return Status(source, checkpoint.training.global_steps if checkpoint.training else None, checkpoint.problems)
@@ -75,7 +76,7 @@ def statuses_of(sources: Sequence[Source], own: Status | None, options: ReadOpti
 
 def _sizes(source: Source) -> dict[str, int]:
     """Empty where a listing says too little: for a file, and for a checkpoint with folders of its own."""
-    with contextlib.suppress(CkptError):
+    with if_readable():
         listing = source.location.listing() if source.location.is_folder() else {}
         if listing.keys().isdisjoint(source.layout.inner_folders):
             return {name: listed.nbytes for name, listed in listing.items() if not listed.is_folder}

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import math
 import re
 from collections import defaultdict
@@ -13,7 +12,7 @@ from typing import Any
 from ckpt_cli.core.containers.plain import integer
 from ckpt_cli.core.containers.settings import read_settings
 from ckpt_cli.core.containers.torch_reader import read_torch
-from ckpt_cli.core.errors import CkptError
+from ckpt_cli.core.errors import CkptError, if_readable
 from ckpt_cli.core.frameworks.names import LIGHTNING_LAST, STEP_FILE, TRAINER_STATE, Generation, step_in_name
 from ckpt_cli.core.io.location import Location
 from ckpt_cli.core.layouts.layout import Source
@@ -43,7 +42,7 @@ def position_of(candidate: Candidate) -> Position:
     # The framework's count comes before the engine's, which starts anew after a resume of the weights only.
     for name, read in ((TRAINER_STATE, read_settings), (STEP_FILE, _read_step_file)):
         if name in candidate.names:
-            with contextlib.suppress(CkptError):
+            with if_readable():
                 saved.append(read(candidate.path / name))
     try:
         if candidate.source and _count(saved, _STEP_KEYS) is None:
@@ -91,7 +90,7 @@ def _count(saved: list[Any], keys: tuple[str, ...]) -> int | None:
 
 
 def saved_step(source: Source) -> int | None:
-    with contextlib.suppress(CkptError):
+    with if_readable():
         return _count([_counters(source)], _STEP_KEYS)
     return None
 

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import contextlib
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
-from ckpt_cli.core.errors import CkptError, DamagedError, Problem
+from ckpt_cli.core.errors import CkptError, DamagedError, Problem, if_readable
 from ckpt_cli.core.formatting import by_numbers
 from ckpt_cli.core.frameworks.names import LATEST_FILES
 from ckpt_cli.core.io.location import Listed, Location
@@ -39,7 +38,7 @@ def tags_in(folder: Location, listing: Mapping[str, Listed]) -> tuple[list[Sourc
     wanted = latest.tag if latest else None
     names = []
     for name, listed in listing.items():
-        with contextlib.suppress(CkptError):  # such as lost+found
+        with if_readable():  # such as lost+found
             if listed.is_folder and (name == wanted or _is_tag(folder / name)):
                 names.append(name)
     names.sort(key=by_numbers)

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections import Counter
 from dataclasses import dataclass, field, replace
 
 from ckpt_cli.core.checkpoint import Checkpoint, Role, amended
 from ckpt_cli.core.data.computed import Cast
-from ckpt_cli.core.errors import CkptError, DamagedError, Problem
+from ckpt_cli.core.errors import CkptError, DamagedError, Problem, if_readable
 from ckpt_cli.core.frameworks.lightning_progress import progress_warnings
 from ckpt_cli.core.health.finite import damaged_in, not_finite
 from ckpt_cli.core.health.verify import Verification, verify
@@ -125,7 +124,7 @@ def _hollow_exports(checkpoint: Checkpoint, root: Location) -> list[Problem]:
     found = []
     folders = dict.fromkeys([checkpoint.save_folder or root, root])
     for folder in folders if checkpoint.training and checkpoint.training.zero_stage == 3 else ():
-        with contextlib.suppress(CkptError):
+        with if_readable():
             name = entry_point(folder, folder.listing())
             if name and (hollow := diagnose_hollow(read_file(folder / name, None))):
                 found.append(hollow)

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 
 from ckpt_cli.core import hints, limits
 from ckpt_cli.core.containers.plain import integer, plain
-from ckpt_cli.core.errors import CkptError, DamagedError, Problem, some_of
+from ckpt_cli.core.errors import DamagedError, Problem, if_readable, some_of
 from ckpt_cli.core.formatting import counted, ranks_text
 from ckpt_cli.core.io.location import Location
 from ckpt_cli.core.kinds import ProblemKind
@@ -215,7 +215,7 @@ def _missing_shards(
         f"{ranks_text(missing)} {'is' if len(missing) == 1 else 'are'} missing ({names})"
     )
     nearby: list[Location] = []
-    with contextlib.suppress(CkptError):  # folders that we may not list
+    with if_readable():  # folders that we may not list
         nearby = folders_with_ranks(files, mp_rank, missing)
     if nearby:
         flags = hints.arguments(*(word for folder in nearby for word in ("--also", folder)))
