@@ -12,6 +12,7 @@ from collections.abc import Sequence
 import ckpt_cli
 from ckpt_cli.core.checkpoint import Checkpoint
 from ckpt_cli.core.errors import CkptError
+from ckpt_cli.core.io.hub import input_location
 from ckpt_cli.core.io.location import Location
 from ckpt_cli.core.io.remote import location_of
 from ckpt_cli.core.keys import KeyRules
@@ -75,7 +76,8 @@ def convert(
     format: str | None = None,
     max_shard_size: str | int = "5GB",
     exclude_frozen_parameters: bool = False,
-    tied: str = "copy",
+    names: str | None = None,
+    tied: str | None = None,
     base: PathLike | None = None,
     new_keys: Sequence[str] = (),
     adapter: str | None = None,
@@ -105,7 +107,8 @@ def convert(
     from ckpt_cli.core.publish.bundle import OneWorker
     from ckpt_cli.core.publish.write import WriteOptions
 
-    if str(tied).lower() not in ("copy", "drop"):
+    tied = None if tied is None else str(tied).lower()
+    if tied not in (None, "copy", "drop"):
         raise CkptError("usage", f"--tied {tied} is not known", hint="Choose from: copy, drop.")
     stream = stream_options(jobs, progress, check_crc=not no_crc)
     options = operation.ConvertOptions(
@@ -116,8 +119,10 @@ def convert(
         format=format.lower() if format else None,
         max_shard_nbytes=parse_size(str(max_shard_size)),
         exclude_frozen=exclude_frozen_parameters,
-        drop_tied=tied.lower() == "drop",
-        base=optional_location(base),
+        drop_tied=tied == "drop",
+        copy_tied=tied == "copy",
+        names=None if names is None else str(names).lower().replace("_", "-"),
+        base=None if base is None else input_location(base),
         new_keys=_several(new_keys),
         adapter=adapter,
         adapter_config=optional_location(adapter_config),
@@ -141,6 +146,7 @@ def diff(
     rtol: float = 0.0,
     keys_only: bool = False,
     ignore_dtype: bool = False,
+    allow_rounding: bool = False,
     auto_rename: bool = False,
     optimizer: bool = False,
     metadata: bool = False,
@@ -164,7 +170,7 @@ def diff(
         read_options(tag_a or tag, key_a or key, also_a, tp_rules, without_masters),
         read_options(tag_b or tag, key_b or key, also_b, tp_rules, without_masters),
         key_rules(include, exclude, strip_prefix, rename),
-        Strictness(Tolerance(atol, rtol), keys_only, ignore_dtype, auto_rename),
+        Strictness(Tolerance(atol, rtol), keys_only, ignore_dtype, auto_rename, allow_rounding),
         stream_options(jobs, progress),
         optimizer=optimizer,
         metadata=metadata,

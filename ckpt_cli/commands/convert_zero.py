@@ -49,9 +49,19 @@ def convert_zero(
         bool,
         shared.keys("--exclude-frozen-parameters", "--exclude_frozen_parameters", help="Leave out frozen weights."),
     ] = False,
+    names: Annotated[
+        str | None,
+        shared.keys(
+            metavar="hub|state-dict",
+            help="As save_pretrained writes them, or as the run held them. A safetensors model folder gets hub names.",
+        ),
+    ] = None,
     tied: Annotated[
-        str, shared.keys(metavar="copy|drop", help="Write a tied weight under every name, or only its first.")
-    ] = "copy",
+        str | None,
+        shared.keys(
+            metavar="copy|drop", help="Write a tied weight under every name, or only its first. Hub names choose one."
+        ),
+    ] = None,
     base: Annotated[
         str | None,
         shared.reading(metavar="MODEL", help="Supplies weights that were never saved, and the config and tokenizer."),

@@ -33,6 +33,9 @@ def diff_state(
     atol: Annotated[float, typer.Option(metavar="X", help="Allow |a - b| up to atol + rtol * |b|.")] = 0.0,
     rtol: Annotated[float, typer.Option(metavar="X", help="See --atol.")] = 0.0,
     ignore_dtype: Annotated[bool, typer.Option("--ignore-dtype", help="Equal values are equal in any dtype.")] = False,
+    allow_rounding: Annotated[
+        bool, typer.Option("--allow-rounding", help="Pass if one side is the other, rounded to bf16 or fp16.")
+    ] = False,
     keys_only: Annotated[
         bool, typer.Option("--keys-only", help="Read no tensor's values. Changed settings are shown, but do not fail.")
     ] = False,

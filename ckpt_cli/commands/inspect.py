@@ -15,7 +15,7 @@ EXAMPLES = examples(
     "ckpt inspect runs/a",
     "ckpt inspect runs/a --tag global_step500 --tensors --optimizer",
     "ckpt inspect runs/a --verify --json",
-    exit_codes="0 healthy, 1 damaged, 2 could not be read.",
+    exit_codes="0 healthy, 1 damaged or --strict met a warning, 2 could not be read.",
 )
 
 
@@ -33,6 +33,7 @@ def inspect(
     verify: Annotated[
         bool, typer.Option("--verify", help="Read everything: check CRCs, and masters against their copies.")
     ] = False,
+    strict: Annotated[bool, typer.Option("--strict", help="Exit 1 on warnings too.")] = False,
     show_all: shared.ShowAll = False,
     key: shared.Key = None,
     also: shared.Also = None,
@@ -56,11 +57,11 @@ def inspect(
         from ckpt_cli import api
         from ckpt_cli.commands.views.inspect import inspect_view
 
-        flags = shared.keywords(context, "tensors", "optimizer", "force", "no_fsync")
+        flags = shared.keywords(context, "tensors", "optimizer", "strict", "force", "no_fsync")
         inspection = api.inspect(**flags, progress=output.progress)
         view = partial(inspect_view, inspection, tensors=tensors, optimizer=optimizer)
         inputs = inspection.checkpoint.files if inspection.checkpoint else ()
         output.present("ckpt inspect", inspection, view, inputs)
-        return NO if inspection.problems else DONE
+        return NO if inspection.problems or (strict and inspection.warnings) else DONE
 
     Output(context.params).run(command)

@@ -2,29 +2,28 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from ckpt_cli.core.checkpoint import Checkpoint, Entry, Value
-from ckpt_cli.core.dtypes import FLOAT32
 from ckpt_cli.core.errors import CkptError, Problem
 from ckpt_cli.core.folding import folded_text
 from ckpt_cli.core.formatting import counted, share_text
-from ckpt_cli.core.frameworks.huggingface import folders_around, side_files_in
+from ckpt_cli.core.frameworks.huggingface import folders_around
 from ckpt_cli.core.io.location import Location
 from ckpt_cli.core.keys import KeyRules
 from ckpt_cli.core.layouts.options import ReadOptions
-from ckpt_cli.core.matching.match import match
 from ckpt_cli.core.matching.report import MATCH_FIELDS, Match
 from ckpt_cli.core.matching.unused import trained_unused
-from ckpt_cli.core.operations.export import Export, Output
+from ckpt_cli.core.operations.companions import Companions
+from ckpt_cli.core.operations.model_export import ModelOptions, export_model
 from ckpt_cli.core.publish.formats import OutputKind
 from ckpt_cli.core.publish.write import WriteOptions
 from ckpt_cli.core.records import Alias, json_fields, named
 from ckpt_cli.core.runs.opening import PathLike, open_checkpoint
 from ckpt_cli.core.transforms.adapt import Adapted, adapt
+from ckpt_cli.core.transforms.hub_names.aligning import match_across
 from ckpt_cli.core.transforms.select import with_rules
 from ckpt_cli.live.load_into import post_processed
 from ckpt_cli.live.models import function_named, open_model, users_code
@@ -123,7 +122,9 @@ def load_mismatch_of(path: PathLike, model: str, options: MismatchOptions) -> Mi
         transform = function_named(options.post_process)
         with users_code(options.post_process):
             checkpoint = post_processed(checkpoint, transform)
-    found = match(with_rules(checkpoint, options.keys), open_model(model, options.read_model), options.auto_rename)
+    found = match_across(
+        with_rules(checkpoint, options.keys), open_model(model, options.read_model), options.auto_rename
+    )
     warnings = [*found.checkpoint.warnings, *found.checkpoint.problems, *found.model.warnings]
     adapted = adapt(found, options.resize, options.fill) if options.resize or options.out else None
     mismatch = Mismatch(found, adapted, options.min_coverage, warnings=warnings)
@@ -176,8 +177,5 @@ def _written(found: Match, entries: Mapping[str, Entry], out: Location, write: W
         model.module_versions,
         save_folder=checkpoint.save_folder,
     )
-    sizes = Counter({FLOAT32: 0})
-    for tensor in table.tensors.values():
-        sizes[tensor.dtype] += tensor.numel if tensor.holds_numbers else 0
-    output = Output(out, OutputKind.of(out), sizes.most_common(1)[0][0], side_files_in(folders_around(model)))
-    return Export(table, output, write).publish()[1]
+    companions, options = Companions(folders_around(model), model), ModelOptions(None, write=write, carried=None)
+    return export_model(table, out, OutputKind.of(out), companions, options).publish()[1]

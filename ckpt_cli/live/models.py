@@ -16,8 +16,8 @@ from ckpt_cli.core.checkpoint import Checkpoint
 from ckpt_cli.core.containers.settings import read_settings
 from ckpt_cli.core.errors import CkptError, missing_extra
 from ckpt_cli.core.frameworks.huggingface import CONFIG
+from ckpt_cli.core.io.hub import input_location
 from ckpt_cli.core.io.location import Location
-from ckpt_cli.core.io.remote import location_of
 from ckpt_cli.core.layouts.options import ReadOptions
 from ckpt_cli.core.runs.opening import open_checkpoint
 from ckpt_cli.live.tables import table_of_module
@@ -31,7 +31,7 @@ def open_model(spec: str, options: ReadOptions | None = None) -> Checkpoint:
     """Weights are read from their headers. A config or a factory is built on the meta device, and has no values."""
     if _FUNCTION.fullmatch(spec) and not os.path.exists(spec):
         return _from_factory(spec)
-    location = location_of(spec)
+    location = input_location(spec)
     try:
         return open_checkpoint(location, options)
     except CkptError as error:
@@ -128,21 +128,7 @@ def _from_config(location: Location) -> Checkpoint:
     except Exception as error:
         message = f"transformers cannot build a model from it ({type(error).__name__}: {str(error)[:300]})"
         raise CkptError("bad-config", message, location, _OWN_CODE) from error
-    if _is_converted_on_loading(module):
-        notes.append(
-            f"`from_pretrained` renames or merges some saved weights of {model_type} models. "
-            "This is what `load_state_dict` would see; for a `save_pretrained` folder, give another as MODEL."
-        )
     return replace(table_of_module(module, str(location)), save_folder=location.parent, notes=notes)
-
-
-def _is_converted_on_loading(module: Any) -> bool:
-    try:
-        from transformers.conversion_mapping import get_checkpoint_conversion_mapping
-    except ImportError:  # before transformers 5
-        return False
-    names = {module.config.model_type, *(type(each).__name__ for each in module.modules())}
-    return any(map(get_checkpoint_conversion_mapping, names))
 
 
 def _model_class(transformers: Any, config: Any, location: Location) -> tuple[Any, list[str]]:

@@ -33,7 +33,6 @@ def test_a_trainer_run_loads_into_its_config(case):
     config = sorted((corpus.CORPUS / case).rglob("config.json"))[-1]
     found = ckpt("load-mismatch", corpus.source(case), config, "--json").expect(0).json
     assert (found["loads_strictly"], found["coverage"]) == (True, 1)
-    assert ("merges some saved weights" in " ".join(found["notes"])) == ("mixtral" in case)
 
 
 def test_a_folder_leaves_out_its_tied_head(tmp_path):

@@ -2,34 +2,87 @@
 
 from __future__ import annotations
 
+import copy
 import json
 import re
-from collections.abc import Iterable, Sequence
-from dataclasses import replace
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 from ckpt_cli.core.checkpoint import Checkpoint
-from ckpt_cli.core.containers.safetensors_file import parse_json
+from ckpt_cli.core.containers.settings import read_settings
 from ckpt_cli.core.dtypes import DType
-from ckpt_cli.core.errors import if_readable
+from ckpt_cli.core.errors import CkptError, if_readable
 from ckpt_cli.core.io.location import Location
 
 CONFIG = "config.json"
 _NUMBERED_FOLDER = re.compile(r"checkpoint[-_](\d{1,18})")
 _DTYPE_KEYS = ("dtype", "torch_dtype")
-# Files of one family must come from one folder: half of one tokenizer and half of another is neither.
-_FAMILIES = tuple(
-    re.compile(pattern)
-    for pattern in (
-        r"config\.json",
-        r"generation_config\.json",
-        r"tokenizer(_config)?\.json|(special_tokens_map|added_tokens|vocab|normalizer|tekken)\.json|(vocab|merges)\.txt"
-        r"|(tokenizer|spiece|sentencepiece(\.bpe)?|spm)\.model(\.v\d+)?|(source|target)\.spm|bpe\.codes|[\w.-]+\.tiktoken",
-        r"chat_template\.(jinja|json)|additional_chat_templates",
-        r"(video_)?preprocessor_config\.json|processor_config\.json",
-        r"(configuration|modeling|tokenization|processing|image_processing)_\w+\.py",
-    )
+TOKENIZER = re.compile(
+    r"tokenizer(_config)?\.json|(special_tokens_map|added_tokens|vocab|normalizer|tekken)\.json|(vocab|merges)\.txt"
+    r"|(tokenizer|spiece|sentencepiece(\.bpe)?|spm)\.model(\.v\d+)?|(source|target)\.spm|bpe\.codes|[\w.-]+\.tiktoken"
 )
+TEMPLATES = re.compile(r"chat_template\.(jinja|json)|additional_chat_templates")
+FAMILIES = (
+    re.compile(r"config\.json"),
+    re.compile(r"generation_config\.json"),
+    TOKENIZER,
+    TEMPLATES,
+    re.compile(r"(video_)?preprocessor_config\.json|processor_config\.json"),
+    re.compile(r"(configuration|modeling)_\w+\.py"),
+    re.compile(r"tokenization_\w+\.py"),
+    re.compile(r"(image_|video_)?processing_\w+\.py"),
+)
+"""Files of one family must come from one folder: half of one tokenizer and half of another is neither."""
+
+
+@dataclass(frozen=True)
+class ModelConfig:
+    """A `config.json`, which may be that of transformers, of diffusers or of some other program."""
+
+    location: Location
+    settings: Mapping[str, Any]
+
+    @property
+    def model_type(self) -> str | None:
+        """None unless it is a transformers config."""
+        found = self.settings.get("model_type")
+        return found if isinstance(found, str) and found else None
+
+    @property
+    def class_name(self) -> str | None:
+        found = self.settings.get("architectures")
+        return found[0] if isinstance(found, list) and found and isinstance(found[0], str) else None
+
+    @property
+    def is_diffusers(self) -> bool:
+        return self.model_type is None and bool(self.settings.keys() & {"_class_name", "_diffusers_version"})
+
+    @property
+    def is_a_models(self) -> bool:
+        return self.model_type is not None or self.is_diffusers
+
+    @property
+    def remote_classes(self) -> dict[str, str]:
+        """For each Auto class, the `module.Class` that it is to load, or `org/name--module.Class`."""
+        found = self.settings.get("auto_map")
+        return {key: each for key, each in found.items() if isinstance(each, str)} if isinstance(found, dict) else {}
+
+
+def read_config(location: Location) -> ModelConfig:
+    settings = read_settings(location)
+    if not isinstance(settings, dict):
+        raise CkptError("bad-config", "is not a JSON object", location)
+    return ModelConfig(location, settings)
+
+
+def config_of(checkpoint: Checkpoint) -> ModelConfig | None:
+    """The transformers config that lies with a checkpoint, if one does and can be read."""
+    for folder in folders_around(checkpoint):
+        with if_readable():
+            if (config := read_config(folder / CONFIG)).model_type:
+                return config
+    return None
 
 
 def checkpoint_number(name: str) -> int | None:
@@ -67,7 +120,7 @@ def side_files_in(folders: Sequence[Location]) -> dict[str, Location]:
         with if_readable():  # a file can be readable in a folder that is not
             listings.append((folder, folder.listing()))
     found: dict[str, Location] = {}
-    for family in _FAMILIES:
+    for family in FAMILIES:
         for folder, listing in listings:
             names = [name for name in listing if family.fullmatch(name)]
             for name in names:
@@ -81,12 +134,11 @@ def side_files_in(folders: Sequence[Location]) -> dict[str, Location]:
     return found
 
 
-def config_with_dtype(location: Location, dtype: DType) -> bytes:
+def config_with_dtype(location: Location, dtype: DType, changes: Mapping[str, Any]) -> bytes:
     """transformers 5 loads a model in its config's dtype, so a stale one would round the weights again."""
-    raw = location.read_whole()
-    config = parse_json(raw, location, "content")
+    config = copy.deepcopy({**read_config(location).settings, **changes})
     if "model_type" not in config and not config.keys() & {*_DTYPE_KEYS, "architectures"}:
-        return raw  # some other program's config.json
+        return location.read_whole()  # some other program's config.json
 
     def set_dtype(section: dict[str, Any]) -> None:
         section.update({key: dtype.name for key in _DTYPE_KEYS if key in section})

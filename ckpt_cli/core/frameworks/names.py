@@ -18,7 +18,9 @@ CLOSING_FILES = (TRAINER_STATE, "random_states_0.pkl", STEP_FILE)
 FSDP_MODEL = "pytorch_model_fsdp_0"
 ONE_OF_SEVERAL_MODELS = re.compile(r"(?:model|pytorch_model(?:_fsdp)?)(?:_(\d\d?))?(?:\.safetensors|\.bin)?")
 """As accelerate numbers the models of one save."""
-MODEL_FILES = re.compile(r"(model|pytorch_model)(-\d{5,}-of-\d{5,}(\.bridge\d+)?)?\.(safetensors|bin)(\.index\.json)?")
+MODEL_FILES = re.compile(
+    r"(model|(?:diffusion_)?pytorch_model)(-\d{5,}-of-\d{5,}(\.bridge\d+)?)?\.(safetensors|bin)(\.index\.json)?"
+)
 ADAPTER_FILES = re.compile(r"adapter_model\.(safetensors|bin)")
 OPTIMIZER = re.compile(r"optimizer(_\d+)?(\.pt|\.bin)?")
 SCHEDULER = re.compile(r"scheduler(_\d+)?\.(pt|bin)")

@@ -22,7 +22,7 @@ from ckpt_cli.core.layouts.options import ReadOptions
 from ckpt_cli.core.layouts.reading import read_each
 from ckpt_cli.core.layouts.state_dict import entries_of, entry_of
 
-# In the order that transformers and peft look for them.
+# In the order that transformers, peft and diffusers look for them.
 ENTRY_POINTS = (
     "model.safetensors",
     "model.safetensors.index.json",
@@ -30,6 +30,9 @@ ENTRY_POINTS = (
     "pytorch_model.bin.index.json",
     "adapter_model.safetensors",
     "adapter_model.bin",
+    "diffusion_pytorch_model.safetensors",
+    "diffusion_pytorch_model.safetensors.index.json",
+    "diffusion_pytorch_model.bin",
 )
 NUMBERED_SHARD = re.compile(r"(.+)-\d{5}-of-\d{5}(\.safetensors|\.bin)")
 _INDEX_ENDINGS = (".safetensors.index.json", ".bin.index.json")

@@ -164,7 +164,8 @@ class _Matcher:
         return found
 
     def _parameters(self, names: Collection[str]) -> int:
-        return count_parameters({name: self._model.entries[name] for name in names if name not in self._ties})
+        entries = {name: self._model.entries[name] for name in names if name not in self._ties}
+        return count_parameters({name: each for name, each in entries.items() if not self._is_old_buffer(name, each)})
 
     def _share(self, covered: int, parameters: int, loaded: Collection[str]) -> float:
         """By keys where the model has no parameters, or some of unknown size."""

@@ -112,6 +112,8 @@ class Match:
     applied_renames: Sequence[Rename] = ()
     if_renamed: Match | None = field(default=None, repr=False)
     """The match once the unambiguous renames are applied, where they would not cure everything."""
+    is_mapped: bool = False
+    """The checkpoint had the other of transformers' two namings, which `load_state_dict` does not take."""
 
     causes = Alias[list[Group]]("groups")
 
@@ -122,7 +124,7 @@ class Match:
 
     @property
     def loads_strictly(self) -> bool:
-        return bool(self.loaded) and not (self.missing or self.unexpected or self.shape_mismatch)
+        return bool(self.loaded) and not (self.missing or self.unexpected or self.shape_mismatch or self.is_mapped)
 
     @property
     def missing_keys(self) -> list[str]:
@@ -147,6 +149,7 @@ class Match:
             return "Nothing loads: no key of the checkpoint matches the model in both name and shape."
         if self.loads:
             rest = "" if self.loads_strictly else " The keys that differ are harmless, but `strict=True` rejects them."
+            rest = " `from_pretrained` maps the names; `load_state_dict` does not." if self.is_mapped else rest
             return f"It loads: {share_text(self.coverage)} of the model's parameters are covered.{rest}"
         harmful = {
             "missing": sum(not key.cause.is_harmless for key in self.missing),

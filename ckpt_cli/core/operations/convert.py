@@ -9,26 +9,26 @@ from functools import partial
 from ckpt_cli.core.checkpoint import Checkpoint, amended, count_parameters
 from ckpt_cli.core.dtypes import FLOAT32, DType
 from ckpt_cli.core.errors import CkptError, Problem
-from ckpt_cli.core.frameworks.huggingface import CONFIG, folders_around, side_files_in
+from ckpt_cli.core.frameworks.huggingface import CONFIG, side_files_in
 from ckpt_cli.core.frameworks.peft.config import ADAPTER_CONFIG
 from ckpt_cli.core.io.location import Location
 from ckpt_cli.core.io.remote import location_of
 from ckpt_cli.core.keys import KeyRules
 from ckpt_cli.core.layouts.options import ReadOptions
 from ckpt_cli.core.operations.adapters import base_vocabulary, chosen_adapter, open_with_adapter
+from ckpt_cli.core.operations.companions import companions_of
 from ckpt_cli.core.operations.export import Export, Output, WrittenFile
+from ckpt_cli.core.operations.model_export import ModelOptions, export_model
 from ckpt_cli.core.publish.formats import DEFAULT_SHARD_NBYTES, OutputKind
 from ckpt_cli.core.publish.write import WriteOptions
 from ckpt_cli.core.records import Alias, json_fields
 from ckpt_cli.core.runs.missing import frozen_not_saved, missing_weights
-from ckpt_cli.core.runs.opening import PathLike, open_checkpoint
+from ckpt_cli.core.runs.opening import PathLike
 from ckpt_cli.core.transforms import Transform, transformed
 from ckpt_cli.core.transforms.adapter import adapter_only
-from ckpt_cli.core.transforms.base import fill_from_base
+from ckpt_cli.core.transforms.base import base_as_named_in, fill_from_base
 from ckpt_cli.core.transforms.cast import in_dtype
 from ckpt_cli.core.transforms.select import with_rules, without_frozen, without_ties
-
-_HUGGING_FACE = ("trainer", "accelerate")
 
 
 @dataclass(frozen=True)
@@ -41,6 +41,8 @@ class ConvertOptions:
     max_shard_nbytes: int = DEFAULT_SHARD_NBYTES
     exclude_frozen: bool = False
     drop_tied: bool = False
+    copy_tied: bool = False
+    names: str | None = None
     base: Location | None = None
     new_keys: Sequence[str] = ()
     """Globs of trained keys that `base` is known to lack."""
@@ -115,38 +117,32 @@ def convert(source: PathLike, destination: PathLike, options: ConvertOptions) ->
 
 
 def _export(checkpoint: Checkpoint, out: Location, kind: OutputKind, options: ConvertOptions) -> Export:
-    folders = folders_around(checkpoint) + ([options.base] if options.base and options.base.is_folder() else [])
-    base, side_files = _open_base(options.base), side_files_in(folders) if kind.is_folder else {}
+    companions = companions_of(checkpoint, options.base)
     transforms: list[Transform] = []
     if kind.format == "peft":
         adapter, config = chosen_adapter(checkpoint, options.adapter, options.adapter_config)
         # With a config.json beside it, an adapter would be taken for a whole model.
-        side_files = {name: each for name, each in side_files.items() if name != CONFIG}
+        side_files = {name: each for name, each in side_files_in(companions.folders).items() if name != CONFIG}
         side_files[ADAPTER_CONFIG] = config.location
         vocabulary = base_vocabulary(options.base, config)
         transforms.append(partial(adapter_only, adapter=adapter, config=config, base_vocabulary=vocabulary))
-    elif base is not None:
+    elif companions.base is not None:
+        base = base_as_named_in(checkpoint, companions.base)
         transforms.append(partial(fill_from_base, base=base, keys=options.keys, new_keys=options.new_keys))
     elif not options.exclude_frozen:
         checkpoint = amended(checkpoint, warnings=frozen_not_saved(checkpoint))
     transforms.append(partial(with_rules, rules=options.keys))
     transforms += [without_ties] if options.drop_tied else []
     transforms += [without_frozen] if options.exclude_frozen else []
-    transforms += [partial(_whole, options=options), partial(in_dtype, dtype=options.dtype)]
-    table = transformed(checkpoint, transforms)
-    if kind.is_folder and kind.format != "peft" and CONFIG not in side_files and table.framework in _HUGGING_FACE:
-        table = amended(table, notes=["Found no config.json, which `from_pretrained` needs; --base FOLDER has one."])
-    return Export(table, Output(out, kind, options.dtype, side_files, options.max_shard_nbytes), options.write)
-
-
-def _open_base(base: Location | None) -> Checkpoint | None:
-    try:
-        return None if base is None else open_checkpoint(base)
-    except CkptError as error:
-        # A folder with only a config and a tokenizer is a fine base for a checkpoint that lacks nothing.
-        if base is None or error.kind != "no-checkpoint" or not (base / CONFIG).is_file():
-            raise
-        return None
+    table = transformed(checkpoint, [*transforms, partial(_whole, options=options)])
+    if kind.format == "peft":
+        output = Output(out, kind, options.dtype, side_files, options.max_shard_nbytes)
+        return Export(in_dtype(table, options.dtype), output, options.write)
+    carried = None if options.exclude_frozen else options.keys
+    model = ModelOptions(
+        options.dtype, options.names, options.max_shard_nbytes, options.write, options.copy_tied, carried
+    )
+    return export_model(table, out, kind, companions, model)
 
 
 def _whole(table: Checkpoint, options: ConvertOptions) -> Checkpoint:

@@ -26,6 +26,8 @@ class Output:
     """For the config."""
     side_files: Mapping[str, Location] = field(default_factory=dict)
     max_shard_nbytes: int = DEFAULT_SHARD_NBYTES
+    settings: Mapping[str, object] = field(default_factory=dict)
+    """Other changes to the config."""
 
 
 @dataclass(frozen=True)
@@ -42,7 +44,8 @@ class Export:
         out, kind = output.location, output.kind
         if kind.is_folder:
             _refuse_another_save(out, table)
-        side_files, kept = side_files_for(output.side_files if kind.is_folder else {}, output.dtype, out, write.force)
+        sources = output.side_files if kind.is_folder else {}
+        side_files, kept = side_files_for(sources, output.dtype, output.settings, out, write.force)
         content = Content(table.entries, table.client_state, table.module_versions, side_files)
         self._bundle: Bundle
         self._bundle, dropped = bundle_of(content, kind, out, output.max_shard_nbytes)

@@ -12,13 +12,13 @@ from ckpt_cli.core.frameworks.peft import in_adapter_file, is_adapter_key
 from ckpt_cli.core.io.location import Location
 from ckpt_cli.core.layouts.options import ReadOptions
 from ckpt_cli.core.matching.adapter import misfits_of
-from ckpt_cli.core.matching.match import match
 from ckpt_cli.core.matching.report import Match
 from ckpt_cli.core.runs.examine import Finding
 from ckpt_cli.core.runs.levels import Level
 from ckpt_cli.core.runs.state_files import is_trainers
 from ckpt_cli.core.runs.tables import open_source
 from ckpt_cli.core.transforms.adapter import with_saved_embeddings
+from ckpt_cli.core.transforms.hub_names.aligning import match_across
 
 
 def fitted_to(model: Checkpoint, finding: Finding) -> Finding:
@@ -30,7 +30,7 @@ def fitted_to(model: Checkpoint, finding: Finding) -> Finding:
     if training is not None and training.tensor_parallel > 1:  # only now must its slices be merged
         options = ReadOptions(also=finding.candidate.also, without_masters=finding.without_masters)
         checkpoint = open_source(source, options)
-    report = match(checkpoint, model)
+    report = match_across(checkpoint, model)
     if report.loads or _lacks_only_frozen(report):
         return finding
     if any(map(is_adapter_key, checkpoint.entries)) and not any(map(is_adapter_key, model.entries)):

@@ -30,6 +30,8 @@ _FOLDER_NAMES = {"safetensors": ("model", "safetensors"), "torch": ("pytorch_mod
 class OutputKind:
     format: str
     is_folder: bool
+    stem: str | None = None
+    """Of the weights' files in a folder, where it is not the one that transformers looks for."""
 
     @classmethod
     def of(cls, out: Location, asked: str | None = None) -> OutputKind:
@@ -85,6 +87,7 @@ def bundle_of(
             [_file(ADAPTER_WEIGHTS, entries, kind, content)], ADAPTER_FILES, side_files=content.side_files
         ), warnings
     stem, suffix = _FOLDER_NAMES[kind.format]
+    stem = kind.stem or stem
     shards = _split(entries, max_shard_nbytes, shares_ties=kind.holds_objects)
     if len(shards) == 1:
         return Bundle(

@@ -13,12 +13,12 @@ from ckpt_cli.core.stream.output import OutputFile
 
 
 def side_files_for(
-    sources: Mapping[str, Location], dtype: DType, out: Location, force: bool
+    sources: Mapping[str, Location], dtype: DType, settings: Mapping[str, object], out: Location, force: bool
 ) -> tuple[list[OutputFile], list[Problem]]:
     """A file that the output folder already has is replaced only with `force`, and never if it is the source."""
     files, kept = [], []
     for name, source in sources.items():
-        file = OutputFile.of(name, config_with_dtype(source, dtype) if name == CONFIG else _content(source))
+        file = OutputFile.of(name, config_with_dtype(source, dtype, settings) if name == CONFIG else _content(source))
         existing = out / name
         if not existing.is_file():
             files.append(file)

@@ -9,8 +9,8 @@ from ckpt_cli.core import hints
 from ckpt_cli.core.checkpoint import Checkpoint
 from ckpt_cli.core.errors import DamagedError, UnsupportedError, some_of
 from ckpt_cli.core.health.spot_check import spot_check
+from ckpt_cli.core.io.hub import input_location
 from ckpt_cli.core.io.location import Location
-from ckpt_cli.core.io.remote import location_of
 from ckpt_cli.core.layouts.options import ReadOptions
 from ckpt_cli.core.runs.pick import Located, locate, surprises
 from ckpt_cli.core.runs.status import status_of
@@ -33,7 +33,7 @@ def open_checkpoint(path: PathLike, options: ReadOptions | None = None) -> Check
 
 
 def locate_for(path: PathLike, options: ReadOptions) -> Located:
-    return locate(location_of(path), options.tag, as_plain_file=options.key is not None)
+    return locate(input_location(path), options.tag, as_plain_file=options.key is not None)
 
 
 def settled(located: Located, options: ReadOptions) -> Located:

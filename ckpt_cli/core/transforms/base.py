@@ -13,6 +13,7 @@ from ckpt_cli.core.data.tiles import Shape
 from ckpt_cli.core.errors import CkptError, Problem
 from ckpt_cli.core.folding import folded_text
 from ckpt_cli.core.formatting import counted
+from ckpt_cli.core.frameworks.huggingface import config_of
 from ckpt_cli.core.frameworks.peft import is_adapter_key
 from ckpt_cli.core.keys import KeyRules, rekeyed
 from ckpt_cli.core.layouts.nested import other_weights
@@ -22,6 +23,25 @@ from ckpt_cli.core.matching.edits import INDEX
 from ckpt_cli.core.matching.unused import trained_among, trained_unused
 from ckpt_cli.core.stream.samples import is_constant, samples
 from ckpt_cli.core.transforms.adapter import with_saved_embeddings
+from ckpt_cli.core.transforms.hub_names.aligning import namings_of
+
+
+def base_as_named_in(checkpoint: Checkpoint, base: Checkpoint) -> Checkpoint:
+    """The base under that one of transformers' namings which has the most of the checkpoint's own weights."""
+    config = config_of(checkpoint) or config_of(base)
+    rivals = list({id(each): each for each in namings_of(base, checkpoint, config)}.values())
+    if len(rivals) == 1:
+        return base
+
+    def fit(rival: Checkpoint) -> tuple[int, int, float]:
+        try:
+            places = Counterparts(checkpoint, rival)
+        except CkptError:
+            return -1, 0, 0
+        held = sum(name in checkpoint.entries for name in places.names.values())
+        return held, -len(places.other_shapes()), sum(map(places.has_module_for, places.names)) / len(places.names)
+
+    return max(rivals, key=fit)
 
 
 def fill_from_base(checkpoint: Checkpoint, base: Checkpoint, keys: KeyRules, new_keys: Sequence[str]) -> Checkpoint:

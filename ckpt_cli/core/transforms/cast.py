@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from dataclasses import replace
 
 from ckpt_cli.core.checkpoint import Checkpoint, Entry, Tensor, amended
@@ -9,7 +10,7 @@ from ckpt_cli.core.data.computed import cast, widened
 from ckpt_cli.core.dtypes import FLOAT32, DType
 
 
-def in_dtype(checkpoint: Checkpoint, dtype: DType) -> Checkpoint:
+def in_dtype(checkpoint: Checkpoint, dtype: DType, kept: Collection[str] = ()) -> Checkpoint:
     """fp32 only widens 16-bit tensors: float64 and float8 would lose or gain nothing by it."""
 
     def converted(entry: Entry) -> Entry:
@@ -18,4 +19,5 @@ def in_dtype(checkpoint: Checkpoint, dtype: DType) -> Checkpoint:
         data = widened(entry.data) if dtype is FLOAT32 else cast(entry.data, dtype)
         return entry if data is entry.data else replace(entry, data=data)
 
-    return amended(checkpoint, {name: converted(entry) for name, entry in checkpoint.entries.items()})
+    entries = checkpoint.entries.items()
+    return amended(checkpoint, {name: entry if name in kept else converted(entry) for name, entry in entries})

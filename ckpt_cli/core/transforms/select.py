@@ -23,13 +23,13 @@ def with_rules(checkpoint: Checkpoint, rules: KeyRules) -> Checkpoint:
 
 
 def without_ties(checkpoint: Checkpoint) -> Checkpoint:
-    return _without(checkpoint, {name for name, tensor in checkpoint.tensors.items() if tensor.tied_to})
+    return without(checkpoint, {name for name, tensor in checkpoint.tensors.items() if tensor.tied_to})
 
 
 def without_frozen(checkpoint: Checkpoint) -> Checkpoint:
     roles = {name: tensor.role for name, tensor in checkpoint.tensors.items()}
     dropped = {name for name, role in roles.items() if role is Role.FROZEN}
-    checkpoint = _without(checkpoint, dropped | {name for name, entry in checkpoint.absent.items() if entry.tied_to})
+    checkpoint = without(checkpoint, dropped | {name for name, entry in checkpoint.absent.items() if entry.tied_to})
     if not (unknown := [name for name, role in roles.items() if role is Role.UNKNOWN]):
         return checkpoint
     message = f"does not record whether these were frozen, so they are kept: {folded_text(unknown)}"
@@ -38,5 +38,5 @@ def without_frozen(checkpoint: Checkpoint) -> Checkpoint:
     )
 
 
-def _without(checkpoint: Checkpoint, names: set[str]) -> Checkpoint:
+def without(checkpoint: Checkpoint, names: set[str]) -> Checkpoint:
     return amended(checkpoint, rekeyed(checkpoint.entries, lambda name: None if name in names else name))

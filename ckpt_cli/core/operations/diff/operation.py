@@ -11,8 +11,8 @@ from ckpt_cli.core import hints
 from ckpt_cli.core.checkpoint import Checkpoint, Value
 from ckpt_cli.core.errors import CkptError, DamagedError, Problem
 from ckpt_cli.core.folding import folded_text
+from ckpt_cli.core.io.hub import input_location
 from ckpt_cli.core.io.location import Location
-from ckpt_cli.core.io.remote import location_of
 from ckpt_cli.core.keys import KeyRules
 from ckpt_cli.core.layouts.options import ReadOptions
 from ckpt_cli.core.operations.diff.report import ArgumentsDiff, StateDiff, Strictness
@@ -22,6 +22,7 @@ from ckpt_cli.core.operations.diff.verdicts import verdicts_of
 from ckpt_cli.core.runs.missing import diagnose_hollow, frozen_not_saved
 from ckpt_cli.core.runs.opening import PathLike, open_checkpoint
 from ckpt_cli.core.stream.engine import StreamOptions
+from ckpt_cli.core.transforms.hub_names.aligning import comparable
 
 _HEAD_NBYTES = 512
 
@@ -47,6 +48,8 @@ def diff(a: PathLike | Checkpoint, b: PathLike | Checkpoint, options: DiffOption
     tolerance = options.strictness.tolerance
     if not all(math.isfinite(bound) and bound >= 0 for bound in (tolerance.atol, tolerance.rtol)):
         raise CkptError("usage", "--atol and --rtol must be finite, and not negative")
+    if options.strictness.allow_rounding and options.strictness.keys_only:
+        raise CkptError("usage", "--allow-rounding compares values, and --keys-only reads none")
     sides, errors = [], []
     for path, read in ((a, options.read_a), (b, options.read_b)):
         try:
@@ -68,7 +71,7 @@ def diff(a: PathLike | Checkpoint, b: PathLike | Checkpoint, options: DiffOption
 
 
 def _open(path: PathLike, read: ReadOptions, optimizer: bool) -> Checkpoint | _Arguments:
-    location = location_of(path)
+    location = input_location(path)
     try:
         return open_checkpoint(location, replace(read, thorough=optimizer))
     except CkptError as error:
@@ -122,6 +125,7 @@ def _checkpoints(a: Checkpoint, b: Checkpoint, options: DiffOptions) -> StateDif
     a, b = (replace(side, entries=keys.apply(side.entries)) if keys else side for side in (a, b))
     for side in (a, b):
         warnings += _require_comparable(side, options)
+    a, b = comparable(a, b)
     found = compare_tables(a, b, options.strictness, options.optimizer, options.stream)
     metadata = None
     if options.metadata:

@@ -8,6 +8,7 @@ from functools import cached_property
 
 from ckpt_cli.core.checkpoint import Checkpoint
 from ckpt_cli.core.data.tiles import Shape
+from ckpt_cli.core.dtypes import BY_NAME
 from ckpt_cli.core.errors import Problem
 from ckpt_cli.core.formatting import counted
 from ckpt_cli.core.io.location import File, Location
@@ -129,6 +130,7 @@ class Strictness:
     keys_only: bool = False
     ignore_dtype: bool = False
     auto_rename: bool = False
+    allow_rounding: bool = False
 
 
 def _settings(settings: SettingsDiff | None) -> dict[str, object] | None:
@@ -182,10 +184,33 @@ class StateDiff:
     @property
     def equal(self) -> bool:
         strictness, metadata = self.strictness, self.metadata or SettingsDiff()
-        if self.only_in_a or self.only_in_b or self.shape_mismatch or self.changed or self.not_compared:
+        if self.only_in_a or self.only_in_b or self.shape_mismatch or self.not_compared:
             return False
-        is_same_metadata = metadata.has_same_keys if strictness.keys_only else metadata.equal
-        return is_same_metadata and (strictness.ignore_dtype or not self.dtype_mismatch)
+        if not (metadata.has_same_keys if strictness.keys_only else metadata.equal):
+            return False
+        if strictness.allow_rounding and self.is_rounded:
+            return True
+        return not self.changed and (strictness.ignore_dtype or not self.dtype_mismatch)
+
+    @property
+    def is_rounded(self) -> bool:
+        """Whether one side is the other, with some or all of its tensors rounded to nearest in a 16-bit type."""
+        dtypes = {each.name: {"a": BY_NAME[each.a], "b": BY_NAME[each.b]} for each in self.dtype_mismatch}
+        if not self.strictness.ignore_dtype and not all(
+            dtype.is_floating for pair in dtypes.values() for dtype in pair.values()
+        ):
+            return False
+        sides = {"a", "b"}
+        for each in self.changed:
+            if each.difference is None or each.difference.non_finite_changed:  # an overflow is no rounding
+                return False
+            stored = dtypes.get(each.name, {})
+            sides &= {
+                side
+                for side, dtype in each.difference.roundings
+                if stored.get(side, dtype) is dtype or stored[side].itemsize > 2
+            }
+        return bool(sides)
 
     @cached_property
     def layers(self) -> list[Layer]:

@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from ckpt_cli.core.checkpoint import Role, Tensor
 from ckpt_cli.core.dtypes import BY_PRECISION
 from ckpt_cli.core.errors import some_of
 from ckpt_cli.core.folding import fold
 from ckpt_cli.core.formatting import counted
-from ckpt_cli.core.operations.diff.numbers import ROUNDINGS, pooled
-from ckpt_cli.core.operations.diff.report import Compared, StateDiff, Verdict
+from ckpt_cli.core.operations.diff.numbers import ROUNDINGS, Difference, pooled
+from ckpt_cli.core.operations.diff.report import Compared, StateDiff, Verdict, layer_of
 
 _PRECISIONS = {dtype: name for name, dtype in BY_PRECISION.items()}
 _MOST_NAMES = 3
+_LEAST_ROUNDED = 8
 
 
 def verdicts_of(diff: StateDiff) -> list[Verdict]:
@@ -132,7 +133,24 @@ def _values(diff: StateDiff, weights: Sequence[Compared]) -> Iterator[Verdict]:
         largest = max(each.max_abs for each in unequal.values())
         yield Verdict("close", f"Values are equal within the tolerance; the largest difference is {largest:.3g}.")
     else:
-        yield _moved(diff, changed, [name for name, each in measured.items() if each.numel and not each.changed])
+        unchanged = [name for name, each in measured.items() if each.numel and not each.changed]
+        yield from _moved_or_rounded(diff, {name: unequal[name] for name in changed}, unchanged)
+
+
+def _moved_or_rounded(
+    diff: StateDiff, changed: Mapping[str, Difference], unchanged: Sequence[str]
+) -> Iterator[Verdict]:
+    """A frozen layer of an fp32 base differs from the run's, which rounded it on loading."""
+    # Of a few elements, each may have been trained to the nearest 16-bit value by chance.
+    votes = Counter(each for one in changed.values() if one.unequal >= _LEAST_ROUNDED for each in one.roundings)
+    rounding = max(votes, key=lambda each: (votes[each], each[0], each[1].name), default=None)
+    rounded = [name for name, each in changed.items() if rounding in each.roundings]
+    moved = [name for name, each in changed.items() if rounding not in each.roundings]
+    if moved:
+        yield _moved(diff, moved, [*unchanged, *rounded])
+    if rounding is not None:
+        message = f"{rounding[0].upper()} only has these rounded to {_PRECISIONS[rounding[1]]}: {_named(rounded)}."
+        yield Verdict("partly-rounded", message)
 
 
 def _is_cast(diff: StateDiff, unequal: int, compared: int) -> bool:
@@ -152,9 +170,10 @@ def _moved(diff: StateDiff, changed: Sequence[str], unchanged: Sequence[str]) ->
         noun = "tensor" if len(changed) == 1 else "tensors"
         return Verdict("changed", f"Values changed in {scope} {noun}, by a relative L2 of {total.rel_l2:.3g} overall.")
     count = f"{len(changed):,} of {counted(len(changed) + len(unchanged), 'tensor')}"
-    if all(layer.changed_tensors in (0, layer.tensors) for layer in diff.layers):
-        changed = [layer.name for layer in diff.layers if layer.changed_tensors]
-        still = [layer.name for layer in diff.layers if not layer.changed_tensors]
+    moved = Counter(map(layer_of, changed))
+    if all(moved[layer.name] in (0, layer.tensors) for layer in diff.layers):
+        changed = [layer.name for layer in diff.layers if moved[layer.name]]
+        still = [layer.name for layer in diff.layers if not moved[layer.name]]
     return Verdict("partly-changed", f"Only {count} moved: {_named(changed)}. These did not: {_named(still)}.")
 
 

@@ -11,8 +11,8 @@ from ckpt_cli.core.errors import CkptError, DamagedError, Problem, if_readable
 from ckpt_cli.core.frameworks.lightning_progress import progress_warnings
 from ckpt_cli.core.health.finite import damaged_in, not_finite
 from ckpt_cli.core.health.verify import Verification, verify
+from ckpt_cli.core.io.hub import input_location
 from ckpt_cli.core.io.location import Location
-from ckpt_cli.core.io.remote import location_of
 from ckpt_cli.core.keys import KeyRules
 from ckpt_cli.core.layouts.files import entry_point, read_file
 from ckpt_cli.core.layouts.options import FOR_RESUME, ReadOptions
@@ -43,7 +43,7 @@ class InspectOptions:
 
 def inspect(path: PathLike, options: InspectOptions) -> Inspection:
     read = replace(options.read, thorough=True)
-    located = Located(location_of(path))
+    located = Located(input_location(path))
     try:
         located = locate_for(path, read)
         located = settled(located, read)

@@ -1,0 +1,194 @@
+"""From a table of a whole model to what is written: its dtypes, its names, its side files, and a check of all three."""
+
+from __future__ import annotations
+
+import contextlib
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
+
+from ckpt_cli.core.checkpoint import Checkpoint, amended
+from ckpt_cli.core.dtypes import FLOAT32, DType
+from ckpt_cli.core.errors import CkptError, Problem, UnsupportedError, some_of
+from ckpt_cli.core.folding import folded_text
+from ckpt_cli.core.formatting import counted
+from ckpt_cli.core.frameworks.huggingface import CONFIG, ModelConfig, config_of
+from ckpt_cli.core.frameworks.model_files import missing_modules
+from ckpt_cli.core.io.location import Location
+from ckpt_cli.core.keys import KeyRules
+from ckpt_cli.core.operations.companions import Companions
+from ckpt_cli.core.operations.export import Export, Output
+from ckpt_cli.core.publish.formats import DEFAULT_SHARD_NBYTES, OutputKind
+from ckpt_cli.core.publish.write import WriteOptions
+from ckpt_cli.core.transforms.cast import in_dtype
+from ckpt_cli.core.transforms.hub_names import naming_of, to_hub, to_state_dict
+from ckpt_cli.core.transforms.hub_names.architecture import Architecture, architecture_of, derived
+from ckpt_cli.core.transforms.hub_names.fitting import adapter_misfit, base_misfits, misfits, unwrapped
+from ckpt_cli.core.transforms.hub_names.saving import dropped_on_loading, kept_in_fp32, never_saved, tied_copies
+from ckpt_cli.core.transforms.select import without
+
+NAMES = ("hub", "state-dict")
+_HUGGING_FACE = ("trainer", "accelerate")
+
+
+@dataclass(frozen=True)
+class ModelOptions:
+    dtype: DType | None = FLOAT32
+    """None leaves each tensor as it is."""
+    names: str | None = None
+    """One of `NAMES`. None means hub names for a safetensors folder with a transformers config."""
+    max_shard_nbytes: int = DEFAULT_SHARD_NBYTES
+    write: WriteOptions = field(default_factory=WriteOptions)
+    copy_tied: bool = False
+    """Write every tied name, even those that `save_pretrained` leaves out."""
+    carried: KeyRules | None = field(default_factory=KeyRules)
+    """Chooses among the tensors that only the base has. None takes none of them."""
+
+
+def export_model(
+    table: Checkpoint, out: Location, kind: OutputKind, companions: Companions, options: ModelOptions
+) -> Export:
+    """`table` may have either naming. A computed tensor's `copy` says in which dtype the model held it."""
+    if options.names not in (None, *NAMES):
+        raise CkptError("usage", f"--names {options.names} is not known", hint=f"Choose from: {', '.join(NAMES)}.")
+    side_files = companions.side_files() if kind.is_folder else {}
+    config = companions.config() if kind.is_folder or options.names == "hub" else None
+    is_transformers = config is not None and config.model_type is not None
+    if options.names == "hub" and not is_transformers:
+        message = f"--names hub needs a transformers {CONFIG}, and there is none beside the checkpoint"
+        raise CkptError("usage", message, table.location, "--base FOLDER gives one.")
+    is_hub = is_transformers and (options.names == "hub" or (not options.names and kind.format == "safetensors"))
+    if config is None:
+        table = table if options.dtype is None else in_dtype(table, options.dtype)
+        if kind.is_folder and table.framework in _HUGGING_FACE:
+            table = amended(
+                table, notes=["Found no config.json, which `from_pretrained` needs; --base FOLDER has one."]
+            )
+    else:
+        table = _Model(config, companions, options, side_files).finished(table, is_hub)
+    stem = "diffusion_pytorch_model" if config is not None and config.is_diffusers else None
+    dtype = options.dtype or _commonest_dtype(table)
+    output = Output(out, replace(kind, stem=stem), dtype, side_files, options.max_shard_nbytes, companions.settings)
+    return Export(table, output, options.write)
+
+
+def _commonest_dtype(table: Checkpoint) -> DType:
+    sizes = Counter({FLOAT32: 0})
+    for tensor in table.tensors.values():
+        sizes[tensor.dtype] += tensor.numel if tensor.holds_numbers else 0
+    return sizes.most_common(1)[0][0]
+
+
+class _Model:
+    def __init__(
+        self, config: ModelConfig, companions: Companions, options: ModelOptions, side_files: Mapping[str, Location]
+    ) -> None:
+        self._config, self._options, self._side_files = config, options, side_files
+        self._base, self._release = companions.base, companions.release()
+
+    def finished(self, table: Checkpoint, is_hub: bool) -> Checkpoint:
+        config = self._config
+        table = amended(table, warnings=list(self._missing_code()))
+        if config.is_a_models and (problem := adapter_misfit(table, config)):
+            return amended(self._cast(table, None), warnings=[problem])
+        is_remote = self._is_remote_code(table)
+        table = unwrapped(table, config) if is_hub and not is_remote else table
+        architecture = None if is_remote else architecture_of(config, table.entries)
+        table = self._cast(table, architecture)
+        if architecture is None:
+            return amended(table, warnings=list(self._check_unknown(table, is_hub and not is_remote)))
+        in_memory, base = self._in_memory(table), self._release and self._in_memory(self._release, table)
+        warnings = [*misfits(in_memory, architecture, base.entries if base else ())] if in_memory else []
+        warnings += base_misfits(in_memory, base, architecture) if in_memory and base else ()
+        table = amended(table, warnings=warnings)
+        return self._as_released(table, architecture, base) if is_hub else table
+
+    def _is_remote_code(self, table: Checkpoint) -> bool:
+        """Many configs name code of their own though transformers has the model, and the run may have used either."""
+        config = self._config
+        classes = [name for auto, name in config.remote_classes.items() if auto.startswith("AutoModel")]
+        if not classes or config.class_name not in derived()["classes"]:
+            return bool(classes)
+        if self._release is not None:
+            return table.entries.keys() <= self._release.entries.keys()
+        # Only a model that was built from remote code saves that code with itself.
+        return any((config.location.parent / f"{name.rpartition('.')[0]}.py").is_file() for name in classes)
+
+    def _in_memory(self, table: Checkpoint, like: Checkpoint | None = None) -> Checkpoint | None:
+        with contextlib.suppress(UnsupportedError):
+            return to_state_dict(table, self._config, like)
+        return None
+
+    def _cast(self, table: Checkpoint, architecture: Architecture | None) -> Checkpoint:
+        dtype = self._options.dtype
+        if dtype is None:
+            return table
+        kept = kept_in_fp32(table, dtype, architecture, self._base) if self._config.is_a_models else ()
+        notes = [f"Kept in fp32, as the model holds them so: {folded_text(kept, 3)}."] if kept else []
+        return amended(in_dtype(table, dtype, kept), notes=notes)
+
+    def _as_released(self, table: Checkpoint, architecture: Architecture, base: Checkpoint | None) -> Checkpoint:
+        """`base` is the release under state-dict names."""
+        needless = never_saved(table, architecture)
+        needless |= set() if self._options.copy_tied else tied_copies(table, architecture)
+        needless -= {architecture.spelled(name) for name in base.entries} if base else set()
+        own = without(table, needless)
+        saved = to_hub(own, self._config, self._release)
+        notes = [f"Left out, as `save_pretrained` does: {folded_text(sorted(needless), 3)}."] if needless else []
+        if saved is not own:
+            source = self._release.location if self._release else f"`save_pretrained` in transformers {_version()}"
+            notes += [f"The tensors are named and shaped as by {source}; --names state-dict keeps the run's names."]
+        has_choice = self._release is None and any(rule.kind == "PrefixChange" for rule in architecture.rules)
+        if has_choice and naming_of(own, self._config) != "hub":
+            notes += ["Releases of this model differ in their prefixes. With --base, the output has that one's."]
+        return self._with_carried(amended(saved, notes=notes), architecture)
+
+    def _with_carried(self, table: Checkpoint, architecture: Architecture) -> Checkpoint:
+        base, keys = self._release, self._options.carried
+        config = config_of(base) if base else None
+        if base is None or config is None or keys is None or config.class_name != self._config.class_name:
+            return table
+        dropped = dropped_on_loading(base, architecture_of(config, base.entries) or architecture)
+        held = {spelling for name in table.entries for spelling in architecture.spellings(name)}
+        names = [name for name in base.tensors if name in dropped and name not in held and keys.keeps(name)]
+        if not names:
+            return table
+        if config.settings.get("quantization_config") != self._config.settings.get("quantization_config"):
+            note = f"Did not take {folded_text(names, 3)} from {base.location}, which is quantized otherwise."
+            return amended(table, notes=[note])
+        entries = {name: replace(base.tensors[name], tied_to=None) for name in names}
+        if (dtype := self._options.dtype) is not None:
+            entries = in_dtype(replace(base, entries=entries), dtype, kept_in_fp32(base, dtype, None, None)).tensors
+        note = (
+            f"Took {counted(len(names), 'untrained tensor')} from {base.location} that transformers drops on loading, "
+            f"and that other loaders may use: {folded_text(names, 3)}."
+        )
+        files = [*table.files, *(file for file in base.files if file not in table.files)]
+        return amended(replace(table, files=files), {**table.entries, **entries}, [note])
+
+    def _check_unknown(self, table: Checkpoint, is_mapping_due: bool) -> Iterator[Problem]:
+        """Without the model's own names, only a base can show whether these are right."""
+        config, base = self._config, self._base
+        if base is not None and config.is_a_models and base.training is None:
+            first = next(iter(base.tensors), "")
+            prefix = next((name.removesuffix(first) for name in table.tensors if name.endswith(f".{first}")), "")
+            # `from_pretrained` takes a base model's weights into a model with a head.
+            if config.model_type and prefix.count(".") == 1:
+                base = replace(base, entries={prefix + name: entry for name, entry in base.entries.items()})
+            yield from base_misfits(table, base, None)
+        elif is_mapping_due and not str(config.settings.get("transformers_version", "4")).startswith(("2", "3", "4")):
+            message = (
+                f"is for '{config.model_type}', which transformers {_version()} does not have, "
+                "so the names were kept, and may not be those that `save_pretrained` writes"
+            )
+            hint = "--base MODEL compares them with a release's, and --names state-dict says that they are meant."
+            yield Problem("unknown-model", message, str(config.location), hint)
+
+    def _missing_code(self) -> Iterator[Problem]:
+        if self._side_files and (modules := missing_modules(self._config, self._side_files)):
+            message = f"names remote code that needs {some_of(modules)}, which the output will lack"
+            yield Problem("missing-code", message, str(self._config.location), "--base FOLDER gives its own.")
+
+
+def _version() -> str:
+    return str(derived()["transformers"])

@@ -1,0 +1,1 @@
+"""Derives the table of transformers' names, and checks exports against `save_pretrained`."""

@@ -1,0 +1,78 @@
+"""Small models with random values, as a training run holds them and as `save_pretrained` writes them."""
+
+from __future__ import annotations
+
+import copy
+import re
+import shutil
+from pathlib import Path
+
+import torch
+from transformers import PreTrainedConfig, PreTrainedModel
+
+from hub_names.models import default_configs, on_meta, sub_configs, with_few_layers
+
+_MOST_PARAMETERS = 10_000_000
+# The first pattern that has a field gives its greatest value. They differ, so that a wrong axis shows in a shape.
+_CEILINGS = [
+    (re.compile(pattern), most)
+    for pattern, most in (
+        (r"(pad|bos|eos|sep|cls|mask|start)_token_id|pad(ding)?_i(n)?de?x", 1),
+        (r"per_tok|top_?k|moe_k$|^n_group$|first_k_dense", 1),
+        (r"key_value_heads|kv_heads", 2),
+        (r"heads?$|experts$|groups$|ngram_parts", 4),
+        (r"vocab|codebook_size", 100),
+        (r"head_dim|head_size|d_kv|rank$", 8),
+        (r"intermediate|ffn|d_ff|mlp_dim|inner|feed_?forward", 24),
+        (r"(?<!image_)(?<!patch_)sizes?$|dims?$|channels?$|width|d_model|embd|positions?|embeddings$|filters", 32),
+    )
+]
+
+
+def _narrowed(config: PreTrainedConfig) -> PreTrainedConfig:
+    fields = vars(config)
+    for key, value in fields.items():
+        most = next((most for pattern, most in _CEILINGS if pattern.search(key)), None)
+        if most is not None and type(value) is int:
+            fields[key] = min(value, most)
+        elif most is not None and isinstance(value, list | tuple) and all(type(each) is int for each in value):
+            fields[key] = [min(each, most) for each in value]
+    for each in sub_configs(config).values():
+        _narrowed(each)
+    return config
+
+
+def small_model(model_class: type[PreTrainedModel]) -> PreTrainedModel | None:
+    """On the meta device. None if no config that is tried gives a small one."""
+    for config in default_configs(model_class.config_class):
+        for most_layers, narrow in ((3, True), (100, True), (2, False)):
+            small = with_few_layers(copy.deepcopy(config), most_layers)
+            model = on_meta(model_class, _narrowed(small) if narrow else small)
+            if model is not None and 0 < sum(each.numel() for each in model.state_dict().values()) < _MOST_PARAMETERS:
+                return model
+    return None
+
+
+def randomize(model: torch.nn.Module) -> None:
+    """Gives every tensor new values, norms and buffers too, and keeps the ties."""
+    made: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
+    for module in model.modules():
+        for holder in (module._parameters, module._buffers):
+            for name, old in holder.items():
+                if old is None or name in module._non_persistent_buffers_set:
+                    continue
+                if id(old) not in made:
+                    new = torch.rand(old.shape) if old.is_floating_point() else torch.randint(2, old.shape)
+                    new = new.to(old.dtype)
+                    made[id(old)] = old, torch.nn.Parameter(new, False) if holder is module._parameters else new
+                holder[name] = made[id(old)][1]
+
+
+def write_case(model: PreTrainedModel, folder: Path) -> None:
+    """`base` is the model before training, `run` its state dict after, and `saved` what an export must equal."""
+    for name in ("base", "saved"):
+        randomize(model)
+        model.save_pretrained(folder / name)
+    (folder / "run").mkdir()
+    shutil.copy(folder / "saved/config.json", folder / "run")
+    torch.save(model.state_dict(), folder / "run/pytorch_model.bin")
