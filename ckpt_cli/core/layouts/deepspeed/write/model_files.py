@@ -169,5 +169,7 @@ class ModelFiles:
         if len(self.frozen) > len(module_keys.frozen):
             changes[_SHAPES] = Ordered((name, Size(each.shape)) for name, each in self.frozen.items())
         if parameters:
-            changes["module"] = with_parameters(ranks, module_keys, parameters)
+            # A whole weight does not load over a placeholder, nor a placeholder over a weight.
+            without = module_keys.left_over if ranks.is_stage_3 != (self._target.stage == 3) else ()
+            changes["module"] = with_parameters(ranks, module_keys, parameters, without)
         return changes

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ckpt_cli.core.checkpoint import Absent, Role, Tensor
+from ckpt_cli.core.checkpoint import Absent, Entry, Role, Tensor
 from ckpt_cli.core.containers.nodes import Ordered, Storage, TorchTensor
 from ckpt_cli.core.data.computed import cast
 from ckpt_cli.core.data.pieces import Data, Zeros
@@ -33,6 +33,8 @@ class ModuleKeys:
     lost: Mapping[str, Absent]
     """Entries whose values are in no file, or in no usable form."""
     has_lost_fragments: bool
+    left_over: Collection[str]
+    """`exclude_frozen_parameters` removes only the first name of a tie. The new run builds these weights itself."""
 
 
 def keys_of_module(tag: TagFiles, ranks: RankSet, groups: Sequence[Group]) -> ModuleKeys:
@@ -50,6 +52,8 @@ def keys_of_module(tag: TagFiles, ranks: RankSet, groups: Sequence[Group]) -> Mo
     entries = assemble(module)  # this renames the module's masters and frozen parameters to their keys
     names = {id(tensor): name for name, tensor in (*trained.items(), *listed.items())}
     owners = {key: names[id(tensor)] for key, tensor in (*module.masters.items(), *module.frozen.items())}
+    left_over = () if listed else _left_over(module, entries, owners)
+    entries = {key: entry for key, entry in entries.items() if key not in left_over}
     unowned = {
         key: Tensor(entry.shape, saved[key].data, Role.FROZEN)
         for key, entry in entries.items()
@@ -64,7 +68,14 @@ def keys_of_module(tag: TagFiles, ranks: RankSet, groups: Sequence[Group]) -> Mo
     frozen = {name: each for name, each in listed.items() if isinstance(each, Tensor)}
     aliases = moe.router_aliases(model, saved) if ranks.is_stage_3 else []
     lost = {key: entry for key, entry in entries.items() if isinstance(entry, Absent) and key not in aliases}
-    return ModuleKeys(keys, frozen, unowned, lost, len(frozen) < len(listed))
+    return ModuleKeys(keys, frozen, unowned, lost, len(frozen) < len(listed), left_over)
+
+
+def _left_over(module: Module, entries: Mapping[str, Entry], owned: Collection[str]) -> list[str]:
+    orphans = [key for key, first in module.aliases.items() if first not in entries and key in entries]
+    # One that shares its storage with any other key is tied to that, whatever DeepSpeed calls it.
+    roots = {key: entry.tied_to or key if isinstance(entry := entries[key], Tensor) else key for key in orphans}
+    return [key for key, root in roots.items() if root in roots and root not in owned]
 
 
 def placeholders(saved: Mapping[str, Any], module_keys: ModuleKeys) -> dict[str, TorchTensor]:
@@ -91,7 +102,9 @@ def flat_views(
     }
 
 
-def with_parameters(ranks: RankSet, module_keys: ModuleKeys, parameters: Mapping[str, TorchTensor]) -> Any:
+def with_parameters(
+    ranks: RankSet, module_keys: ModuleKeys, parameters: Mapping[str, TorchTensor], without: Collection[str]
+) -> Any:
     """The saved module, nested or not, with `parameters` under all their keys."""
     saved = module_of(ranks)
     new = {id(saved[key]): tensor for name, tensor in parameters.items() for key in module_keys.keys.get(name, ())}
@@ -102,4 +115,7 @@ def with_parameters(ranks: RankSet, module_keys: ModuleKeys, parameters: Mapping
         items = {key: rebuilt(member) for key, member in value.items()}
         return Ordered(items, state=value.state) if isinstance(value, Ordered) else items
 
-    return rebuilt(ranks.model.saved["module"])
+    module = rebuilt(ranks.model.saved["module"])
+    for key in without:
+        module.pop(key, None)
+    return module
