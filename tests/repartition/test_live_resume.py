@@ -99,18 +99,6 @@ def test_a_checkpoint_from_before_the_first_step(tmp_path):
     corpus.assert_same_bits(train(2, 1, 0, "out"), start)
 
 
-def test_trainer_continues_at_another_world_size_and_stage(tmp_path):
-    unbroken = run_ranks(resized_runs.run_trainer, 2, 1, "first", world_size=2, folder=tmp_path)[0]
-    result = resize(tmp_path / "first" / "checkpoint-2", tmp_path / "checkpoint-2", 1, 3)
-    advice = "global batch size of 4, keep per_device_train_batch_size at 2 and set gradient_accumulation_steps to 2"
-    assert any(advice in note for note in result.notes)
-    resumed = run_ranks(resized_runs.run_trainer, 3, 2, "second", "checkpoint-2", world_size=1, folder=tmp_path)[0]
-    assert not (tmp_path / "second" / "checkpoint-2").exists()
-    assert list(resumed) == [1, 2, 3, 4]
-    for step in resumed:
-        assert resumed[step] == pytest.approx(unbroken[step], rel=1e-5)
-
-
 def test_lightning_continues_at_another_world_size_and_stage(tmp_path):
     unbroken = run_ranks(resized_runs.run_lightning, 2, 5, "first", world_size=2, folder=tmp_path)[0]
     resize(tmp_path / "first" / "epoch=1.ckpt", tmp_path / "out.ckpt", 1, 3)

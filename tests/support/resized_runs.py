@@ -8,6 +8,8 @@ import deepspeed
 import make_deepspeed_cases as live
 import torch
 
+import ckpt_cli
+
 
 def _engine(name, stage, zero, optimizer=None):
     """The corpus case's own training code, with other weights than it started from."""
@@ -54,16 +56,23 @@ def train(name, stage, zero, optimizer, steps, load=None, save=None):
     return live.live_state(engine, case.layout, with_moments=False).weights
 
 
-def run_trainer(stage, accumulation, output, resume_from=None):
+def run_trainers(runs):
+    """Several in one process, since importing Trainer takes longer than they do."""
+    return [run_trainer(**run) for run in runs]
+
+
+def run_trainer(stage, output, lora=False, call="trainer.train()", first_row=0, **settings):
     """Train to step 4, saving at 2 and 4. Returns each step's loss and learning rate."""
     os.environ["HF_HUB_OFFLINE"] = "1"
     import accelerate
+    import peft
     import transformers
 
     # accelerate starts DeepSpeed on several ranks only where it sees a GPU.
     accelerate.PartialState._prepare_backend = lambda *_, **__: ("gloo", accelerate.DistributedType.MULTI_CPU)
     accelerate.PartialState.set_device = lambda self: setattr(self, "device", torch.device("cpu"))
     zero = {"stage": stage, "reduce_bucket_size": 5000, "allgather_bucket_size": 5000, "sub_group_size": 300}
+    zero["stage3_gather_16bit_weights_on_model_save"] = lora  # without it, Trainer 4 cannot save `modules_to_save`
     batch = ("train_micro_batch_size_per_gpu", "train_batch_size", "gradient_accumulation_steps", "gradient_clipping")
     arguments = transformers.TrainingArguments(
         output_dir=output,
@@ -72,22 +81,29 @@ def run_trainer(stage, accumulation, output, resume_from=None):
         logging_steps=1,
         learning_rate=1e-2,
         weight_decay=0.1,
-        per_device_train_batch_size=2,
-        gradient_accumulation_steps=accumulation,
         report_to="none",
         disable_tqdm=True,
         dataloader_pin_memory=False,
         ddp_backend="gloo",
         optim="adamw_torch",
         deepspeed={**dict.fromkeys(batch, "auto"), "zero_optimization": zero},
+        **settings,
     )
-    torch.manual_seed(bool(resume_from))
+    torch.manual_seed(call != "trainer.train()")  # what is trained starts from other values in a run that resumes
     sizes = {"hidden_size": 16, "intermediate_size": 19, "num_hidden_layers": 1, "num_attention_heads": 2}
     config = transformers.LlamaConfig(vocab_size=61, tie_word_embeddings=True, **sizes)
     model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager")
+    if lora:
+        base = torch.Generator().manual_seed(0)  # stage 3 would draw other values
+        with deepspeed.zero.GatheredParameters(list(model.parameters()), modifier_rank=0), torch.no_grad():
+            for parameter in model.parameters():
+                parameter.normal_(std=0.3, generator=base)
+        model = peft.get_peft_model(model, peft.LoraConfig(r=2, lora_alpha=64, modules_to_save=["model.norm"]))
     rows = torch.randint(3, 61, (96, 9), generator=torch.Generator().manual_seed(0))
-    trainer = transformers.Trainer(model, arguments, train_dataset=[{"input_ids": row, "labels": row} for row in rows])
-    trainer.train(resume_from_checkpoint=resume_from)
+    dataset = [{"input_ids": row, "labels": row} for row in rows[first_row:]]
+    trainer = transformers.Trainer(model, arguments, train_dataset=dataset)
+    trainer._get_train_sampler = lambda *_: None  # in order, so that a test knows which rows a step has
+    exec(call, {"trainer": trainer, "ckpt_cli": ckpt_cli})
     return {log["step"]: (log["loss"], log["learning_rate"]) for log in trainer.state.log_history if "loss" in log}
 
 

@@ -80,7 +80,8 @@ class Restoration:
     @property
     def call(self) -> list[str]:
         """The lines of Python that resume from it, if there are any to give."""
-        return resuming_call(self.choice.finding, self.level, self.location)
+        is_pointed_at = all(each.done or each.verb is not Verb.REPOINT for each in self.actions)
+        return resuming_call(self.choice.finding, self.level, self.location, is_pointed_at)
 
     @property
     def tag(self) -> str | None:

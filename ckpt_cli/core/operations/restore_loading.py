@@ -74,20 +74,28 @@ def _on_base(finding: Finding, checkpoint: Checkpoint, base: Checkpoint) -> Find
     return replace(finding, notes=[*finding.notes, note])
 
 
-def resuming_call(finding: Finding, level: Level, path: Location) -> list[str]:
+def resuming_call(finding: Finding, level: Level, path: Location, is_pointed_at: bool) -> list[str]:
+    """`is_pointed_at` says whether `latest` names the chosen tag, by now."""
     checkpoint, arguments = finding.checkpoint, load_arguments(finding, level, path)
     framework = "trainer" if is_trainers(finding.candidate) else checkpoint and checkpoint.framework
     lacks_frozen = arguments is not None and not arguments["load_module_strict"]
+    first = [] if is_pointed_at else ["# Run this command with --apply first: the call loads what `latest` names."]
     # A framework's own resume restores more than the engine's: the data position, callbacks and random states.
     if level is Level.FULL and framework == "trainer":
-        return [f"trainer.train(resume_from_checkpoint={str(path)!r})"]
+        return [*first, f"trainer.train(resume_from_checkpoint={str(path)!r})"]
     if level is Level.FULL and framework == "lightning":
         return [
+            *first,
             *(["model.strict_loading = False"] if lacks_frozen else []),
             f"trainer.fit(model, ckpt_path={str(path)!r})",
         ]
     if level is Level.FULL and framework == "accelerate":
         return [f"accelerator.load_state({str(path)!r}{', load_module_strict=False' if lacks_frozen else ''})"]
+    if framework == "trainer" and checkpoint is not None and checkpoint.training is not None:
+        # Trainer makes its engine inside `train`, and passes none of these arguments on.
+        source = f"ckpt_cli.open_checkpoint({str(path)!r}{', without_masters=True' if finding.without_masters else ''})"
+        why = "# Trainer resumes DeepSpeed only in full, so this starts anew from the weights."
+        return [why, f"ckpt_cli.load_into(trainer.model, {source})", "trainer.train()"]
     if arguments is not None:
         return ["engine.load_checkpoint(", *(f"    {name}={value!r}," for name, value in arguments.items()), ")"]
     if level is not Level.PARTIAL:
