@@ -108,6 +108,22 @@ class Training:
     """Whether frozen parameters were left out of the save; None where nothing records that."""
 
 
+@dataclass(frozen=True)
+class Save:
+    """What the files of a trainer other than DeepSpeed tell of the run."""
+
+    step: int | None = None
+    world_size: int | None = None
+    """The number of all ranks."""
+    mesh: Mapping[str, int] = field(default_factory=dict)
+    """How many ranks lie along each axis, under the trainer's name for it."""
+    has_optimizer: bool = False
+    has_lost_weight_files: bool = False
+    """Other ranks' copies stand in for them here, but the trainer cannot load it."""
+    has_lost_only_optimizer: bool = False
+    """All of `Checkpoint.problems` lie in the optimizer's files."""
+
+
 @json_fields("path", "layout", "tag", "key")
 @dataclass(frozen=True)
 class Checkpoint:
@@ -132,6 +148,11 @@ class Checkpoint:
     warnings: Sequence[Problem] = ()
     problems: Sequence[Problem] = ()
     """Damage that leaves the weights readable, but stops a resume."""
+    save: Save | None = None
+
+    @property
+    def step(self) -> int | None:
+        return self.training.global_steps if self.training else self.save.step if self.save else None
 
     @property
     def path(self) -> str:

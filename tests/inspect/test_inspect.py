@@ -25,7 +25,7 @@ def test_json_fields_are_the_same_whether_or_not_it_opens(tmp_path):
         *("schema_version", "path", "layout", "framework", "tag", "latest", "key", "tags", "zero_stage", "world_size"),
         *("tensor_parallel", "pipeline_parallel", "expert_parallel", "precision", "global_steps", "global_samples"),
         *("skipped_steps", "ds_version", "parameters", "counts", "bytes", "tensors", "extra_state", "missing"),
-        *("optimizer", "ds_config", "client_state", "verify", "notes", "warnings", "problems"),
+        *("optimizer", "ds_config", "mesh", "client_state", "verify", "notes", "warnings", "problems"),
     ]
     assert list(healthy["tags"][0]) == ["name", "path", "complete", "opened", "latest", "global_steps", "problems"]
     assert list(healthy["tensors"][0]) == ["name", "shape", "dtype", "role", "tied_to", "stats"]

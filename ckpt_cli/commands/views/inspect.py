@@ -40,6 +40,7 @@ _MOST_TREE_ROWS = 400
 _ROLES = {"unknown": "weights", "buffer": "buffers", "extra_state": "extra state", TIED: "tied names"}
 _BYTES = {"masters": "masters", "moments": "optimizer moments", "copies": "model's copies", "weights": "other tensors"}
 _FRAMEWORKS = {"lightning": "Lightning", "trainer": "Hugging Face Trainer", "accelerate": "accelerate"}
+_FRAMEWORKS |= {"verl": "verl", "skyrl": "SkyRL", "megatron": "Megatron", "torchtitan": "torchtitan"}
 _MAIN_SETTINGS = ("lr", "weight_decay", "betas", "eps")
 
 
@@ -77,6 +78,7 @@ def _facts(checkpoint: Checkpoint) -> Facts:
         found["Precision"] = training.precision and training.precision + skipped
         found["Saved by"] = ", ".join(filter(None, [deepspeed, _FRAMEWORKS.get(checkpoint.framework or "")]))
     else:
+        found["Saved by"] = _FRAMEWORKS.get(checkpoint.framework or "") if checkpoint.save else None
         found["Dtypes"] = ", ".join(dict.fromkeys(tensor.dtype.name for tensor in checkpoint.tensors.values()))
     found["Parameters"] = f"{count_parameters(checkpoint.entries):,}"
     return Facts([(label, value) for label, value in found.items() if value])
@@ -95,7 +97,8 @@ def _tags(inspection: Inspection, detail: Detail) -> Document:
             state = Cell(f"{'not read' if tag.is_unread else 'damaged'} ({tag.problems[0].kind})", Tone.BAD)
         # In a run of several folders each has a `latest` of its own, which says nothing about the run.
         is_here = tag.source.save_folder == inspection.root
-        marks = ["latest"] * (tag.latest and is_here) + ["shown"] * is_shown
+        is_tracked = tag.name == inspection.latest and tag.source.save_folder.parent == inspection.root
+        marks = ["latest"] * (tag.latest and (is_here or is_tracked)) + ["shown"] * is_shown
         label = tag.name if is_here else os.path.relpath(tag.source.location.path, inspection.root.path)
         rows.append([label, step, state, Cell(f"<- {', '.join(marks)}" if marks else "", Tone.NOTE)])
     if rows:

@@ -17,7 +17,8 @@ def restoration_view(result: Restoration, is_dry_run: bool) -> Document:
     if choice.step is not None:
         facts.insert(0, ("Step", f"{choice.step:,}"))
     if result.world_size is not None:
-        facts.append(("Layout", f"ZeRO stage {result.zero_stage}, {counted(result.world_size, 'rank')}"))
+        stage = "" if result.zero_stage is None else f"ZeRO stage {result.zero_stage}, "
+        facts.append(("Layout", stage + counted(result.world_size, "rank")))
     checked = "complete, CRCs right, weights finite" if choice.finding.is_intact else "all that this level loads"
     if result.unchecked:
         names = some_of((path.rpartition("/")[2] for path in result.unchecked), 3)

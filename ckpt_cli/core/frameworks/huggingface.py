@@ -13,6 +13,7 @@ from ckpt_cli.core.checkpoint import Checkpoint
 from ckpt_cli.core.containers.settings import read_settings
 from ckpt_cli.core.dtypes import DType
 from ckpt_cli.core.errors import CkptError, if_readable
+from ckpt_cli.core.frameworks.verl import config_folders
 from ckpt_cli.core.io.location import Location
 
 CONFIG = "config.json"
@@ -97,8 +98,8 @@ def numbered_folders(names: Iterable[str]) -> list[str]:
 
 
 def recognise(checkpoint: Checkpoint) -> Checkpoint:
-    folder = checkpoint.save_folder
-    if folder is not None and checkpoint.framework is None and checkpoint.training is not None:
+    folder = checkpoint.location if checkpoint.save else checkpoint.save_folder
+    if folder is not None and checkpoint.framework is None and (checkpoint.training or checkpoint.save):
         for name, framework in (("trainer_state.json", "trainer"), ("random_states_0.pkl", "accelerate")):
             if (folder / name).is_file():
                 return replace(checkpoint, framework=framework)
@@ -110,7 +111,8 @@ def folders_around(checkpoint: Checkpoint) -> list[Location]:
     folder = checkpoint.save_folder
     if folder is None:
         return []
-    return [folder] if checkpoint_number(folder.name) is None else [folder, folder.parent]
+    own = [*config_folders(checkpoint), checkpoint.location] if checkpoint.save else []
+    return [*own, folder] if checkpoint_number(folder.name) is None else [*own, folder, folder.parent]
 
 
 def side_files_in(folders: Sequence[Location]) -> dict[str, Location]:

@@ -13,6 +13,17 @@ LIGHTNING_LAST = "last.ckpt"
 SET_ASIDE = ".ckpt-set-aside"
 
 LATEST_FILES = ("latest", "latest_universal")
+TRACKERS = {
+    **dict.fromkeys(("megatron", "verl"), "latest_checkpointed_iteration.txt"),
+    "skyrl": "latest_ckpt_global_step.txt",
+}
+"""These frameworks' `latest`. It holds the number of a step's folder, or "release"."""
+TRACKED_FOLDER = re.compile(r"global_step_(\d{1,18})|iter_(\d{1,18})|release")
+POINTER_FILES = (*LATEST_FILES, *dict.fromkeys(TRACKERS.values()))
+MAIN_ROLES = ("actor", "policy")
+OTHER_ROLES = ("critic",)
+"""The folders of the models that reinforcement learning trains together."""
+DATA_POSITION = "data.pt"
 CLOSING_FILES = (TRAINER_STATE, "random_states_0.pkl", STEP_FILE)
 """What a framework writes last, or nearly, beside the weights."""
 FSDP_MODEL = "pytorch_model_fsdp_0"
@@ -46,6 +57,12 @@ def is_save_file(name: str) -> bool:
 
 def pointer_name(layout: str) -> str:
     return LATEST_FILES[layout == "universal"]
+
+
+def tracked_as(name: str) -> str | None:
+    """What a tracker holds to name this folder."""
+    match = TRACKED_FOLDER.fullmatch(name)
+    return None if match is None else str(int(number)) if (number := match[1] or match[2]) else name
 
 
 def backup_name(name: str) -> str:

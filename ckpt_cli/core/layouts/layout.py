@@ -59,6 +59,7 @@ class Layout(ABC):
     """Whether its folders lie side by side, with a `latest` file that names one."""
     inner_folders: ClassVar[Sequence[str]] = ()
     """Folders inside its own that are part of the checkpoint."""
+    instead_of_resizing: ClassVar[str] = "It loads at any world size as it is."
 
     @abstractmethod
     def owns(self, name: str) -> bool:
@@ -70,6 +71,13 @@ class Layout(ABC):
 
     def holds(self, names: Iterable[str]) -> bool:
         return any(map(self.owns, names))
+
+    def recognises(self, folder: Location, files: Sequence[str], folders: Sequence[str]) -> bool:
+        """Whether `folder`, which holds these, is a checkpoint of this layout."""
+        return self.holds(files)
+
+    def is_inner(self, name: str) -> bool:
+        return name in self.inner_folders
 
     def counters(self, source: Source) -> Any:
         """A mapping that may hold the step and the epoch, from as few files as possible."""
@@ -98,5 +106,5 @@ class Layout(ABC):
         return [], list(differing)
 
     def resize(self, source: Source, checkpoint: Checkpoint, read: ReadOptions, options: ResizeOptions) -> Resized:
-        message = "is not a DeepSpeed checkpoint, so it has no ZeRO partitions to cut again"
-        raise UnsupportedError("not-deepspeed", message, source.location, "It loads at any world size as it is.")
+        message = "is not a DeepSpeed checkpoint, and only ZeRO's partitions can be cut again"
+        raise UnsupportedError("not-deepspeed", message, source.location, self.instead_of_resizing)

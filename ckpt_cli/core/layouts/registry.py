@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 
 from ckpt_cli.core.checkpoint import Checkpoint
 from ckpt_cli.core.formatting import counted
+from ckpt_cli.core.io.location import Listed, Location
 from ckpt_cli.core.layouts.dcp import Dcp
 from ckpt_cli.core.layouts.deepspeed.layout import DeepSpeed
 from ckpt_cli.core.layouts.files import Files
+from ckpt_cli.core.layouts.fsdp.layout import Fsdp
 from ckpt_cli.core.layouts.layout import Layout
 
 TAGS = DeepSpeed()
@@ -19,13 +21,20 @@ FILES = Files()
 LAYOUTS: list[Layout] = [
     TAGS,
     Dcp(),
+    Fsdp(),
     FILES,
 ]
 
 
 def layout_in(names: Collection[str]) -> Layout | None:
-    """The layout of a folder that holds files of these names."""
+    """The first layout that has files of these names."""
     return next((layout for layout in LAYOUTS if layout.holds(names)), None)
+
+
+def layout_at(folder: Location, listing: Mapping[str, Listed]) -> Layout | None:
+    files = [name for name, listed in listing.items() if not listed.is_folder]
+    folders = [name for name, listed in listing.items() if listed.is_folder]
+    return next((layout for layout in LAYOUTS if layout.recognises(folder, files, folders)), None)
 
 
 def layout_of(checkpoint: Checkpoint) -> Layout:
@@ -41,5 +50,8 @@ def describe(checkpoint: Checkpoint) -> str:
         parts.append(counted(training.world_size, "rank"))
         kinds = zip(("tensor", "pipeline", "expert"), sizes, strict=True)
         parts += [f"{kind} parallel {size}" for kind, size in kinds if size > 1]
-        parts += [] if training.global_steps is None else [f"step {training.global_steps:,}"]
+    elif (save := checkpoint.save) is not None:
+        parts += [counted(save.world_size, "rank")] if save.world_size else []
+        parts += [f"mesh {' x '.join(f'{axis} {size}' for axis, size in save.mesh.items())}"] if save.mesh else []
+    parts += [] if checkpoint.step is None else [f"step {checkpoint.step:,}"]
     return ", ".join(parts)

@@ -5,9 +5,10 @@ from __future__ import annotations
 from ckpt_cli.core.checkpoint import Checkpoint
 from ckpt_cli.core.containers.settings import read_settings
 from ckpt_cli.core.errors import CkptError
+from ckpt_cli.core.frameworks import verl
 from ckpt_cli.core.frameworks.huggingface import CONFIG, folders_around
 from ckpt_cli.core.frameworks.names import ADAPTER_FILES
-from ckpt_cli.core.frameworks.peft.config import ADAPTER_CONFIG, AdapterConfig, find_config, folder_of
+from ckpt_cli.core.frameworks.peft.config import ADAPTER_CONFIG, AdapterConfig, config_in, find_config, folder_of
 from ckpt_cli.core.frameworks.peft.keys import adapter_names, choose_adapter
 from ckpt_cli.core.io.location import Location
 from ckpt_cli.core.io.remote import location_of
@@ -36,7 +37,10 @@ def chosen_adapter(
     is_file = ADAPTER_FILES.fullmatch(checkpoint.location.name) and not adapter_names(checkpoint.entries)
     is_named = is_file and wanted in ("default", checkpoint.location.parent.name)
     name = choose_adapter(checkpoint.entries, None if is_named else wanted)
-    return name, find_config(folders_around(checkpoint), name, config)
+    folders = folders_around(checkpoint)
+    if config is None and checkpoint.save is not None and config_in(folders, name) is None:
+        config = verl.lora_config(checkpoint)
+    return name, find_config(folders, name, config)
 
 
 def named_base(config: AdapterConfig) -> Location | None:

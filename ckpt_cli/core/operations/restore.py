@@ -10,7 +10,7 @@ from typing import Any
 from ckpt_cli.core.checkpoint import Checkpoint
 from ckpt_cli.core.errors import CkptError, DamagedError, Problem, UnsupportedError, some_of
 from ckpt_cli.core.frameworks.lightning_progress import progress_warnings
-from ckpt_cli.core.frameworks.names import LATEST_FILES
+from ckpt_cli.core.frameworks.names import POINTER_FILES
 from ckpt_cli.core.io.location import Location
 from ckpt_cli.core.operations.diff.settings import read_arguments
 from ckpt_cli.core.operations.restore_arguments import ArgumentCheck, check_arguments
@@ -129,7 +129,7 @@ def restore(run: Location, options: RestoreOptions) -> Restoration:
 
 
 def watch_over(candidates: Sequence[Candidate]) -> Watch:
-    pointers = [each.path.parent / name for each in candidates for name in LATEST_FILES]
+    pointers = [each.path.parent / name for each in candidates for name in POINTER_FILES]
     return Watch([*(each.path for each in candidates), *pointers])
 
 
@@ -138,7 +138,7 @@ def carry_out(choice: Choice, repairs: Repairs, watch: Watch, write: WriteOption
     chosen = choice.candidate
     passed = [each.finding.candidate.path for each in choice.skipped]
     moved = [action.path for action in repairs.actions if action.verb is Verb.SET_ASIDE]
-    pointers = [chosen.path.parent / name for name in LATEST_FILES]
+    pointers = [chosen.path.parent / name for name in POINTER_FILES]
 
     def before_first() -> None:
         watch.require_still([*passed, *moved, chosen.path, *pointers])
@@ -163,7 +163,8 @@ def _only_convertible(choice: Choice) -> CkptError:
     assert choice.finding.checkpoint is not None
     convert = convert_command(choice.finding.checkpoint)
     hint = f"Its weights are sound: {convert} saves them, and `ckpt_cli.resume` loads them."
-    message = "is the best checkpoint left, and DeepSpeed cannot load it"
+    loader = "its trainer" if choice.finding.checkpoint.save else "DeepSpeed"
+    message = f"is the best checkpoint left, and {loader} cannot load it"
     return DamagedError("nothing-usable", message, path, hint, choice.finding.problems)
 
 
@@ -187,11 +188,12 @@ def _described(choice: Choice, candidates: Sequence[Candidate], actions: Sequenc
         message = f"was chosen from several folders, which may be different experiments: {some_of(homes)}"
         warnings.append(Problem("several-runs", message, str(path), "If they are, give the folder of one."))
     training = finding.checkpoint.training
+    recorded = training or finding.checkpoint.save
     return Restoration(
         choice,
         path,
         actions,
-        world_size=training.world_size if training else None,
+        world_size=recorded.world_size if recorded else None,
         zero_stage=training.zero_stage if training else None,
         unchecked=finding.unchecked,
         notes=finding.notes,

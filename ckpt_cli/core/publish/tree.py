@@ -80,7 +80,7 @@ class TreeTarget(LocalTarget):
         layout, is_save = registry.layout_in(new), any(map(is_save_file, new))
 
         def is_stale(name: str) -> bool:
-            is_layouts = layout is not None and (layout.owns(name) or name in layout.inner_folders)
+            is_layouts = layout is not None and (layout.owns(name) or layout.is_inner(name))
             return is_layouts or (is_save and (is_save_file(name) or name in LATEST_FILES))
 
         lacking = [name for name in self._old(folder) if name not in new]

@@ -80,7 +80,7 @@ class Chooser:
         self._run, self._stream, self._reads_data, self._adjust = run, stream, reads_data, adjust
         self._positions = {candidate: position_of(candidate) for candidate in candidates}
         self._ordered = newest_first(self._positions)
-        self._latest = {each.source.save_folder: each for each in candidates if each.source and each.is_latest}
+        self._latest = {each.pointer_folder: each for each in candidates if each.is_latest}
         self._findings: dict[Candidate, Finding] = {}
         self._read: set[Candidate] = set()
 
@@ -118,14 +118,14 @@ class Chooser:
         return finding if finding.level is None or is_trusted else self.doubt(candidate)
 
     def _latest_beside(self, candidate: Candidate) -> Candidate | None:
-        return self._latest.get(candidate.source.save_folder) if candidate.source and candidate.tag else None
+        return self._latest.get(candidate.pointer_folder) if candidate.pointer_folder else None
 
     def _in_turn(self) -> list[Candidate]:
         """Newest first; but among the tags of one folder, what `latest` names goes first."""
         order: dict[Candidate, None] = {}
         for candidate in self._ordered:
             latest = self._latest_beside(candidate)
-            if latest is not None and not latest.is_wrapped:
+            if latest is not None and (latest.tracker or not latest.is_wrapped):
                 order.setdefault(latest)
             order.setdefault(candidate)
         return list(order)
@@ -154,8 +154,9 @@ class Chooser:
         if finding.problems:
             finding = self._proof(candidate)  # so that the level that it is said to have is true
         if finding.is_intact and is_overruled:
-            flag = hints.arguments("--tag", candidate.tag)
-            reason = f"is newer and complete, but `latest` names an intact tag; {flag} takes this one"
+            flag = hints.arguments("--tag", candidate.tag or candidate.path.name)
+            pointer = candidate.tracker.file.name if candidate.tracker else "latest"
+            reason = f"is newer and complete, but `{pointer}` names an intact tag; {flag} takes this one"
         elif finding.is_intact and finding.level is chosen.level:
             reason = "is older"
         else:

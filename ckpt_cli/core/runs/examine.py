@@ -111,7 +111,10 @@ def _read(candidate: Candidate, source: Source, options: ReadOptions, stream: St
         return Finding(candidate, problems=error.problems)
     finding = Finding(candidate, Level.FULL, checkpoint, warnings=checkpoint.warnings)
     if checkpoint.problems:
-        finding = replace(finding.lowered(Level.WEIGHTS, checkpoint.problems), loads_in_deepspeed=False)
+        save = checkpoint.save
+        level = Level.NO_OPTIMIZER if save and save.has_lost_only_optimizer else Level.WEIGHTS
+        loads = save is not None and not save.has_lost_weight_files
+        finding = replace(finding.lowered(level, checkpoint.problems), loads_in_deepspeed=loads)
     if hollow := [name for name, entry in checkpoint.absent.items() if entry.is_hollow and not checkpoint.training]:
         message = f"holds empty placeholders in place of weights, as ZeRO-3 leaves them: {some_of(hollow)}"
         return Finding(candidate, problems=[Problem("hollow", message, str(source.location))])
@@ -187,6 +190,8 @@ def _with_the_rest(finding: Finding, checkpoint: Checkpoint, stream: StreamOptio
 
 
 def _has_optimizer(candidate: Candidate, checkpoint: Checkpoint) -> bool:
+    if checkpoint.save is not None and checkpoint.save.has_optimizer:
+        return True
     if checkpoint.training is not None:
         has_masters = any(tensor.group is not None for tensor in checkpoint.tensors.values())
         return has_masters or checkpoint.layout != "zero0" or bool(checkpoint.training.groups)

@@ -8,11 +8,12 @@ from dataclasses import replace
 from ckpt_cli.core import hints
 from ckpt_cli.core.checkpoint import Checkpoint
 from ckpt_cli.core.errors import DamagedError, UnsupportedError, some_of
+from ckpt_cli.core.frameworks.names import OTHER_ROLES
 from ckpt_cli.core.health.spot_check import spot_check
 from ckpt_cli.core.io.hub import input_location
 from ckpt_cli.core.io.location import Location
 from ckpt_cli.core.layouts.options import ReadOptions
-from ckpt_cli.core.runs.pick import Located, locate, surprises
+from ckpt_cli.core.runs.pick import Located, locate, other_roles, surprises
 from ckpt_cli.core.runs.status import status_of
 from ckpt_cli.core.runs.tables import open_source
 
@@ -63,7 +64,8 @@ def open_pick(located: Located, options: ReadOptions) -> Checkpoint:
     assert located.pick.source is not None
     checkpoint = open_source(located.pick.source, options)
     warnings = [*located.warnings, *surprises(located, located.pick, checkpoint), *checkpoint.warnings]
-    return replace(checkpoint, notes=[*located.notes, *checkpoint.notes], warnings=warnings)
+    notes = [*located.notes, *other_roles(located, located.pick), *checkpoint.notes]
+    return replace(checkpoint, notes=notes, warnings=warnings)
 
 
 def _with_alternatives(error: DamagedError, located: Located, options: ReadOptions) -> DamagedError:
@@ -71,6 +73,7 @@ def _with_alternatives(error: DamagedError, located: Located, options: ReadOptio
     names: list[str] = []
     for each in reversed(located.everything):
         is_other = each.source in located.choices and each != located.pick and len(names) < _MOST_ALTERNATIVES
+        is_other &= each.role not in OTHER_ROLES
         if is_other and each.source and status_of(each.source, options).is_complete:
             names.append(each.tag if each.tag and each.source.save_folder == located.root else each.path.name)
     if not names:

@@ -54,7 +54,10 @@ def locate(path: Location, tag: str | None = None, as_plain_file: bool = False) 
         hint = "If it names a model on a hub, download it first (`hf download NAME`) and give the folder."
         is_like_an_id = not path.is_remote and "/" in path.path and not path.parent.is_folder()
         raise CkptError("not-found", "no such file or folder", path, hint if is_like_an_id else None)
-    folder = path if found.is_folder else None if as_plain_file else scan.folder_meant_by(path)
+    if as_plain_file:
+        folder = path if found.is_folder else None
+    else:
+        folder = (scan.whole_of(path) or path) if found.is_folder else scan.folder_meant_by(path)
     if folder is None:
         own = Candidate(path, path.name, Generation.PRIMARY, Source(registry.FILES, path, path.name, path.parent))
         return _itself(Located(path, own, is_named=True), tag)
@@ -70,7 +73,8 @@ def locate(path: Location, tag: str | None = None, as_plain_file: bool = False) 
     if not located.choices and not any(each.latest for each in everything):
         return _itself(_by_default(located, everything, folder), tag)
     meant = scan.named(everything, tag, folder)
-    last = [each for each in meant if each.path == meant[-1].path]
+    newest = next((each for each in meant if each.tracker and each.tracker.tag == each.path.name), meant[-1])
+    last = [each for each in meant if each.path == newest.path]
     # The name of a framework's folder means what that folder means by itself.
     is_folders_name = last[0].is_wrapped and (
         len(last) > 1 or last[0].path.name == os.path.basename(os.path.normpath(tag))
@@ -101,7 +105,7 @@ def surprises(located: Located, pick: Candidate, checkpoint: Checkpoint) -> list
     """Warnings where the pick may not be the one that the user has in mind."""
     found, source = [], pick.source
     assert source is not None
-    if pick.other_models and not located.is_model_named:
+    if pick.other_models and not located.is_model_named and not pick.role:
         others = [each.location.name for each in pick.other_models]
         message = f"holds several models; took {source.location.name}, and not {some_of(others)}"
         hint = f"Say which is meant, as with {hints.arguments('--tag', others[0])}"
@@ -116,12 +120,21 @@ def surprises(located: Located, pick: Candidate, checkpoint: Checkpoint) -> list
     return found
 
 
+def other_roles(located: Located, pick: Candidate) -> list[str]:
+    """Nearly everyone wants the actor, so the critic gets a note, and no warning."""
+    others = [each.role for each in located.everything if each.path == pick.path and each.source in pick.other_models]
+    if not pick.role or not others or located.is_model_named:
+        return []
+    return [f"Took the {pick.role}. The step also holds the {some_of(others)}, in {pick.path / (others[0] or '')}."]
+
+
 def _is_in(candidate: Candidate, folder: Location) -> bool:
     return candidate.path == folder or folder.parent == folder or folder.name != candidate.primary
 
 
 def _latest(candidates: Sequence[Candidate]) -> str | None:
-    return next((each.latest.tag for each in candidates if each.latest), None)
+    trackers = (each.tracker.tag for each in candidates if each.tracker and each.tracker.tag)
+    return next((each.latest.tag for each in candidates if each.latest), next(trackers, None))
 
 
 def _itself(located: Located, tag: str | None) -> Located:
@@ -169,6 +182,12 @@ def _by_default(located: Located, found: Sequence[Candidate], folder: Location) 
         each for each in here if each.path.name in ENTRY_POINTS or (each.path == folder and each.is_wrapped)
     ]:
         return _within(located, [_entry(exports)])
+    tracker = next((each.tracker for each in here if each.tracker), None)
+    if tracker is not None and tracker.problem is not None:
+        return replace(located, trouble=tracker.problem, latest=tracker.tag)
+    if tracker is not None and (steps := [each for each in here if each.path.name == tracker.tag]):
+        located = _within(located, steps)
+        return replace(located, notes=[f"Took {tracker.tag}, which {tracker.file.name} names.", *located.notes])
     counted = [each for each in here if each.is_wrapped and scan.COUNTED_FOLDER.fullmatch(each.primary)]
     rest = [each for each in here if each not in counted and each.path != folder]
     if counted and not rest:

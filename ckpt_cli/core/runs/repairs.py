@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from enum import Enum
 from itertools import count
 
-from ckpt_cli.core.frameworks.names import LIGHTNING_LAST, SET_ASIDE, Generation, pointer_name
+from ckpt_cli.core.frameworks.names import LIGHTNING_LAST, SET_ASIDE, TRACKERS, Generation, pointer_name, tracked_as
 from ckpt_cli.core.io.location import Location
 from ckpt_cli.core.records import Alias, json_fields
 from ckpt_cli.core.runs.choose import Choice
@@ -76,10 +76,13 @@ def plan_repairs(choice: Choice, candidates: Sequence[Candidate]) -> Repairs:
     actions = [
         _set_aside(path) for path in dict.fromkeys(obstacles) if path not in (chosen.path, last) and _exists(path)
     ]
+    # First, since verl starts from scratch if its tracker leads nowhere.
+    tracking = _retrack(choice)
+    actions[:0] = tracking if place == chosen.path else []
     if chosen.is_wrapped and chosen.tag is not None:
         actions += _repoint(choice, chosen.path, chosen.tag)
     if place != chosen.path:
-        actions.append(Action(Verb.PROMOTE, chosen.path, place))
+        actions += [Action(Verb.PROMOTE, chosen.path, place), *tracking]
     if not chosen.is_wrapped and chosen.source and chosen.tag is not None:
         actions += _repoint(choice, chosen.source.save_folder, chosen.primary)
     if last is not None:
@@ -115,8 +118,21 @@ def _set_aside(path: Location) -> Action:
 
 def _repoint(choice: Choice, folder: Location, tag: str) -> list[Action]:
     checkpoint = choice.finding.checkpoint
-    pointer = folder / pointer_name(checkpoint.layout if checkpoint else "")
-    # As DeepSpeed reads it: it strips whitespace, but not a byte order mark.
+    return _pointing(folder / pointer_name(checkpoint.layout if checkpoint else ""), tag)
+
+
+def _retrack(choice: Choice) -> list[Action]:
+    """A run without a tracker gets one only if its framework reads one."""
+    chosen, checkpoint = choice.candidate, choice.finding.checkpoint
+    name = TRACKERS.get(checkpoint.framework or "") if checkpoint else None
+    if chosen.tracker is not None and chosen.tracker.file != chosen.path.parent:
+        name = chosen.tracker.file.name
+    step = tracked_as(chosen.primary)
+    return _pointing(chosen.path.parent / name, step) if chosen.tracker and name and step else []
+
+
+def _pointing(pointer: Location, tag: str) -> list[Action]:
+    # As the frameworks read it: they strip whitespace, but not a byte order mark.
     if pointer.is_file() and pointer_content(pointer).strip().rstrip(b"/") == os.fsencode(tag):
         return []
     return [Action(Verb.REPOINT, pointer, _free_place(pointer) if _exists(pointer) else None, tag)]

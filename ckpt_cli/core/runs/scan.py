@@ -15,27 +15,32 @@ from ckpt_cli.core.frameworks.huggingface import checkpoint_number
 from ckpt_cli.core.frameworks.names import (
     CLOSING_FILES,
     FSDP_MODEL,
-    LATEST_FILES,
+    MAIN_ROLES,
     ONE_OF_SEVERAL_MODELS,
+    OTHER_ROLES,
+    POINTER_FILES,
     RESTORE_FILE,
     RESTORE_FOLDER,
     Generation,
     primary_of,
+    tracked_as,
 )
 from ckpt_cli.core.io.location import Listed, Location
 from ckpt_cli.core.layouts import registry
 from ckpt_cli.core.layouts.files import entry_point, is_sharded
 from ckpt_cli.core.layouts.layout import Source
-from ckpt_cli.core.runs.tags import Latest, named_tag, tags_in
+from ckpt_cli.core.runs.tags import Latest, named_tag, tags_in, tracker_in
 
 Listing = dict[str, Listed]
 
-_BESIDE_TAGS = (*LATEST_FILES, "zero_to_fp32.py", "zero_to_torch.py")
-COUNTED_FOLDER = re.compile(r"(checkpoint|ckpt|step|iter|epoch)[-_=]?(\d{1,18})")
+_BESIDE_TAGS = (*POINTER_FILES, "zero_to_fp32.py", "zero_to_torch.py")
+COUNTED_FOLDER = re.compile(r"(checkpoint|ckpt|step|iter|epoch|global_step(?=_))[-_=]?(\d{1,18})")
 _WEIGHTS_FILE = re.compile(
     r"(?!\.|training_args|optimizer|scheduler|scaler|rng_state|restore_ckpt).*\.(pt|pth|pth\.tar|safetensors|bin|ckpt)"
 )
 _PASSAGE = re.compile(r"checkpoints|lightning_logs|version_\d+")
+# Where the weights lie if their folder has none: verl's hub weights or Megatron files, and torchtitan's hub shards.
+_FURTHER_IN = ("huggingface", "model/huggingface", "model/dist_ckpt", "dist_ckpt", "sharded")
 _DEEPEST_SEARCH = 3
 
 
@@ -70,6 +75,19 @@ class Candidate:
     standing: Standing = Standing.RESUME_POINT
     also: tuple[Location, ...] = ()
     """Other nodes' folders, with more ranks of the same tag."""
+    tracker: Latest | None = None
+    """What names the newest step of its run, if it lies in a run under such a step's name."""
+
+    @property
+    def pointer_folder(self) -> Location | None:
+        """Where the `latest` or the tracker lies that may name it."""
+        return self.source.save_folder if self.source and self.tag else self.path.parent if self.tracker else None
+
+    @property
+    def role(self) -> str | None:
+        """Such as "actor", in a save of several models."""
+        inner = str(self.source.location).removeprefix(f"{self.path}/").partition("/")[0] if self.source else None
+        return inner if self.is_wrapped and inner in (*MAIN_ROLES, *OTHER_ROLES) else None
 
     @property
     def tag(self) -> str | None:
@@ -88,7 +106,7 @@ class Candidate:
 def scan(path: Location) -> list[Candidate]:
     """Empty if `path` is absent or holds nothing yet. One checkpoint, given by name, brings in its backups."""
     listed = path.describe()
-    if listed is not None and not listed.is_folder and (folder := folder_meant_by(path)):
+    if listed is not None and (folder := whole_of(path) if listed.is_folder else folder_meant_by(path)):
         return scan(folder)
     if listed is None or not listed.is_folder:
         return _generations_of(path, listed)
@@ -117,7 +135,7 @@ def named(candidates: Sequence[Candidate], tag: str, run: Location) -> list[Cand
 
     def is_meant(each: Candidate) -> bool:
         locations = [each.path, *([each.source.location] if each.source else [])]
-        names = (each.tag, each.path.name, each.source.name if each.source else None)
+        names = (each.tag, each.role, each.path.name, each.source.name if each.source else None)
         return name in names or any(not at.is_remote and os.path.abspath(at.path) == place for at in locations)
 
     if found := [each for each in candidates if tag and is_meant(each)]:
@@ -133,11 +151,15 @@ def folder_meant_by(file: Location) -> Location | None:
     folder = file.parent
     if file.name in _BESIDE_TAGS or registry.layout_in([file.name]):
         return folder
+    return whole_of(folder) or whole_of(folder.parent)
+
+
+def whole_of(folder: Location) -> Location | None:
+    """The checkpoint that this folder is a part of, such as one rank's."""
     with if_readable():  # a folder that we may not list
-        for inner in (folder, folder.parent):
-            for layout in registry.LAYOUTS:
-                if inner.name in layout.inner_folders and layout.holds(inner.parent.listing()):
-                    return inner.parent
+        if any(layout.is_inner(folder.name) for layout in registry.LAYOUTS):
+            layout = registry.layout_at(folder.parent, folder.parent.listing())
+            return folder.parent if layout and layout.is_inner(folder.name) else None
     return None
 
 
@@ -145,7 +167,7 @@ def around_tag(tag: Location) -> list[Candidate]:
     """A tag and those beside it."""
     folder = tag.parent
     listing = folder.listing()
-    if _is_checkpoint_name(folder.name) or _is_wrapper(listing):
+    if _is_checkpoint_name(folder.name) or _is_wrapper(folder, listing):
         return _with_usual_names(_wrapped(folder, listing, folder.name, Generation.PRIMARY))
     tags, latest = tags_in(folder, listing)
     return [_bare(source, latest) for source in tags]
@@ -168,13 +190,44 @@ def _is_resume_point(name: str, listed: Listed) -> bool:
     return primary == RESTORE_FILE or primary.endswith(".ckpt")
 
 
-def _is_wrapper(listing: Listing) -> bool:
-    if registry.layout_in(_files(listing)):
+def _is_wrapper(folder: Location, listing: Listing) -> bool:
+    is_role = folder.name in (*MAIN_ROLES, *OTHER_ROLES)
+    if registry.layout_at(folder, listing) or _roles(folder, listing) or (is_role and _further_in(folder, listing)):
         return True
     if any(listed.is_folder and _is_resume_point(name, listed) for name, listed in listing.items()):
         return False  # Trainer leaves its final state in the output folder too
     is_lightning = "checkpoint" in listing and listing["checkpoint"].is_folder and "latest" in listing
     return is_lightning or any(name in listing for name in (*CLOSING_FILES, FSDP_MODEL))
+
+
+def _roles(folder: Location, listing: Listing) -> list[str]:
+    """The models of one step, the main one first. Folders of these names that hold tags are runs of their own."""
+    names = [name for name in (*MAIN_ROLES, *OTHER_ROLES) if name in listing and listing[name].is_folder]
+    if not names or names[0] not in MAIN_ROLES:
+        return []
+    main, inner = folder / names[0], (folder / names[0]).listing()
+    is_step = tracked_as(primary_of(folder.name)[0]) is not None or _is_wrapper(main, inner)
+    return names if is_step and not tags_in(main, inner)[0] and not registry.TAGS.holds(inner) else []
+
+
+def _further_in(folder: Location, listing: Listing) -> list[str]:
+    for name in _FURTHER_IN:
+        if name.partition("/")[0] in listing and (folder / name).is_folder():
+            inner = (folder / name).listing()
+            if registry.layout_at(folder / name, inner) or is_sharded(inner) or entry_point(folder / name, inner):
+                return [name]
+    return []
+
+
+def _tracked(candidates: list[Candidate], tracker: Latest) -> list[Candidate]:
+    def marked(each: Candidate) -> Candidate:
+        is_named = each.source and each.path.name == tracker.tag and each.standing is Standing.RESUME_POINT
+        source = replace(each.source, is_latest=True) if each.source and is_named else each.source
+        return replace(each, source=source, tracker=tracker)
+
+    return [
+        marked(each) if each.is_wrapped and not each.tag and tracked_as(each.primary) else each for each in candidates
+    ]
 
 
 def _files(listing: Listing) -> list[str]:
@@ -192,7 +245,7 @@ def _generations_of(path: Location, listed: Listed | None) -> list[Candidate]:
 
 
 def _in_run(run: Location, listing: Listing, depth: int) -> list[Candidate]:
-    if _is_wrapper(listing):
+    if _is_wrapper(run, listing):
         return _wrapped(run, listing, run.name, Generation.PRIMARY)
     tags, latest = tags_in(run, listing)
     found = [_bare(source, latest) for source in tags]
@@ -203,8 +256,11 @@ def _in_run(run: Location, listing: Listing, depth: int) -> list[Candidate]:
     def take(names: Iterable[str]) -> list[Candidate]:
         return [each for name in names for each in _entry(run / name, rest[name], *primary_of(name))]
 
-    points = sorted((name for name in rest if _is_resume_point(name, rest[name])), key=by_numbers)
-    found += take(points)
+    tracker = tracker_in(run, listing)
+    points = sorted(
+        (name for name in rest if _is_resume_point(name, rest[name]) or name == tracker.tag), key=by_numbers
+    )
+    found += take(points) if tags else _tracked(take(points), tracker)
     if is_sharded(rest):
         loose = [_weights_only(run, listing)]
     else:
@@ -228,7 +284,8 @@ def _in_run(run: Location, listing: Listing, depth: int) -> list[Candidate]:
 def _is_save_folder(folder: Location) -> bool:
     with if_readable():  # such as lost+found
         listing = folder.listing()
-        return "latest" in listing or _is_wrapper(listing) or bool(tags_in(folder, listing)[0])
+        has_pointer = "latest" in listing or bool(tracker_in(folder, listing).tag)
+        return has_pointer or _is_wrapper(folder, listing) or bool(tags_in(folder, listing)[0])
     return False
 
 
@@ -264,10 +321,17 @@ def _wrapped(folder: Location, listing: Listing, primary: str, generation: Gener
         if latest is not None and latest.problem is not None:
             own = replace(own, trouble=latest.problem, is_unread=False)
         further = (name for name in listing if (match := ONE_OF_SEVERAL_MODELS.fullmatch(name)) and int(match[1] or 0))
-        others = [_source_at(folder / name, folder, name) for name in further if own.source]
+        others = []
+        for name in (*further, *_roles(folder, listing)[1:]) if own.source else ():
+            try:
+                others.append(_source_at(folder / name, folder, name))
+            except DamagedError as error:
+                own = replace(own, trouble=error.problems[0])
         found = [own, *(replace(own, source=other, standing=Standing.SHADOWED) for other in others)]
     models = [
-        each.source for each in found if each.source and ONE_OF_SEVERAL_MODELS.fullmatch(each.source.location.name)
+        each.source
+        for each in found
+        if each.source and (each.role or ONE_OF_SEVERAL_MODELS.fullmatch(each.source.location.name))
     ]
     return [
         replace(each, other_models=tuple(other for other in models if other != each.source))
@@ -280,11 +344,12 @@ def _wrapped(folder: Location, listing: Listing, primary: str, generation: Gener
 def _weights_only(folder: Location, listing: Listing) -> Candidate:
     """A folder without tags: its weights, or why there are none."""
     empty = Candidate(folder, folder.name, Generation.PRIMARY, None, is_wrapped=True, names=frozenset(listing))
-    if layout := registry.layout_in(_files(listing)):
+    if layout := registry.layout_at(folder, listing):
         return replace(empty, source=Source(layout, folder, folder.name, folder.parent))
     try:
         entry = entry_point(folder, listing)
         inside = [entry] if entry else [name for name in listing if name == FSDP_MODEL or _WEIGHTS_FILE.fullmatch(name)]
+        inside = _roles(folder, listing)[:1] or inside or _further_in(folder, listing)
         if len(inside) == 1:
             return replace(empty, source=_source_at(folder / inside[0], folder, folder.name))
     except CkptError as error:

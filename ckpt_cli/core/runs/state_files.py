@@ -14,7 +14,15 @@ from ckpt_cli.core.containers.zip_reader import read_directory
 from ckpt_cli.core.data.pieces import Piece
 from ckpt_cli.core.dtypes import UINT8
 from ckpt_cli.core.errors import DamagedError, Problem
-from ckpt_cli.core.frameworks.names import CLOSING_FILES, OPTIMIZER, RESUME_STATE, SCHEDULER, TRAINER_STATE
+from ckpt_cli.core.frameworks.names import (
+    CLOSING_FILES,
+    DATA_POSITION,
+    OPTIMIZER,
+    OTHER_ROLES,
+    RESUME_STATE,
+    SCHEDULER,
+    TRAINER_STATE,
+)
 from ckpt_cli.core.io.location import Location, corrupt
 from ckpt_cli.core.runs.levels import Level
 from ckpt_cli.core.runs.scan import Candidate
@@ -44,10 +52,12 @@ def is_trainers(candidate: Candidate) -> bool:
 
 def state_file_losses(candidate: Candidate, checkpoint: Checkpoint, stream: StreamOptions | None) -> Iterator[Loss]:
     """With `stream`, CRCs are checked too."""
-    opened = {str(file) for file in checkpoint.files}
+    opened = {str(file) for file in checkpoint.files} | {problem.path for problem in checkpoint.problems}
     for name in sorted(_expected(candidate, checkpoint) - candidate.names):
         problem = Problem("missing-file", f"{name} is missing", str(candidate.path), _DIED_HINT)
-        yield Loss(problem, Level.WEIGHTS if name == "latest" else _ceiling_without(name))
+        yield Loss(
+            problem, Level.WEIGHTS if name in ("latest", DATA_POSITION, *OTHER_ROLES) else _ceiling_without(name)
+        )
     for name in sorted(candidate.names):
         location, ceiling = candidate.path / name, _ceiling_without(name)
         if (ceiling is not Level.FULL or _CHECKED.fullmatch(name)) and name[0] != "." and str(location) not in opened:
@@ -67,6 +77,8 @@ def missing_random_states(candidate: Candidate) -> list[Problem]:
 def _expected(candidate: Candidate, checkpoint: Checkpoint) -> set[str]:
     usual = candidate.usual_names
     expected = set(usual.intersection(CLOSING_FILES))
+    if candidate.role:
+        expected |= usual.intersection((DATA_POSITION, *OTHER_ROLES))
     if checkpoint.training is None or checkpoint.training.scheduler is None:
         expected |= set(filter(SCHEDULER.fullmatch, usual))
     if candidate.number is not None and is_trainers(candidate):

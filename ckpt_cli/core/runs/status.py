@@ -52,7 +52,7 @@ def status_of(source: Source, options: ReadOptions) -> Status:
         raise
     except CkptError as error:
         return Status(source, None, error.problems, is_unread=not isinstance(error, DamagedError))
-    return Status(source, checkpoint.training.global_steps if checkpoint.training else None, checkpoint.problems)
+    return Status(source, checkpoint.step, checkpoint.problems)
 
 
 def statuses_of(sources: Sequence[Source], own: Status | None, options: ReadOptions, spare_files: int) -> list[Status]:
@@ -78,7 +78,7 @@ def _sizes(source: Source) -> dict[str, int]:
     """Empty where a listing says too little: for a file, and for a checkpoint with folders of its own."""
     with if_readable():
         listing = source.location.listing() if source.location.is_folder() else {}
-        if listing.keys().isdisjoint(source.layout.inner_folders):
+        if not any(map(source.layout.is_inner, listing)):
             return {name: listed.nbytes for name, listed in listing.items() if not listed.is_folder}
     return {}
 

@@ -10,7 +10,8 @@ from ckpt_cli.core import limits
 from ckpt_cli.core.checkpoint import Checkpoint
 from ckpt_cli.core.containers.rebuild import PastLimitError
 from ckpt_cli.core.errors import CkptError, UnsupportedError
-from ckpt_cli.core.frameworks import huggingface, lightning, peft, quantized
+from ckpt_cli.core.frameworks import huggingface, lightning, peft, quantized, verl
+from ckpt_cli.core.frameworks.names import step_in_name
 from ckpt_cli.core.layouts.layout import Source
 from ckpt_cli.core.layouts.options import ReadOptions
 
@@ -24,7 +25,10 @@ def open_source(source: Source, options: ReadOptions) -> Checkpoint:
     with expecting_layout(source):
         checkpoint = source.layout.read(source, options)
     checkpoint = replace(checkpoint, tag=source.name if source.is_tag else None, save_folder=source.save_folder)
-    for framework in (lightning, huggingface, peft, quantized):
+    if checkpoint.save is not None and checkpoint.save.step is None:
+        steps = (step for name in (source.name, source.save_folder.name) if (step := step_in_name(name)) is not None)
+        checkpoint = replace(checkpoint, save=replace(checkpoint.save, step=next(steps, None)))
+    for framework in (lightning, huggingface, verl, peft, quantized):
         checkpoint = framework.recognise(checkpoint)
     return checkpoint
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 
 from ckpt_cli.core.errors import CkptError, DamagedError, Problem, if_readable
 from ckpt_cli.core.formatting import by_numbers
-from ckpt_cli.core.frameworks.names import LATEST_FILES
+from ckpt_cli.core.frameworks.names import LATEST_FILES, TRACKERS, tracked_as
 from ckpt_cli.core.io.location import Listed, Location
 from ckpt_cli.core.io.text import text_of
 from ckpt_cli.core.layouts import registry
@@ -53,6 +53,22 @@ def tags_in(folder: Location, listing: Mapping[str, Listed]) -> tuple[list[Sourc
     except DamagedError as error:
         problem = error.problems[0]
     return tags, replace(latest, problem=problem)
+
+
+def tracker_in(folder: Location, listing: Mapping[str, Listed]) -> Latest:
+    """Its tag is the name of the step's folder. It has neither a tag nor a problem if the file is absent."""
+    name = next((name for name in TRACKERS.values() if name in listing and not listing[name].is_folder), None)
+    if name is None:
+        return Latest(folder, "")
+    tracker = _read_latest(folder / name)
+    wanted = tracked_as(f"iter_{tracker.tag}") or tracker.tag
+    steps = (each for each, listed in listing.items() if listed.is_folder and tracked_as(each) == wanted)
+    if tracker.problem is not None or (step := next(steps, None)):
+        return tracker if tracker.problem else replace(tracker, tag=step or "")
+    message = (
+        f"names the step '{wanted[:200]}', but there is no folder of it" if wanted else "is empty; expected a step"
+    )
+    return replace(tracker, problem=Problem("bad-latest", message, str(tracker.file)))
 
 
 def named_tag(folder: Location, name: str) -> Source | None:

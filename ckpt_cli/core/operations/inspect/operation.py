@@ -75,7 +75,7 @@ def inspect(path: PathLike, options: InspectOptions) -> Inspection:
         except DamagedError as error:
             problems += [problem for problem in error.problems if problem not in problems]
     warnings += [not_finite(non_finite, checkpoint.location)] if non_finite else []
-    own = Status(located.pick.source, checkpoint.training.global_steps if checkpoint.training else None, problems)
+    own = Status(located.pick.source, checkpoint.step, problems)
     tags, notes = _statuses(located, own, read), checkpoint.notes
     return Inspection(located, tags, checkpoint, nbytes, statistics, verification, notes, warnings, problems, adapters)
 

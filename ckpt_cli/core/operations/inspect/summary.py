@@ -64,7 +64,7 @@ class MissingWeight:
     *("path", "layout", "framework", "tag", "latest", "key", "tags", "zero_stage", "world_size", "tensor_parallel"),
     *("pipeline_parallel", "expert_parallel", "precision", "global_steps", "global_samples", "skipped_steps"),
     *("ds_version", "parameters", "counts", "bytes", "tensors", "extra_state", "missing", "optimizer", "ds_config"),
-    *("client_state", "adapters", "verify", "notes", "warnings", "problems"),
+    *("mesh", "client_state", "adapters", "verify", "notes", "warnings", "problems"),
     extra_state=lambda inspection: named(inspection.extra_state),
 )
 @dataclass(frozen=True)
@@ -91,12 +91,12 @@ class Inspection:
     framework = Alias[str | None]("checkpoint.framework")
     key = Alias[str | None]("checkpoint.key")
     zero_stage = Alias[int | None]("checkpoint.training.zero_stage")
-    world_size = Alias[int | None]("checkpoint.training.world_size")
+    mesh = Alias[Mapping[str, int] | None]("checkpoint.save.mesh")
     tensor_parallel = Alias[int | None]("checkpoint.training.tensor_parallel")
     pipeline_parallel = Alias[int | None]("checkpoint.training.pipeline_parallel")
     expert_parallel = Alias[int | None]("checkpoint.training.expert_parallel")
     precision = Alias[str | None]("checkpoint.training.precision")
-    global_steps = Alias[int | None]("checkpoint.training.global_steps")
+    global_steps = Alias[int | None]("checkpoint.step")
     global_samples = Alias[int | None]("checkpoint.training.global_samples")
     skipped_steps = Alias[int | None]("checkpoint.training.skipped_steps")
     ds_version = Alias[str | None]("checkpoint.training.ds_version")
@@ -104,6 +104,11 @@ class Inspection:
     @property
     def _table(self) -> Checkpoint:
         return self.checkpoint or Checkpoint(self.root, "", {})
+
+    @property
+    def world_size(self) -> int | None:
+        recorded = self._table.training or self._table.save
+        return recorded.world_size if recorded else None
 
     @property
     def path(self) -> str:

@@ -1,0 +1,45 @@
+"""What the generators of this folder share: CPU ranks, and the folder of a case."""
+
+import multiprocessing
+import os
+import shutil
+import sys
+import tempfile
+import traceback
+from pathlib import Path
+
+os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+import torch.distributed as dist
+
+CASES = Path(os.environ.get("CASES") or Path(__file__).resolve().parents[2] / "corpus" / "trainers")
+
+
+def make(cases, rank_main):
+    """Runs `rank_main(case)` on each rank of the cases that the command line names, or of all, in the case's folder."""
+    for name in sys.argv[1:] or cases:
+        shutil.rmtree(CASES / name, ignore_errors=True)
+        (CASES / name).mkdir(parents=True)
+        os.chdir(CASES / name)
+        with tempfile.TemporaryDirectory() as scratch:
+            fork, case = multiprocessing.get_context("fork"), cases[name]
+            ranks = [fork.Process(target=_rank, args=(rank, case, scratch, rank_main)) for rank in range(case.ranks)]
+            for each in ranks:
+                each.start()
+            for each in ranks:
+                each.join(90 if all(not other.exitcode for other in ranks) else 1)
+                each.kill()
+        print(name, "FAILED" if any(each.exitcode != 0 for each in ranks) else "made", flush=True)
+
+
+def _rank(rank, case, scratch, rank_main):
+    dist.init_process_group("gloo", init_method=f"file://{scratch}/store", rank=rank, world_size=case.ranks)
+    try:
+        rank_main(case)
+        dist.barrier()
+        code = 0
+    except Exception:
+        traceback.print_exc()
+        code = 1
+    for helper in multiprocessing.active_children():
+        helper.kill()
+    os._exit(code)
