@@ -16,8 +16,8 @@ from ckpt_cli.core.keys import KeyRules
 from ckpt_cli.core.layouts.options import ReadOptions
 from ckpt_cli.core.matching.report import MATCH_FIELDS, Match
 from ckpt_cli.core.matching.unused import trained_unused
-from ckpt_cli.core.operations.companions import Companions
 from ckpt_cli.core.operations.model_export import ModelOptions, export_model
+from ckpt_cli.core.operations.side_files import SideFiles
 from ckpt_cli.core.publish.formats import OutputKind
 from ckpt_cli.core.publish.write import WriteOptions
 from ckpt_cli.core.records import Alias, json_fields, named
@@ -177,5 +177,5 @@ def _written(found: Match, entries: Mapping[str, Entry], out: Location, write: W
         model.module_versions,
         save_folder=checkpoint.save_folder,
     )
-    companions, options = Companions(folders_around(model), model), ModelOptions(None, write=write, carried=None)
-    return export_model(table, out, OutputKind.of(out), companions, options).publish()[1]
+    side, options = SideFiles(folders_around(model), model), ModelOptions(None, write=write, carried=None)
+    return export_model(table, out, OutputKind.of(out), side, options).publish()[1]

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from ckpt_cli.core.io.location import Location
 from ckpt_cli.core.io.remote import location_of
+from ckpt_cli.core.io.text import text_of
 
 _ID = re.compile(r"(\w[\w.-]*)/(\w[\w.-]*)(?:@(\w[\w.-]*))?")
 
@@ -20,7 +21,7 @@ def input_location(path: str | os.PathLike[str] | Location) -> Location:
         return location
     model, revision = _cache() / f"models--{match[1]}--{match[2]}", match[3] or "main"
     reference = Location(str(model / "refs" / revision))
-    commit = reference.read_whole().decode(errors="replace").strip() if reference.is_file() else revision
+    commit = text_of(reference.read_whole(), reference, "corrupt").strip() if reference.is_file() else revision
     snapshot = Location(str(model / "snapshots")).inside(commit, reference)
     return snapshot if snapshot.is_folder() else location
 

@@ -16,9 +16,9 @@ from ckpt_cli.core.io.remote import location_of
 from ckpt_cli.core.keys import KeyRules
 from ckpt_cli.core.layouts.options import ReadOptions
 from ckpt_cli.core.operations.adapters import base_vocabulary, chosen_adapter, open_with_adapter
-from ckpt_cli.core.operations.companions import companions_of
 from ckpt_cli.core.operations.export import Export, Output, WrittenFile
 from ckpt_cli.core.operations.model_export import ModelOptions, export_model
+from ckpt_cli.core.operations.side_files import side_files_of
 from ckpt_cli.core.publish.formats import DEFAULT_SHARD_NBYTES, OutputKind
 from ckpt_cli.core.publish.write import WriteOptions
 from ckpt_cli.core.records import Alias, json_fields
@@ -117,17 +117,17 @@ def convert(source: PathLike, destination: PathLike, options: ConvertOptions) ->
 
 
 def _export(checkpoint: Checkpoint, out: Location, kind: OutputKind, options: ConvertOptions) -> Export:
-    companions = companions_of(checkpoint, options.base)
+    side = side_files_of(checkpoint, options.base)
     transforms: list[Transform] = []
     if kind.format == "peft":
         adapter, config = chosen_adapter(checkpoint, options.adapter, options.adapter_config)
         # With a config.json beside it, an adapter would be taken for a whole model.
-        side_files = {name: each for name, each in side_files_in(companions.folders).items() if name != CONFIG}
+        side_files = {name: each for name, each in side_files_in(side.folders).items() if name != CONFIG}
         side_files[ADAPTER_CONFIG] = config.location
         vocabulary = base_vocabulary(options.base, config)
         transforms.append(partial(adapter_only, adapter=adapter, config=config, base_vocabulary=vocabulary))
-    elif companions.base is not None:
-        base = base_as_named_in(checkpoint, companions.base)
+    elif side.base is not None:
+        base = base_as_named_in(checkpoint, side.base)
         transforms.append(partial(fill_from_base, base=base, keys=options.keys, new_keys=options.new_keys))
     elif not options.exclude_frozen:
         checkpoint = amended(checkpoint, warnings=frozen_not_saved(checkpoint))
@@ -142,7 +142,7 @@ def _export(checkpoint: Checkpoint, out: Location, kind: OutputKind, options: Co
     model = ModelOptions(
         options.dtype, options.names, options.max_shard_nbytes, options.write, options.copy_tied, carried
     )
-    return export_model(table, out, kind, companions, model)
+    return export_model(table, out, kind, side, model)
 
 
 def _whole(table: Checkpoint, options: ConvertOptions) -> Checkpoint:

@@ -16,8 +16,8 @@ from ckpt_cli.core.frameworks.huggingface import CONFIG, ModelConfig, config_of
 from ckpt_cli.core.frameworks.model_files import missing_modules
 from ckpt_cli.core.io.location import Location
 from ckpt_cli.core.keys import KeyRules
-from ckpt_cli.core.operations.companions import Companions
 from ckpt_cli.core.operations.export import Export, Output
+from ckpt_cli.core.operations.side_files import SideFiles
 from ckpt_cli.core.publish.formats import DEFAULT_SHARD_NBYTES, OutputKind
 from ckpt_cli.core.publish.write import WriteOptions
 from ckpt_cli.core.transforms.cast import in_dtype
@@ -45,14 +45,12 @@ class ModelOptions:
     """Chooses among the tensors that only the base has. None takes none of them."""
 
 
-def export_model(
-    table: Checkpoint, out: Location, kind: OutputKind, companions: Companions, options: ModelOptions
-) -> Export:
+def export_model(table: Checkpoint, out: Location, kind: OutputKind, side: SideFiles, options: ModelOptions) -> Export:
     """`table` may have either naming. A computed tensor's `copy` says in which dtype the model held it."""
     if options.names not in (None, *NAMES):
         raise CkptError("usage", f"--names {options.names} is not known", hint=f"Choose from: {', '.join(NAMES)}.")
-    side_files = companions.side_files() if kind.is_folder else {}
-    config = companions.config() if kind.is_folder or options.names == "hub" else None
+    side_files = side.by_name() if kind.is_folder else {}
+    config = side.config() if kind.is_folder or options.names == "hub" else None
     is_transformers = config is not None and config.model_type is not None
     if options.names == "hub" and not is_transformers:
         message = f"--names hub needs a transformers {CONFIG}, and there is none beside the checkpoint"
@@ -65,10 +63,10 @@ def export_model(
                 table, notes=["Found no config.json, which `from_pretrained` needs; --base FOLDER has one."]
             )
     else:
-        table = _Model(config, companions, options, side_files).finished(table, is_hub)
+        table = _Model(config, side, options, side_files).finished(table, is_hub)
     stem = "diffusion_pytorch_model" if config is not None and config.is_diffusers else None
     dtype = options.dtype or _commonest_dtype(table)
-    output = Output(out, replace(kind, stem=stem), dtype, side_files, options.max_shard_nbytes, companions.settings)
+    output = Output(out, replace(kind, stem=stem), dtype, side_files, options.max_shard_nbytes, side.settings)
     return Export(table, output, options.write)
 
 
@@ -81,10 +79,10 @@ def _commonest_dtype(table: Checkpoint) -> DType:
 
 class _Model:
     def __init__(
-        self, config: ModelConfig, companions: Companions, options: ModelOptions, side_files: Mapping[str, Location]
+        self, config: ModelConfig, side: SideFiles, options: ModelOptions, side_files: Mapping[str, Location]
     ) -> None:
         self._config, self._options, self._side_files = config, options, side_files
-        self._base, self._release = companions.base, companions.release()
+        self._base, self._release = side.base, side.release()
 
     def finished(self, table: Checkpoint, is_hub: bool) -> Checkpoint:
         config = self._config

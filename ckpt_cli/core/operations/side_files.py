@@ -1,4 +1,4 @@
-"""What lies around a checkpoint and goes into its model's folder: the config, the other files, and the base."""
+"""Where the side files of a model's folder come from: the folders around the checkpoint, and then the base."""
 
 from __future__ import annotations
 
@@ -16,14 +16,14 @@ _PIPELINE = "model_index.json"
 
 
 @dataclass(frozen=True)
-class Companions:
+class SideFiles:
     folders: Sequence[Location] = ()
     """Where side files are looked for; the first wins."""
     base: Checkpoint | None = None
     settings: Mapping[str, object] = field(default_factory=dict)
     """Changes to the config, such as a new `vocab_size`."""
 
-    def side_files(self) -> dict[str, Location]:
+    def by_name(self) -> dict[str, Location]:
         return model_files_in(self.folders)
 
     def config(self) -> ModelConfig | None:
@@ -38,13 +38,13 @@ class Companions:
         return base if base and base.files and base.training is None and config_of(base) else None
 
 
-def companions_of(checkpoint: Checkpoint, base: Location | None = None) -> Companions:
+def side_files_of(checkpoint: Checkpoint, base: Location | None = None) -> SideFiles:
     folders = folders_around(checkpoint)
     if base is None:
-        return Companions(folders)
+        return SideFiles(folders)
     if base.is_folder() and (base / _PIPELINE).is_file():
         base = _component(base, checkpoint)
-    return Companions([*folders, base] if base.is_folder() else folders, _open_base(base))
+    return SideFiles([*folders, base] if base.is_folder() else folders, _open_base(base))
 
 
 def _open_base(base: Location) -> Checkpoint | None:
