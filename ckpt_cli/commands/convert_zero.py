@@ -17,6 +17,7 @@ EXAMPLES = examples(
     "ckpt convert-zero runs/a model.safetensors",
     "ckpt convert-zero runs/a export/ --dtype bf16 --tag global_step500",
     "ckpt convert-zero runs/lora adapter/ --format peft",
+    "ckpt convert-zero runs/lora merged/ --merge-lora --base base/",
     exit_codes="0 written, 1 --strict met a warning, 2 nothing was written.",
 )
 
@@ -32,7 +33,10 @@ def convert_zero(
         ),
     ],
     tag: shared.Tag = None,
-    dtype: Annotated[str, typer.Option(metavar="fp32|bf16|fp16", help="Of floating parameters and buffers.")] = "fp32",
+    dtype: Annotated[
+        str | None,
+        typer.Option(metavar="fp32|bf16|fp16", help="Of floating tensors. By default fp32; for a merge, the base's."),
+    ] = None,
     format: Annotated[
         str | None,
         typer.Option(
@@ -72,11 +76,12 @@ def convert_zero(
             metavar="GLOB", help="With --base: trained keys that the base lacks, such as a head. Repeatable."
         ),
     ] = None,
-    adapter: Annotated[
-        str | None, typer.Option(metavar="NAME", help="With --format peft: which of several adapters.")
-    ] = None,
+    merge_lora: Annotated[
+        bool, typer.Option("--merge-lora", help="Add a LoRA adapter to its base, and write a plain model.")
+    ] = False,
+    adapter: Annotated[str | None, typer.Option(metavar="NAME", help="Which of several PEFT adapters.")] = None,
     adapter_config: Annotated[
-        str | None, typer.Option(metavar="PATH", help="With --format peft: adapter_config.json, if not beside the tag.")
+        str | None, typer.Option(metavar="PATH", help="The adapter_config.json, if it is not beside SRC.")
     ] = None,
     allow_missing: Annotated[
         bool, shared.reading("--allow-missing", help="Write the rest when some keys have no values.")

@@ -16,6 +16,7 @@ from ckpt_cli.core.keys import KeyRules
 from ckpt_cli.core.layouts.options import ReadOptions
 from ckpt_cli.core.matching.report import MATCH_FIELDS, Match
 from ckpt_cli.core.matching.unused import trained_unused
+from ckpt_cli.core.operations.adapter_match import adapter_match, write_adapter
 from ckpt_cli.core.operations.model_export import ModelOptions, export_model
 from ckpt_cli.core.operations.side_files import SideFiles
 from ckpt_cli.core.publish.formats import OutputKind
@@ -122,14 +123,23 @@ def load_mismatch_of(path: PathLike, model: str, options: MismatchOptions) -> Mi
         transform = function_named(options.post_process)
         with users_code(options.post_process):
             checkpoint = post_processed(checkpoint, transform)
-    found = match_across(
-        with_rules(checkpoint, options.keys), open_model(model, options.read_model), options.auto_rename
+    checkpoint, table = with_rules(checkpoint, options.keys), open_model(model, options.read_model)
+    found = adapter_match(checkpoint, table, options.auto_rename) or match_across(
+        checkpoint, table, options.auto_rename
     )
+    if found.is_adapter and (options.resize or options.fill):
+        raise CkptError("usage", "--resize and --fill take values from a model, and a base has none for an adapter")
     warnings = [*found.checkpoint.warnings, *found.checkpoint.problems, *found.model.warnings]
     adapted = adapt(found, options.resize, options.fill) if options.resize or options.out else None
     mismatch = Mismatch(found, adapted, options.min_coverage, warnings=warnings)
     if adapted is None or options.out is None:
         return mismatch
+    if found.is_adapter:
+        if not mismatch.match.loads:
+            refusal = [Problem("not-written", "was not written, as the adapter does not apply", str(options.out))]
+            return replace(mismatch, warnings=[*warnings, *refusal], is_refused=True)
+        write_adapter(found, options.out, options.write)
+        return replace(mismatch, written=options.out)
     if refusal := _why_not_written(mismatch, adapted, options.out):
         return replace(mismatch, warnings=[*warnings, *refusal], is_refused=True)
     entries = {

@@ -120,3 +120,37 @@ def test_inspect_tells_which_of_several_adapters_is_untrained(tmp_path):
     found = [(each["name"], each["rank"], each["alpha"], len(each["zero_layers"])) for each in report["adapters"]]
     assert found == [("default", 2, None, 0), ("fresh", 3, None, 3)]
     assert [(each["kind"], "'fresh'" in each["message"]) for each in report["warnings"]] == [("adapter-zero", True)]
+
+
+@pytest.mark.parametrize(
+    "wrong",
+    [
+        lambda name: f"_orig_mod.{name}",
+        lambda name: name.removeprefix("base_model.model."),
+        lambda name: f"base_model.model.{name}",
+        lambda name: name.replace("model.model.", "model."),
+        lambda name: name.replace(".weight", ".mine.weight"),
+    ],
+    ids=["compiled", "no-prefix", "wrapped-twice", "headless", "with-its-name"],
+)
+def test_load_mismatch_gives_the_rename_that_revives_an_adapter(wrong, tmp_path):
+    model = adapted(saved(llama(), tmp_path / "base"), task_type="CAUSAL_LM")
+    weights = load_file(save_adapter(model, tmp_path / "dead") / WEIGHTS)
+    save_file({wrong(name): each for name, each in weights.items()}, tmp_path / "dead" / WEIGHTS)
+    with pytest.warns(UserWarning, match="(?i)missing"):
+        assert torch.equal(logits_of(peft.PeftModel.from_pretrained(llama(), tmp_path / "dead")), logits_of(llama()))
+    check = ("load-mismatch", tmp_path / "dead", tmp_path / "base", "--json", "--output", tmp_path / "out")
+    report = ckpt(*check).expect(1).json
+    assert (report["coverage"], report["coverage_if_renamed"], report["output"]) == (0, 1, None)
+    ckpt(*check, *(f"--rename={each['rule']}" for each in report["suggested_renames"])).expect(0)
+    assert torch.equal(logits_of(peft.PeftModel.from_pretrained(llama(), tmp_path / "out")), logits_of(model))
+
+
+@pytest.mark.parametrize(
+    ("settings", "side"), [({"r": 4}, "shape_mismatch"), ({"target_modules": ["q_proj"]}, "unexpected")]
+)
+def test_load_mismatch_reads_the_config_as_peft_would(settings, side, tmp_path):
+    path = save_adapter(adapted(saved(llama(), tmp_path / "base")), tmp_path / "in") / "adapter_config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | settings))
+    report = ckpt("load-mismatch", tmp_path / "in", tmp_path / "base", "--json").expect(1).json
+    assert "base_model.model.model.layers.1.mlp.down_proj.lora_B.weight" in [each["name"] for each in report[side]]

@@ -51,7 +51,7 @@ def readers_folder(tmp_path, monkeypatch):
 
 
 @pytest.mark.usefixtures("readers_folder")
-@pytest.mark.parametrize("page", ["README.md", "docs/recipes.md", "docs/scripting.md"])
+@pytest.mark.parametrize("page", ["README.md", "docs/recipes.md", "docs/lora.md", "docs/scripting.md"])
 def test_examples_run(page):
     lines = [line for block in blocks(page, "bash") for line in block.splitlines()]
     assert lines

@@ -1,4 +1,4 @@
-"""Tiny models with random LoRA adapters, and real DeepSpeed runs of them."""
+"""Tiny models with random LoRA adapters."""
 
 import copy
 import warnings
@@ -74,40 +74,3 @@ def save_adapter(model, folder):
 def logits_of(model, inputs=TOKENS):
     with torch.no_grad():
         return model(inputs).logits.float()
-
-
-RUNS = {
-    "gpt2": (gpt2, {"target_modules": ["c_attn", "c_proj", "wte"], "modules_to_save": ["ln_f"], "bias": "lora_only"}),
-    "llama": (llama, {"target_modules": ["q_proj", "down_proj"], "use_dora": True, "tokens": 27}),
-}
-
-
-def train(stage):
-    """On each rank: saves every run with and without its frozen weights, and returns the live logits."""
-    import deepspeed
-
-    logits = {}
-    for name, (build, settings) in RUNS.items():
-        base = build()
-        base.name_or_path = base.config.name_or_path = f"{name}/base"
-        if torch.distributed.get_rank() == 0:
-            base.save_pretrained(f"{name}/base")
-        model = adapted(base, **settings)
-        if torch.distributed.get_rank() == 0:  # before any step: only its frozen rows may be taken from it
-            save_adapter(model, f"{name}/lean")
-            model.peft_config["default"].save_pretrained(f"{name}/whole")
-        zero = {"stage": stage, "reduce_bucket_size": 5000, "allgather_bucket_size": 5000}
-        config = {
-            "train_micro_batch_size_per_gpu": 1,
-            "optimizer": {"type": "AdamW", "params": {"lr": 0.05, "torch_adam": True}},
-            "zero_optimization": zero,
-        }
-        trained = [each for each in model.parameters() if each.requires_grad]
-        engine, *_ = deepspeed.initialize(model=model, model_parameters=trained, config=config)
-        for _ in range(2):
-            engine.backward(engine(input_ids=TOKENS, labels=TOKENS).loss)
-            engine.step()
-        engine.save_checkpoint(f"{name}/lean", exclude_frozen_parameters=True)
-        engine.save_checkpoint(f"{name}/whole")
-        logits[name] = logits_of(engine.eval())
-    return logits

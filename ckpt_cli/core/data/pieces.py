@@ -21,6 +21,9 @@ class Batch(Protocol):
 
     def scratch(self, nbytes: int) -> memoryview: ...
 
+    def read_now(self, data: Data) -> memoryview:
+        """For what a request must know before it can be planned. The bytes last until the next call."""
+
 
 class Data(ABC):
     """`numel` elements of one dtype, in row-major order."""

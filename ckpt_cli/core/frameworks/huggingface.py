@@ -56,6 +56,12 @@ class ModelConfig:
         return found[0] if isinstance(found, list) and found and isinstance(found[0], str) else None
 
     @property
+    def vocabulary(self) -> int | None:
+        sections = (self.settings.get("text_config"), self.settings)
+        sizes = (section.get("vocab_size") for section in sections if isinstance(section, Mapping))
+        return next((size for size in sizes if type(size) is int), None)
+
+    @property
     def is_diffusers(self) -> bool:
         return self.model_type is None and bool(self.settings.keys() & {"_class_name", "_diffusers_version"})
 

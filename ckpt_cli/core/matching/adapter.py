@@ -13,8 +13,7 @@ from math import prod
 from ckpt_cli.core.checkpoint import Checkpoint, Role
 from ckpt_cli.core.data.tiles import Shape
 from ckpt_cli.core.formatting import shape_text
-from ckpt_cli.core.frameworks.peft.keys import adapter_names
-from ckpt_cli.core.frameworks.peft.layers import LORA_BIAS, MAGNITUDE, TOKEN_ROWS, Adapter, Layer, adapter_of
+from ckpt_cli.core.frameworks.peft.layers import LORA_BIAS, MAGNITUDE, TOKEN_ROWS, Adapter, Layer
 from ckpt_cli.core.matching.base import prefixes_between
 from ckpt_cli.core.matching.edits import INDEX
 from ckpt_cli.core.matching.model import is_vocabulary
@@ -39,8 +38,15 @@ class Placement:
     """It is one of `target_parameters`."""
 
     @property
-    def target(self) -> str:
-        """The name that `rank_pattern` and `alpha_pattern` are matched against."""
+    def is_attention_output(self) -> bool:
+        """MultiheadAttention adapts its `out_proj` itself, with its own settings."""
+        return self.layer.path.endswith(".base_layer.out_proj")
+
+    @property
+    def settings_name(self) -> str:
+        """The name that the config's targets and patterns are matched against."""
+        if self.is_attention_output:
+            return self.layer.module.removesuffix(".out_proj")
         return self.layer.module + (f".{self.weight.rpartition('.')[2]}" if self.is_parameter else "")
 
 
@@ -111,6 +117,8 @@ class Fit:
         if config is None:
             return []
         stacks = {stack[0] for module in self._layers if (stack := _STACK.match(module))}
+        every = {stack[0] for name in self.base.tensors if (stack := _STACK.match(name))}
+        stacks = stacks if not stacks or stacks & every else every
         copied = {self.home(name) for name in self.adapter.copies}
         placed = {placement.weight for ways in self.ways for way in ways for placement in way}
         placed |= {weight for each in self.misfits for weight in self._weights.get(each.name, ())}
@@ -127,6 +135,22 @@ class Fit:
                 is_lacking &= name not in placed
             lacking += [name] if is_lacking else []
         return lacking
+
+    @cached_property
+    def untargeted(self) -> list[Placement]:
+        """Layers that the config does not ask for, so that PEFT would skip them on loading."""
+        config = self.adapter.config
+        return [
+            each
+            for ways in self.ways
+            for each in ways[0]
+            if config and not each.is_parameter and config.targets_module(each.settings_name) is False
+            if not (config["ensure_weight_tying"] and len(self.twins(each.weight)) > 1)
+        ]
+
+    def shape_of(self, name: str) -> Shape:
+        """In the trained model, where the vocabulary may be larger."""
+        return self._shapes[name]
 
     def _base_shape(self, name: str) -> Shape | None:
         return self.base.tensors[name].shape if name in self.base.tensors else None
@@ -225,9 +249,3 @@ class Fit:
         for key, needed in wanted.items():
             if (found := self.adapter.tensor(key).shape) != needed:
                 yield Misfit(key, module, found, needed)
-
-
-def misfits_of(checkpoint: Checkpoint, base: Checkpoint) -> list[Misfit]:
-    """Of every adapter that a checkpoint holds, as far as the keys and shapes alone can tell."""
-    names: Sequence[str | None] = adapter_names(checkpoint.entries) or [None]
-    return [each for name in names for each in Fit(adapter_of(checkpoint, name, None), base).misfits]

@@ -44,7 +44,7 @@ _ADAPTER_ALONE = Cause(
 _ADAPTER_UNUSED = Cause(
     "adapter",
     "Adapter weights that the model has no place for",
-    "Wrap the model with PEFT, or merge the adapter first. Without them, the fine-tuning is lost.",
+    "Wrap the model with PEFT, or merge the adapter with --merge-lora. Without them, the fine-tuning is lost.",
 )
 _ADAPTER_NEW = Cause("adapter", "The model's adapter is not in the checkpoint", _WARM_START)
 

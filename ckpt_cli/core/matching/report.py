@@ -114,6 +114,8 @@ class Match:
     """The match once the unambiguous renames are applied, where they would not cure everything."""
     is_mapped: bool = False
     """The checkpoint had the other of transformers' two namings, which `load_state_dict` does not take."""
+    is_adapter: bool = False
+    """The checkpoint is an adapter, and `model` has the keys that PEFT looks for on its base."""
 
     causes = Alias[list[Group]]("groups")
 
@@ -145,6 +147,13 @@ class Match:
 
     @property
     def verdict(self) -> str:
+        if self.is_adapter and self.loads:
+            return (
+                f"The adapter applies to this base: PEFT finds a place for all {counted(len(self.loaded), 'tensor')}."
+            )
+        if self.is_adapter:
+            found = f"{len(self.loaded):,} of its {counted(len(self.checkpoint.entries), 'tensor')}"
+            return f"The adapter does not apply to this base as it is: PEFT finds a place for {found}."
         if not self.loaded:
             return "Nothing loads: no key of the checkpoint matches the model in both name and shape."
         if self.loads:

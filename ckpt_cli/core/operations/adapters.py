@@ -2,23 +2,51 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from dataclasses import dataclass
+
 from ckpt_cli.core.checkpoint import Checkpoint
-from ckpt_cli.core.containers.settings import read_settings
+from ckpt_cli.core.dtypes import DType
 from ckpt_cli.core.errors import CkptError
 from ckpt_cli.core.frameworks import verl
-from ckpt_cli.core.frameworks.huggingface import CONFIG, folders_around
+from ckpt_cli.core.frameworks.huggingface import CONFIG, folders_around, read_config
 from ckpt_cli.core.frameworks.names import ADAPTER_FILES
 from ckpt_cli.core.frameworks.peft.config import ADAPTER_CONFIG, AdapterConfig, config_in, find_config, folder_of
 from ckpt_cli.core.frameworks.peft.keys import adapter_names, choose_adapter
+from ckpt_cli.core.io.hub import input_location
 from ckpt_cli.core.io.location import Location
-from ckpt_cli.core.io.remote import location_of
 from ckpt_cli.core.layouts.options import ReadOptions
 from ckpt_cli.core.runs.opening import PathLike, open_checkpoint
 
 
+@dataclass(frozen=True)
+class MergeRequest:
+    base: Location | None
+    adapter: str | None
+    adapter_config: Location | None
+    dtype: DType | None
+    new_keys: Sequence[str]
+    allow_missing: bool
+    has_config: bool
+    """Whether the output is a folder, which can say that weights are untied."""
+
+
+@dataclass(frozen=True)
+class MergeSummary:
+    adapter: str | None
+    """Its name inside the keys, which an adapter's own file has none of."""
+    layers: int
+    base: str
+    base_source: str
+    """`--base`, `checkpoint` or `base_model_name_or_path`."""
+    untied: bool
+    rounding_loss: float | None
+    """The rounding error as a share of the update, estimated from samples. None if nothing was rounded."""
+
+
 def open_with_adapter(source: PathLike, read: ReadOptions, wanted: str | None) -> Checkpoint:
     """A running model has all its adapters in one table. `save_pretrained` gives each a folder of its name."""
-    if wanted in (None, "default") or not (folder_of(wanted, location_of(source)) / ADAPTER_CONFIG).is_file():
+    if wanted in (None, "default") or not (folder_of(wanted, input_location(source)) / ADAPTER_CONFIG).is_file():
         return open_checkpoint(source, read)
     try:
         checkpoint = open_checkpoint(source, read)
@@ -27,7 +55,7 @@ def open_with_adapter(source: PathLike, read: ReadOptions, wanted: str | None) -
     except CkptError as error:
         if error.kind not in ("no-checkpoint", "ambiguous-path"):
             raise
-    return open_checkpoint(folder_of(wanted, location_of(source)), read)
+    return open_checkpoint(folder_of(wanted, input_location(source)), read)
 
 
 def chosen_adapter(
@@ -45,14 +73,13 @@ def chosen_adapter(
 
 def named_base(config: AdapterConfig) -> Location | None:
     """The base that the config names, if it is on this machine. A name in a file never causes a download."""
-    name = config["base_model_name_or_path"]
-    return Location(name) if name and (Location(name) / CONFIG).is_file() else None
+    name, revision = config["base_model_name_or_path"], config["revision"]
+    if not name or "://" in name or "::" in name:
+        return None
+    found = Location(name) if Location(name).is_folder() else input_location(f"{name}@{revision}" if revision else name)
+    return found if (found / CONFIG).is_file() else None
 
 
 def base_vocabulary(base: Location | None, config: AdapterConfig) -> int | None:
     folder = base or named_base(config)
-    settings = read_settings(folder / CONFIG) if folder and (folder / CONFIG).is_file() else None
-    for section in (settings, settings.get("text_config")) if isinstance(settings, dict) else ():
-        if isinstance(section, dict) and isinstance(size := section.get("vocab_size"), int):
-            return size
-    return None
+    return read_config(folder / CONFIG).vocabulary if folder and (folder / CONFIG).is_file() else None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
 
@@ -15,15 +16,22 @@ from ckpt_cli.core.io.location import Location
 from ckpt_cli.core.io.remote import location_of
 from ckpt_cli.core.keys import KeyRules
 from ckpt_cli.core.layouts.options import ReadOptions
-from ckpt_cli.core.operations.adapters import base_vocabulary, chosen_adapter, open_with_adapter
+from ckpt_cli.core.operations.adapters import (
+    MergeRequest,
+    MergeSummary,
+    base_vocabulary,
+    chosen_adapter,
+    open_with_adapter,
+)
 from ckpt_cli.core.operations.export import Export, Output, WrittenFile
 from ckpt_cli.core.operations.model_export import ModelOptions, export_model
-from ckpt_cli.core.operations.side_files import side_files_of
+from ckpt_cli.core.operations.side_files import SideFiles, side_files_of
 from ckpt_cli.core.publish.formats import DEFAULT_SHARD_NBYTES, OutputKind
 from ckpt_cli.core.publish.write import WriteOptions
 from ckpt_cli.core.records import Alias, json_fields
 from ckpt_cli.core.runs.missing import frozen_not_saved, missing_weights
 from ckpt_cli.core.runs.opening import PathLike
+from ckpt_cli.core.stream.threads import one_blas_thread
 from ckpt_cli.core.transforms import Transform, transformed
 from ckpt_cli.core.transforms.adapter import adapter_only
 from ckpt_cli.core.transforms.base import base_as_named_in, fill_from_base
@@ -36,7 +44,8 @@ class ConvertOptions:
     read: ReadOptions = field(default_factory=ReadOptions)
     keys: KeyRules = field(default_factory=KeyRules)
     write: WriteOptions = field(default_factory=WriteOptions)
-    dtype: DType = FLOAT32
+    dtype: DType | None = None
+    """By default fp32, and for a merge the base's."""
     format: str | None = None
     max_shard_nbytes: int = DEFAULT_SHARD_NBYTES
     exclude_frozen: bool = False
@@ -46,6 +55,7 @@ class ConvertOptions:
     base: Location | None = None
     new_keys: Sequence[str] = ()
     """Globs of trained keys that `base` is known to lack."""
+    merge_lora: bool = False
     adapter: str | None = None
     adapter_config: Location | None = None
     allow_missing: bool = False
@@ -54,7 +64,7 @@ class ConvertOptions:
 
 @json_fields(
     *("source", "layout", "tag", "key", "output", "format", "dtype", "dry_run", "files", "tensors", "parameters"),
-    *("bytes", "free_bytes", "not_checkable", "notes", "warnings"),
+    *("bytes", "free_bytes", "not_checkable", "merge", "notes", "warnings"),
 )
 @dataclass(frozen=True)
 class Conversion:
@@ -72,6 +82,7 @@ class Conversion:
     """Files that were read, and whose data has no checksum."""
     notes: Sequence[str]
     warnings: Sequence[Problem]
+    merge: MergeSummary | None = None
 
     layout = Alias[str]("checkpoint.layout")
     tag = Alias[str | None]("checkpoint.tag")
@@ -88,23 +99,24 @@ class Conversion:
 
 def convert(source: PathLike, destination: PathLike, options: ConvertOptions) -> Conversion:
     out, workers = location_of(destination), options.write.workers
-    plans: list[tuple[Checkpoint, Export]] = []
+    plans: list[tuple[Checkpoint, Export, MergeSummary | None]] = []
 
     def plan() -> bytes:
         kind = OutputKind.of(out, options.format)
         checkpoint = open_with_adapter(source, options.read, options.adapter)
-        plans.append((checkpoint, _export(checkpoint, out, kind, options)))
+        plans.append((checkpoint, *_export(checkpoint, out, kind, options)))
         return plans[0][1].fingerprint if workers.size > 1 else b""
 
     if len(set(workers.together(plan))) > 1:
         raise CkptError("workers-differ", "the workers do not all see the same checkpoint", plans[0][0].location)
-    checkpoint, export = plans[0]
-    published, warnings = export.publish(options.strict)
+    checkpoint, export, merge = plans[0]
+    with one_blas_thread() if merge else nullcontext():
+        published, warnings = export.publish(options.strict)
     return Conversion(
         checkpoint,
         str(out),
         export.output.kind.format,
-        options.dtype.name,
+        export.output.dtype.name,
         options.write.dry_run,
         export.files,
         len(export.table.tensors),
@@ -113,12 +125,20 @@ def convert(source: PathLike, destination: PathLike, options: ConvertOptions) ->
         published.unchecked,
         export.table.notes,
         warnings,
+        merge,
     )
 
 
-def _export(checkpoint: Checkpoint, out: Location, kind: OutputKind, options: ConvertOptions) -> Export:
-    side = side_files_of(checkpoint, options.base)
+def _export(
+    checkpoint: Checkpoint, out: Location, kind: OutputKind, options: ConvertOptions
+) -> tuple[Export, MergeSummary | None]:
     transforms: list[Transform] = []
+    dtype, merge = options.dtype or FLOAT32, None
+    if options.merge_lora:
+        checkpoint, side, merge = _merged(checkpoint, kind, options)
+        options = replace(options, keys=KeyRules())  # they chose among the adapter's keys
+    else:
+        side = side_files_of(checkpoint, options.base)
     if kind.format == "peft":
         adapter, config = chosen_adapter(checkpoint, options.adapter, options.adapter_config)
         # With a config.json beside it, an adapter would be taken for a whole model.
@@ -126,7 +146,7 @@ def _export(checkpoint: Checkpoint, out: Location, kind: OutputKind, options: Co
         side_files[ADAPTER_CONFIG] = config.location
         vocabulary = base_vocabulary(options.base, config)
         transforms.append(partial(adapter_only, adapter=adapter, config=config, base_vocabulary=vocabulary))
-    elif side.base is not None:
+    elif side.base is not None and not merge:
         base = base_as_named_in(checkpoint, side.base)
         transforms.append(partial(fill_from_base, base=base, keys=options.keys, new_keys=options.new_keys))
     elif not options.exclude_frozen:
@@ -136,13 +156,38 @@ def _export(checkpoint: Checkpoint, out: Location, kind: OutputKind, options: Co
     transforms += [without_frozen] if options.exclude_frozen else []
     table = transformed(checkpoint, [*transforms, partial(_whole, options=options)])
     if kind.format == "peft":
-        output = Output(out, kind, options.dtype, side_files, options.max_shard_nbytes)
-        return Export(in_dtype(table, options.dtype), output, options.write)
+        output = Output(out, kind, dtype, side_files, options.max_shard_nbytes)
+        return Export(in_dtype(table, dtype), output, options.write), None
     carried = None if options.exclude_frozen else options.keys
     model = ModelOptions(
-        options.dtype, options.names, options.max_shard_nbytes, options.write, options.copy_tied, carried
+        options.dtype if merge else dtype,
+        options.names,
+        options.max_shard_nbytes,
+        options.write,
+        options.copy_tied,
+        carried,
     )
-    return export_model(table, out, kind, side, model)
+    return export_model(table, out, kind, side, model), merge
+
+
+def _merged(
+    checkpoint: Checkpoint, kind: OutputKind, options: ConvertOptions
+) -> tuple[Checkpoint, SideFiles, MergeSummary]:
+    from ckpt_cli.core.operations.merging import merge  # numpy is slow to import
+
+    if kind.format == "peft" or options.exclude_frozen:
+        flag = "--exclude-frozen-parameters" if options.exclude_frozen else "--format peft"
+        raise CkptError("usage", f"--merge-lora writes a whole model, and {flag} does not", hint="Leave out one.")
+    request = MergeRequest(
+        options.base,
+        options.adapter,
+        options.adapter_config,
+        options.dtype,
+        options.new_keys,
+        options.allow_missing,
+        kind.is_folder,
+    )
+    return merge(with_rules(checkpoint, options.keys), request)
 
 
 def _whole(table: Checkpoint, options: ConvertOptions) -> Checkpoint:

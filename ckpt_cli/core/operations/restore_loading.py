@@ -8,10 +8,11 @@ from typing import Any
 from ckpt_cli.core.checkpoint import Checkpoint
 from ckpt_cli.core.errors import CkptError, Problem
 from ckpt_cli.core.folding import folded_text
+from ckpt_cli.core.frameworks.huggingface import config_of
 from ckpt_cli.core.frameworks.peft import in_adapter_file, is_adapter_key
+from ckpt_cli.core.frameworks.peft.layers import adapters_of
 from ckpt_cli.core.io.location import Location
 from ckpt_cli.core.layouts.options import ReadOptions
-from ckpt_cli.core.matching.adapter import misfits_of
 from ckpt_cli.core.matching.report import Match
 from ckpt_cli.core.runs.examine import Finding
 from ckpt_cli.core.runs.levels import Level
@@ -19,6 +20,7 @@ from ckpt_cli.core.runs.state_files import is_trainers
 from ckpt_cli.core.runs.tables import open_source
 from ckpt_cli.core.transforms.adapter import with_saved_embeddings
 from ckpt_cli.core.transforms.hub_names.aligning import match_across
+from ckpt_cli.core.transforms.lora_merge.base import fit_to
 
 
 def fitted_to(model: Checkpoint, finding: Finding) -> Finding:
@@ -60,7 +62,8 @@ def _lacks_only_frozen(report: Match) -> bool:
 def _on_base(finding: Finding, checkpoint: Checkpoint, base: Checkpoint) -> Finding:
     """The run wraps its base with PEFT before it resumes, so the question is whether the adapter fits that base."""
     try:
-        unfit = list(map(str, misfits_of(with_saved_embeddings(checkpoint), base)))
+        adapters = adapters_of(with_saved_embeddings(checkpoint))
+        unfit = [str(each) for adapter in adapters for each in fit_to(adapter, base, config_of(base)).misfits]
     except CkptError as error:
         unfit = [f"it {error.message}"]
     if unfit:

@@ -18,7 +18,7 @@ from ckpt_cli.core.matching.model import EMBEDDING, is_vocabulary
 
 # PEFT saves the frozen embeddings of an adapter that targets one of these.
 _SAVED_IF_TARGETED = ("embed_tokens", "lm_head")
-_NEVER_GATHERED = "the vocabulary was resized, and the adapter's file beside the tag was saved without gathering them"
+NEVER_GATHERED = "the vocabulary was resized, and the adapter's file beside the tag was saved without gathering them"
 
 
 def adapter_only(
@@ -92,7 +92,7 @@ def with_saved_embeddings(checkpoint: Checkpoint, adapter: str | None = None) ->
         if isinstance(entry, Tensor):
             taken[own_key] = replace(entry, role=Role.FROZEN, tied_to=None)
         elif without_levels(key) == key and not key.endswith("bias"):  # no adapter is on it, so PEFT saw it resized
-            taken[own_key] = Absent(_NEVER_GATHERED)
+            taken[own_key] = Absent(NEVER_GATHERED)
     if not taken:
         return checkpoint
     found = [key for key, entry in taken.items() if isinstance(entry, Tensor)]

@@ -15,9 +15,10 @@ from ckpt_cli.core.folding import folded_text
 from ckpt_cli.core.formatting import counted
 from ckpt_cli.core.frameworks.huggingface import config_of
 from ckpt_cli.core.frameworks.peft import is_adapter_key
+from ckpt_cli.core.frameworks.peft.layers import adapters_of
 from ckpt_cli.core.keys import KeyRules, rekeyed
 from ckpt_cli.core.layouts.nested import other_weights
-from ckpt_cli.core.matching.adapter import misfits_of
+from ckpt_cli.core.matching.adapter import Fit
 from ckpt_cli.core.matching.base import Counterparts
 from ckpt_cli.core.matching.edits import INDEX
 from ckpt_cli.core.matching.unused import trained_among, trained_unused
@@ -160,7 +161,8 @@ def _other_shapes(checkpoint: Checkpoint, base: Checkpoint, places: Counterparts
     """An adapter's A and B say what shape its frozen weights had, and it may bring a larger vocabulary."""
     if any(map(is_adapter_key, checkpoint.entries)):
         with contextlib.suppress(CkptError):  # several PeftModels in one module
-            return [str(each) for each in misfits_of(checkpoint, base) if each.wanted is not None]
+            fits = [Fit(adapter, base) for adapter in adapters_of(checkpoint)]
+            return [str(each) for fit in fits for each in fit.misfits if each.wanted is not None]
     return places.other_shapes()
 
 

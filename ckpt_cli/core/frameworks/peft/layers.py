@@ -8,7 +8,14 @@ from dataclasses import dataclass
 from ckpt_cli.core.checkpoint import Checkpoint, Tensor
 from ckpt_cli.core.errors import CkptError, some_of
 from ckpt_cli.core.frameworks.peft.config import AdapterConfig
-from ckpt_cli.core.frameworks.peft.keys import PREFIX, adapter_key, is_adapter_key, unwrapped, without_levels
+from ckpt_cli.core.frameworks.peft.keys import (
+    PREFIX,
+    adapter_key,
+    adapter_names,
+    is_adapter_key,
+    unwrapped,
+    without_levels,
+)
 
 LORA_BIAS = "lora_B.bias"
 MAGNITUDE = "lora_magnitude_vector"
@@ -75,7 +82,11 @@ class Adapter:
             return False
         # A weight of one column is 4-bit codes, as ZeRO-3 saves them.
         filled = {name.rpartition(".")[0] for name, each in held.items() if each.shape[1:] not in ((), (1,))}
-        return not self.checkpoint.absent and all(layer.module in filled for layer in self.layers)
+        adapted = {layer.module for layer in self.layers}
+        # A state dict that was filtered by name has lost its `_metadata`, and has nothing but the adapted modules.
+        has_more = any(name.rpartition(".")[0] not in adapted for name in held)
+        is_unfiltered = has_more or training is not None or self.checkpoint.module_versions is not None
+        return is_unfiltered and not self.checkpoint.absent and adapted <= filled
 
 
 def adapter_of(checkpoint: Checkpoint, name: str | None, config: AdapterConfig | None) -> Adapter:
@@ -103,6 +114,12 @@ def adapter_of(checkpoint: Checkpoint, name: str | None, config: AdapterConfig |
                 _put(layers.setdefault(path, {}), match["holder"] + rest.removesuffix(".weight"), key)
     found = [Layer(path, keys) for path, keys in layers.items()]
     return Adapter(checkpoint, name, config, root, found, copies, held, outside)
+
+
+def adapters_of(checkpoint: Checkpoint) -> list[Adapter]:
+    """All of them, as far as their keys alone describe them."""
+    names: Sequence[str | None] = adapter_names(checkpoint.entries) or [None]
+    return [adapter_of(checkpoint, name, None) for name in names]
 
 
 def _put(keys: dict[str, str], part: str, key: str) -> None:

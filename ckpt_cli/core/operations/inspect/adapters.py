@@ -37,12 +37,13 @@ def adapters_in(checkpoint: Checkpoint) -> tuple[list[AdapterSummary], list[Prob
     if not any(map(is_adapter_key, checkpoint.entries)):
         return [], []
     names: Sequence[str | None] = adapter_names(checkpoint.entries) or [None]
-    summaries, warnings = [], []
+    summaries: list[AdapterSummary] = []
+    warnings: list[Problem] = []
     for name in names:
         config = None
         try:
             file = config_in(folders_around(checkpoint), name)
-            config = file and AdapterConfig.read(file)
+            config = AdapterConfig.read(file) if file else None
         except CkptError as error:
             warnings += error.problems
         try:

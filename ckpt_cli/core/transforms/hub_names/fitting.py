@@ -91,7 +91,7 @@ def adapter_misfit(table: Checkpoint, config: ModelConfig) -> Problem | None:
     if not names:
         return None
     message = f"describes a plain model, so `from_pretrained` will not load PEFT's keys: {folded_text(names, 3)}"
-    hint = f"{_RERUN} {hints.arguments('--format', 'peft')} for the adapter alone."
+    hint = f"{_RERUN} {hints.arguments('--format', 'peft')} for the adapter alone, or merge it with --merge-lora."
     return Problem("config-misfit", message, str(config.location), hint, tuple(names))
 
 
