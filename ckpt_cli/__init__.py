@@ -8,10 +8,12 @@ from typing import TYPE_CHECKING, Any
 __version__ = "0.1.0"
 
 if TYPE_CHECKING:
+    from ckpt_cli.api import average as average
     from ckpt_cli.api import convert as convert
     from ckpt_cli.api import diff as diff
     from ckpt_cli.api import inspect as inspect
     from ckpt_cli.api import open_checkpoint as open_checkpoint
+    from ckpt_cli.api import prune as prune
     from ckpt_cli.api import restore as restore
     from ckpt_cli.core.checkpoint import Absent as Absent
     from ckpt_cli.core.checkpoint import Checkpoint as Checkpoint
@@ -38,6 +40,10 @@ if TYPE_CHECKING:
     from ckpt_cli.core.matching.report import Match as Match
     from ckpt_cli.core.matching.report import OtherDtype as OtherDtype
     from ckpt_cli.core.matching.report import OtherShape as OtherShape
+    from ckpt_cli.core.operations.all_tags import RunConversion as RunConversion
+    from ckpt_cli.core.operations.all_tags import TagOutput as TagOutput
+    from ckpt_cli.core.operations.average import AveragedInput as AveragedInput
+    from ckpt_cli.core.operations.average import Averaging as Averaging
     from ckpt_cli.core.operations.convert import Conversion as Conversion
     from ckpt_cli.core.operations.diff.numbers import Difference as Difference
     from ckpt_cli.core.operations.diff.numbers import Tolerance as Tolerance
@@ -56,6 +62,10 @@ if TYPE_CHECKING:
     from ckpt_cli.core.operations.diff.settings import ChangedSetting as ChangedSetting
     from ckpt_cli.core.operations.diff.settings import SettingsDiff as SettingsDiff
     from ckpt_cli.core.operations.export import WrittenFile as WrittenFile
+    from ckpt_cli.core.operations.inspect.history import History as History
+    from ckpt_cli.core.operations.inspect.history import LayerHistory as LayerHistory
+    from ckpt_cli.core.operations.inspect.history import LoggedLoss as LoggedLoss
+    from ckpt_cli.core.operations.inspect.history import Moment as Moment
     from ckpt_cli.core.operations.inspect.statistics import Statistics as Statistics
     from ckpt_cli.core.operations.inspect.summary import Count as Count
     from ckpt_cli.core.operations.inspect.summary import Inspection as Inspection
@@ -63,6 +73,8 @@ if TYPE_CHECKING:
     from ckpt_cli.core.operations.inspect.summary import OptimizerSummary as OptimizerSummary
     from ckpt_cli.core.operations.inspect.summary import ParameterGroup as ParameterGroup
     from ckpt_cli.core.operations.inspect.summary import TensorSummary as TensorSummary
+    from ckpt_cli.core.operations.prune.operation import Pruned as Pruned
+    from ckpt_cli.core.operations.prune.operation import Pruning as Pruning
     from ckpt_cli.core.operations.restore import Restoration as Restoration
     from ckpt_cli.core.operations.restore_arguments import ArgumentCheck as ArgumentCheck
     from ckpt_cli.core.operations.restore_arguments import NewArgument as NewArgument
@@ -71,6 +83,7 @@ if TYPE_CHECKING:
     from ckpt_cli.core.runs.choose import Skipped as Skipped
     from ckpt_cli.core.runs.levels import Level as Level
     from ckpt_cli.core.runs.repairs import Action as Action
+    from ckpt_cli.core.runs.status import State as State
     from ckpt_cli.core.runs.status import Status as Status
     from ckpt_cli.core.stream.engine import Progress as Progress
     from ckpt_cli.live.lazy import LazyTensor as LazyTensor
@@ -85,7 +98,7 @@ if TYPE_CHECKING:
     from ckpt_cli.live.save import save as save
 
 _NAMES = {
-    "api": "convert diff inspect open_checkpoint restore",
+    "api": "average convert diff inspect open_checkpoint prune restore",
     "core.checkpoint": "Absent Checkpoint Role Tensor Training Value",
     "core.containers.nodes": "Global Instance",
     "core.dtypes": "DType",
@@ -95,6 +108,8 @@ _NAMES = {
     "core.matching.edits": "Edit",
     "core.matching.renames": "Rename",
     "core.matching.report": "Cause Group Key Match OtherDtype OtherShape",
+    "core.operations.all_tags": "RunConversion TagOutput",
+    "core.operations.average": "AveragedInput Averaging",
     "core.operations.convert": "Conversion",
     "core.operations.diff.numbers": "Difference Tolerance",
     "core.operations.diff.report": (
@@ -103,8 +118,10 @@ _NAMES = {
     ),
     "core.operations.diff.settings": "ChangedSetting SettingsDiff",
     "core.operations.export": "WrittenFile",
+    "core.operations.inspect.history": "History LayerHistory LoggedLoss Moment",
     "core.operations.inspect.statistics": "Statistics",
     "core.operations.inspect.summary": ("Count Inspection MissingWeight OptimizerSummary ParameterGroup TensorSummary"),
+    "core.operations.prune.operation": "Pruned Pruning",
     "core.operations.restore": "Restoration",
     "core.operations.restore_arguments": "ArgumentCheck NewArgument",
     "core.publish.bundle": "Workers",
@@ -112,7 +129,7 @@ _NAMES = {
     "core.runs.choose": "Skipped",
     "core.runs.levels": "Level",
     "core.runs.repairs": "Action",
-    "core.runs.status": "Status",
+    "core.runs.status": "State Status",
     "core.stream.engine": "Progress",
     "live.lazy": "LazyTensor",
     "live.load_into": "load_into",

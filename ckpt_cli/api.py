@@ -7,7 +7,7 @@ is first called; for the same reason a result's type is named through the packag
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import ckpt_cli
 from ckpt_cli.core.checkpoint import Checkpoint
@@ -43,6 +43,7 @@ def inspect(
     tag: str | None = None,
     stats: bool = False,
     verify: bool = False,
+    history: bool = False,
     key: str | None = None,
     also: Paths = (),
     tp_rules: PathLike | None = None,
@@ -63,15 +64,17 @@ def inspect(
         stream_options(jobs, progress),
         statistics=stats,
         verify=verify,
+        history=history,
     )
     return operation.inspect(path, options)
 
 
 def convert(
-    src: PathLike,
+    src: PathLike | Checkpoint,
     out: PathLike,
     *,
     tag: str | None = None,
+    all_tags: bool = False,
     dtype: object = None,
     format: str | None = None,
     max_shard_size: str | int = "5GB",
@@ -100,8 +103,11 @@ def convert(
     jobs: int | None = None,
     progress: Progress | None = None,
     workers: ckpt_cli.Workers | None = None,
-) -> ckpt_cli.Conversion:
-    """Consolidate a checkpoint into whole weights, as `ckpt convert-zero` does."""
+) -> ckpt_cli.Conversion | ckpt_cli.RunConversion:
+    """Consolidate a checkpoint into whole weights, as `ckpt convert-zero` does.
+
+    With `all_tags` the result is a `RunConversion`, which lists each failure and raises none.
+    """
     from ckpt_cli.core.dtypes import precision_named
     from ckpt_cli.core.formatting import parse_size
     from ckpt_cli.core.operations import convert as operation
@@ -131,7 +137,71 @@ def convert(
         allow_missing=allow_missing,
         strict=strict,
     )
+    if all_tags:
+        from ckpt_cli.core.operations.all_tags import convert_all
+
+        run = src.location if isinstance(src, Checkpoint) else location_of(src)
+        return convert_all(run, location_of(out), options)
     return operation.convert(src, out, options)
+
+
+def average(
+    src: Paths,
+    *,
+    output: PathLike,
+    last: int | None = None,
+    weights: str | Sequence[float] | None = None,
+    dtype: object = "fp32",
+    format: str | None = None,
+    max_shard_size: str | int = "5GB",
+    names: str | None = None,
+    tied: str | None = None,
+    base: PathLike | None = None,
+    new_keys: Sequence[str] = (),
+    allow_missing: bool = False,
+    tag: str | None = None,
+    key: str | None = None,
+    tp_rules: PathLike | None = None,
+    without_masters: bool = False,
+    include: Sequence[str] = (),
+    exclude: Sequence[str] = (),
+    strip_prefix: Sequence[str] = (),
+    rename: Sequence[str] = (),
+    strict: bool = False,
+    dry_run: bool = False,
+    force: bool = False,
+    no_fsync: bool = False,
+    jobs: int | None = None,
+    progress: Progress | None = None,
+) -> ckpt_cli.Averaging:
+    """Write the mean of several checkpoints, or of a run's `last` ones, as `ckpt average` does."""
+    from ckpt_cli.core.operations.average import Averaging, mean_of
+
+    _require_whole(2, last=last)
+    read, keys = (
+        read_options(tag, key, (), tp_rules, without_masters),
+        key_rules(include, exclude, strip_prefix, rename),
+    )
+    table, inputs = mean_of(_locations(src, input_location), last, weights, read, keys)
+    conversion = convert(
+        table,
+        output,
+        dtype=dtype,
+        format=format,
+        max_shard_size=max_shard_size,
+        names=names,
+        tied=tied,
+        base=base,
+        new_keys=new_keys,
+        allow_missing=allow_missing,
+        strict=strict,
+        dry_run=dry_run,
+        force=force,
+        no_fsync=no_fsync,
+        jobs=jobs,
+        progress=progress,
+    )
+    return Averaging(**vars(conversion), inputs=inputs)
 
 
 def diff(
@@ -228,6 +298,29 @@ def restore(
     return operation.restore(location_of(run), options)
 
 
+def prune(
+    run: PathLike,
+    *,
+    keep_last: int,
+    keep_every: int | None = None,
+    keep: Sequence[str] = (),
+    dtype: object = "fp32",
+    delete: bool = False,
+    apply: bool = False,
+    jobs: int | None = None,
+    progress: Progress | None = None,
+) -> ckpt_cli.Pruning:
+    """Slim or delete a run's older checkpoints, as `ckpt prune` does. Without `apply`, it only plans."""
+    from ckpt_cli.core.dtypes import precision_named
+    from ckpt_cli.core.operations.prune import operation
+    from ckpt_cli.core.operations.prune.keeping import Policy
+
+    _require_whole(1, keep_last=keep_last or 0, keep_every=keep_every)
+    policy, stream = Policy(keep_last, keep_every, _several(keep)), stream_options(jobs, progress)
+    options = operation.PruneOptions(policy, precision_named(dtype), delete, apply, stream)
+    return operation.prune(location_of(run), options)
+
+
 def read_options(
     tag: str | None, key: str | None, also: Paths | None, tp_rules: PathLike | None, without_masters: bool
 ) -> ReadOptions:
@@ -248,9 +341,9 @@ def optional_location(path: PathLike | None) -> Location | None:
     return None if path is None else location_of(path)
 
 
-def _locations(paths: Paths | None) -> list[Location]:
+def _locations(paths: Paths | None, resolve: Callable[[PathLike], Location] = location_of) -> list[Location]:
     several = [paths] if isinstance(paths, str | os.PathLike | Location) else paths or ()
-    return [location_of(path) for path in several]
+    return [resolve(path) for path in several]
 
 
 def _several(texts: Sequence[str] | None) -> list[str]:

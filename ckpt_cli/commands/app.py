@@ -11,7 +11,7 @@ from typing import Annotated
 import typer
 
 from ckpt_cli import __version__
-from ckpt_cli.commands import convert_zero, diff_state, inspect, load_mismatch, output, restore
+from ckpt_cli.commands import average, convert_zero, diff_state, inspect, load_mismatch, output, prune, restore
 from ckpt_cli.commands.help import Command, Commands, examples
 
 app = typer.Typer(
@@ -36,6 +36,8 @@ app.command("convert-zero", cls=Command, epilog=convert_zero.EXAMPLES)(convert_z
 app.command("diff-state", cls=Command, epilog=diff_state.EXAMPLES)(diff_state.diff_state)
 app.command("load-mismatch", cls=Command, epilog=load_mismatch.EXAMPLES)(load_mismatch.load_mismatch)
 app.command("restore", cls=Command, epilog=restore.EXAMPLES)(restore.restore)
+app.command("average", cls=Command, epilog=average.EXAMPLES)(average.average)
+app.command("prune", cls=Command, epilog=prune.EXAMPLES)(prune.prune)
 
 
 def _show_version(is_asked: bool) -> None:

@@ -11,13 +11,14 @@ import typer
 from ckpt_cli.commands import options as shared
 from ckpt_cli.commands.document import Detail, Document
 from ckpt_cli.commands.help import examples
-from ckpt_cli.commands.output import DONE, Output
+from ckpt_cli.commands.output import DONE, FAILED, NO, Output
 
 EXAMPLES = examples(
     "ckpt convert-zero runs/a model.safetensors",
     "ckpt convert-zero runs/a export/ --dtype bf16 --tag global_step500",
     "ckpt convert-zero runs/lora adapter/ --format peft",
     "ckpt convert-zero runs/lora merged/ --merge-lora --base base/",
+    "ckpt convert-zero runs/a 'exports/step-{step}' --all-tags",
     exit_codes="0 written, 1 --strict met a warning, 2 nothing was written.",
 )
 
@@ -33,49 +34,24 @@ def convert_zero(
         ),
     ],
     tag: shared.Tag = None,
+    all_tags: Annotated[
+        bool,
+        shared.reading("--all-tags", help="Convert each checkpoint that has no output yet. OUT has {step} or {tag}."),
+    ] = False,
     dtype: Annotated[
         str | None,
         typer.Option(metavar="fp32|bf16|fp16", help="Of floating tensors. By default fp32; for a merge, the base's."),
     ] = None,
-    format: Annotated[
-        str | None,
-        typer.Option(
-            "--format",
-            metavar="FORMAT",
-            help="safetensors, torch, lightning or peft. By default, what OUT's name says.",
-        ),
-    ] = None,
-    max_shard_size: Annotated[
-        str,
-        typer.Option("--max-shard-size", "--max_shard_size", metavar="SIZE", help="Of each file in a folder output."),
-    ] = "5GB",
+    format: shared.Format = None,
+    max_shard_size: shared.MaxShardSize = "5GB",
     exclude_frozen_parameters: Annotated[
         bool,
         shared.keys("--exclude-frozen-parameters", "--exclude_frozen_parameters", help="Leave out frozen weights."),
     ] = False,
-    names: Annotated[
-        str | None,
-        shared.keys(
-            metavar="hub|state-dict",
-            help="As save_pretrained writes them, or as the run held them. A safetensors model folder gets hub names.",
-        ),
-    ] = None,
-    tied: Annotated[
-        str | None,
-        shared.keys(
-            metavar="copy|drop", help="Write a tied weight under every name, or only its first. Hub names choose one."
-        ),
-    ] = None,
-    base: Annotated[
-        str | None,
-        shared.reading(metavar="MODEL", help="Supplies weights that were never saved, and the config and tokenizer."),
-    ] = None,
-    new_keys: Annotated[
-        list[str] | None,
-        shared.reading(
-            metavar="GLOB", help="With --base: trained keys that the base lacks, such as a head. Repeatable."
-        ),
-    ] = None,
+    names: shared.Names = None,
+    tied: shared.Tied = None,
+    base: shared.Base = None,
+    new_keys: shared.NewKeys = None,
     merge_lora: Annotated[
         bool, typer.Option("--merge-lora", help="Add a LoRA adapter to its base, and write a plain model.")
     ] = False,
@@ -83,9 +59,7 @@ def convert_zero(
     adapter_config: Annotated[
         str | None, typer.Option(metavar="PATH", help="The adapter_config.json, if it is not beside SRC.")
     ] = None,
-    allow_missing: Annotated[
-        bool, shared.reading("--allow-missing", help="Write the rest when some keys have no values.")
-    ] = False,
+    allow_missing: shared.AllowMissing = False,
     key: shared.Key = None,
     also: shared.Also = None,
     tp_rules: shared.TpRules = None,
@@ -94,10 +68,8 @@ def convert_zero(
     exclude: shared.Exclude = None,
     strip_prefix: shared.StripPrefix = None,
     rename: shared.Rename = None,
-    strict: Annotated[bool, shared.writing("--strict", help="On any warning, write nothing and exit 1.")] = False,
-    dry_run: Annotated[
-        bool, shared.writing("--dry-run", help="Show the files, their sizes and the free space.")
-    ] = False,
+    strict: shared.Strict = False,
+    dry_run: shared.DryRun = False,
     force: shared.Force = False,
     no_fsync: shared.NoFsync = False,
     no_crc: Annotated[
@@ -119,7 +91,8 @@ def convert_zero(
 
     def command(output: Output) -> int:
         from ckpt_cli import api
-        from ckpt_cli.commands.views.convert_zero import conversion_view
+        from ckpt_cli.commands.views.convert_zero import conversion_view, outputs_view
+        from ckpt_cli.core.operations.all_tags import RunConversion
 
         started, workers = time.monotonic(), None
         flags = shared.keywords(context, "distributed", "safe_serialization")
@@ -131,6 +104,11 @@ def convert_zero(
                 workers = stack.enter_context(torchrun_workers())
                 output.is_muted = workers.rank > 0
             conversion = api.convert(**flags, progress=output.progress, workers=workers)
+        if isinstance(conversion, RunConversion):
+            output.present("ckpt convert-zero", conversion, lambda _: () if quiet else outputs_view(conversion), ())
+            output.errors([problem for each in conversion.outputs for problem in each.problems])
+            states = {each.state for each in conversion.outputs}
+            return FAILED if "failed" in states else NO if "refused" in states else DONE
 
         def view(detail: Detail) -> Document:
             if dry_run or detail.is_report or not quiet:

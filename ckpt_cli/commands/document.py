@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Sequence
 from enum import Enum
 from typing import NamedTuple, TypeVar
@@ -11,6 +12,8 @@ from ckpt_cli.core.folding import fold
 from ckpt_cli.core.formatting import counted
 
 T = TypeVar("T")
+SPARKS = "▁▂▃▄▅▆▇█"
+_LONGEST_SPARKLINE = 24
 
 
 class Tone(Enum):
@@ -95,7 +98,49 @@ class Chart(NamedTuple):
     bars: Sequence[Bar]
 
 
-Block = Heading | Paragraph | Message | Verdict | Facts | Code | Table | Chart
+class Curve(NamedTuple):
+    label: str
+    steps: Sequence[int]
+    values: Sequence[float | None]
+
+    @property
+    def finite(self) -> list[float]:
+        return [value for value in self.values if value is not None and math.isfinite(value)]
+
+    def thinned(self, most: int) -> Curve:
+        """With at most that many points, each the mean of its neighbours. One NaN among them shows."""
+        size = math.ceil(len(self.values) / most) or 1
+        starts = range(0, len(self.values), size)
+        groups = ([value for value in self.values[at : at + size] if value is not None] for at in starts)
+        return Curve(self.label, self.steps[::size], [sum(each) / len(each) if each else None for each in groups])
+
+    def sparkline(self, from_zero: bool) -> str:
+        curve = self.thinned(_LONGEST_SPARKLINE)
+        low, high = 0 if from_zero else min(curve.finite, default=0), max(curve.finite, default=0)
+        scale = (len(SPARKS) - 1) / (high - low) if high > low else 0
+        return "".join(
+            "." if each is None else SPARKS[round((each - low) * scale)] if math.isfinite(each) else "!"
+            for each in curve.values
+        )
+
+
+class Plot(NamedTuple):
+    """A page draws each curve, or all as one heat map. Elsewhere it is a table of sparklines."""
+
+    title: str
+    axis: str
+    curves: Sequence[Curve]
+    is_heat_map: bool = False
+
+    def table(self) -> Table:
+        rows: list[Row] = []
+        for curve in self.curves:
+            known = [f"{value:.4g}" for value in curve.values if value is not None] or ["-"]
+            rows.append([curve.label, known[0], Cell(curve.sparkline(self.is_heat_map), Tone.NOTE), known[-1]])
+        return Table([self.title, ">First", f"By {self.axis}", ">Last"], rows)
+
+
+Block = Plot | Heading | Paragraph | Message | Verdict | Facts | Code | Table | Chart
 Document = Iterator[Block]
 
 

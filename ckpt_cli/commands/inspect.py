@@ -15,6 +15,7 @@ EXAMPLES = examples(
     "ckpt inspect runs/a",
     "ckpt inspect runs/a --tag global_step500 --tensors --optimizer",
     "ckpt inspect runs/a --verify --json",
+    "ckpt inspect runs/a --history --report history.html",
     exit_codes="0 healthy, 1 damaged or --strict met a warning, 2 could not be read.",
 )
 
@@ -34,6 +35,9 @@ def inspect(
         bool, typer.Option("--verify", help="Read everything: check CRCs, and masters against their copies.")
     ] = False,
     strict: Annotated[bool, typer.Option("--strict", help="Exit 1 on warnings too.")] = False,
+    history: Annotated[
+        bool, typer.Option("--history", help="Read every checkpoint of the run: how each layer's weights moved.")
+    ] = False,
     show_all: shared.ShowAll = False,
     key: shared.Key = None,
     also: shared.Also = None,

@@ -42,6 +42,41 @@ Rename = Annotated[
     keys("--rename", metavar="REGEX=REPLACEMENT", help="Rewrite keys, in the order given. Repeatable."),
 ]
 
+Format = Annotated[
+    str | None,
+    typer.Option(
+        "--format",
+        metavar="FORMAT",
+        help="safetensors, torch, lightning or peft. By default, what OUT's name says.",
+    ),
+]
+MaxShardSize = Annotated[
+    str,
+    typer.Option("--max-shard-size", "--max_shard_size", metavar="SIZE", help="Of each file in a folder output."),
+]
+Names = Annotated[
+    str | None,
+    keys(
+        metavar="hub|state-dict",
+        help="As save_pretrained writes them, or as the run held them. A safetensors model folder gets hub names.",
+    ),
+]
+Tied = Annotated[
+    str | None,
+    keys(metavar="copy|drop", help="Write a tied weight under every name, or only its first. Hub names choose one."),
+]
+Base = Annotated[
+    str | None,
+    reading(metavar="MODEL", help="Supplies weights that were never saved, and the config and tokenizer."),
+]
+NewKeys = Annotated[
+    list[str] | None,
+    reading(metavar="GLOB", help="With --base: trained keys that the base lacks, such as a head. Repeatable."),
+]
+AllowMissing = Annotated[bool, reading("--allow-missing", help="Write the rest when some keys have no values.")]
+Strict = Annotated[bool, writing("--strict", help="On any warning, write nothing and exit 1.")]
+DryRun = Annotated[bool, writing("--dry-run", help="Show the files, their sizes and the free space.")]
+
 Jobs = Annotated[
     int | None,
     general("--jobs", "-j", min=1, metavar="N", help="Threads. By default, the CPUs that this process may use."),

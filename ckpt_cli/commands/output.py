@@ -89,7 +89,7 @@ class Output:
         self.json(_error_json([problem]))
 
     def _fail(self, problems: Sequence[Problem], **fields: Any) -> None:
-        self._say("error:", Tone.BAD, problems)
+        self.errors(problems)
         if self.as_json:
             self.json(_error_json(problems) | as_json(fields))
 
@@ -125,6 +125,9 @@ class Output:
     def warnings(self, warnings: Sequence[Problem]) -> None:
         """Even --quiet prints these: they are about the weights."""
         self._say("warning:", Tone.WARNING, warnings)
+
+    def errors(self, problems: Sequence[Problem]) -> None:
+        self._say("error:", Tone.BAD, problems)
 
     def _say(self, label: str, tone: Tone, problems: Sequence[Problem]) -> None:
         if problems:

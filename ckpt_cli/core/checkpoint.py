@@ -9,6 +9,7 @@ from functools import cached_property
 from types import MappingProxyType
 from typing import Any
 
+from ckpt_cli.core.containers.metadata import SLIMMED
 from ckpt_cli.core.data.pieces import Data
 from ckpt_cli.core.data.tiles import Shape
 from ckpt_cli.core.dtypes import DType
@@ -149,10 +150,16 @@ class Checkpoint:
     problems: Sequence[Problem] = ()
     """Damage that leaves the weights readable, but stops a resume."""
     save: Save | None = None
+    metadata: Mapping[str, str] = field(default_factory=dict)
+    """What ckpt noted in the files, if it wrote them. A plain file's is read only where a resume needs to know."""
 
     @property
     def step(self) -> int | None:
         return self.training.global_steps if self.training else self.save.step if self.save else None
+
+    @property
+    def is_slimmed(self) -> bool:
+        return SLIMMED in self.metadata
 
     @property
     def path(self) -> str:

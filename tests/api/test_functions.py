@@ -19,8 +19,11 @@ from support.cli import ckpt
 
 THREE_TAGS = "z2-bf16-w2-three-tags"
 FUNCTIONS = {"inspect": "inspect", "convert-zero": "convert", "diff-state": "diff", "restore": "restore"}
+FUNCTIONS |= {"average": "average", "prune": "prune"}
 ONLY_FLAGS = {
-    "inspect": {"all", "tensors", "optimizer", "force", "no_fsync"},
+    "inspect": {"all", "tensors", "optimizer", "force", "no_fsync", "strict"},
+    "average": set(),
+    "prune": {"all", "force", "no_fsync"},
     "convert-zero": {"distributed", "safe_serialization"},
     "diff-state": {"all", "force", "no_fsync"},
     "restore": {"print_path"},

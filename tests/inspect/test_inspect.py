@@ -25,9 +25,13 @@ def test_json_fields_are_the_same_whether_or_not_it_opens(tmp_path):
         *("schema_version", "path", "layout", "framework", "tag", "latest", "key", "tags", "zero_stage", "world_size"),
         *("tensor_parallel", "pipeline_parallel", "expert_parallel", "precision", "global_steps", "global_samples"),
         *("skipped_steps", "ds_version", "parameters", "counts", "bytes", "tensors", "extra_state", "missing"),
-        *("optimizer", "ds_config", "mesh", "client_state", "verify", "notes", "warnings", "problems"),
+        *("optimizer", "ds_config", "mesh", "client_state", "adapters", "metadata", "metric_name", "history", "verify"),
+        *("notes", "warnings", "problems"),
     ]
-    assert list(healthy["tags"][0]) == ["name", "path", "complete", "opened", "latest", "global_steps", "problems"]
+    assert list(healthy["tags"][0]) == [
+        *("name", "path", "complete", "opened", "latest", "global_steps", "problems"),
+        *("step", "state", "bytes", "modified", "loss", "metric", "best"),
+    ]
     assert list(healthy["tensors"][0]) == ["name", "shape", "dtype", "role", "tied_to", "stats"]
     assert list(healthy["verify"]) == ["checked_bytes", "not_checkable", "masters_compared"]
     corpus.only(run / "global_step10", "*rank_1*").unlink()
@@ -52,8 +56,8 @@ def test_it_says_which_tags_were_judged_only_by_their_listing(tmp_path):
     assert states("-t", "best") == {"best": (True, True), "global_step9": (False, True), "global_step10": (False, True)}
     assert states() == {"best": (True, True), "global_step9": (True, False), "global_step10": (True, True)}
     shown = ckpt("inspect", run, "--tag", "best").expect(0).out
-    assert shown.count("looks complete") == 2
-    assert "2 tags judged by file names and sizes alone" in shown
+    assert shown.count("resumable*") == 2
+    assert "2 checkpoints judged by file names and sizes alone" in shown
     assert "sizes alone" not in ckpt("inspect", run).expect(0).out
 
 

@@ -51,7 +51,9 @@ def readers_folder(tmp_path, monkeypatch):
 
 
 @pytest.mark.usefixtures("readers_folder")
-@pytest.mark.parametrize("page", ["README.md", "docs/recipes.md", "docs/lora.md", "docs/scripting.md"])
+@pytest.mark.parametrize(
+    "page", ["README.md", *(f"docs/{name}.md" for name in ("recipes", "lora", "scripting", "runs", "prune"))]
+)
 def test_examples_run(page):
     lines = [line for block in blocks(page, "bash") for line in block.splitlines()]
     assert lines
@@ -70,7 +72,9 @@ def test_the_workflow_runs_the_tested_commands():
     assert re.findall(r"run: (ckpt .*)", workflow) == blocks("docs/scripting.md", "bash")[0].splitlines()
 
 
-@pytest.mark.parametrize("command", ["", "inspect", "convert-zero", "diff-state", "load-mismatch", "restore"])
+@pytest.mark.parametrize(
+    "command", ["", "inspect", "convert-zero", "diff-state", "load-mismatch", "restore", "average", "prune"]
+)
 def test_help_has_an_example_and_the_manual_has_every_flag(command):
     shown = ckpt(*command.split(), "--help").expect(0).out
     assert f"ckpt {command}" in shown.partition("Examples:")[2]

@@ -42,7 +42,8 @@ def test_lightnings_files_are_listed_and_can_be_named(tmp_path):
     folder.mkdir(parents=True)
     paths = [saved(folder / f"epoch=0-step={step}.ckpt", state(step)) for step in (5, 10)]
     assert report("restore", tmp_path)["path"] == str(paths[1])
-    error = report("inspect", tmp_path, code=2)["error"]
+    assert [each["path"] for each in report("inspect", tmp_path)["tags"]] == list(map(str, paths))
+    error = report("convert-zero", tmp_path, tmp_path / "out.pt", code=2)["error"]
     assert (error["kind"], all(path.name in error["message"] for path in paths)) == ("ambiguous-path", True)
     assert report("inspect", tmp_path, "--tag", paths[0].name)["path"] == str(paths[0])
 

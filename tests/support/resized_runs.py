@@ -61,8 +61,8 @@ def run_trainers(runs):
     return [run_trainer(**run) for run in runs]
 
 
-def run_trainer(stage, output, lora=False, call="trainer.train()", first_row=0, **settings):
-    """Train to step 4, saving at 2 and 4. Returns each step's loss and learning rate."""
+def run_trainer(stage, output, lora=False, call="trainer.train()", first_row=0, save_steps=2, **settings):
+    """Train to step 4. Returns each step's loss and learning rate."""
     os.environ["HF_HUB_OFFLINE"] = "1"
     import accelerate
     import peft
@@ -77,7 +77,7 @@ def run_trainer(stage, output, lora=False, call="trainer.train()", first_row=0, 
     arguments = transformers.TrainingArguments(
         output_dir=output,
         max_steps=4,
-        save_steps=2,
+        save_steps=save_steps,
         logging_steps=1,
         learning_rate=1e-2,
         weight_decay=0.1,

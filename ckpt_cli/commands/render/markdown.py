@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable
 
-from ckpt_cli.commands.document import Block, Code, Facts, Heading, Message, Paragraph, Table, Verdict
+from ckpt_cli.commands.document import Block, Code, Facts, Heading, Message, Paragraph, Plot, Table, Verdict
 from ckpt_cli.commands.render.text import safe
 
 _BAR_WIDTH = 30
@@ -37,8 +37,8 @@ def _block(block: Block) -> str:
         return "\n\n".join([f"**{label}** " * bool(label) + _escaped(first), *([_block(Code(rest))] if rest else [])])
     if isinstance(block, Code):
         return "\n".join(f"    {safe(line)}" for line in block.lines)
-    if isinstance(block, Table):
-        return _table(block)
+    if isinstance(block, Table | Plot):
+        return _table(block.table() if isinstance(block, Plot) else block)
     bars = [(bar.label, bar.value, "█" * max(round(bar.share * _BAR_WIDTH), bar.share > 0)) for bar in block.bars]
     return _table(Table(["", ">", ""], bars))
 

@@ -6,7 +6,8 @@ import html
 from collections.abc import Iterable
 
 from ckpt_cli import __version__
-from ckpt_cli.commands.document import Bar, Block, Cell, Code, Facts, Heading, Message, Paragraph, Table, Verdict
+from ckpt_cli.commands.document import Bar, Block, Cell, Code, Facts, Heading, Message, Paragraph, Plot, Table, Verdict
+from ckpt_cli.commands.render.plots import plot_html
 from ckpt_cli.commands.render.text import safe
 
 _STYLE = """
@@ -31,6 +32,15 @@ th { font-weight: 500; font-size: .85rem } .number { text-align: right; white-sp
 .chart td { border: 0; padding-block: 0 } .chart .track { width: 40% }
 .bar { height: .8rem; background: currentColor; border-radius: 0 2px 2px 0; print-color-adjust: exact }
 .bar.plain { color: var(--bar) }
+.plots { display: grid; grid-template-columns: repeat(auto-fill, minmax(14rem, 1fr)); gap: .75rem 1rem }
+figure { margin: 0 } figcaption { font: 13px/1.7 var(--mono) } svg text { font-size: 11px; fill: var(--quiet) }
+svg path { fill: none } .axis { stroke: var(--rule) } .line { stroke: var(--bar); stroke-width: 1.5 }
+.gap { stroke: var(--bad) } circle { fill: var(--bar) }
+.heat { table-layout: fixed; print-color-adjust: exact } .heat .names { width: 32% }
+.heat td, .heat th { min-width: 0; padding: 0; white-space: nowrap } .heat td:first-child { white-space: normal }
+.heat .hot { background: var(--bar) }
+.scale { display: inline-block; width: 8rem; height: .7rem;
+  background: linear-gradient(90deg, var(--wash), var(--bar)) }
 """
 
 
@@ -67,6 +77,8 @@ def _block(block: Block) -> str:
         return f"{start}{_escaped(first)}</p>" + (_block(Code(rest)) if rest else "")
     if isinstance(block, Code):
         return "<pre>" + "\n".join(map(_escaped, block.lines)) + "</pre>"
+    if isinstance(block, Plot):
+        return plot_html(block, _escaped)
     if isinstance(block, Table):
         return _table(block)
     return "\n".join(['<table class="chart">', *map(_bar, block.bars), "</table>"])

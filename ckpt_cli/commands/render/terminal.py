@@ -11,6 +11,7 @@ from rich.cells import cell_len
 from rich.console import Console
 
 from ckpt_cli.commands.document import (
+    SPARKS,
     Block,
     Cell,
     Chart,
@@ -19,6 +20,7 @@ from ckpt_cli.commands.document import (
     Heading,
     Message,
     Paragraph,
+    Plot,
     Table,
     Tone,
     Verdict,
@@ -36,7 +38,7 @@ _STYLES = {
 }
 _GAP = "  "
 _EIGHTHS = " ▏▎▍▌▋▊▉"
-_ASCII = str.maketrans("├└│─█" + _EIGHTHS[1:], "|`|-########")
+_ASCII = str.maketrans("├└│─█" + _EIGHTHS[1:] + SPARKS[:-1], "|`|-########" + "_,-~=+*")
 _GUIDE_BELOW = str.maketrans("├└─", "│  ")
 _SHORTEST_BAR, _LONGEST_BAR = 12, 60
 _NARROWEST_NAMES = 8
@@ -85,6 +87,8 @@ class Terminal:
                 yield from (_GAP + self._painted(safe(line), "cyan") for line in code)
             case Table():
                 yield from self._table(block, width)
+            case Plot():
+                yield from (line.translate(self._drawing) for line in self._table(block.table(), width))
             case Chart():
                 yield from self._chart(block, width)
 

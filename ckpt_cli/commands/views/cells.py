@@ -16,6 +16,10 @@ def number(value: float | None) -> str:
     return "-" if value is None else f"{value:.3g}"
 
 
+def step(count: int | None) -> str:
+    return "" if count is None else f"{count:,}"
+
+
 def shape(sizes: Shape | None) -> str:
     return "no shape" if sizes is None else shape_text(sizes)
 

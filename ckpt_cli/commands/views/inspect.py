@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import os
 from collections.abc import Mapping
 from typing import Any
 
@@ -25,8 +24,11 @@ from ckpt_cli.commands.document import (
     problem_messages,
 )
 from ckpt_cli.commands.views.cells import number
+from ckpt_cli.commands.views.history import history_view
+from ckpt_cli.commands.views.run import run_view
 from ckpt_cli.commands.views.tensor_tree import tree_rows
 from ckpt_cli.core.checkpoint import Absent, Checkpoint, Entry, Role, Tensor, count_parameters
+from ckpt_cli.core.containers.metadata import AVERAGE_OF
 from ckpt_cli.core.errors import some_of
 from ckpt_cli.core.folding import fold, folded_text
 from ckpt_cli.core.formatting import counted, shape_text, size_text
@@ -52,8 +54,10 @@ def inspect_view(inspection: Inspection, detail: Detail, tensors: bool, optimize
         yield _facts(checkpoint)
     if detail.is_report:
         yield from _verdict(inspection, detail)
-    yield from _tags(inspection, detail)
-    if checkpoint is not None:
+    yield from run_view(inspection, detail)
+    if inspection.history is not None:
+        yield from history_view(inspection.history, inspection.metric_name, detail)
+    if checkpoint is not None and (inspection.history is None or tensors or optimizer):
         yield from _counts(inspection)
         for adapter in inspection.adapters:
             yield from _adapter(adapter)
@@ -80,33 +84,9 @@ def _facts(checkpoint: Checkpoint) -> Facts:
     else:
         found["Saved by"] = _FRAMEWORKS.get(checkpoint.framework or "") if checkpoint.save else None
         found["Dtypes"] = ", ".join(dict.fromkeys(tensor.dtype.name for tensor in checkpoint.tensors.values()))
+    found["Average of"] = checkpoint.metadata.get(AVERAGE_OF)
     found["Parameters"] = f"{count_parameters(checkpoint.entries):,}"
     return Facts([(label, value) for label, value in found.items() if value])
-
-
-def _tags(inspection: Inspection, detail: Detail) -> Document:
-    earlier = len(inspection.tags) - len(detail.first(inspection.tags))
-    rows: list[Row] = []
-    for index, tag in enumerate(inspection.tags):
-        is_shown = tag.path == inspection.path
-        if index < earlier and not is_shown:
-            continue
-        step = "" if tag.global_steps is None else f"{tag.global_steps:,}"
-        state = Cell("complete", Tone.GOOD) if tag.opened else Cell("looks complete", Tone.PLAIN)
-        if not tag.complete:
-            state = Cell(f"{'not read' if tag.is_unread else 'damaged'} ({tag.problems[0].kind})", Tone.BAD)
-        # In a run of several folders each has a `latest` of its own, which says nothing about the run.
-        is_here = tag.source.save_folder == inspection.root
-        is_tracked = tag.name == inspection.latest and tag.source.save_folder.parent == inspection.root
-        marks = ["latest"] * (tag.latest and (is_here or is_tracked)) + ["shown"] * is_shown
-        label = tag.name if is_here else os.path.relpath(tag.source.location.path, inspection.root.path)
-        rows.append([label, step, state, Cell(f"<- {', '.join(marks)}" if marks else "", Tone.NOTE)])
-    if rows:
-        yield Heading("Tags")
-        yield Table(["Tag", ">Step", "State", ""], rows)
-        yield from more(len(inspection.tags) - len(rows), "earlier tag")
-    if listed := sum(not tag.opened for tag in inspection.tags):
-        yield Paragraph(f"{counted(listed, 'tag')} judged by file names and sizes alone; --tag opens one.", Tone.QUIET)
 
 
 def _counts(inspection: Inspection) -> Document:

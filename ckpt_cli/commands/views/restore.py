@@ -36,7 +36,7 @@ def restoration_view(result: Restoration, is_dry_run: bool) -> Document:
     if result.actions:
         yield Heading("Done" if result.actions[0].done else "--apply would" if is_dry_run else "Not done")
         yield from (Message("", str(action)) for action in result.actions)
-    elif result.arguments_fit:
+    elif result.arguments_fit and not choice.finding.is_slimmed:
         yield Heading("Nothing needs to be changed")
     if call := result.call:
         yield Heading("Load it with")

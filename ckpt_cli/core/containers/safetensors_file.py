@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import json
 import os
+import re
 import tempfile
 from collections.abc import Container, Mapping
 from math import prod
 from typing import Any
+
+from zlib_ng import zlib_ng
 
 from ckpt_cli.core import dtypes, limits
 from ckpt_cli.core.containers.nodes import TorchTensor
@@ -17,11 +20,13 @@ from ckpt_cli.core.data.tiles import Shape
 from ckpt_cli.core.errors import UnsupportedError, some_of
 from ckpt_cli.core.io.location import File, corrupt, truncated
 from ckpt_cli.core.io.text import text_of
-from ckpt_cli.core.stream.output import OutputFile
+from ckpt_cli.core.stream.output import CrcOf, OutputFile
 
 _LENGTH_NBYTES = 8
 _ALIGNMENT = 64
 _METADATA = "__metadata__"
+CRC = "ckpt_crc32"
+"""Of all the data, in hexadecimal. The format has no checksum of its own."""
 _PACKED_CODES = ("F4", "F6_E2M3", "F6_E3M2")
 
 
@@ -30,13 +35,14 @@ def read_safetensors(file: File) -> dict[str, TorchTensor]:
     header_nbytes = int.from_bytes(file.read(0, _LENGTH_NBYTES), "little")
     origin = _LENGTH_NBYTES + header_nbytes
     if origin > file.nbytes:
-        raise truncated(file, f"its header alone should have {header_nbytes:,} bytes, found {file.nbytes:,}")
+        raise truncated(file, f"its header alone should have {origin:,} bytes, found {file.nbytes:,}")
     limits.enforce(header_nbytes, limits.HEADER_NBYTES, "the size of its header in bytes", file)
     raw = file.read(_LENGTH_NBYTES, header_nbytes)
     header = parse_json(raw, file, "header")
-    header.pop(_METADATA, None)
+    metadata = header.pop(_METADATA, None)
+    crc = re.fullmatch("[0-9a-f]{8}", str(metadata.get(CRC))) if isinstance(metadata, dict) else None
     limits.enforce(len(header), limits.TENSOR_COUNT, "its number of tensors", file)
-    blob = Blob(file, origin, file.nbytes - origin)
+    blob = Blob(file, origin, file.nbytes - origin, int(crc[0], 16) if crc else None, "data")
     spans = {name: _parse_entry(name, entry, file) for name, entry in header.items()}
     position = 0
     for start, stop in sorted((start, stop) for _, _, start, stop in spans.values()):
@@ -120,8 +126,16 @@ def validate_header(header: bytes, file_nbytes: int, shown_as: object) -> None:
         validate(stand_in.name, shown_as)
 
 
-def safetensors_file(name: str, tensors: Mapping[str, tuple[Shape, Data]], watched: Container[str]) -> OutputFile:
-    """Keys keep their order; data goes by descending element size, so that every tensor is aligned."""
+def safetensors_file(
+    name: str,
+    tensors: Mapping[str, tuple[Shape, Data]],
+    watched: Container[str],
+    metadata: Mapping[str, str] | None = None,
+) -> OutputFile:
+    """Keys keep their order; data goes by descending element size, so that every tensor is aligned.
+
+    If `metadata` has the key `CRC`, the checksum is filled in last, which only a file on a disk allows.
+    """
     unfit = [key for key, (_, data) in tensors.items() if not data.dtype.safetensors_code or not _is_key(key)]
     if unfit:
         raise UnsupportedError(
@@ -134,15 +148,29 @@ def safetensors_file(name: str, tensors: Mapping[str, tuple[Shape, Data]], watch
     starts, position = {}, 0
     for key in laid_out:
         starts[key], position = position, position + tensors[key][1].nbytes
-    header: dict[str, Any] = {_METADATA: {"format": "pt"}}
+    header: dict[str, Any] = {_METADATA: {"format": "pt", **(metadata or {})}}
     for key, (shape, data) in tensors.items():
         offsets = (starts[key], starts[key] + data.nbytes)
         header[key] = {"dtype": data.dtype.safetensors_code, "shape": shape, "data_offsets": offsets}
+    payload = [tensors[key][1] for key in laid_out]
+    labels = {index: key for index, key in enumerate(laid_out, 1) if key in watched}
+    if CRC not in header[_METADATA]:
+        return OutputFile(name, [InMemory(_header_bytes(header)), *payload], labels, is_safetensors=True)
+
+    def with_crc(crc_of: CrcOf) -> bytes:
+        crc = 0
+        for index, part in enumerate(payload, 1):
+            crc = zlib_ng.crc32_combine(crc, crc_of(index), part.nbytes)
+        return _header_bytes(header | {_METADATA: header[_METADATA] | {CRC: f"{crc:08x}"}})
+
+    parts, summed = [InMemory(with_crc(lambda _: 0)), *payload], frozenset(range(1, len(payload) + 1))
+    return OutputFile(name, parts, labels, summed, {0: with_crc}, is_safetensors=True)
+
+
+def _header_bytes(header: Mapping[str, Any]) -> bytes:
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-(_LENGTH_NBYTES + len(text)) % _ALIGNMENT)
-    parts = [InMemory(len(text).to_bytes(_LENGTH_NBYTES, "little") + text), *(tensors[key][1] for key in laid_out)]
-    labels = {index: key for index, key in enumerate(laid_out, 1) if key in watched}
-    return OutputFile(name, parts, labels, is_safetensors=True)
+    return len(text).to_bytes(_LENGTH_NBYTES, "little") + text
 
 
 def _is_key(key: str) -> bool:

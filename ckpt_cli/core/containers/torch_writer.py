@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import struct
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -16,6 +17,7 @@ from ckpt_cli.core.data.pieces import Data, InMemory, Zeros
 from ckpt_cli.core.dtypes import UINT8
 from ckpt_cli.core.stream.output import CrcOf, OutputFile
 
+METADATA_ENTRY = "ckpt_metadata.json"
 _ALIGNMENT = 64
 _ZIP64_VERSION = 45
 _FLAGS = 0x0808  # UTF-8 names; the CRC follows the data, so the file can be written front to back
@@ -25,7 +27,11 @@ _ZIP64_SIZES = struct.Struct("<HHQQ")
 
 
 def torch_file(
-    name: str, value: Any, watched: Mapping[Storage, str] | None = None, records_name: bool = False
+    name: str,
+    value: Any,
+    watched: Mapping[Storage, str] | None = None,
+    records_name: bool = False,
+    metadata: Mapping[str, str] | None = None,
 ) -> OutputFile:
     """`value` is made of nodes and plain Python data. `watched` storages are checked for NaN and Inf.
 
@@ -38,6 +44,7 @@ def torch_file(
         ("byteorder", InMemory(b"little"), None),
         *((f"data/{key}", storage.data, storage) for key, storage in enumerate(storages)),
         ("version", InMemory(b"3\n"), None),
+        *([(METADATA_ENTRY, InMemory(json.dumps(metadata).encode()), None)] if metadata else []),
     ]
     parts: list[Data] = []
     late: dict[int, Callable[[CrcOf], bytes]] = {}

@@ -18,6 +18,10 @@ class Cast(Data):
     def spread(self) -> int:
         return self.source.spread
 
+    @property
+    def fan_in(self) -> int:
+        return self.source.fan_in
+
     def request(self, start: int, stop: int, out: memoryview, batch: Batch) -> None:
         from ckpt_cli.core.data.casts import cast_into
 
@@ -29,7 +33,7 @@ def cast(data: Data, dtype: DType) -> Data:
     """Floating `data` as float32, bfloat16 or float16, rounded as torch rounds."""
     if isinstance(data, Cast) and data.dtype is FLOAT32 and data.source.dtype.itemsize < 4:
         data = data.source  # widening lost nothing, so it can be undone
-    return data if data.dtype is dtype else Cast(data, dtype)
+    return data if data.dtype is dtype else Cast(data.for_rounding() if dtype.itemsize == 2 else data, dtype)
 
 
 def widened(data: Data) -> Data:

@@ -41,6 +41,15 @@ class Data(ABC):
         """Over how many places neighbouring elements are dealt out; wide data wants large batches."""
         return 1
 
+    @property
+    def fan_in(self) -> int:
+        """How many elements are read for each that it gives; much of that wants small batches."""
+        return 1
+
+    def for_rounding(self) -> Data:
+        """What to cast to 16 bits. Computed data may answer so that its own rounding does not count twice."""
+        return self
+
     @abstractmethod
     def request(self, start: int, stop: int, out: memoryview, batch: Batch) -> None:
         """Arrange for `out` to hold elements `start` to `stop` once `batch` has run."""

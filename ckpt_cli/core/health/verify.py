@@ -72,7 +72,9 @@ def verify(checkpoint: Checkpoint, options: StreamOptions | None = None) -> Veri
 
 
 def _check_the_rest(stream: Stream, checkpoint: Checkpoint) -> tuple[int, list[str]]:
-    checked, covered = 0, set()
+    # A safetensors file has one checksum, if `prune` gave it one.
+    summed = {file for file in stream.files - stream.unchecked if file.location.name.endswith(".safetensors")}
+    checked, covered = sum(file.nbytes for file in summed), {file.location for file in summed}
     pending: list[list[Piece]] = []
     for directory in registry.layout_of(checkpoint).archives(checkpoint) if checkpoint.files else ():
         if not directory.has_crcs or stream.crc_checker is None:

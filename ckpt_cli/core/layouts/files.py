@@ -9,6 +9,7 @@ from typing import Any, ClassVar
 
 from ckpt_cli.core import limits
 from ckpt_cli.core.checkpoint import Checkpoint, Role, amended
+from ckpt_cli.core.containers.metadata import read_metadata
 from ckpt_cli.core.containers.safetensors_file import parse_json, read_safetensors
 from ckpt_cli.core.containers.sniff import Container, not_a_checkpoint, sniff
 from ckpt_cli.core.containers.torch_reader import read_torch
@@ -55,6 +56,10 @@ class Files(Layout):
         if options.as_optimizer:
             return _optimizer_table(source.location.open())
         checkpoint = read_file(source.location, options.key)
+        if options.thorough:
+            first, *rest = map(read_metadata, checkpoint.files[checkpoint.layout == "sharded" :])
+            shared = {key: value for key, value in first.items() if all(each.get(key) == value for each in rest)}
+            checkpoint = replace(checkpoint, metadata=shared)
         return amended(checkpoint, warnings=_part_warnings(checkpoint))
 
     def counters(self, source: Source) -> Any:

@@ -61,6 +61,9 @@ class Layout(ABC):
     """Folders inside its own that are part of the checkpoint."""
     instead_of_resizing: ClassVar[str] = "It loads at any world size as it is."
 
+    slimmed_name: ClassVar[str] = "slimmed.pt"
+    """The file that `prune` leaves in its folder."""
+
     @abstractmethod
     def owns(self, name: str) -> bool:
         """Whether a file of this name shows that its folder is a checkpoint of this layout."""

@@ -12,16 +12,20 @@ from ckpt_cli.core.layouts.deepspeed.layout import DeepSpeed
 from ckpt_cli.core.layouts.files import Files
 from ckpt_cli.core.layouts.fsdp.layout import Fsdp
 from ckpt_cli.core.layouts.layout import Layout
+from ckpt_cli.core.layouts.slimmed import Slimmed
 
 TAGS = DeepSpeed()
 """What a folder that `latest` names is taken for, even if it is empty."""
 FILES = Files()
 """What a file is taken for when no layout owns it."""
+SLIMMED = Slimmed()
+"""It comes after the layouts whose files it replaces, since a killed prune leaves some of both."""
 
 LAYOUTS: list[Layout] = [
     TAGS,
     Dcp(),
     Fsdp(),
+    SLIMMED,
     FILES,
 ]
 

@@ -97,13 +97,15 @@ class Conversion:
         return sum(file.bytes for file in self.files)
 
 
-def convert(source: PathLike, destination: PathLike, options: ConvertOptions) -> Conversion:
+def convert(source: PathLike | Checkpoint, destination: PathLike, options: ConvertOptions) -> Conversion:
     out, workers = location_of(destination), options.write.workers
     plans: list[tuple[Checkpoint, Export, MergeSummary | None]] = []
 
     def plan() -> bytes:
         kind = OutputKind.of(out, options.format)
-        checkpoint = open_with_adapter(source, options.read, options.adapter)
+        checkpoint = (
+            source if isinstance(source, Checkpoint) else open_with_adapter(source, options.read, options.adapter)
+        )
         plans.append((checkpoint, *_export(checkpoint, out, kind, options)))
         return plans[0][1].fingerprint if workers.size > 1 else b""
 

@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from ckpt_cli.core.checkpoint import Checkpoint
+from ckpt_cli.core.containers.metadata import AVERAGE_OF
 from ckpt_cli.core.dtypes import DType
 from ckpt_cli.core.errors import CkptError, Problem, StrictError, some_of
 from ckpt_cli.core.frameworks.names import OPTIMIZER
@@ -46,7 +47,8 @@ class Export:
             _refuse_another_save(out, table)
         sources = output.side_files if kind.is_folder else {}
         side_files, kept = side_files_for(sources, output.dtype, output.settings, out, write.force)
-        content = Content(table.entries, table.client_state, table.module_versions, side_files)
+        metadata = {key: value for key, value in table.metadata.items() if key == AVERAGE_OF} | dict(write.metadata)
+        content = Content(table.entries, table.client_state, table.module_versions, side_files, metadata)
         self._bundle: Bundle
         self._bundle, dropped = bundle_of(content, kind, out, output.max_shard_nbytes)
         self._warnings = [*table.warnings, *table.problems, *kept, *dropped]

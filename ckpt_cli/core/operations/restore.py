@@ -103,10 +103,13 @@ def restore(run: Location, options: RestoreOptions) -> Restoration:
     chooser = Chooser(run, candidates, options.write.stream, options.copy is None, adjust)
     while True:
         choice = chooser.choose()
-        if not choice.finding.loads_in_deepspeed and choice.level is not Level.PARTIAL:
+        if not (choice.finding.loads_in_deepspeed or choice.finding.is_slimmed or choice.level is Level.PARTIAL):
+            raise _only_convertible(choice)
+        if options.apply and choice.finding.is_slimmed:
             raise _only_convertible(choice)
         repairs = plan_repairs(choice, everything)
-        result = _described(choice, candidates, repairs.actions if options.copy is None else ())
+        is_repairable = options.copy is None and not choice.finding.is_slimmed
+        result = _described(choice, candidates, repairs.actions if is_repairable else ())
         if options.arguments is not None:
             checked = check_arguments(choice.finding, run, new_arguments, options.ignored_arguments)
             result = replace(result, args=checked)
@@ -163,6 +166,9 @@ def _only_convertible(choice: Choice) -> CkptError:
     assert choice.finding.checkpoint is not None
     convert = convert_command(choice.finding.checkpoint)
     hint = f"Its weights are sound: {convert} saves them, and `ckpt_cli.resume` loads them."
+    if choice.finding.is_slimmed:
+        message = "was slimmed to its weights, so no trainer can resume from it, and nothing was changed"
+        return CkptError("slimmed", message, path, hint)
     loader = "its trainer" if choice.finding.checkpoint.save else "DeepSpeed"
     message = f"is the best checkpoint left, and {loader} cannot load it"
     return DamagedError("nothing-usable", message, path, hint, choice.finding.problems)
@@ -187,7 +193,7 @@ def _described(choice: Choice, candidates: Sequence[Candidate], actions: Sequenc
     if len(homes) > 1:
         message = f"was chosen from several folders, which may be different experiments: {some_of(homes)}"
         warnings.append(Problem("several-runs", message, str(path), "If they are, give the folder of one."))
-    training = finding.checkpoint.training
+    training = None if finding.is_slimmed else finding.checkpoint.training
     recorded = training or finding.checkpoint.save
     return Restoration(
         choice,

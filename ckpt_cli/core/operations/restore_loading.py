@@ -101,9 +101,9 @@ def resuming_call(finding: Finding, level: Level, path: Location, is_pointed_at:
         return [why, f"ckpt_cli.load_into(trainer.model, {source})", "trainer.train()"]
     if arguments is not None:
         return ["engine.load_checkpoint(", *(f"    {name}={value!r}," for name, value in arguments.items()), ")"]
-    if level is not Level.PARTIAL:
+    if level is not Level.PARTIAL and not finding.is_slimmed:
         return []
-    if checkpoint is not None and checkpoint.training is not None:
+    if checkpoint is not None and checkpoint.training is not None and not finding.is_slimmed:
         return [f'ckpt_cli.resume(engine, {str(path)!r}, at_least="partial")']
     return [f"ckpt_cli.load_into(model, {str(path)!r})"]
 

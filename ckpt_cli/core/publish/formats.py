@@ -64,6 +64,7 @@ class Content:
     client_state: Mapping[Any, Any] = field(default_factory=dict)
     module_versions: Any = None
     side_files: Sequence[OutputFile] = ()
+    metadata: Mapping[str, str] = field(default_factory=dict)
 
 
 def bundle_of(
@@ -100,7 +101,7 @@ def bundle_of(
         "metadata": {"total_parameters": count_parameters(entries), "total_size": total},
         "weight_map": {key: homes[key] for key in entries},
     }
-    files = [_file(name, shard, kind, Content(shard)) for name, shard in named.items()]
+    files = [_file(name, shard, kind, Content(shard, metadata=content.metadata)) for name, shard in named.items()]
     return Bundle(files, MODEL_FILES, f"{stem}.{suffix}.index.json", index, content.side_files), warnings
 
 
@@ -129,7 +130,8 @@ def _file(name: str, entries: Mapping[str, Tensor | Value], kind: OutputKind, co
     tensors = {key: entry for key, entry in entries.items() if isinstance(entry, Tensor)}
     watched = {key for key, tensor in tensors.items() if tensor.holds_numbers}
     if not kind.holds_objects:
-        return safetensors_file(name, {key: (tensor.shape, tensor.data) for key, tensor in tensors.items()}, watched)
+        described = {key: (tensor.shape, tensor.data) for key, tensor in tensors.items()}
+        return safetensors_file(name, described, watched, content.metadata)
     state_dict = Ordered(state=content.module_versions)
     labels: dict[Storage, str] = {}
     for key, entry in entries.items():
@@ -140,5 +142,5 @@ def _file(name: str, entries: Mapping[str, Tensor | Value], kind: OutputKind, co
         else:
             state_dict[key] = TorchTensor.of(entry.data, entry.shape)
             labels.update({state_dict[key].storage: key} if key in watched else {})
-    is_lightning = kind.format == "lightning"
-    return torch_file(name, lightning_content(content.client_state, state_dict) if is_lightning else state_dict, labels)
+    root = lightning_content(content.client_state, state_dict) if kind.format == "lightning" else state_dict
+    return torch_file(name, root, labels, metadata=content.metadata)

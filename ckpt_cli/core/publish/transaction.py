@@ -35,12 +35,14 @@ class Transaction:
         inside: bool = False,
         fsync: bool = True,
         retry: Callable[[Callable[[], object]], object] = retrying,
+        shown_as: object = None,
     ) -> None:
         """`inside` is for a target folder that exists, whose parent may be read-only or on another disk.
 
         `retry` runs each step. Once begun, the methods raise `OSError` as it comes.
         """
         self.target, self.fsync, self._retry = target, fsync, retry
+        self._shown_as = shown_as or target
         name = target.name
         if len(name) > _LONGEST_NAME:
             name = f"{name[:_LONGEST_NAME]}-{hashlib.sha256(os.fsencode(name)).hexdigest()[:16]}"
@@ -61,8 +63,7 @@ class Transaction:
         try:
             self._made = [folder for folder in self.root.parents if not folder.exists()]
             self._acquire()
-            self._clear()
-            self.work.mkdir()
+            self.clear()
         except BaseException as error:
             self.__exit__()
             if isinstance(error, OSError):
@@ -81,6 +82,11 @@ class Transaction:
         for folder in (self.root, *self._made):
             with contextlib.suppress(OSError):
                 folder.rmdir()
+
+    def clear(self) -> None:
+        """Empty `work`, and free the space of what was discarded."""
+        self._clear()
+        self.work.mkdir()
 
     def write(self, name: str, content: bytes) -> Path:
         """A small file in `work`."""
@@ -210,4 +216,4 @@ class Transaction:
                 self._lock = SoftFileLock(path, thread_local=False).acquire(blocking=False).lock
         except Timeout:
             hint = f"Wait for it to finish, or choose another output. If none is running, remove {self.root}."
-            raise CkptError("target-busy", "is being written by another run of ckpt", self.target, hint) from None
+            raise CkptError("target-busy", "is being written by another run of ckpt", self._shown_as, hint) from None

@@ -16,11 +16,16 @@ from ckpt_cli.core.stream.engine import Stream, StreamOptions
 from ckpt_cli.core.stream.write_local import write_files
 
 
+def run_transaction(home: Location) -> Transaction:
+    """Whatever changes a run in place takes this one lock."""
+    return Transaction(Path(home.path) / "restore", shown_as=home)
+
+
 def apply_repairs(
     actions: Sequence[Action], home: Location, stream: StreamOptions, before_first: Callable[[], object]
 ) -> None:
     """`home` is the folder that is locked meanwhile. `before_first` runs under that lock, and may raise."""
-    transaction = Transaction(Path(home.path) / "restore")
+    transaction = run_transaction(home)
     if not actions and not transaction.root.exists():
         return
     with transaction:  # which also clears what a killed run left

@@ -74,7 +74,9 @@ def can_check_while_copying(finding: Finding, options: CopyOptions) -> bool:
     source, checkpoint = finding.candidate.source, finding.checkpoint
     if options.resize is not None or source is None or checkpoint is None:
         return options.resize is not None
-    return source.layout.weights_in(checkpoint) is not None and not finding.candidate.other_models
+    return registry.layout_of(checkpoint).weights_in(checkpoint) is not None and not (
+        finding.candidate.other_models or finding.is_slimmed
+    )
 
 
 def copy_checkpoint(choice: Choice, options: CopyOptions, write: WriteOptions, is_verified: bool) -> Copied:
@@ -152,7 +154,7 @@ def _sound_files(finding: Finding) -> tuple[dict[str, File], list[str]]:
             files[f"{candidate.tag if candidate.is_wrapped else candidate.primary}/{file.location.name}"] = file
     needed = {str(file) for file in checkpoint.files}
     damaged = {problem.path for problem in finding.problems}
-    if damaged & needed or not finding.loads_in_deepspeed:
+    if damaged & needed or not (finding.loads_in_deepspeed or finding.is_slimmed):
         hint = f"{convert_command(checkpoint)} saves its weights, which are sound."
         raise CkptError(
             "damaged-copy", "cannot be copied, since a file of its weights is damaged", candidate.path, hint

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,6 +10,7 @@ from ckpt_cli.core.checkpoint import Checkpoint
 from ckpt_cli.core.containers.nodes import TorchTensor
 from ckpt_cli.core.containers.torch_reader import read_torch
 from ckpt_cli.core.errors import CkptError, DamagedError, Problem, UnsupportedError, some_of
+from ckpt_cli.core.frameworks.optimizers import OPTIMIZER_KEY
 from ckpt_cli.core.health.finite import not_finite
 from ckpt_cli.core.health.spot_check import spot_check
 from ckpt_cli.core.health.verify import verify
@@ -25,7 +25,6 @@ from ckpt_cli.core.runs.tables import open_source
 from ckpt_cli.core.stream.engine import StreamOptions
 
 MODEL_FILE_ONLY = ReadOptions(merge_tensor_parallel=False, without_masters=True)
-_OPTIMIZER_KEY = re.compile(r"optim|^opt(_|$)", re.IGNORECASE)
 _NOT_A_CHECKPOINT = ("no-weights", "optimizer-file", "torchscript")
 
 
@@ -53,6 +52,10 @@ class Finding:
     @property
     def is_intact(self) -> bool:
         return self.level is not None and not self.problems
+
+    @property
+    def is_slimmed(self) -> bool:
+        return self.checkpoint is not None and self.checkpoint.is_slimmed
 
     @property
     def is_damaged(self) -> bool:
@@ -110,6 +113,9 @@ def _read(candidate: Candidate, source: Source, options: ReadOptions, stream: St
     except DamagedError as error:
         return Finding(candidate, problems=error.problems)
     finding = Finding(candidate, Level.FULL, checkpoint, warnings=checkpoint.warnings)
+    if checkpoint.is_slimmed:
+        limit = Problem("slimmed", "was slimmed to its weights", str(candidate.path))
+        finding = replace(finding.lowered(Level.WEIGHTS, limits=[limit]), loads_in_deepspeed=False)
     if checkpoint.problems:
         save = checkpoint.save
         level = Level.NO_OPTIMIZER if save and save.has_lost_only_optimizer else Level.WEIGHTS
@@ -133,7 +139,8 @@ def _read(candidate: Candidate, source: Source, options: ReadOptions, stream: St
         if checked.non_finite:
             return Finding(candidate, problems=[*damage, not_finite(checked.non_finite, source.location)])
         differing = list(checked.problems)
-    mixed, doubts = source.layout.mixed_saves(checkpoint, differing) if not options.without_masters else ([], [])
+    layout = registry.layout_of(checkpoint)
+    mixed, doubts = layout.mixed_saves(checkpoint, differing) if not options.without_masters else ([], [])
     if mixed:
         return Finding(candidate, problems=mixed)
     return replace(finding, warnings=[*finding.warnings, *doubts])
@@ -163,7 +170,7 @@ def _open(source: Source, options: ReadOptions) -> Checkpoint:
 def _is_state_dict(key: Any, value: Any) -> bool:
     return (
         isinstance(value, dict)
-        and not _OPTIMIZER_KEY.search(str(key))
+        and not OPTIMIZER_KEY.search(str(key))
         and any(isinstance(member, TorchTensor) for member in value.values())
     )
 
@@ -171,14 +178,14 @@ def _is_state_dict(key: Any, value: Any) -> bool:
 def _with_the_rest(finding: Finding, checkpoint: Checkpoint, stream: StreamOptions | None) -> Finding:
     """Lowers the level for whatever a resume needs besides the weights, and lacks."""
     candidate, training = finding.candidate, checkpoint.training
-    for loss in state_files.state_file_losses(candidate, checkpoint, stream):
+    for loss in () if checkpoint.is_slimmed else state_files.state_file_losses(candidate, checkpoint, stream):
         finding = finding.lowered(loss.ceiling, [loss.problem])
     for source in candidate.other_models:
         other = _read(candidate, source, FOR_RESUME, stream)
         finding = finding.lowered(other.level or Level.PARTIAL, other.problems)
     if finding.level is not Level.FULL:
         return finding
-    if not _has_optimizer(candidate, checkpoint):
+    if not state_files.has_optimizer(candidate, checkpoint):
         limit = Problem("no-optimizer-state", "was saved without an optimizer's state", str(candidate.path))
         return finding.lowered(Level.WEIGHTS, limits=[limit])
     is_configured = training is not None and isinstance(training.config, dict) and training.config.get("scheduler")
@@ -187,25 +194,3 @@ def _with_the_rest(finding: Finding, checkpoint: Checkpoint, stream: StreamOptio
         limit = Problem("no-scheduler-state", "holds no state of the run's scheduler", str(candidate.path))
         return finding.lowered(Level.NO_SCHEDULER, limits=[limit])
     return replace(finding, warnings=[*finding.warnings, *state_files.missing_random_states(candidate)])
-
-
-def _has_optimizer(candidate: Candidate, checkpoint: Checkpoint) -> bool:
-    if checkpoint.save is not None and checkpoint.save.has_optimizer:
-        return True
-    if checkpoint.training is not None:
-        has_masters = any(tensor.group is not None for tensor in checkpoint.tensors.values())
-        return has_masters or checkpoint.layout != "zero0" or bool(checkpoint.training.groups)
-    return state_files.has_optimizer_file(candidate) or _holds_optimizer(checkpoint.client_state, depth=2)
-
-
-def _holds_optimizer(state: Mapping[Any, Any], depth: int) -> bool:
-    return any(
-        isinstance(value, dict | list | tuple)
-        and bool(value)
-        and (
-            bool(_OPTIMIZER_KEY.search(str(key)))
-            or (isinstance(value, dict) and ("param_groups" in value or (depth > 1 and _holds_optimizer(value, 1))))
-        )
-        for key, value in state.items()
-        if key not in ("loops", "hyper_parameters", "args", "config")
-    )

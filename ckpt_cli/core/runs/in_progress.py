@@ -1,18 +1,47 @@
-"""Tells a save that is still being written from one that died: only the first changes between two looks."""
+"""Tells a save that is still being written from one that died."""
 
 from __future__ import annotations
 
 import contextlib
+import math
 import os
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 
 from ckpt_cli.core.errors import CkptError
-from ckpt_cli.core.io.location import Location
+from ckpt_cli.core.frameworks.names import CLOSING_FILES, step_in_name
+from ckpt_cli.core.io.location import Listed, Location
+from ckpt_cli.core.runs.scan import Candidate
+from ckpt_cli.core.runs.state_files import lacks_closing_file
 
 LOOKS_APART_S = 2.0
+_FRESH_S = 600
+"""Ranks wait for each other, so a live save may pause for minutes."""
 
 _Look = frozenset[tuple[str, int, int]]
+
+
+def last_change(files: Mapping[str, Listed]) -> float | None:
+    return max((listed.modified for listed in files.values() if listed.modified is not None), default=None)
+
+
+def is_fresh(files: Mapping[str, Listed]) -> bool:
+    return time.time() - (last_change(files) or 0) < _FRESH_S
+
+
+def looks_unfinished(candidate: Candidate, is_damaged: bool, run: Mapping[Candidate, Mapping[str, Listed]]) -> bool:
+    """At one look: it lacks what its trainer writes last, it is fresh, and no later step was saved."""
+    is_unclosed = lacks_closing_file(candidate)
+    is_closed = not is_unclosed and (candidate.is_latest or not candidate.names.isdisjoint(CLOSING_FILES))
+    if is_closed or not (is_damaged or is_unclosed):
+        return False
+    folder = candidate.own_path.describe()
+    if not is_fresh(run[candidate] or ({"": folder} if folder else {})):
+        return False
+    own = step_in_name(candidate.name)
+    if own is None:
+        return (last_change(run[candidate]) or math.inf) >= max(last_change(files) or 0 for files in run.values())
+    return all((step_in_name(other.name) or 0) <= own for other in run)
 
 
 class Watch:
@@ -22,17 +51,19 @@ class Watch:
         self._first = {path: _look(path) for path in dict.fromkeys(paths)}
         self._taken = time.monotonic()
 
-    def require_still(self, paths: Iterable[Location]) -> None:
-        """A path that the first look did not cover must still be absent."""
+    def changed(self, paths: Iterable[Location]) -> list[Location]:
+        """Takes the second look. A path that the first did not cover must still be absent."""
         time.sleep(max(0.0, self._taken + LOOKS_APART_S - time.monotonic()))
-        for path in dict.fromkeys(paths):
-            if _look(path) != self._first.get(path, frozenset()):
-                raise CkptError(
-                    "still-growing",
-                    "is still being written (its sizes or times changed between two looks), so nothing was changed",
-                    path,
-                    "A job is probably saving there. Wait until it has ended, then run this again.",
-                )
+        return [path for path in dict.fromkeys(paths) if _look(path) != self._first.get(path, frozenset())]
+
+    def require_still(self, paths: Iterable[Location]) -> None:
+        if changed := self.changed(paths):
+            raise CkptError(
+                "still-growing",
+                "is still being written (its sizes or times changed between two looks), so nothing was changed",
+                changed[0],
+                "A job is probably saving there. Wait until it has ended, then run this again.",
+            )
 
 
 def _look(path: Location) -> _Look:

@@ -14,7 +14,7 @@ from ckpt_cli.core.io.hub import input_location
 from ckpt_cli.core.io.location import Location
 from ckpt_cli.core.layouts.options import ReadOptions
 from ckpt_cli.core.runs.pick import Located, locate, other_roles, surprises
-from ckpt_cli.core.runs.status import status_of
+from ckpt_cli.core.runs.status import State, status_of
 from ckpt_cli.core.runs.tables import open_source
 
 PathLike = str | os.PathLike[str] | Location
@@ -43,11 +43,11 @@ def settled(located: Located, options: ReadOptions) -> Located:
         raise DamagedError.of([located.trouble])
     if located.pick is not None:
         return located
-    statuses = {each: status_of(each.source, options) for each in located.rivals if each.source}
+    statuses = {each: status_of(each, options) for each in located.rivals}
     complete = [each for each, status in statuses.items() if status.is_complete]
     if not complete:
         problems = [problem for status in statuses.values() for problem in status.problems]
-        if all(status.is_unread for status in statuses.values()):
+        if all(status.state is State.UNREAD for status in statuses.values()):
             raise UnsupportedError.of(problems)
         message = "has no `latest` file, and no tag is complete"
         raise DamagedError("no-complete-tag", message, located.root, more=problems)
@@ -71,10 +71,10 @@ def open_pick(located: Located, options: ReadOptions) -> Checkpoint:
 def _with_alternatives(error: DamagedError, located: Located, options: ReadOptions) -> DamagedError:
     """`error`, with the intact neighbours added to its hint. We name them, but never switch unasked."""
     names: list[str] = []
+    choices = set(located.choices)
     for each in reversed(located.everything):
-        is_other = each.source in located.choices and each != located.pick and len(names) < _MOST_ALTERNATIVES
-        is_other &= each.role not in OTHER_ROLES
-        if is_other and each.source and status_of(each.source, options).is_complete:
+        is_other = each in choices and each != located.pick and len(names) < _MOST_ALTERNATIVES
+        if is_other and each.source and each.role not in OTHER_ROLES and status_of(each, options).is_complete:
             names.append(each.tag if each.tag and each.source.save_folder == located.root else each.path.name)
     if not names:
         return error

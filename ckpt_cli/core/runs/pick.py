@@ -39,12 +39,12 @@ class Located:
         return self.pick.source if self.pick else None
 
     @property
-    def choices(self) -> list[Source]:
+    def choices(self) -> list[Candidate]:
         """The checkpoints that lie side by side here. One file, or one model's folder, is no list."""
         listed = [each for each in self.everything if each.tag or each.standing is not Standing.LOOSE]
         if len(listed) == 1 and not listed[0].tag and (listed[0].path == self.root or not listed[0].is_wrapped):
             return []
-        return [each.source for each in listed if each.source]
+        return [each for each in listed if each.source or each.is_wrapped]
 
 
 def locate(path: Location, tag: str | None = None, as_plain_file: bool = False) -> Located:
@@ -76,9 +76,7 @@ def locate(path: Location, tag: str | None = None, as_plain_file: bool = False) 
     newest = next((each for each in meant if each.tracker and each.tracker.tag == each.path.name), meant[-1])
     last = [each for each in meant if each.path == newest.path]
     # The name of a framework's folder means what that folder means by itself.
-    is_folders_name = last[0].is_wrapped and (
-        len(last) > 1 or last[0].path.name == os.path.basename(os.path.normpath(tag))
-    )
+    is_folders_name = last[0].is_wrapped and (len(last) > 1 or last[0].tag != os.path.basename(os.path.normpath(tag)))
     located = _within(located, last) if is_folders_name or not last[0].source else replace(located, pick=last[0])
     if not is_folders_name and last[0].is_wrapped and last[0].path != folder and located.source:
         located.notes.append(f"Took {located.source.location}.")

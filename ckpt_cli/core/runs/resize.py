@@ -11,7 +11,7 @@ from functools import partial
 from ckpt_cli.core.checkpoint import Checkpoint, Role
 from ckpt_cli.core.containers.copies import checked_copy, files_below
 from ckpt_cli.core.containers.settings import read_settings
-from ckpt_cli.core.errors import DamagedError, some_of
+from ckpt_cli.core.errors import DamagedError, UnsupportedError, some_of
 from ckpt_cli.core.frameworks.huggingface import checkpoint_number, side_files_in
 from ckpt_cli.core.frameworks.names import LATEST_FILES, RANDOM_STATE, STEP_FILE, TRAINER_STATE
 from ckpt_cli.core.health.finite import damaged_in, not_finite
@@ -58,6 +58,9 @@ def resize(
     for each in (source, *candidate.other_models):
         read = replace(FOR_RESUME, also=candidate.also)
         checkpoints.append(checkpoint := open_source(each, read))
+        if checkpoint.is_slimmed:
+            message = "was slimmed to its weights, which load at any world size as they are"
+            raise UnsupportedError("slimmed", message, each.location)
         if checkpoint.problems:
             raise DamagedError.of(checkpoint.problems)
         plans.append(plan := each.layout.resize(each, checkpoint, read, options))

@@ -29,6 +29,7 @@ from ckpt_cli.core.io.location import Listed, Location
 from ckpt_cli.core.layouts import registry
 from ckpt_cli.core.layouts.files import entry_point, is_sharded
 from ckpt_cli.core.layouts.layout import Source
+from ckpt_cli.core.runs.metrics import BEST, metrics_of
 from ckpt_cli.core.runs.tags import Latest, named_tag, tags_in, tracker_in
 
 Listing = dict[str, Listed]
@@ -73,6 +74,8 @@ class Candidate:
     other_models: tuple[Source, ...] = ()
     """Those that were saved with it, as accelerate saves each of its models."""
     standing: Standing = Standing.RESUME_POINT
+    is_crowded: bool = False
+    """`path` holds other saves too."""
     also: tuple[Location, ...] = ()
     """Other nodes' folders, with more ranks of the same tag."""
     tracker: Latest | None = None
@@ -92,6 +95,16 @@ class Candidate:
     @property
     def tag(self) -> str | None:
         return self.source.name if self.source and self.source.is_tag else None
+
+    @property
+    def name(self) -> str:
+        """What `--tag` takes it by."""
+        return self.source.name if self.source and (self.is_crowded or not self.is_wrapped) else self.path.name
+
+    @property
+    def own_path(self) -> Location:
+        """What holds this save and no other."""
+        return self.source.location if self.source and self.is_crowded else self.path
 
     @property
     def is_latest(self) -> bool:
@@ -142,8 +155,20 @@ def named(candidates: Sequence[Candidate], tag: str, run: Location) -> list[Cand
         return found
     if tag and any(each.tag or each.latest for each in candidates) and (deeper := named_tag(run, name)):
         return [_bare(deeper, next((each.latest for each in candidates if each.latest), None))]
+    if name.lower() == BEST:
+        return _best(candidates, run)
     choices = some_of(dict.fromkeys(name for each in candidates for name in (each.path.name, each.tag) if name), 12)
     raise CkptError("no-such-tag", f"has no tag or checkpoint '{tag}'", run, f"Choose from: {choices}")
+
+
+def _best(candidates: Sequence[Candidate], run: Location) -> list[Candidate]:
+    best = list(dict.fromkeys(metrics_of(candidates).best))
+    if len(best) == 1 and (found := [each for each in candidates if each.path == best[0]]):
+        return found
+    if len(best) > 1:
+        raise CkptError("ambiguous-path", f"has several best checkpoints: {some_of(best)}", run, "Name one of them.")
+    message = f"its best checkpoint, {best[0].name}, is gone" if best else "its trainer recorded no best checkpoint"
+    raise CkptError("no-such-tag", message, run, f"Choose from: {some_of((each.name for each in candidates), 12)}")
 
 
 def folder_meant_by(file: Location) -> Location | None:
@@ -183,9 +208,9 @@ def _is_checkpoint_name(name: str) -> bool:
     return primary == RESTORE_FOLDER or primary.endswith(".ckpt") or checkpoint_number(primary) is not None
 
 
-def _is_resume_point(name: str, listed: Listed) -> bool:
+def is_resume_point(name: str, is_folder: bool) -> bool:
     primary = primary_of(name)[0]
-    if listed.is_folder:
+    if is_folder:
         return _is_checkpoint_name(name) or bool(COUNTED_FOLDER.fullmatch(primary))
     return primary == RESTORE_FILE or primary.endswith(".ckpt")
 
@@ -194,7 +219,7 @@ def _is_wrapper(folder: Location, listing: Listing) -> bool:
     is_role = folder.name in (*MAIN_ROLES, *OTHER_ROLES)
     if registry.layout_at(folder, listing) or _roles(folder, listing) or (is_role and _further_in(folder, listing)):
         return True
-    if any(listed.is_folder and _is_resume_point(name, listed) for name, listed in listing.items()):
+    if any(listed.is_folder and is_resume_point(name, True) for name, listed in listing.items()):
         return False  # Trainer leaves its final state in the output folder too
     is_lightning = "checkpoint" in listing and listing["checkpoint"].is_folder and "latest" in listing
     return is_lightning or any(name in listing for name in (*CLOSING_FILES, FSDP_MODEL))
@@ -257,9 +282,8 @@ def _in_run(run: Location, listing: Listing, depth: int) -> list[Candidate]:
         return [each for name in names for each in _entry(run / name, rest[name], *primary_of(name))]
 
     tracker = tracker_in(run, listing)
-    points = sorted(
-        (name for name in rest if _is_resume_point(name, rest[name]) or name == tracker.tag), key=by_numbers
-    )
+    points = [name for name in rest if is_resume_point(name, rest[name].is_folder) or name == tracker.tag]
+    points.sort(key=by_numbers)
     found += take(points) if tags else _tracked(take(points), tracker)
     if is_sharded(rest):
         loose = [_weights_only(run, listing)]
@@ -315,7 +339,11 @@ def _wrapped(folder: Location, listing: Listing, primary: str, generation: Gener
         # The closing files belong to one save: the one that `latest` names.
         has_owner = any(name in listing for name in CLOSING_FILES) and any(tag.is_latest for tag in tags)
         standings = [Standing.SHADOWED if has_owner and not tag.is_latest else Standing.RESUME_POINT for tag in tags]
-        found = [replace(empty, source=tag, standing=each) for tag, each in zip(tags, standings, strict=True)]
+        is_crowded = sum(not ONE_OF_SEVERAL_MODELS.fullmatch(tag.name) for tag in tags) > 1
+        found = [
+            replace(empty, source=tag, standing=each, is_crowded=is_crowded)
+            for tag, each in zip(tags, standings, strict=True)
+        ]
     else:
         own = replace(_weights_only(folder, listing), primary=primary, generation=generation, latest=latest)
         if latest is not None and latest.problem is not None:

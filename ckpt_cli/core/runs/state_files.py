@@ -23,6 +23,7 @@ from ckpt_cli.core.frameworks.names import (
     SCHEDULER,
     TRAINER_STATE,
 )
+from ckpt_cli.core.frameworks.optimizers import holds_optimizer
 from ckpt_cli.core.io.location import Location, corrupt
 from ckpt_cli.core.runs.levels import Level
 from ckpt_cli.core.runs.scan import Candidate
@@ -38,12 +39,27 @@ class Loss:
     ceiling: Level
 
 
+def has_optimizer(candidate: Candidate, checkpoint: Checkpoint) -> bool:
+    if checkpoint.is_slimmed:
+        return False
+    if checkpoint.save is not None and checkpoint.save.has_optimizer:
+        return True
+    if checkpoint.training is not None:
+        has_masters = any(tensor.group is not None for tensor in checkpoint.tensors.values())
+        return has_masters or checkpoint.layout != "zero0" or bool(checkpoint.training.groups)
+    return has_optimizer_file(candidate) or holds_optimizer(checkpoint.client_state)
+
+
 def has_optimizer_file(candidate: Candidate) -> bool:
     return any(map(OPTIMIZER.fullmatch, candidate.names))
 
 
 def has_scheduler_file(candidate: Candidate) -> bool:
     return any(map(SCHEDULER.fullmatch, candidate.names))
+
+
+def lacks_closing_file(candidate: Candidate) -> bool:
+    return bool(candidate.usual_names.intersection(CLOSING_FILES) - candidate.names)
 
 
 def is_trainers(candidate: Candidate) -> bool:

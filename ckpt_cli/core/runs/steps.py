@@ -17,7 +17,7 @@ from ckpt_cli.core.frameworks.names import LIGHTNING_LAST, STEP_FILE, TRAINER_ST
 from ckpt_cli.core.io.location import Location
 from ckpt_cli.core.layouts.layout import Source
 from ckpt_cli.core.runs.scan import Candidate
-from ckpt_cli.core.runs.tables import expecting_layout
+from ckpt_cli.core.runs.tables import counters_of
 
 _STEP_KEYS = ("global_step", "global_steps", "step", "steps", "iteration", "iter_num", "iter", "num_updates")
 FORMAT_KEY = "ckpt_format"
@@ -46,7 +46,7 @@ def position_of(candidate: Candidate) -> Position:
                 saved.append(read(candidate.path / name))
     try:
         if candidate.source and _count(saved, _STEP_KEYS) is None:
-            saved.append(_counters(candidate.source))
+            saved.append(counters_of(candidate.source))
     except CkptError:
         is_readable = False
     step = _count(saved, _STEP_KEYS)
@@ -91,13 +91,8 @@ def _count(saved: list[Any], keys: tuple[str, ...]) -> int | None:
 
 def saved_step(source: Source) -> int | None:
     with if_readable():
-        return _count([_counters(source)], _STEP_KEYS)
+        return _count([counters_of(source)], _STEP_KEYS)
     return None
-
-
-def _counters(source: Source) -> Any:
-    with expecting_layout(source):
-        return source.layout.counters(source)
 
 
 def _read_step_file(location: Location) -> Any:

@@ -5,14 +5,17 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from typing import Any
 
 from ckpt_cli.core import limits
-from ckpt_cli.core.checkpoint import Checkpoint
+from ckpt_cli.core.checkpoint import Checkpoint, amended
+from ckpt_cli.core.containers.metadata import ROUNDED_TO
 from ckpt_cli.core.containers.rebuild import PastLimitError
 from ckpt_cli.core.errors import CkptError, UnsupportedError
 from ckpt_cli.core.frameworks import huggingface, lightning, peft, quantized, verl
 from ckpt_cli.core.frameworks.names import step_in_name
-from ckpt_cli.core.layouts.layout import Source
+from ckpt_cli.core.layouts import registry, slimmed
+from ckpt_cli.core.layouts.layout import Layout, Source
 from ckpt_cli.core.layouts.options import ReadOptions
 
 # What goes wrong when a file parses, but holds other things than its layout promises.
@@ -23,7 +26,10 @@ def open_source(source: Source, options: ReadOptions) -> Checkpoint:
     if options.also and not source.is_tag:
         raise CkptError("usage", "--also is for DeepSpeed tags, and this is not one", source.location)
     with expecting_layout(source):
-        checkpoint = source.layout.read(source, options)
+        checkpoint = _layout_now(source).read(source, options)
+    slimmed.require_known_format(checkpoint.metadata, source.location)
+    if dtype := checkpoint.metadata.get(ROUNDED_TO):
+        checkpoint = amended(checkpoint, notes=[f"Its weights were rounded to {dtype} when it was slimmed."])
     checkpoint = replace(checkpoint, tag=source.name if source.is_tag else None, save_folder=source.save_folder)
     if checkpoint.save is not None and checkpoint.save.step is None:
         steps = (step for name in (source.name, source.save_folder.name) if (step := step_in_name(name)) is not None)
@@ -31,6 +37,16 @@ def open_source(source: Source, options: ReadOptions) -> Checkpoint:
     for framework in (lightning, huggingface, verl, peft, quantized):
         checkpoint = framework.recognise(checkpoint)
     return checkpoint
+
+
+def counters_of(source: Source) -> Any:
+    with expecting_layout(source):
+        return _layout_now(source).counters(source)
+
+
+def _layout_now(source: Source) -> Layout:
+    is_slimmed = source.layout is not registry.FILES and slimmed.left_to_remove(source) is not None
+    return registry.SLIMMED if is_slimmed else source.layout
 
 
 @contextmanager

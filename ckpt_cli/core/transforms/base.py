@@ -98,7 +98,7 @@ def _held_twins(checkpoint: Checkpoint, base: Checkpoint, names: Mapping[str, st
     """`save_pretrained` keeps one name of a tied weight. The other must not get the base's untrained copy."""
     tensors = base.tensors
     firsts = {name: tensor.tied_to or name for name, tensor in tensors.items()}
-    # safetensors records no ties. Numbered layers may be equal and not tied, as when a model was grown by copying.
+    # safetensors records no ties. Save layers may be equal and not tied, as when a model was grown by copying.
     tables = {name: each for name, each in tensors.items() if len(each.shape) > 1 and not INDEX.search(name)}
     equals: dict[tuple[Shape, bytes], str] = {}
     for (name, table), sample in zip(tables.items(), samples([each.data for each in tables.values()]), strict=True):

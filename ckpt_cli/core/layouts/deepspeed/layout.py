@@ -29,10 +29,11 @@ class DeepSpeed(Layout):
         "universal": "universal checkpoint",
     }
     has_tags = True
+    slimmed_name = "slimmed_tag.pt"  # so that its folder is still known for a tag
     inner_folders = (UNIVERSAL_FOLDER, SWAP_FOLDER)
 
     def owns(self, name: str) -> bool:
-        return is_tag_file(name)
+        return is_tag_file(name) or name == self.slimmed_name
 
     def read(self, source: Source, options: ReadOptions) -> Checkpoint:
         files = self._files(source, options)
@@ -61,7 +62,9 @@ class DeepSpeed(Layout):
     def counters(self, source: Source) -> Any:
         saved = _model_file(source).saved
         # Lightning's `global_step` is the framework's count; any other key of client state may mean anything.
-        keys = ("global_step", "global_steps") if "pytorch-lightning_version" in saved else ("global_steps",)
+        keys = (
+            ("global_step", "global_steps", "callbacks") if "pytorch-lightning_version" in saved else ("global_steps",)
+        )
         return {key: saved.get(key) for key in keys}
 
     def weights_in(self, checkpoint: Checkpoint) -> Callable[[File], Any] | None:

@@ -8,18 +8,17 @@ from __future__ import annotations
 
 import math
 import threading
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import reduce
 
 import numpy as np
 
-from ckpt_cli.core.data.casts import Array, aligned_empty, as_numbers, cast_into
+from ckpt_cli.core.data.casts import Array, aligned_empty, as_numbers, cast_into, same_bytes
 from ckpt_cli.core.dtypes import BFLOAT16, FLOAT16, FLOAT32, DType
 from ckpt_cli.core.records import json_fields
 
 _BLOCK_NUMEL = 1 << 18
-_PROBE_NBYTES = 64
 _PROBE_NUMEL = 16
 # Sums of squares between these bounds are safe in float32.
 _LEAST_SQUARES, _MOST_SQUARES = 1e-24, 1e36
@@ -123,7 +122,7 @@ def difference(
             one = raw_a[start * size_a : (start + _BLOCK_NUMEL) * size_a]
             other = raw_b[start * size_b : (start + _BLOCK_NUMEL) * size_b]
             a = _numbers(one, dtype_a, 0)
-            b = a if dtype_a is dtype_b and _same_bytes(one, other) else _numbers(other, dtype_b, 1)
+            b = a if dtype_a is dtype_b and same_bytes(one, other) else _numbers(other, dtype_b, 1)
             part = _quick(a, b, tolerance) if a.dtype == b.dtype == np.float32 else None
             part = part or _careful(a, b, tolerance)
             if part.unequal and roundings:
@@ -133,6 +132,33 @@ def difference(
     total = total or Difference()
     # Those that were passed in are already in the caller's total.
     return total if roundings == given else replace(total, roundings=roundings)
+
+
+def squares_along(raws: Sequence[memoryview], dtypes: Sequence[DType]) -> list[tuple[float, float, bool]]:
+    """For each of several floating runs: its sum of squares, that of its gap to the one before, and if it is finite."""
+    own, moved, is_finite = [0.0] * len(raws), [0.0] * len(raws), [True] * len(raws)
+    with np.errstate(all="ignore"):
+        for start in range(0, len(raws[0]) // dtypes[0].itemsize, _BLOCK_NUMEL):
+            before = None
+            for index, (raw, dtype) in enumerate(zip(raws, dtypes, strict=True)):
+                values = _numbers(
+                    raw[start * dtype.itemsize : (start + _BLOCK_NUMEL) * dtype.itemsize], dtype, index % 2
+                )
+                before = values if before is None else before
+                squares = gap = None
+                if values.dtype == before.dtype == np.float32 and (squares := _squares(values)) is not None:
+                    gap = (
+                        0.0
+                        if before is values
+                        else _squares(np.subtract(values, before, out=_workspace(2, len(values))))
+                    )
+                if squares is None or gap is None:
+                    alone, pair = _careful(values, values, Tolerance()), _careful(values, before, Tolerance())
+                    squares, gap = alone.norm_a * alone.norm_a, pair.distance * pair.distance
+                    is_finite[index] &= not alone.non_finite_a
+                    gap = gap or (math.inf if pair.non_finite_changed else 0.0)
+                own[index], moved[index], before = own[index] + squares, moved[index] + gap, values
+    return list(zip(own, moved, is_finite, strict=True))
 
 
 def _workspace(row: int, numel: int) -> Array:
@@ -153,13 +179,6 @@ def _numbers(raw: memoryview, dtype: DType, row: int) -> Array:
     wide = _workspace(row, len(raw) // dtype.itemsize)
     cast_into(raw, dtype, wide.data.cast("B"), FLOAT32)
     return wide
-
-
-def _same_bytes(one: memoryview, other: memoryview) -> bool:
-    if one[:_PROBE_NBYTES] != other[:_PROBE_NBYTES]:
-        return False
-    unit = np.uint8 if len(one) % 8 else np.uint64
-    return not np.count_nonzero(np.frombuffer(one, unit) != np.frombuffer(other, unit))
 
 
 def _squares(values: Array) -> float | None:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 
 from ckpt_cli.core.checkpoint import Checkpoint, Role, amended
 from ckpt_cli.core.data.computed import Cast
-from ckpt_cli.core.errors import CkptError, DamagedError, Problem, if_readable
+from ckpt_cli.core.errors import CkptError, DamagedError, Problem, UnsupportedError, if_readable
 from ckpt_cli.core.frameworks.lightning_progress import progress_warnings
 from ckpt_cli.core.health.finite import damaged_in, not_finite
 from ckpt_cli.core.health.verify import Verification, verify
@@ -17,13 +17,16 @@ from ckpt_cli.core.keys import KeyRules
 from ckpt_cli.core.layouts.files import entry_point, read_file
 from ckpt_cli.core.layouts.options import FOR_RESUME, ReadOptions
 from ckpt_cli.core.operations.inspect.adapters import adapters_in
+from ckpt_cli.core.operations.inspect.history import history_of
 from ckpt_cli.core.operations.inspect.statistics import statistics_of
 from ckpt_cli.core.operations.inspect.summary import Inspection
+from ckpt_cli.core.runs.metrics import metrics_of
 from ckpt_cli.core.runs.missing import diagnose_hollow, frozen_not_saved, missing_weights
 from ckpt_cli.core.runs.opening import PathLike, locate_for, open_pick, settled
 from ckpt_cli.core.runs.pick import Located
 from ckpt_cli.core.runs.scan import Candidate
-from ckpt_cli.core.runs.status import Status, statuses_of
+from ckpt_cli.core.runs.series import Save, one_for_each_step, saves_of
+from ckpt_cli.core.runs.status import State, Status, statuses_of
 from ckpt_cli.core.runs.tables import open_source
 from ckpt_cli.core.stream.engine import Stream, StreamOptions
 from ckpt_cli.core.transforms.select import with_rules
@@ -39,18 +42,19 @@ class InspectOptions:
     stream: StreamOptions = field(default_factory=StreamOptions)
     statistics: bool = False
     verify: bool = False
+    history: bool = False
 
 
 def inspect(path: PathLike, options: InspectOptions) -> Inspection:
     read = replace(options.read, thorough=True)
     located = Located(input_location(path))
     try:
-        located = locate_for(path, read)
+        located = _locate(path, read)
         located = settled(located, read)
         checkpoint = _open(located, read)
     except DamagedError as error:
-        tags = _statuses(located, Status(located.source, None, error.problems) if located.source else None, read)
-        return Inspection(located, tags, notes=located.notes, problems=error.problems)
+        own = Status(located.pick, State.DAMAGED, error.problems) if located.pick else None
+        return _with_run(Inspection(located, notes=located.notes, problems=error.problems), located, own, options)
     assert located.pick is not None
     assert located.pick.source is not None
     missing = list(missing_weights(checkpoint))
@@ -75,9 +79,49 @@ def inspect(path: PathLike, options: InspectOptions) -> Inspection:
         except DamagedError as error:
             problems += [problem for problem in error.problems if problem not in problems]
     warnings += [not_finite(non_finite, checkpoint.location)] if non_finite else []
-    own = Status(located.pick.source, checkpoint.step, problems)
-    tags, notes = _statuses(located, own, read), checkpoint.notes
-    return Inspection(located, tags, checkpoint, nbytes, statistics, verification, notes, warnings, problems, adapters)
+    notes = checkpoint.notes
+    found = Inspection(located, (), checkpoint, nbytes, statistics, verification, notes, warnings, problems, adapters)
+    return _with_run(found, located, Status.of(located.pick, checkpoint, problems), options)
+
+
+def _locate(path: PathLike, read: ReadOptions) -> Located:
+    """A command that writes must be told which of Lightning's files is meant. To look at a run, the newest will do."""
+    try:
+        return locate_for(path, read)
+    except CkptError as error:
+        run, saves = input_location(path), []
+        with if_readable():
+            saves = saves_of(run) if error.kind == "ambiguous-path" and read.tag is None else []
+        if len(saves) < 2 or any(save.step is None for save in saves):
+            raise
+        everything, note = [save.candidate for save in saves], f"Took {saves[-1].name}, the newest of {len(saves)}."
+        newest = locate_for(path, replace(read, tag=str(everything[-1].path)))
+        return replace(newest, everything=everything, is_named=False, notes=[note])
+
+
+def _with_run(inspection: Inspection, located: Located, own: Status | None, options: InspectOptions) -> Inspection:
+    """Adds what concerns the run's other checkpoints."""
+    metrics = metrics_of(located.choices or located.everything)
+    tags = statuses_of(located.choices, own, metrics, options.read, 0 if located.is_named else _SPARE_FILES)
+    inspection = replace(inspection, tags=tags, metric_name=metrics.name)
+    if not options.history:
+        return inspection
+    unfinished = {each.candidate.path for each in tags if each.state is State.BEING_WRITTEN}
+
+    def open_save(save: Save) -> Checkpoint | Problem:
+        source = save.candidate.source
+        if source is None or save.candidate.path in unfinished:
+            return save.candidate.trouble or Problem("still-growing", "is being written", str(save.candidate.path))
+        try:
+            return with_rules(open_source(source, replace(options.read, merge_tensor_parallel=False)), options.keys)
+        except (DamagedError, UnsupportedError) as error:
+            return error.problems[0]
+
+    history = history_of(one_for_each_step(saves_of(located.root)), open_save, metrics, options.stream)
+    warnings = [replace(each, hint="It is left out of the history.") for each in history.left_out]
+    if (first := history.first_non_finite) is not None:
+        warnings.append(not_finite(first.non_finite, first.name))
+    return replace(inspection, history=history, warnings=[*inspection.warnings, *warnings])
 
 
 def _open(located: Located, read: ReadOptions) -> Checkpoint:
@@ -113,10 +157,6 @@ def _verify_every_model(
             [*total.problems, *found.problems],
         )
     return total
-
-
-def _statuses(located: Located, own: Status | None, read: ReadOptions) -> list[Status]:
-    return statuses_of(located.choices, own, read, 0 if located.is_named else _SPARE_FILES)
 
 
 def _hollow_exports(checkpoint: Checkpoint, root: Location) -> list[Problem]:

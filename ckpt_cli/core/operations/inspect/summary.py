@@ -15,6 +15,7 @@ from ckpt_cli.core.errors import Problem
 from ckpt_cli.core.health.verify import Verification
 from ckpt_cli.core.io.location import Location
 from ckpt_cli.core.operations.inspect.adapters import AdapterSummary
+from ckpt_cli.core.operations.inspect.history import History
 from ckpt_cli.core.operations.inspect.statistics import Statistics
 from ckpt_cli.core.records import Alias, json_fields, named
 from ckpt_cli.core.runs.pick import Located
@@ -64,7 +65,8 @@ class MissingWeight:
     *("path", "layout", "framework", "tag", "latest", "key", "tags", "zero_stage", "world_size", "tensor_parallel"),
     *("pipeline_parallel", "expert_parallel", "precision", "global_steps", "global_samples", "skipped_steps"),
     *("ds_version", "parameters", "counts", "bytes", "tensors", "extra_state", "missing", "optimizer", "ds_config"),
-    *("mesh", "client_state", "adapters", "verify", "notes", "warnings", "problems"),
+    *("mesh", "client_state", "adapters", "metadata", "metric_name", "history", "verify"),
+    *("notes", "warnings", "problems"),
     extra_state=lambda inspection: named(inspection.extra_state),
 )
 @dataclass(frozen=True)
@@ -72,7 +74,7 @@ class Inspection:
     """Every field is always there; those that could not be read are None or empty. Any problem is damage."""
 
     _located: Located = field(repr=False)
-    tags: Sequence[Status]
+    tags: Sequence[Status] = ()
     checkpoint: Checkpoint | None = field(default=None, repr=False)
     """None if it is too damaged to open. Its entries are those that the key rules keep."""
     bytes: Mapping[str, int] = field(default_factory=dict)
@@ -83,10 +85,13 @@ class Inspection:
     warnings: Sequence[Problem] = ()
     problems: Sequence[Problem] = ()
     adapters: Sequence[AdapterSummary] = ()
+    metric_name: str | None = None
+    history: History | None = field(default=None, repr=False)
 
     root = Alias[Location]("_located.root")
     tag = Alias[str | None]("_located.pick.tag")
     latest = Alias[str | None]("_located.latest")
+    metadata = Alias[Mapping[str, str] | None]("checkpoint.metadata")
     layout = Alias[str | None]("checkpoint.layout")
     framework = Alias[str | None]("checkpoint.framework")
     key = Alias[str | None]("checkpoint.key")

@@ -1,0 +1,130 @@
+"""What `prune` leaves in a checkpoint's folder: one torch file with the consolidated weights. See docs/prune.md."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping
+from dataclasses import fields, replace
+from typing import Any, ClassVar
+
+from ckpt_cli.core.checkpoint import Absent, Checkpoint, Entry, Role, Tensor, Training, Value
+from ckpt_cli.core.containers.metadata import SLIMMED, read_metadata
+from ckpt_cli.core.containers.nodes import Ordered, TorchTensor
+from ckpt_cli.core.containers.torch_reader import read_torch
+from ckpt_cli.core.data.computed import Cast, widened
+from ckpt_cli.core.errors import UnsupportedError
+from ckpt_cli.core.io.location import File, Listed, Location
+from ckpt_cli.core.layouts.files import table_of
+from ckpt_cli.core.layouts.layout import Layout, Source
+from ckpt_cli.core.layouts.options import ReadOptions
+
+FORMAT = 1
+_OF_THE_OPTIMIZER = ("groups", "scheduler", "loss_scale", "optimizer_step")
+
+
+class Slimmed(Layout):
+    titles: ClassVar = {"slimmed": "slimmed weights"}
+
+    def owns(self, name: str) -> bool:
+        return name == self.slimmed_name
+
+    def read(self, source: Source, options: ReadOptions) -> Checkpoint:
+        file = file_of(source).open()
+        metadata, saved = _opened(file)
+        record = saved["record"]
+        if options.key is not None and options.key.strip(".") != record["key"]:
+            return table_of(saved["client_state"], file.location, "torch", [file], options.key)
+        return Checkpoint(
+            source.location,
+            "slimmed",
+            {name: _entry(saved["state_dict"].get(name), facts) for name, facts in record["entries"].items()},
+            [file],
+            record["training"] and Training(**record["training"]),
+            saved["client_state"],
+            saved["state_dict"].state,
+            key=record["key"],
+            metadata=metadata,
+        )
+
+    def counters(self, source: Source) -> Any:
+        saved = _opened(file_of(source).open())[1]
+        return saved["client_state"] | {"global_step": saved["record"]["step"]}
+
+
+def file_of(source: Source) -> Location:
+    return source.location / source.layout.slimmed_name
+
+
+def require_known_format(metadata: Mapping[str, str], path: object) -> None:
+    if metadata.get(SLIMMED, str(FORMAT)) != str(FORMAT):
+        message = f"was slimmed in format {metadata[SLIMMED][:20]}, and this release reads format {FORMAT}"
+        raise UnsupportedError("newer-format", message, path, "Install a later release of ckpt.")
+
+
+def files_of_layout(source: Source, more: Collection[str] = ()) -> dict[str, Listed]:
+    """What lies below the checkpoint's folder under a name of its layout, or one of `more`, less the slimmed file."""
+    return {
+        name: listed
+        for name, listed in source.location.files().items()
+        if name != source.layout.slimmed_name and (name in more or source.layout.owns(name.rpartition("/")[2]))
+    }
+
+
+def left_to_remove(source: Source) -> list[str] | None:
+    """The files that a killed prune did not get to. None if the folder is not a slimmed checkpoint.
+
+    The slimmed file does not count while all that it replaces is still there, nor once a trainer has saved there anew.
+    """
+    if not file_of(source).is_file():
+        return None
+    if len(source.location.files()) == 1:
+        return []
+    replaced = _opened(file_of(source).open())[1]["record"]["replaced"]
+    present = stamps(files_of_layout(source, replaced))
+    is_unchanged = all(replaced.get(name) == stamp for name, stamp in present.items())
+    return list(present) if not present or (is_unchanged and len(present) < len(replaced)) else None
+
+
+def stamps(files: Mapping[str, Listed]) -> dict[str, list[Any]]:
+    return {name: [listed.nbytes, listed.modified] for name, listed in files.items()}
+
+
+def slimmed_content(checkpoint: Checkpoint, step: int | None, replaced: Mapping[str, Listed]) -> dict[str, Any]:
+    """A 16-bit tensor that consolidating widened is stored as it was."""
+    state_dict = Ordered(state=checkpoint.module_versions)
+    facts: dict[str, dict[str, Any]] = {}
+    for name, entry in checkpoint.entries.items():
+        if isinstance(entry, Absent):
+            facts[name] = {"absent": entry.reason, "tied_to": entry.tied_to}
+        elif isinstance(entry, Value):
+            state_dict[name], facts[name] = entry.node, {}
+        else:
+            data = entry.data
+            narrow = data.source if isinstance(data, Cast) and data.source.dtype.itemsize == 2 else data
+            is_widened = widened(narrow).dtype is data.dtype is not narrow.dtype
+            stored = TorchTensor.of(narrow if is_widened else data, entry.shape)
+            state_dict[name] = state_dict.get(entry.tied_to, stored)
+            facts[name] = {"role": entry.role.value, "tied_to": entry.tied_to, "widened": is_widened}
+    kept = (field.name for field in fields(Training) if field.name not in _OF_THE_OPTIMIZER)
+    record = {
+        "key": checkpoint.key,
+        "step": step,
+        "training": checkpoint.training and {name: getattr(checkpoint.training, name) for name in kept},
+        "entries": facts,
+        "replaced": stamps(replaced),
+    }
+    return {"state_dict": state_dict, "client_state": dict(checkpoint.client_state), "record": record}
+
+
+def _opened(file: File) -> tuple[dict[str, str], Any]:
+    metadata = read_metadata(file)
+    require_known_format(metadata, file)
+    return metadata, read_torch(file)
+
+
+def _entry(stored: Any, facts: Mapping[str, Any]) -> Entry:
+    if "absent" in facts:
+        return Absent(facts["absent"], tied_to=facts["tied_to"], is_untrained=True)
+    if "role" not in facts:
+        return Value(stored)
+    tensor = Tensor(stored.shape, stored.data, Role(facts["role"]), facts["tied_to"])
+    return replace(tensor, data=widened(tensor.data)) if facts["widened"] else tensor

@@ -1,0 +1,161 @@
+"""`convert-zero --all-tags`: converts each checkpoint of a run whose output is not there yet."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from ckpt_cli.core.containers.metadata import MADE_FROM, read_metadata
+from ckpt_cli.core.errors import CkptError, DamagedError, Problem, StrictError, if_readable
+from ckpt_cli.core.frameworks.huggingface import CONFIG
+from ckpt_cli.core.io.location import Location
+from ckpt_cli.core.layouts.options import ReadOptions
+from ckpt_cli.core.layouts.slimmed import stamps
+from ckpt_cli.core.operations.convert import ConvertOptions, convert
+from ckpt_cli.core.publish.formats import OutputKind
+from ckpt_cli.core.records import as_json, json_fields
+from ckpt_cli.core.runs.in_progress import Watch, is_fresh
+from ckpt_cli.core.runs.opening import open_checkpoint
+from ckpt_cli.core.runs.scan import is_resume_point
+from ckpt_cli.core.runs.series import Save, identity_of, one_for_each_step, saves_of, unfinished_among
+from ckpt_cli.core.runs.status import files_of
+
+_FIELD = re.compile(r"\{tag\}|\{step(?::(0\d{1,2})d?)?\}")
+_SUFFIX = re.compile(r"\.(ckpt|pt|pth|bin|safetensors)$", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class TagOutput:
+    name: str
+    step: int | None
+    output: str | None
+    state: str
+    """written, planned (by a dry run), up-to-date, being-written, refused (by `strict`) or failed."""
+    problems: Sequence[Problem] = ()
+
+
+@json_fields("source", "outputs", "notes", "warnings")
+@dataclass(frozen=True)
+class RunConversion:
+    source: str
+    outputs: Sequence[TagOutput]
+    notes: Sequence[str]
+    warnings: Sequence[Problem]
+
+
+def convert_all(run: Location, pattern: Location, options: ConvertOptions) -> RunConversion:
+    if options.read.tag is not None or options.write.workers.size > 1:
+        raise CkptError("usage", "--all-tags cannot go with --tag or --distributed")
+    if not _FIELD.search(pattern.path):
+        hint = "Put {step} or {tag} in it, as in 'out/step-{step}'."
+        raise CkptError("usage", "is one name, and --all-tags needs one for each checkpoint", pattern, hint)
+    kind, saves = OutputKind.of(pattern, options.format), saves_of(run)
+    chosen = saves if "{tag}" in pattern.path else one_for_each_step(saves)
+    notes = [f"Passed over {save.name}, which repeats step {save.step}." for save in saves if save not in chosen]
+    unfinished = unfinished_among(chosen, saves, options.read)
+    flags, outputs = _flags(options), []
+    taken: set[Location] = set()
+    warnings: list[Problem] = []
+    for save in chosen:
+        row = TagOutput(save.name, save.step, None, "being-written")
+        is_recent = not run.is_remote and is_fresh(files_of(save.candidate))
+        watch = Watch([save.candidate.own_path] if is_recent else [])
+        try:
+            if save not in unfinished:
+                out = _output_for(save, pattern, kind, taken)
+                row = replace(row, output=str(out))
+                row = replace(row, state=_convert(save, out, options, flags, notes, warnings))
+        except CkptError as error:
+            may_be_growing = is_recent and isinstance(error, DamagedError)
+            if error.kind != "source-changed" and not (may_be_growing and watch.changed([save.candidate.own_path])):
+                row = replace(
+                    row, state="refused" if isinstance(error, StrictError) else "failed", problems=error.problems
+                )
+        notes += [f"Skipped {save.name}, which is being written."] if row.state == "being-written" else []
+        outputs.append(row)
+    return RunConversion(str(run), outputs, list(dict.fromkeys(notes)), list(dict.fromkeys(warnings)))
+
+
+def _output_for(save: Save, pattern: Location, kind: OutputKind, taken: set[Location]) -> Location:
+    """A tag's name becomes one plain name, which changes neither the output's folder nor its format."""
+
+    def filled(match: re.Match[str]) -> str:
+        if match[0] == "{tag}":
+            return re.sub(r"^[.\s]+|[/\\:\x00-\x1f\x7f]", "_", _SUFFIX.sub("", save.name)) or "_"
+        if save.step is None:
+            raise CkptError("usage", "records no step", save.candidate.path, "Name the outputs by {tag} instead.")
+        return format(save.step, f"{match[1] or ''}d")
+
+    out = replace(pattern, path=_FIELD.sub(filled, pattern.path))
+    if _SUFFIX.search(out.name) and kind.is_folder:
+        out = out.parent / out.name.replace(".", "_")
+    if out in taken:
+        raise CkptError(
+            "exists", f"would be the output of {save.name} and of another checkpoint", out, "Use {tag} in OUT."
+        )
+    home = save.candidate.path.parent
+    is_in_run = out.parent == home if out.is_remote or home.is_remote else out.parent.real_path() == home.real_path()
+    if is_in_run and is_resume_point(out.name, kind.is_folder):
+        raise CkptError("usage", "would be taken for one of the run's checkpoints", out, "Write to another folder.")
+    taken.add(out)
+    return out
+
+
+def _flags(options: ConvertOptions) -> dict[str, Any]:
+    """Those that shape an output. Defaults are left out, so that a flag of a later release changes nothing."""
+
+    def given(value: Any, default: Any) -> Any:
+        if not isinstance(value, dict):
+            return value
+        return {key: given(each, default[key]) for key, each in value.items() if each != default[key]}
+
+    own, defaults = (
+        {name: as_json(value) for name, value in vars(each).items() if name not in ("write", "strict")}
+        for each in (options, ConvertOptions())
+    )
+    named = (options.base, options.adapter_config, options.read.tp_rules)
+    return {"flags": given(own, defaults), "files": [stamps(each.files()) for each in named if each]}
+
+
+def _convert(
+    save: Save, out: Location, options: ConvertOptions, flags: Any, notes: list[str], warnings: list[Problem]
+) -> str:
+    candidate = save.candidate
+    if candidate.source is None:
+        assert candidate.trouble is not None
+        raise DamagedError.of([candidate.trouble])
+    made_from = hashlib.sha256(json.dumps([identity_of(candidate.source), flags]).encode()).hexdigest()[:32]
+    is_ours = _marks(out) == {made_from}
+    if is_ours and _is_whole(out, CONFIG in candidate.names and options.format != "peft"):
+        return "up-to-date"
+    write = replace(options.write, force=options.write.force or is_ours, metadata={MADE_FROM: made_from})
+    try:
+        conversion = convert(candidate.own_path, out, replace(options, write=write))
+    except CkptError as error:
+        if error.kind != "exists":
+            raise
+        message = f"{error.message}, which was not made from this save of {save.name} with these flags"
+        raise CkptError("exists", message, error.path, error.hint) from None
+    notes += conversion.notes
+    warnings += (each if each.path else replace(each, path=conversion.source) for each in conversion.warnings)
+    return "planned" if write.dry_run else "written"
+
+
+def _marks(out: Location) -> set[str | None]:
+    marks = set()
+    for name in out.files():
+        if "/" not in name and _SUFFIX.search(name or out.name):
+            with if_readable():
+                marks.add(read_metadata((out / name if name else out).open()).get(MADE_FROM))
+    return marks
+
+
+def _is_whole(out: Location, has_config: bool) -> bool:
+    with if_readable():
+        open_checkpoint(out, ReadOptions())
+        return not (has_config and out.is_folder()) or (out / CONFIG).is_file()
+    return False

@@ -1,0 +1,99 @@
+"""`ckpt average`: chooses and opens the inputs. Their mean is a table, which is converted as any other."""
+
+from __future__ import annotations
+
+import json
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from ckpt_cli.core.checkpoint import Checkpoint, amended
+from ckpt_cli.core.containers.metadata import AVERAGE_OF
+from ckpt_cli.core.errors import CkptError, some_of
+from ckpt_cli.core.formatting import counted
+from ckpt_cli.core.io.location import Location
+from ckpt_cli.core.keys import KeyRules
+from ckpt_cli.core.layouts.options import ReadOptions
+from ckpt_cli.core.operations.convert import Conversion
+from ckpt_cli.core.records import as_json, json_fields
+from ckpt_cli.core.runs.opening import locate_for, open_checkpoint, settled
+from ckpt_cli.core.runs.series import Save, one_for_each_step, saves_of, unfinished_among
+from ckpt_cli.core.runs.steps import position_of
+from ckpt_cli.core.transforms.average import averaged
+from ckpt_cli.core.transforms.select import with_rules
+
+
+@dataclass(frozen=True)
+class AveragedInput:
+    path: str
+    step: int | None
+    weight: float
+    """Its share of the sum of the weights."""
+
+
+@json_fields(*vars(Conversion)["_json_fields"], "inputs")
+@dataclass(frozen=True)
+class Averaging(Conversion):
+    """`source` is the newest of the inputs."""
+
+    inputs: Sequence[AveragedInput] = ()
+
+
+def mean_of(
+    sources: Sequence[Location],
+    last: int | None,
+    weights: str | Sequence[float] | None,
+    read: ReadOptions,
+    keys: KeyRules,
+) -> tuple[Checkpoint, list[AveragedInput]]:
+    notes: list[str] = []
+    if last is None:
+        tables = [open_checkpoint(source, read) for source in sources]
+        picks = (settled(locate_for(source, read), read).pick for source in sources)
+        steps = [position_of(pick).step if pick else None for pick in picks]
+    else:
+        saves = _last_of(sources, last, read, notes)
+        tables = [open_checkpoint(save.candidate.own_path, read) for save in saves]
+        steps = [save.step for save in saves]
+    if len(tables) < 2:
+        hint = "Name several, or take a run's newest with --last N."
+        raise CkptError("usage", "an average needs at least two checkpoints", hint=hint)
+    factors = _factors(weights, len(tables))
+    tables = [with_rules(table, keys) for table in tables]
+    newest = max(range(len(tables)), key=lambda index: (None not in steps and steps[index], index))
+    shares = [factor / math.fsum(factors) for factor in factors]
+    inputs = [AveragedInput(each.path, step, share) for each, step, share in zip(tables, steps, shares, strict=True)]
+    table = amended(averaged(tables, factors, tables[newest]), notes=notes)
+    return replace(table, metadata={AVERAGE_OF: json.dumps(as_json(inputs))}), inputs
+
+
+def _last_of(sources: Sequence[Location], count: int, read: ReadOptions, notes: list[str]) -> list[Save]:
+    if len(sources) != 1 or read.tag is not None:
+        raise CkptError("usage", "--last takes one run, and no --tag", hint="Or name each checkpoint, without --last.")
+    saves = one_for_each_step(saves_of(sources[0]))
+    if unfinished := unfinished_among(saves[-count:], saves, read):
+        notes.append(f"Passed over {some_of(save.name for save in unfinished)}, which is being written.")
+    saves = [save for save in saves if save not in unfinished]
+    if len(saves) < count:
+        raise CkptError(
+            "usage", f"has only {counted(len(saves), 'checkpoint')}, and --last asks for {count}", sources[0]
+        )
+    if unordered := [save.name for save in saves if save.step is None and len(saves) > count]:
+        message = f"records no step for {some_of(unordered)}, so the last {count} are not known"
+        raise CkptError("ambiguous-path", message, sources[0], "Name each checkpoint, without --last.")
+    return saves[-count:]
+
+
+def _factors(weights: str | Sequence[float] | None, count: int) -> list[float]:
+    if weights is None:
+        return [1.0] * count
+    hint = "Give one number for each checkpoint, as in 1,1,2. With --last, the oldest comes first."
+    try:
+        factors = [float(each) for each in (weights.replace(",", " ").split() if isinstance(weights, str) else weights)]
+    except (TypeError, ValueError):
+        raise CkptError("usage", f"--weights {weights} is not a list of numbers", hint=hint) from None
+    if len(factors) != count:
+        raise CkptError("usage", f"there are {counted(len(factors), 'weight')} for {count} checkpoints", hint=hint)
+    if not all(abs(factor) < 1e30 for factor in factors) or math.fsum(factors) <= 1e-9 * max(map(abs, factors)):
+        raise CkptError("usage", "the weights must be finite, and their sum more than 0", hint=hint)
+    return factors

@@ -1,0 +1,78 @@
+"""A run as its checkpoints in order, for the commands that work on all of them."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from ckpt_cli.core.containers.metadata import ORIGINAL, read_metadata
+from ckpt_cli.core.errors import CkptError, Problem, some_of
+from ckpt_cli.core.frameworks.names import LIGHTNING_LAST, Generation, step_in_name
+from ckpt_cli.core.io.location import Location
+from ckpt_cli.core.layouts import slimmed
+from ckpt_cli.core.layouts.layout import Source
+from ckpt_cli.core.layouts.options import ReadOptions
+from ckpt_cli.core.runs.in_progress import looks_unfinished
+from ckpt_cli.core.runs.pick import no_checkpoint
+from ckpt_cli.core.runs.scan import Candidate, find_candidates
+from ckpt_cli.core.runs.status import State, files_of, status_of
+from ckpt_cli.core.runs.steps import newest_first, position_of
+
+
+@dataclass(frozen=True)
+class Save:
+    candidate: Candidate
+    step: int | None
+
+    @property
+    def name(self) -> str:
+        return self.candidate.name
+
+
+def saves_of(run: Location) -> list[Save]:
+    """Oldest first. Backups and leftovers, such as `restore_backup.pt`, are not among them."""
+    found = [each for each in find_candidates(run) if each.generation is Generation.PRIMARY]
+    found = [each for each in found if each.source or each.is_wrapped]  # not a `latest` that leads nowhere
+    if not found:
+        absent = Problem("not-found", "no such file or folder", str(run))
+        raise CkptError.of([no_checkpoint(run) if run.is_folder() else absent])
+    homes = dict.fromkeys(
+        each.source.save_folder if each.source and not each.is_wrapped else each.path.parent for each in found
+    )
+    if len(homes) > 1:
+        message = f"holds checkpoints in several folders, which may be different experiments: {some_of(homes)}"
+        raise CkptError("several-runs", message, run, "Give the folder of one.")
+    positions = {each: position_of(each) for each in found}
+    return [Save(each, positions[each].step) for each in reversed(newest_first(positions))]
+
+
+def one_for_each_step(saves: Sequence[Save]) -> list[Save]:
+    """`last.ckpt`, a tag called `best` and Trainer's final tag repeat a step. The one that is named after it stands."""
+
+    def preference(save: Save) -> tuple[bool, bool, bool]:
+        return step_in_name(save.name) == save.step, save.candidate.is_wrapped, save.name != LIGHTNING_LAST
+
+    standing = {save.step: save for save in sorted(saves, key=preference)}
+    return [save for save in saves if save.step is None or standing[save.step] is save]
+
+
+def unfinished_among(some: Sequence[Save], saves: Sequence[Save], options: ReadOptions) -> list[Save]:
+    """Those that a trainer seems to be writing."""
+    files = {save.candidate: files_of(save.candidate) for save in saves}
+    doubtful = (save for save in some if looks_unfinished(save.candidate, True, files))
+    return [
+        save
+        for save in doubtful
+        if looks_unfinished(save.candidate, status_of(save.candidate, options).state is State.DAMAGED, files)
+    ]
+
+
+def identity_of(source: Source) -> str:
+    """Changes when a trainer saves there again, and not when `prune` slims it."""
+    is_slimmed = source.location.is_folder() and slimmed.left_to_remove(source) is not None
+    file = slimmed.file_of(source) if is_slimmed else source.location
+    if file.is_file() and (original := read_metadata(file.open()).get(ORIGINAL)):
+        return original
+    files = slimmed.files_of_layout(source) if source.location.is_folder() else source.location.files()
+    return hashlib.sha256(repr(sorted(slimmed.stamps(files).items())).encode()).hexdigest()[:32]

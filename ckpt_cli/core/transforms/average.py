@@ -1,0 +1,85 @@
+"""From several tables to their mean."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from ckpt_cli.core import hints
+from ckpt_cli.core.checkpoint import Absent, Checkpoint, Entry, Tensor, Value
+from ckpt_cli.core.data.mean import Mean
+from ckpt_cli.core.errors import CkptError, DamagedError, Problem
+from ckpt_cli.core.folding import folded_text
+from ckpt_cli.core.formatting import shape_text
+from ckpt_cli.core.frameworks.peft.keys import is_adapter_key
+from ckpt_cli.core.health.finite import is_damage, not_finite
+from ckpt_cli.core.runs.missing import missing_weights
+from ckpt_cli.core.stream.output import NonFinite
+
+
+def averaged(tables: Sequence[Checkpoint], weights: Sequence[float], newest: Checkpoint) -> Checkpoint:
+    """Whatever has no mean, such as integers and extra state, is that of `newest`."""
+    if problems := [problem for table in tables for problem in _unfit(table, newest)]:
+        raise CkptError.of(problems)
+    entries: dict[str, Entry] = dict(newest.entries)
+    for name, tensor in newest.tensors.items():
+        if not tensor.holds_numbers:
+            continue
+        first = entries.get(tensor.tied_to or "")
+        if isinstance(first, Tensor) and all(table.tensors[name].tied_to == tensor.tied_to for table in tables):
+            entries[name] = replace(first, tied_to=tensor.tied_to)
+        else:
+            entries[name] = Tensor(tensor.shape, _mean(name, tables, weights), tensor.role)
+    notes = [note for table in tables for note in table.notes]
+    if any(name.endswith("running_var") for name in entries):
+        notes.append("BatchNorm's statistics were averaged too, so they only approximate the averaged model's.")
+    return replace(
+        newest,
+        entries=entries,
+        files=[file for table in tables for file in table.files],
+        notes=list(dict.fromkeys(notes)),
+        warnings=list(dict.fromkeys(each for table in tables for each in (*table.warnings, *table.problems))),
+        problems=(),
+    )
+
+
+def _mean(name: str, tables: Sequence[Checkpoint], weights: Sequence[float]) -> Mean:
+    def look_at(index: int, raw: memoryview) -> None:
+        tensor = tables[index].tensors[name]
+        found = NonFinite.of(raw, tensor.dtype)
+        if found and is_damage(name, tensor.role, len(raw) // tensor.dtype.itemsize, found):
+            raise DamagedError.of([not_finite([name], tables[index].location)])
+
+    return Mean([table.tensors[name].data for table in tables], weights, look_at)
+
+
+def _unfit(table: Checkpoint, newest: Checkpoint) -> Iterator[Problem]:
+    path = str(table.location)
+    if any(map(is_adapter_key, table.entries)):
+        merge = hints.command("convert-zero", *table.arguments, "OUT", "--merge-lora", "--dtype", "fp32")
+        message = "holds an adapter, and the means of its factors do not give the mean of their product"
+        yield Problem("not-averageable", message, path, f"Merge each first, as with {merge}, and average the results.")
+        return
+    if odd := [name for name, each in table.tensors.items() if each.is_quantized or "complex" in each.dtype.name]:
+        message = f"holds quantized or complex weights, which are not averaged: {folded_text(odd, 3)}"
+        yield Problem("not-averageable", message, path, tensors=tuple(odd))
+    yield from (each for each in table.warnings if each.kind == "one-rank")
+    if not all(each.is_untrained for each in table.absent.values()):
+        yield from missing_weights(table)
+        return
+    names = dict.fromkeys([*newest.entries, *table.entries])
+    forms = {name: (_form(table.entries.get(name)), _form(newest.entries.get(name))) for name in names}
+    if differing := [name for name, (own, wanted) in forms.items() if own != wanted]:
+        own, wanted = forms[differing[0]]
+        message = (
+            f"has other keys or shapes than {newest.location}: {folded_text(differing, 4)}. "
+            f"{differing[0]} is {own} here, and {wanted} there"
+        )
+        hint = "--exclude leaves keys out of the average, and --rename makes names agree."
+        yield Problem("not-averageable", message, path, hint, tuple(differing))
+
+
+def _form(entry: Entry | None) -> str:
+    if isinstance(entry, Tensor):
+        return shape_text(entry.shape) + ("" if entry.dtype.is_floating else " of integers")
+    return "not a tensor" if isinstance(entry, Value) else "without values" if isinstance(entry, Absent) else "missing"
