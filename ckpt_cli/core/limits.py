@@ -19,6 +19,9 @@ JSON_VALUES = _SCALE * 5_000_000
 TENSOR_COUNT = _SCALE * 500_000
 RANK_COUNT = _SCALE * 1_000_000
 BROADCAST_NUMEL = _SCALE * 2**31
+# A distributed checkpoint's `.metadata` gets the limits on a pickle once more for every so many data files.
+DCP_FILES_A_STEP = 16
+DCP_STEPS = 65
 # These two follow from Python's stack and numpy's arrays, so they do not scale.
 NESTING = 200
 DIMENSIONS = 32

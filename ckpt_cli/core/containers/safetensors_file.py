@@ -32,6 +32,10 @@ _PACKED_CODES = ("F4", "F6_E2M3", "F6_E3M2")
 
 def read_safetensors(file: File) -> dict[str, TorchTensor]:
     """The file's tensors, in the order of its header."""
+    return read_with_metadata(file)[0]
+
+
+def read_with_metadata(file: File) -> tuple[dict[str, TorchTensor], Any]:
     header_nbytes = int.from_bytes(file.read(0, _LENGTH_NBYTES), "little")
     origin = _LENGTH_NBYTES + header_nbytes
     if origin > file.nbytes:
@@ -60,7 +64,7 @@ def read_safetensors(file: File) -> dict[str, TorchTensor]:
     return {
         name: TorchTensor.of(Piece(blob, start, dtype, prod(shape)), shape)
         for name, (dtype, shape, start, _) in spans.items()
-    }
+    }, metadata
 
 
 def parse_json(raw: bytes, path: object, what: str) -> dict[str, Any]:

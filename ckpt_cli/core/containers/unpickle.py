@@ -67,13 +67,13 @@ class CutShortError(Exception):
 
 
 def unpickle(
-    data: bytes, path: object, persistent: Callable[[Any], Any] | None = None, start: int = 0
+    data: bytes, path: object, persistent: Callable[[Any], Any] | None = None, start: int = 0, scale: int = 1
 ) -> tuple[Any, int]:
-    """The object that the pickle at `start` describes, and the offset of its end."""
-    machine = _Machine(data, persistent)
+    """The object that the pickle at `start` describes, and the offset of its end. `scale` raises the limits."""
+    machine = _Machine(data, persistent, scale * limits.PICKLE_OPERATIONS)
     try:
         value, end = machine.run(start)
-        _check_shape_of_graph(value, machine.shared)
+        _check_shape_of_graph(value, machine.shared, scale * limits.PICKLE_EXPANSION)
     except PastLimitError as error:
         raise limits.exceeded(error.args[0], error.args[1], path) from None
     except (ValueError, TypeError, IndexError, KeyError, OverflowError, RecursionError) as error:
@@ -82,16 +82,16 @@ def unpickle(
     return value, end
 
 
-def unpickle_whole(data: bytes, path: object, persistent: Callable[[Any], Any] | None = None) -> Any:
+def unpickle_whole(data: bytes, path: object, persistent: Callable[[Any], Any] | None = None, scale: int = 1) -> Any:
     try:
-        return unpickle(data, path, persistent)[0]
+        return unpickle(data, path, persistent, scale=scale)[0]
     except CutShortError:
         raise corrupt(path, "its pickle ends too early") from None
 
 
 class _Machine:
-    def __init__(self, data: bytes, persistent: Callable[[Any], Any] | None) -> None:
-        self.data, self.persistent = data, persistent
+    def __init__(self, data: bytes, persistent: Callable[[Any], Any] | None, most_operations: int) -> None:
+        self.data, self.persistent, self.most_operations = data, persistent, most_operations
         self.shared: set[int] = set()
         self.sets = 0
 
@@ -102,7 +102,7 @@ class _Machine:
         outer: list[list[Any]] = []
         memo: list[Any] = []
         try:
-            for _ in range(limits.PICKLE_OPERATIONS):
+            for _ in range(self.most_operations):
                 op = data[position]
                 position += 1
                 if op == 0x72 or op == 0x71 or op == 0x94:  # LONG_BINPUT, BINPUT, MEMOIZE
@@ -177,7 +177,7 @@ class _Machine:
             if position + 8 > end:  # no operand is longer
                 raise CutShortError from None
             raise ValueError("its instructions do not fit together") from None
-        raise PastLimitError("the number of instructions in its pickle", limits.PICKLE_OPERATIONS)
+        raise PastLimitError("the number of instructions in its pickle", self.most_operations)
 
     def _use_marked(self, op: int, marked: list[Any], stack: list[Any]) -> None:
         if op == 0x75:  # SETITEMS
@@ -297,7 +297,7 @@ def _check_key(key: Any) -> None:
             raise PastLimitError("the number of bits in a dictionary key", 64)
 
 
-def _check_shape_of_graph(root: Any, shared: set[int]) -> None:
+def _check_shape_of_graph(root: Any, shared: set[int], most_nodes: int) -> None:
     """Bound the depth, and the size with shared references written out, so that walking it is safe."""
     measured: dict[int, tuple[int, int]] = {}
 
@@ -314,8 +314,8 @@ def _check_shape_of_graph(root: Any, shared: set[int]) -> None:
         for child in _nested(members):
             child_size, child_height = measure(child, depth + 1)
             size, height = size + child_size, max(height, child_height + 1)
-        if size > limits.PICKLE_EXPANSION:
-            raise PastLimitError("its pickle's size with shared references expanded", limits.PICKLE_EXPANSION)
+        if size > most_nodes:
+            raise PastLimitError("its pickle's size with shared references expanded", most_nodes)
         if depth + height > limits.NESTING:
             raise PastLimitError("the nesting of its pickle", limits.NESTING)
         if identity in shared:

@@ -7,11 +7,14 @@ from collections.abc import Collection, Mapping
 from ckpt_cli.core.checkpoint import Checkpoint
 from ckpt_cli.core.formatting import counted
 from ckpt_cli.core.io.location import Listed, Location
-from ckpt_cli.core.layouts.dcp import Dcp
+from ckpt_cli.core.layouts.dcp.hub_shards import HubShards
+from ckpt_cli.core.layouts.dcp.layout import Dcp
 from ckpt_cli.core.layouts.deepspeed.layout import DeepSpeed
 from ckpt_cli.core.layouts.files import Files
 from ckpt_cli.core.layouts.fsdp.layout import Fsdp
 from ckpt_cli.core.layouts.layout import Layout
+from ckpt_cli.core.layouts.megatron.distributed import MegatronDistributed
+from ckpt_cli.core.layouts.megatron.ranks import MegatronRanks
 from ckpt_cli.core.layouts.slimmed import Slimmed
 
 TAGS = DeepSpeed()
@@ -23,7 +26,10 @@ SLIMMED = Slimmed()
 
 LAYOUTS: list[Layout] = [
     TAGS,
+    MegatronDistributed(),  # before the layout that it is a kind of
     Dcp(),
+    HubShards(),
+    MegatronRanks(),
     Fsdp(),
     SLIMMED,
     FILES,

@@ -37,6 +37,7 @@ from ckpt_cli.core.transforms.adapter import adapter_only
 from ckpt_cli.core.transforms.base import base_as_named_in, fill_from_base
 from ckpt_cli.core.transforms.cast import in_dtype
 from ckpt_cli.core.transforms.select import with_rules, without_frozen, without_ties
+from ckpt_cli.core.transforms.trainer_names import as_transformers, has_trainers_names
 
 
 @dataclass(frozen=True)
@@ -141,6 +142,10 @@ def _export(
         options = replace(options, keys=KeyRules())  # they chose among the adapter's keys
     else:
         side = side_files_of(checkpoint, options.base)
+        if has_trainers_names(checkpoint) and (options.base or kind.is_folder or options.names == "hub"):
+            model_config = side.config()
+            if model_config is not None and model_config.model_type:
+                checkpoint = as_transformers(checkpoint, model_config)
     if kind.format == "peft":
         adapter, config = chosen_adapter(checkpoint, options.adapter, options.adapter_config)
         # With a config.json beside it, an adapter would be taken for a whole model.

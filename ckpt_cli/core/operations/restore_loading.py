@@ -29,7 +29,8 @@ def fitted_to(model: Checkpoint, finding: Finding) -> Finding:
     if checkpoint is None or source is None:
         return finding
     training = checkpoint.training
-    if training is not None and training.tensor_parallel > 1:  # only now must its slices be merged
+    is_cut = training.tensor_parallel > 1 if training else bool(checkpoint.save and "tensor" in checkpoint.save.mesh)
+    if is_cut:  # only now must its slices be merged
         options = ReadOptions(also=finding.candidate.also, without_masters=finding.without_masters)
         checkpoint = open_source(source, options)
     report = match_across(checkpoint, model)

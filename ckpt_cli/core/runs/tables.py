@@ -12,7 +12,7 @@ from ckpt_cli.core.checkpoint import Checkpoint, amended
 from ckpt_cli.core.containers.metadata import ROUNDED_TO
 from ckpt_cli.core.containers.rebuild import PastLimitError
 from ckpt_cli.core.errors import CkptError, UnsupportedError
-from ckpt_cli.core.frameworks import huggingface, lightning, peft, quantized, verl
+from ckpt_cli.core.frameworks import huggingface, lightning, peft, quantized, torchtitan, verl
 from ckpt_cli.core.frameworks.names import step_in_name
 from ckpt_cli.core.layouts import registry, slimmed
 from ckpt_cli.core.layouts.layout import Layout, Source
@@ -31,11 +31,11 @@ def open_source(source: Source, options: ReadOptions) -> Checkpoint:
     if dtype := checkpoint.metadata.get(ROUNDED_TO):
         checkpoint = amended(checkpoint, notes=[f"Its weights were rounded to {dtype} when it was slimmed."])
     checkpoint = replace(checkpoint, tag=source.name if source.is_tag else None, save_folder=source.save_folder)
+    for framework in (lightning, huggingface, torchtitan, verl, peft, quantized):
+        checkpoint = framework.recognise(checkpoint)
     if checkpoint.save is not None and checkpoint.save.step is None:
         steps = (step for name in (source.name, source.save_folder.name) if (step := step_in_name(name)) is not None)
         checkpoint = replace(checkpoint, save=replace(checkpoint.save, step=next(steps, None)))
-    for framework in (lightning, huggingface, verl, peft, quantized):
-        checkpoint = framework.recognise(checkpoint)
     return checkpoint
 
 

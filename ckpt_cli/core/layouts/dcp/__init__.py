@@ -1,0 +1,1 @@
+"""torch.distributed.checkpoint, and the shards of its Hugging Face writer."""

@@ -1,0 +1,72 @@
+"""A distributed checkpoint of any program: its items, nested again as they were saved."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any, ClassVar
+
+from ckpt_cli.core import limits
+from ckpt_cli.core.checkpoint import Checkpoint, amended, is_extra_state
+from ckpt_cli.core.containers.nodes import TorchTensor
+from ckpt_cli.core.containers.zip_reader import ZipDirectory
+from ckpt_cli.core.errors import DamagedError, some_of
+from ckpt_cli.core.io.location import COPY_AGAIN
+from ckpt_cli.core.layouts.dcp.stored import DCP_FILE, METADATA, Stored
+from ckpt_cli.core.layouts.files import table_of
+from ckpt_cli.core.layouts.layout import Layout, Source
+from ckpt_cli.core.layouts.nested import other_weights
+from ckpt_cli.core.layouts.options import ReadOptions
+
+
+class Dcp(Layout):
+    titles: ClassVar = {"dcp": "torch.distributed.checkpoint"}
+
+    def owns(self, name: str) -> bool:
+        return name == METADATA or bool(DCP_FILE.fullmatch(name))
+
+    def read(self, source: Source, options: ReadOptions) -> Checkpoint:
+        stored = Stored(source.location)
+        if any("/shard_" in name and not stored.is_tensor(name) for name in stored.names):
+            message = "is Megatron's, but lacks its metadata.json, which is written last"
+            raise DamagedError("missing-metadata", message, source.location, COPY_AGAIN)
+        return nested_table(stored, options)
+
+    def archives(self, checkpoint: Checkpoint) -> Iterator[ZipDirectory]:
+        """Each chunk is a torch file inside another file."""
+        return Stored(checkpoint.location).archives()
+
+
+def nested_table(stored: Stored, options: ReadOptions) -> Checkpoint:
+    root: dict[Any, Any] = {}
+    needed = []
+    for name in stored.names:
+        *parents, last = stored.paths.get(name) or (name,)
+        is_spare = bool(parents) and str(parents[0]).startswith("optim") and options.key is None
+        needed += [] if is_spare else [name]
+        holder = root
+        for part in parents:
+            holder = holder.setdefault(part, {})
+        is_lazy = is_spare and not options.thorough
+        holder[last] = stored.tensor(name, is_lazy) if stored.is_tensor(name) else stored.value(name)
+    return amended(_table(_with_lists(root), stored, options.key), warnings=stored.other_step_warnings(needed))
+
+
+def _table(root: dict[Any, Any], stored: Stored, key: str | None) -> Checkpoint:
+    """A module's keys at the top level, as torchtitan saves them, are the weights; all beside them is other state."""
+    own = {name: each for name, each in root.items() if isinstance(each, TorchTensor) or is_extra_state(str(name))}
+    rest = {name: each for name, each in root.items() if name not in own}
+    others = [name for name in other_weights(rest) if name.partition(".")[0] not in ("train_state", "dataloader")]
+    if key is not None or others or not any("." in str(name) for name in own):
+        return table_of(root, stored.folder, "dcp", stored.files, key)
+    notes = [f"Left out the other state beside the weights: {some_of(rest, 8)}."] if rest else []
+    return replace(table_of(own, stored.folder, "dcp", stored.files, None), client_state=rest, notes=notes)
+
+
+def _with_lists(value: Any, depth: int = 0) -> Any:
+    """Flattening turned a list's positions into keys."""
+    if type(value) is not dict or depth > limits.NESTING:
+        return value
+    members = {key: _with_lists(member, depth + 1) for key, member in value.items()}
+    is_list = depth and members and list(members) == list(range(len(members)))
+    return list(members.values()) if is_list else members

@@ -1,0 +1,208 @@
+"""`torch_dist`: a distributed checkpoint in which like layers, and then experts, are stacked on leading axes."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from itertools import chain as chained
+from itertools import product
+from math import prod
+from typing import Any, ClassVar
+
+from ckpt_cli.core import limits
+from ckpt_cli.core.checkpoint import Checkpoint, Role, Tensor
+from ckpt_cli.core.containers.nodes import TorchTensor
+from ckpt_cli.core.containers.plain import integer
+from ckpt_cli.core.containers.safetensors_file import parse_json
+from ckpt_cli.core.containers.torch_reader import read_torch
+from ckpt_cli.core.containers.zip_reader import ZipDirectory, is_one_archive, read_directory
+from ckpt_cli.core.data.pieces import Data, chain
+from ckpt_cli.core.data.tiles import Shape, Tile, tiled
+from ckpt_cli.core.dtypes import FLOAT32
+from ckpt_cli.core.errors import CkptError, DamagedError, Problem, UnsupportedError
+from ckpt_cli.core.folding import folded_text
+from ckpt_cli.core.io.location import COPY_AGAIN, File, Location
+from ckpt_cli.core.layouts.dcp.layout import Dcp, nested_table
+from ckpt_cli.core.layouts.dcp.stored import Stored
+from ckpt_cli.core.layouts.layout import Source
+from ckpt_cli.core.layouts.megatron.records import FRAMEWORK, MASTERS_USED, arguments_in, own_weights_used, save_of
+from ckpt_cli.core.layouts.options import ReadOptions
+
+_MARK, _COMMON = "metadata.json", "common.pt"
+_COMMON_ITEM = "common_state/shard_0_1"  # in place of the file, after megatron-core 0.16
+_OPTIMIZER = re.compile(r"(chained_\d+\.)*optimizer\.")
+_MASTER = re.compile(r"(?:chained_\d+\.)*optimizer\.state\.(?:fp32_param|param)\.(.*)")
+_STACKED = re.compile(r"((?:.*\.)?(?:de|en)coder\.layers\.)(?!\d+\.)(.*)")
+_EXPERT = re.compile(r"(.*\.experts\.)experts\.(?:(\d+)\.)?(.*)")
+_CUT_UP = re.compile(r".*\.(weight|bias)\.\w+")
+
+
+class MegatronDistributed(Dcp):
+    titles: ClassVar = {"megatron-dist": "Megatron torch_dist"}
+    instead_of_resizing = "Megatron cuts this format anew as it loads it."
+
+    def recognises(self, folder: Location, files: Sequence[str], folders: Sequence[str]) -> bool:
+        marks = {_MARK, _COMMON}.intersection(files)
+        return len(marks) == 2 or (bool(marks) and self.holds(files))
+
+    def counters(self, source: Source) -> Any:
+        common = source.location / _COMMON
+        return read_torch(common.open()) if common.is_file() else {}
+
+    def archives(self, checkpoint: Checkpoint) -> Iterator[ZipDirectory]:
+        whole = [file for file in checkpoint.files if file.location.name == _COMMON and is_one_archive(file)]
+        return chained(super().archives(checkpoint), map(read_directory, whole))
+
+    def read(self, source: Source, options: ReadOptions) -> Checkpoint:
+        folder = source.location
+        backend = _backend(folder)
+        if backend not in (None, "torch_dist"):
+            hint = "Load it in Megatron, and save it again with --ckpt-format torch_dist."
+            raise UnsupportedError("megatron-format", f"is in Megatron's {backend!s:.40} format", folder, hint)
+        stored = Stored(folder)
+        is_megatrons = backend is not None or any("/shard_" in name or _STACKED.match(name) for name in stored.names)
+        if not is_megatrons:  # some other program's file of the same name
+            return nested_table(stored, options)
+        if options.key is not None:
+            raise CkptError(
+                "usage", "has no keys to choose from", folder, "--include and --strip-prefix choose a part."
+            )
+        saved, files, problems = _common_state(stored)
+        if backend is None:
+            problems.append(Problem("missing-file", f"{_MARK} is missing", str(folder), COPY_AGAIN))
+        tensors = [name for name in stored.names if stored.is_tensor(name)]
+        names = [name for name in tensors if not _OPTIMIZER.match(name) and "_extra_state" not in name]
+        if not names:
+            raise CkptError("no-weights", "holds no model weights", folder)
+        if cut_up := list(filter(_CUT_UP.fullmatch, names)):
+            message = f"holds parameters in named parts, as of Mamba layers, which are not read: {folded_text(cut_up)}"
+            raise UnsupportedError("megatron-format", message, folder, "Convert it with Megatron's own tools.")
+        masters = {match[1]: match[0] for match in map(_MASTER.fullmatch, tensors) if match}
+        has_optimizer = any(map(_OPTIMIZER.match, stored.names))
+        weights, note = _weights(stored, names, {} if options.without_masters else masters)
+        if note is None and any(each.dtype.itemsize < 4 for each in weights.values()):
+            reason = "the optimizer saved them without names" if has_optimizer else "no optimizer was saved"
+            note = own_weights_used("they were not asked for" if options.without_masters else reason)
+        return Checkpoint(
+            folder,
+            "megatron-dist",
+            _unstacked(weights, arguments_in(saved), folder),
+            [*stored.files, *files],
+            client_state=saved,
+            framework=FRAMEWORK,
+            notes=[note] if note else [],
+            warnings=stored.other_step_warnings(names),
+            problems=problems,
+            save=replace(save_of(saved, has_optimizer), has_lost_weight_files=bool(problems)),
+        )
+
+
+def _backend(folder: Location) -> Any:
+    mark = folder / _MARK
+    return parse_json(mark.read_whole(), mark, "content").get("sharded_backend") if mark.is_file() else None
+
+
+def _common_state(stored: Stored) -> tuple[Mapping[Any, Any], list[File], list[Problem]]:
+    """The arguments and the iteration. The weights can be had without them."""
+    common = stored.folder / _COMMON
+    if _COMMON_ITEM in stored.names:
+        return dict(stored.value(_COMMON_ITEM)[0]), [], []
+    if not common.is_file():
+        return {}, [], [Problem("missing-file", f"{_COMMON} is missing", str(stored.folder), COPY_AGAIN)]
+    try:
+        return dict(read_torch(file := common.open())), [file], []
+    except DamagedError as error:
+        return {}, [], list(error.problems)
+
+
+def _weights(stored: Stored, names: Sequence[str], masters: Mapping[str, str]) -> tuple[dict[str, Tensor], str | None]:
+    """With the masters of all that have one, or of none."""
+    own = {name: stored.tensor(name) for name in names}
+    plain = {name: Tensor(each.shape, each.data) for name, each in own.items()}
+    found = {name: _shaped(stored.tensor(masters[name]), own[name].shape) for name in names if name in masters}
+    usable = {name: data for name, data in found.items() if data is not None and own[name].dtype.itemsize < 4}
+    if None in found.values():
+        return plain, own_weights_used("those are not saved as whole fp32 tensors")
+    trained = {
+        name: Tensor(own[name].shape, data, Role.TRAINABLE, copy=plain[name].data) for name, data in usable.items()
+    }
+    return plain | trained, MASTERS_USED if trained else None
+
+
+def _shaped(master: TorchTensor, shape: Shape) -> Data | None:
+    """Before megatron-core 0.14, the distributed optimizer saved a grid of flattened blocks."""
+    if master.dtype is not FLOAT32 or master.numel != prod(shape):
+        return None
+    data, grid = master.data, master.shape[:-1]
+    if master.shape == shape:
+        return data
+    if len(grid) != len(shape) or any(size % count for size, count in zip(shape, grid, strict=True)):
+        return None
+    limits.enforce(prod(grid), limits.TENSOR_COUNT, "the number of blocks in a tensor", None)
+    block, numel = tuple(size // count for size, count in zip(shape, grid, strict=True)), master.shape[-1]
+    corners = product(*(range(0, size, step) for size, step in zip(shape, block, strict=True)))
+    return tiled(
+        shape,
+        [Tile.whole(at, block, data.slice(index * numel, (index + 1) * numel)) for index, at in enumerate(corners)],
+    )
+
+
+def _unstacked(weights: Mapping[str, Tensor], args: Mapping[Any, Any], folder: Location) -> dict[str, Tensor]:
+    """Under the names of a model on one rank, layer by layer."""
+    layers: dict[str, list[dict[str, Tensor]]] = {}
+    order: list[Mapping[str, Tensor] | str] = []
+    for name, tensor in weights.items():
+        if (match := _STACKED.fullmatch(name)) is None:
+            order.append({name: tensor})
+            continue
+        rows = _rows(tensor, folder)
+        order += [] if match[1] in layers else [match[1]]
+        stack = layers.setdefault(match[1], [{} for _ in rows])
+        counts = {len(stack), integer(args.get("num_layers")) if list(layers) == ["decoder.layers."] else None}
+        if counts - {None, len(rows)} and not args.get("encoder_num_layers", 0) == len(rows) == len(stack):
+            message = f"{name} is a stack of {len(rows):,} layers, which is not the number that the model has"
+            raise DamagedError("mixed-saves", message, folder, COPY_AGAIN)
+        for index, row in enumerate(rows):
+            stack[index][f"{match[1]}{index}.{match[2]}"] = row
+    tables = (table for each in order for table in (layers[each] if isinstance(each, str) else [each]))
+    by_layer = _with_halves_joined({name: tensor for table in tables for name, tensor in table.items()})
+    found = dict(each for item in by_layer.items() for each in _experts(*item, args, folder))
+    limits.enforce(len(found), limits.TENSOR_COUNT, "its number of tensors", folder)
+    return found
+
+
+def _rows(tensor: Tensor, folder: Location) -> list[Tensor]:
+    limits.enforce(tensor.shape[0], limits.TENSOR_COUNT, "its number of tensors", folder)
+    numel = prod(tensor.shape[1:])
+    spans = ((index * numel, (index + 1) * numel) for index in range(tensor.shape[0]))
+    return [
+        replace(
+            tensor, shape=tensor.shape[1:], data=tensor.data.slice(*at), copy=tensor.copy and tensor.copy.slice(*at)
+        )
+        for at in spans
+    ]
+
+
+def _with_halves_joined(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """With `singleton_local_shards`, a gated layer's gate and up are saved apart, as `weight_w` and `weight_v`."""
+    joined = {}
+    for name, tensor in tensors.items():
+        if re.search(r"linear_fc1\.(weight|bias)_w$", name):
+            up = tensors[f"{name[:-2]}_v"]
+            copy = chain([tensor.copy, up.copy]) if tensor.copy and up.copy else None
+            shape = (tensor.shape[0] + up.shape[0], *tensor.shape[1:])
+            joined[name[:-2]] = replace(tensor, shape=shape, data=chain([tensor.data, up.data]), copy=copy)
+        elif not (name.endswith("_v") and f"{name[:-2]}_w" in tensors and "linear_fc1." in name):
+            joined[name] = tensor
+    return joined
+
+
+def _experts(name: str, tensor: Tensor, args: Mapping[Any, Any], folder: Location) -> Iterator[tuple[str, Tensor]]:
+    match = _EXPERT.fullmatch(name)
+    if match is None:
+        yield name, tensor
+        return
+    for number, each in [(int(match[2]), tensor)] if match[2] else enumerate(_rows(tensor, folder)):
+        is_grouped = args.get("moe_grouped_gemm") is True
+        yield f"{match[1]}{match[3]}{number}" if is_grouped else f"{match[1]}local_experts.{number}.{match[3]}", each

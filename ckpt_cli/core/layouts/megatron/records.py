@@ -1,0 +1,34 @@
+"""What both formats save beside the model."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from ckpt_cli.core.checkpoint import Save
+from ckpt_cli.core.containers.nodes import Instance
+from ckpt_cli.core.containers.plain import integer
+
+FRAMEWORK = "megatron"
+MASTERS_USED = "The weights are the optimizer's fp32 masters."
+_AXES = ("tensor", "pipeline", "expert")
+
+
+def arguments_in(saved: Mapping[Any, Any]) -> Mapping[Any, Any]:
+    """Megatron-LM's flags. Programs that use only megatron-core save none."""
+    args = saved.get("args")
+    return args.attributes if isinstance(args, Instance) else args if isinstance(args, dict) else {}
+
+
+def parallel_size(args: Mapping[Any, Any], axis: str) -> int:
+    return integer(args.get(f"{axis}_model_parallel_size")) or 1
+
+
+def save_of(saved: Mapping[Any, Any], has_optimizer: bool) -> Save:
+    args = arguments_in(saved)
+    mesh = {axis: size for axis in _AXES if (size := parallel_size(args, axis)) > 1}
+    return Save(integer(saved.get("iteration")), integer(args.get("world_size")), mesh, has_optimizer)
+
+
+def own_weights_used(reason: str) -> str:
+    return f"The weights are the model's own, and not the fp32 masters: {reason}."
