@@ -6,6 +6,7 @@ tests/corpus, which real DeepSpeed wrote. Needs torch.
 """
 
 import argparse
+import json
 import math
 import shutil
 from collections import OrderedDict
@@ -31,6 +32,21 @@ def llama_shapes(hidden: int, layers: int, vocab: int) -> dict[str, torch.Size]:
     shapes["model.norm.weight"] = (hidden,)
     shapes["lm_head.weight"] = (vocab, hidden)
     return OrderedDict((name, torch.Size(shape)) for name, shape in shapes.items())
+
+
+def with_experts(shapes: dict[str, torch.Size], hidden: int, experts: int) -> dict[str, torch.Size]:
+    """As transformers 5 holds Qwen3-MoE in memory."""
+    fused = {
+        "mlp.gate_proj.weight": ("mlp.gate.weight", (experts, hidden)),
+        "mlp.up_proj.weight": ("mlp.experts.gate_up_proj", (experts, 2 * (hidden // 4), hidden)),
+        "mlp.down_proj.weight": ("mlp.experts.down_proj", (experts, hidden, hidden // 4)),
+    }
+    result = OrderedDict()
+    for name, shape in shapes.items():
+        ending = name[name.rfind("mlp.") :]
+        new, size = fused.get(ending, (ending, shape))
+        result[name.removesuffix(ending) + new] = torch.Size(size)
+    return result
 
 
 def noise(count: int) -> torch.Tensor:
@@ -105,8 +121,15 @@ if __name__ == "__main__":
     parser.add_argument("--hidden", type=int, default=2048)
     parser.add_argument("--layers", type=int, default=17, help="17 at hidden 2048 gives 1.0 B parameters")
     parser.add_argument("--vocab", type=int, default=32003)
+    parser.add_argument("--experts", type=int, default=0, help="makes it a Qwen3-MoE, with a config")
     parser.add_argument("--no-moments", action="store_true", help="leave out Adam's state: a third of the disk")
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
     torch.manual_seed(args.seed)
-    write(args.out, args.stage, args.ranks, llama_shapes(args.hidden, args.layers, args.vocab), not args.no_moments)
+    shapes = llama_shapes(args.hidden, args.layers, args.vocab)
+    shapes = with_experts(shapes, args.hidden, args.experts) if args.experts else shapes
+    write(args.out, args.stage, args.ranks, shapes, not args.no_moments)
+    if args.experts:
+        sizes = {"num_hidden_layers": args.layers, "num_experts": args.experts, "vocab_size": args.vocab}
+        config = {"model_type": "qwen3_moe", "architectures": ["Qwen3MoeForCausalLM"], **sizes}
+        (args.out / "config.json").write_text(json.dumps(config))
