@@ -146,7 +146,7 @@ def load_mismatch_of(path: PathLike, model: str, options: MismatchOptions) -> Mi
         name: Value(to_nodes(entry.node.value)) if isinstance(entry, Value) and isinstance(entry.node, Live) else entry
         for name, entry in adapted.entries.items()
     }
-    warnings += _written(found, entries, options.out, options.write)
+    warnings += _written(found.checkpoint, table, entries, options.out, options.write)
     if adapted.filled:
         taken = f"{counted(len(adapted.filled), 'tensor')}: {folded_text(adapted.filled)}"
         message = f"has the model's own values, not the checkpoint's, for {taken}"
@@ -172,8 +172,9 @@ def _why_not_written(mismatch: Mismatch, adapted: Adapted, out: Location) -> lis
     return []
 
 
-def _written(found: Match, entries: Mapping[str, Entry], out: Location, write: WriteOptions) -> Sequence[Problem]:
-    checkpoint, model = found.checkpoint, found.model
+def _written(
+    checkpoint: Checkpoint, model: Checkpoint, entries: Mapping[str, Entry], out: Location, write: WriteOptions
+) -> Sequence[Problem]:
     # An optimizer's state goes by position and shape, which no longer hold.
     state = {key: each for key, each in checkpoint.client_state.items() if key not in _OPTIMIZER_KEYS}
     files = [*checkpoint.files, *model.files]
@@ -187,5 +188,5 @@ def _written(found: Match, entries: Mapping[str, Entry], out: Location, write: W
         model.module_versions,
         save_folder=checkpoint.save_folder,
     )
-    side, options = SideFiles(folders_around(model), model), ModelOptions(None, write=write, carried=None)
+    side, options = SideFiles(folders_around(model), model), ModelOptions(None, write=write)
     return export_model(table, out, OutputKind.of(out), side, options).publish()[1]

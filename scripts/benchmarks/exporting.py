@@ -10,7 +10,9 @@ def experts(shop: Workshop, hidden: int = 1024) -> None:
     run = shop.checkpoint("run", "--experts", 64, "--hidden", hidden, "--layers", 17, "--no-moments")
     pairs = {
         dtype: [
-            shop.convert(f"ckpt, {dtype}, {names} names", run, "m", QUICK, "--strict", "--dtype", dtype, "--names", names)
+            shop.convert(
+                f"ckpt, {dtype}, {names} names", run, "m", QUICK, "--strict", "--dtype", dtype, "--names", names
+            )
             for names in ("hub", "state-dict")
         ]
         for dtype in ("fp32", "bf16")

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import copy
 import dis
+import functools
 import json
 import re
 import sys
@@ -83,13 +84,25 @@ def _section(parent: Any, child: Any) -> tuple[list[str], bool]:
     return next((path for path, config in alike if config == child), alike[0][0] if alike else []), False
 
 
-def record(model: PreTrainedModel, classes: dict[str, Record], is_default: bool) -> None:
+def _slot(parent: Any, child: PreTrainedModel) -> Record:
+    keys, is_unaltered = _section(parent, child.config)
+    owner = functools.reduce(getattr, keys[:-1], parent)
+    slot = {"class": type(child).__name__, "section": keys, "altered": not is_unaltered}
+    # A config may give a section of this kind any type.
+    slot["auto"] = bool(keys) and owner.sub_configs.get(keys[-1]) is transformers.AutoConfig
+    if child.config.model_type != (child.config_class or child.config).model_type:
+        slot["type"] = child.config.model_type
+    return {key: value for key, value in slot.items() if value}
+
+
+def record(model: PreTrainedModel, classes: dict[str, Record], is_default: bool, is_part: bool = False) -> None:
     """Adds what this instance shows of its class, and of the classes inside it."""
     config, fields = model.config, vars(model.config)
     own = classes.setdefault(type(model).__name__, {})
-    own.update(type=config.model_type, prefix=model.base_model_prefix)
+    own.update(type=(model.config_class or config).model_type, prefix=model.base_model_prefix)
     own.pop("unbuilt", None)
-    own.setdefault("tied", bool(getattr(config, "tie_word_embeddings", False)))
+    if "tied" not in own or not is_part:
+        own["tied"] = bool(getattr(config, "tie_word_embeddings", False))
     names, parts = set(own.get("names", "").split()), own.setdefault("parts", {})
     stacks, sizes = own.setdefault("stacks", {}), own.setdefault("sizes", {})
     counts = {key: value for key, value in fields.items() if type(value) is int and value > 1}
@@ -97,8 +110,8 @@ def record(model: PreTrainedModel, classes: dict[str, Record], is_default: bool)
     rows = {key: value for key, value in counts.items() if _SIZE_FIELD.fullmatch(key)}
     for path, module in _own_modules(model):
         if path and isinstance(module, PreTrainedModel):
-            parts.setdefault(path, [type(module).__name__, *_section(config, module.config)])
-            record(module, classes, is_default)
+            parts.setdefault(path, _slot(config, module))
+            record(module, classes, is_default, is_part=True)
             continue
         is_stack = isinstance(module, torch.nn.ModuleList) and template(path) == path
         keys = [key for key, count in layers.items() if is_stack and count == len(module)]

@@ -77,8 +77,9 @@ def train(kind: str, folder: Path, rank: int, port: int) -> None:
     rows = [{key: row, "labels": index if kind == "vit" else row} for index, row in enumerate(inputs)]
     trainer = transformers.Trainer(model=model, args=arguments, train_dataset=rows * 4)
     trainer.train()
+    trainer.model_wrapped.eval()
     with torch.no_grad():
-        logits = trainer.model_wrapped.eval()(**batch(kind)).logits
+        logits = trainer.model_wrapped(**batch(kind)).logits
     if rank == 0:
         torch.save(logits, folder / "trained.pt")
     torch.distributed.barrier()

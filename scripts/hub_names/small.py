@@ -6,6 +6,7 @@ import copy
 import re
 import shutil
 from pathlib import Path
+from unittest import mock
 
 import torch
 from transformers import PreTrainedConfig, PreTrainedModel
@@ -29,25 +30,32 @@ _CEILINGS = [
 ]
 
 
-def _narrowed(config: PreTrainedConfig) -> PreTrainedConfig:
+def _narrowed(config: PreTrainedConfig, keep_heads: bool) -> PreTrainedConfig:
+    """Some rotary embeddings need heads of the default width."""
     fields = vars(config)
+    heads, width = fields.get("num_attention_heads"), fields.get("hidden_size")
+    kept = {}
+    if keep_heads and type(heads) is int and type(width) is int:
+        kept = {"hidden_size": 2 * (width // heads), "num_attention_heads": 2}
+        kept |= {key: value for key, value in fields.items() if "head_dim" in key}
     for key, value in fields.items():
         most = next((most for pattern, most in _CEILINGS if pattern.search(key)), None)
         if most is not None and type(value) is int:
             fields[key] = min(value, most)
         elif most is not None and isinstance(value, list | tuple) and all(type(each) is int for each in value):
             fields[key] = [min(each, most) for each in value]
+    fields.update(kept)
     for each in sub_configs(config).values():
-        _narrowed(each)
+        _narrowed(each, keep_heads)
     return config
 
 
 def small_model(model_class: type[PreTrainedModel]) -> PreTrainedModel | None:
     """On the meta device. None if no config that is tried gives a small one."""
     for config in default_configs(model_class.config_class):
-        for most_layers, narrow in ((3, True), (100, True), (2, False)):
+        for most_layers, keep_heads in ((3, False), (3, True), (100, False), (2, None)):
             small = with_few_layers(copy.deepcopy(config), most_layers)
-            model = on_meta(model_class, _narrowed(small) if narrow else small)
+            model = on_meta(model_class, small if keep_heads is None else _narrowed(small, keep_heads))
             if model is not None and 0 < sum(each.numel() for each in model.state_dict().values()) < _MOST_PARAMETERS:
                 return model
     return None
@@ -72,7 +80,9 @@ def write_case(model: PreTrainedModel, folder: Path) -> None:
     """`base` is the model before training, `run` its state dict after, and `saved` what an export must equal."""
     for name in ("base", "saved"):
         randomize(model)
-        model.save_pretrained(folder / name)
+        # Sizes that were cut down one by one need not agree, since the model is never run.
+        with mock.patch.object(type(model.config), "validate"):
+            model.save_pretrained(folder / name)
     (folder / "run").mkdir()
     shutil.copy(folder / "saved/config.json", folder / "run")
     torch.save(model.state_dict(), folder / "run/pytorch_model.bin")

@@ -17,7 +17,7 @@ from ckpt_cli.core.frameworks.model_files import missing_modules
 from ckpt_cli.core.io.location import Location
 from ckpt_cli.core.keys import KeyRules
 from ckpt_cli.core.operations.export import Export, Output
-from ckpt_cli.core.operations.side_files import SideFiles
+from ckpt_cli.core.operations.side_files import SideFiles, saved_beside
 from ckpt_cli.core.publish.formats import DEFAULT_SHARD_NBYTES, OutputKind
 from ckpt_cli.core.publish.write import WriteOptions
 from ckpt_cli.core.transforms.cast import in_dtype
@@ -95,10 +95,10 @@ class _Model:
         table = self._cast(table, architecture)
         if architecture is None:
             return amended(table, warnings=list(self._check_unknown(table, is_hub and not is_remote)))
-        in_memory, base = self._in_memory(table), self._release and self._in_memory(self._release, table)
-        warnings = [*misfits(in_memory, architecture, base.entries if base else ())] if in_memory else []
-        warnings += base_misfits(in_memory, base, architecture) if in_memory and base else ()
-        table = amended(table, warnings=warnings)
+        base = None
+        with contextlib.suppress(UnsupportedError):
+            base = to_state_dict(self._release, config, like=table) if self._release else None
+        table = amended(table, warnings=self._check(table, architecture, base))
         return self._as_released(table, architecture, base) if is_hub else table
 
     def _is_remote_code(self, table: Checkpoint) -> bool:
@@ -112,10 +112,21 @@ class _Model:
         # Only a model that was built from remote code saves that code with itself.
         return any((config.location.parent / f"{name.rpartition('.')[0]}.py").is_file() for name in classes)
 
-    def _in_memory(self, table: Checkpoint, like: Checkpoint | None = None) -> Checkpoint | None:
-        with contextlib.suppress(UnsupportedError):
-            return to_state_dict(table, self._config, like)
-        return None
+    def _check(self, table: Checkpoint, architecture: Architecture, base: Checkpoint | None) -> list[Problem]:
+        """`base` is the release under state-dict names."""
+        try:
+            in_memory = to_state_dict(table, self._config)
+        except UnsupportedError as error:
+            if error.kind == "missing-weights":
+                return list(error.problems)
+            return list(self._check_unknown(table, is_mapping_due=False))
+        problems = list(misfits(in_memory, architecture, base.entries if base else ()))
+        if base is not None:
+            loaded = without(
+                base, dropped_on_loading(base, architecture_of(config_of(base), base.entries) or architecture)
+            )
+            problems += base_misfits(in_memory, loaded, architecture)
+        return problems
 
     def _cast(self, table: Checkpoint, architecture: Architecture | None) -> Checkpoint:
         dtype = self._options.dtype
@@ -131,14 +142,20 @@ class _Model:
         needless |= set() if self._options.copy_tied else tied_copies(table, architecture)
         needless -= {architecture.spelled(name) for name in base.entries} if base else set()
         own = without(table, needless)
-        saved = to_hub(own, self._config, self._release)
+        pattern = self._release
+        is_open = pattern is None and architecture.has_variants and naming_of(own, self._config) != "hub"
+        if is_open and (beside := saved_beside(table)) and naming_of(beside, self._config) == "hub":
+            pattern = beside
+        saved = to_hub(own, self._config, pattern)
         notes = [f"Left out, as `save_pretrained` does: {folded_text(sorted(needless), 3)}."] if needless else []
         if saved is not own:
-            source = self._release.location if self._release else f"`save_pretrained` in transformers {_version()}"
-            notes += [f"The tensors are named and shaped as by {source}; --names state-dict keeps the run's names."]
-        has_choice = self._release is None and any(rule.kind == "PrefixChange" for rule in architecture.rules)
-        if has_choice and naming_of(own, self._config) != "hub":
-            notes += ["Releases of this model differ in their prefixes. With --base, the output has that one's."]
+            source = f"in {pattern.location}" if pattern else f"transformers {_version()} saves them"
+            notes += [f"The tensors are named and shaped as {source}; --names state-dict keeps the run's names."]
+        if is_open and pattern is None:
+            notes += [
+                "Releases of this model differ in their prefixes or shapes, and other loaders than transformers 5 "
+                "may know only the release's. --base MODEL gives the output that one's."
+            ]
         return self._with_carried(amended(saved, notes=notes), architecture)
 
     def _with_carried(self, table: Checkpoint, architecture: Architecture) -> Checkpoint:

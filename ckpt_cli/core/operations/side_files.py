@@ -6,10 +6,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from ckpt_cli.core.checkpoint import Checkpoint
-from ckpt_cli.core.errors import CkptError, some_of
+from ckpt_cli.core.errors import CkptError, if_readable, some_of
 from ckpt_cli.core.frameworks.huggingface import CONFIG, ModelConfig, config_of, folders_around, read_config
 from ckpt_cli.core.frameworks.model_files import model_files_in
 from ckpt_cli.core.io.location import Location
+from ckpt_cli.core.layouts.files import entry_point
 from ckpt_cli.core.runs.opening import open_checkpoint
 
 _PIPELINE = "model_index.json"
@@ -36,6 +37,17 @@ class SideFiles:
         """The base, if it is a saved transformers model, whose names are then the ones to write."""
         base = self.base
         return base if base and base.files and base.training is None and config_of(base) else None
+
+
+def saved_beside(table: Checkpoint) -> Checkpoint | None:
+    """What `save_pretrained` wrote into the folder of a training checkpoint, if it is whole."""
+    folder = table.save_folder
+    with if_readable():
+        entry = entry_point(folder, folder.listing()) if folder else None
+        if folder and entry and entry.startswith("model.") and folder / entry != table.location:
+            saved = open_checkpoint(folder / entry)
+            return None if saved.absent or any(not each.numel for each in saved.tensors.values()) else saved
+    return None
 
 
 def side_files_of(checkpoint: Checkpoint, base: Location | None = None) -> SideFiles:

@@ -51,7 +51,7 @@ def locate(path: Location, tag: str | None = None, as_plain_file: bool = False) 
     """`as_plain_file` takes a file by itself, even if it is one of a tag's."""
     found = path.describe()
     if found is None:
-        hint = "If it names a model on a hub, download it first (`hf download NAME`) and give the folder."
+        hint = "If it is a model's id, hf://ID reads it from the hub, and `hf download ID` puts it in the local cache."
         is_like_an_id = not path.is_remote and "/" in path.path and not path.parent.is_folder()
         raise CkptError("not-found", "no such file or folder", path, hint if is_like_an_id else None)
     if as_plain_file:

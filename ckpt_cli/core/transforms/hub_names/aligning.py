@@ -37,6 +37,7 @@ def comparable(a: Checkpoint, b: Checkpoint) -> tuple[Checkpoint, Checkpoint]:
 def match_across(checkpoint: Checkpoint, model: Checkpoint, auto_rename: bool = False) -> Match:
     """As `match`, with what `from_pretrained` would do to the names first."""
     config = config_of(model) or config_of(checkpoint)
+    model = _without_unloaded(model, checkpoint, config_of(model))
     named = named_like(checkpoint, model, config)
     found = match(_with_ties_marked(named, model, config), _with_ties_marked(model, named, config), auto_rename)
     # The namings show only once a wrapper's prefix is gone.
@@ -81,9 +82,14 @@ def _shapes(table: Checkpoint) -> dict[str, object]:
     return {name: getattr(entry, "shape", None) for name, entry in table.entries.items()}
 
 
+def _is_saved(table: Checkpoint) -> bool:
+    """Whether `save_pretrained` may have written it, which no longer writes pickles."""
+    return bool(table.files) and all(file.location.name.endswith((".safetensors", ".json")) for file in table.files)
+
+
 def _without_unloaded(table: Checkpoint, other: Checkpoint, config: ModelConfig | None) -> Checkpoint:
     """A run cannot hold what transformers drops on loading, so an export that has it does not differ by that."""
-    architecture = architecture_of(config, table.entries) if other.training and not table.training else None
+    architecture = architecture_of(config, table.entries) if _is_saved(table) and not _is_saved(other) else None
     names = dropped_on_loading(table, architecture) - other.entries.keys() if architecture else set()
     note = f"Not compared, as transformers drops them on loading: {folded_text(sorted(names), 3)}."
     return amended(without(table, names), notes=[note]) if names else table

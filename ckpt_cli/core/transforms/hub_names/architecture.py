@@ -36,6 +36,7 @@ class Part:
     path: str
     """Empty, or with a dot at its end."""
     class_name: str
+    model_type: str
     record: Record
     settings: Record
     has_own_settings: bool
@@ -62,7 +63,7 @@ class Architecture:
         table, rules = derived()["rules"], []
         claims: list[tuple[str, str]] = []
         for part in self.parts:
-            key = part.class_name if part.class_name in table else part.record.get("type", "")
+            key = part.class_name if part.class_name in table else part.model_type
             if key in table and not any(key == other and part.path.startswith(path) for other, path in claims):
                 scope = part.path.removeprefix(self.prefix.rstrip(".")).removeprefix(".")
                 rules += [Rule(each, (self.prefix + scope, scope) if part.path else ("",)) for each in table[key]]
@@ -77,6 +78,12 @@ class Architecture:
     def saving_rules(self) -> list[Rule]:
         """Those that a model reverses if it was not loaded from files, which would have shown it their prefixes."""
         return [rule for rule in self.rules if rule.kind != "PrefixChange"]
+
+    @property
+    def has_variants(self) -> bool:
+        """Whether only the files that it was loaded from say how it is saved."""
+        operations = (each for rule in self.rules for each in rule.record["load"].get("operations", ()))
+        return len(self.saving_rules) < len(self.rules) or any(each.get("check_dims") for each in operations)
 
     @cached_property
     def _templates(self) -> set[str]:
@@ -96,6 +103,9 @@ class Architecture:
         """With the prefix or without it, as the model has it."""
         own, other = self.spellings(name)
         return other if template(own) not in self._templates and template(other) in self._templates else own
+
+    def has_exactly(self, name: str) -> bool:
+        return template(name) in self._templates
 
     def has(self, name: str) -> bool:
         """Whether the model has it in memory. Other configs than the default may give it more."""
@@ -148,7 +158,7 @@ class Architecture:
         rules, classes = derived()["rules"], derived()["classes"]
         found: set[str] = set()
         for part in (part for part in self.parts if part.record.get("unbuilt")):
-            own, types = part.record.get("type"), {each.get("model_type") for each in _sections(part.settings)}
+            own, types = part.model_type, {each.get("model_type") for each in _sections(part.settings)}
             for key in rules.keys() - {part.class_name, own}:
                 found |= {classes.get(key, {"type": key}).get("type")} & {*types, own}
         return sorted(found)
@@ -166,37 +176,35 @@ def architecture_of(config: ModelConfig | None, names: Collection[str]) -> Archi
 
     def fit(rival: Architecture) -> tuple[int, int, int]:
         loaded = [each for step in loading(sample, rival.loading_rules) for each in step.targets]
-        exact = sum(template(name) in rival._templates for name in {*sample, *loaded})
+        exact = sum(map(rival.has_exactly, {*sample, *loaded}))
         return sum(map(rival.has, {*sample, *loaded})), exact, -len(rival._templates)
 
     return max(rivals, key=fit, default=None)
 
 
 def _architecture(config: ModelConfig, class_name: str) -> Architecture:
-    return Architecture(config, list(_parts("", class_name, config.settings, True)))
+    return Architecture(config, list(_parts("", {"class": class_name}, config.settings, True)))
 
 
-def _parts(path: str, class_name: str, settings: Record, is_own: bool) -> Iterator[Part]:
-    record = derived()["classes"].get(class_name, {"unbuilt": True})
-    yield Part(path, class_name, record, settings, is_own)
-    for name, (usual, keys, is_unaltered) in record.get("parts", {}).items():
-        section: Any = settings
-        for key in keys:
-            section = section.get(key) if isinstance(section, dict) else None
-        section = section if isinstance(section, dict) else {}
-        chosen = _class_for(section.get("model_type"), usual) if keys else usual
-        if chosen is not None:
-            yield from _parts(f"{path}{name}.", chosen, section, is_own and is_unaltered)
+def _parts(path: str, slot: Record, settings: Record, is_own: bool) -> Iterator[Part]:
+    record = derived()["classes"].get(slot["class"], {"unbuilt": True})
+    yield Part(path, slot["class"], slot.get("type") or record.get("type", ""), record, settings, is_own)
+    for name, inner in record.get("parts", {}).items():
+        section = settings
+        for key in inner.get("section", ()):
+            section = found if isinstance(found := section.get(key), dict) else {}
+        chosen = _with_class_for(section.get("model_type"), inner) if inner.get("auto") else inner
+        yield from _parts(f"{path}{name}.", chosen, section, is_own and not inner.get("altered"))
 
 
-def _class_for(model_type: object, usual: str) -> str | None:
+def _with_class_for(model_type: object, slot: Record) -> Record:
     """A config may choose another type for a part, which the Auto class that gives the usual one then builds."""
     table = derived()
-    usual_type = table["classes"][usual].get("type")
-    if not isinstance(model_type, str) or model_type == usual_type:
-        return usual
-    autos = [each for each in table["auto"].values() if each.get(usual_type) == usual]
-    return next((str(each[model_type]) for each in autos if model_type in each), None) if autos else usual
+    usual = slot.get("type") or table["classes"][slot["class"]].get("type")
+    autos = [each for each in table["auto"].values() if each.get(usual) == slot["class"]]
+    if not isinstance(model_type, str) or model_type == usual or not autos:
+        return slot
+    return {"class": next((each[model_type] for each in autos if model_type in each), ""), "type": model_type}
 
 
 def _sections(settings: Record) -> Iterator[Record]:

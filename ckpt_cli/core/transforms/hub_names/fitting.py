@@ -55,8 +55,22 @@ def _prefixes(names: Sequence[str], config: ModelConfig) -> list[str]:
             fitted = architecture_of(config, inner) or architecture
             steps = loading(inner, fitted.loading_rules)
             known = sum(len(each.names) for each in steps if fitted.has(each.names[0]) or fitted.has(each.targets[0]))
-            found += [prefix] if 2 * known > len(inner) and known > 2 else []
+            if 2 * known > len(inner) and known > 2:
+                found.append(prefix + _doubled_prefix(inner, fitted))
     return found
+
+
+def _doubled_prefix(names: Sequence[str], architecture: Architecture) -> str:
+    """A wrapper that calls its model `model` gives `model.model.layers`, which only transformers forgives."""
+    prefix = architecture.prefix
+    if not all(name.startswith(prefix) for name in names):
+        return ""
+    own, stripped = (
+        sum(architecture.has_exactly(step.targets[0]) or architecture.has_exactly(step.names[0]) for step in steps)
+        for cut in ("", prefix)
+        for steps in [loading([name.removeprefix(cut) for name in names], architecture.loading_rules)]
+    )
+    return prefix if stripped > own else ""
 
 
 def misfits(table: Checkpoint, architecture: Architecture, has_base: Collection[str] = ()) -> Iterator[Problem]:
@@ -136,7 +150,7 @@ def _faults(part: Part, table: Checkpoint, architecture: Architecture) -> Iterat
         spare = spare if type(spare) is int else 0
         if (
             counts
-            and held
+            and any(architecture.spelled(name).startswith(part.path) for name in table.tensors)
             and not any(
                 sum(index < count for index in held) == count and max(layers, default=0) < count + spare
                 for count in counts.values()

@@ -152,7 +152,8 @@ class _Mapper:
             return {name: replace(lacking) for each in names for name in each}
         is_whole = _is_whole(step) if self._direction == "load" else all(len(each) == 1 for each in step.sources)
         if not is_whole:
-            raise _refusal(self._table, self._direction, "some parts of one weight are missing", step.names)
+            message = f"has only some parts of a weight that transformers joins: {folded_text(step.names)}"
+            raise UnsupportedError("missing-weights", message, self._table.location, tensors=step.names)
         if any(each.is_quantized or not each.dtype.is_floating or each.dtype.itemsize == 1 for each in tensors):
             raise _refusal(self._table, self._direction, "quantized weights are not split or fused", step.names)
         known = like.tensors if like is not None else {}

@@ -104,6 +104,9 @@ def _stacked(blocks: Sequence[Block], dim: int) -> Block:
 
 
 def _unstacked(block: Block, dim: int) -> list[Block]:
+    if dim == 0:  # the usual case, and a large model has tens of thousands of these
+        shape, numel = block.shape[1:], prod(block.shape[1:])
+        return [Block(shape, block.data.slice(at * numel, (at + 1) * numel)) for at in range(_size(block, 0))]
     return [Block(_replaced(each.shape, dim), each.data) for each in _cut(block, dim, [1] * _size(block, dim))]
 
 
