@@ -68,6 +68,17 @@ def entry_offset(path, entry):
         return info.header_offset + 30 + sum(struct.unpack("<HH", file.read(4)))
 
 
+def rezip(path, entries):
+    """Write the archive again with other bytes, or None, for some entries, under checksums that hold."""
+    with zipfile.ZipFile(path) as archive:
+        root = archive.namelist()[0].partition("/")[0]
+        kept = {name.partition("/")[2]: archive.read(name) for name in archive.namelist()}
+    with zipfile.ZipFile(path, "w") as archive:
+        for name, content in (kept | entries).items():
+            if content is not None:
+                archive.writestr(f"{root}/{name}", content)
+
+
 def flip_bit(path, offset, bit=6):
     with open(path, "r+b") as file:
         file.seek(offset)
