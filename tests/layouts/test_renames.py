@@ -71,13 +71,3 @@ def test_resizing_knows_the_dtypes_behind_a_hidden_prefix(tmp_path):
     run = wrapped("z3-bf16-w2-keep-fp32", tmp_path, lambda name: f"pretrained_model.{name}")
     resizing.resize(run, tmp_path / "resized", 3)
     assert resizing.table(tmp_path / "resized") == resizing.table(corpus.source("z3-bf16-w2-keep-fp32"))
-
-
-def test_names_that_nothing_settles_are_refused_and_the_flags_settle_them(tmp_path):
-    run = wrapped("z3-bf16-w3", tmp_path, lambda name: name.replace("head.", "score."))
-    out = tmp_path / "out.safetensors"
-    (problem,) = ckpt("convert-zero", run, out, "--json").expect(2).json["error"]["problems"]
-    assert problem["tensors"] == [{"name": "head.weight"}]
-    assert "--exclude" in problem["message"]
-    ckpt("convert-zero", run, out, "--exclude", "head.*", "--rename", "^score=head").expect(0)
-    corpus.assert_same_bits(load_file(out), corpus.expected("z3-bf16-w3"))

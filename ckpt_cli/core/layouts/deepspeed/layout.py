@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, ClassVar
 
+from ckpt_cli.core import hints
 from ckpt_cli.core.checkpoint import Checkpoint
 from ckpt_cli.core.containers.torch_reader import read_torch
 from ckpt_cli.core.errors import CkptError, DamagedError, Problem, some_of
@@ -55,7 +56,8 @@ class DeepSpeed(Layout):
         # People delete the shards to free the disk. Below stage 3 the model file still holds every weight.
         checkpoint = read_tag(files, replace(options, without_masters=True))
         message = "has no optimizer shards, so the weights are the model file's own, and not the fp32 masters"
-        hint = "If the shards are elsewhere, add their folder with --also. --without-masters says that this is meant."
+        also, own = hints.arguments("--also", "FOLDER"), hints.arguments("--without-masters")
+        hint = f"If the shards are elsewhere, add {also}. {own} says that this is meant."
         warning = Problem("weights-only", message, str(source.location), hint)
         return replace(checkpoint, warnings=[*checkpoint.warnings, warning])
 
@@ -75,7 +77,8 @@ class DeepSpeed(Layout):
         with contextlib.suppress(DamagedError):
             if _model_file(source).setting("checkpoint", "use_node_local_storage") is True:
                 message = "holds only one node's ranks, as it was saved with use_node_local_storage"
-                return Problem("node-local", message, str(source.location), "Add the other nodes' folders with --also.")
+                hint = f"Add {hints.arguments('--also', 'FOLDER')} for each other node."
+                return Problem("node-local", message, str(source.location), hint)
         return None
 
     def mixed_saves(self, checkpoint: Checkpoint, differing: Sequence[Problem]) -> tuple[list[Problem], list[Problem]]:
@@ -113,7 +116,9 @@ def _in_client_state(model: ModelFile, key: str) -> Checkpoint:
     saved = {name: value for name, value in model.saved.items() if name not in DEEPSPEED_KEYS}
     if key.strip(".").partition(".")[0] not in map(str, saved):
         message = f"is a DeepSpeed tag, where --key chooses weights in the client state, and that has no '{key}'"
-        hint = f"It has: {some_of(saved) or 'nothing'}. --include and --strip-prefix choose a part of the model."
+        prefix = f"{key.strip('.')}."
+        flags = hints.arguments("--include", f"{prefix}*", "--strip-prefix", prefix)
+        hint = f"It has: {some_of(saved) or 'nothing'}. To take that part of the model, give instead: {flags}"
         raise CkptError("usage", message, model.file.location.parent, hint)
     checkpoint = table_of(saved, model.file.location, "torch", [model.file], key)
     return replace(checkpoint, warnings=one_rank_warnings(model.saved, model.file.location))

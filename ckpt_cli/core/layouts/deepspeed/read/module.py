@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from ckpt_cli.core import hints
 from ckpt_cli.core.checkpoint import Absent, Entry, Role, Tensor, is_extra_state
 from ckpt_cli.core.containers.nodes import TorchTensor
 from ckpt_cli.core.data.computed import cast, widened
@@ -25,10 +26,6 @@ from ckpt_cli.core.layouts.state_dict import entry_of
 from ckpt_cli.core.stream.samples import is_constant, samples
 
 _NOT_SAVED = "stage 3 saved only a placeholder, as it does for parameters that are frozen or not in the optimizer"
-_NOT_SETTLED = (
-    "stage 3 saved only a placeholder, and parameters under names that the state dict lacks may hold the values; "
-    "if so, --exclude these keys and --rename those"
-)
 
 
 @dataclass
@@ -92,7 +89,7 @@ def assemble(module: Module) -> dict[str, Entry]:
             entries[name] = module.frozen[name]
         elif name not in buffers and not is_extra_state(name) and _is_placeholder(value, module):
             entries[name] = Absent(
-                _NOT_SETTLED if unlisted else _NOT_SAVED, tied_to=module.aliases.get(name), is_untrained=not unlisted
+                _not_settled() if unlisted else _NOT_SAVED, tied_to=module.aliases.get(name), is_untrained=not unlisted
             )
         else:
             entries[name] = entry_of(name, value, Role.BUFFER if name in buffers else unowned_role)
@@ -111,6 +108,14 @@ def assemble(module: Module) -> dict[str, Entry]:
         message = f"the saved module lacks these parameters, which keep the optimizer's names: {folded_text(unlisted)}"
         module.warnings.append(Problem("not-in-module", message, str(module.path), tensors=tuple(unlisted)))
     return rekeyed({name: _consolidated(entry) for name, entry in entries.items()}, lambda name: name)
+
+
+def _not_settled() -> str:
+    return (
+        "stage 3 saved only a placeholder, and parameters under names that the state dict lacks may hold the values; "
+        f"if so, drop these keys with {hints.arguments('--exclude', 'GLOB')}, "
+        f"and give those their names with {hints.arguments('--rename', 'OLD=NEW')}"
+    )
 
 
 def _consolidated(entry: Entry) -> Entry:

@@ -205,5 +205,5 @@ def _unnamed(detail: str, path: object) -> UnsupportedError:
         f"this optimizer saves its fp32 weights without names, and {detail}",
         path,
         f"{hints.command('inspect', path, '--without-masters', '--verify')} shows whether the file is corrupt. "
-        "--without-masters takes the model file's own 16-bit weights.",
+        f"{hints.arguments('--without-masters')} takes the model file's own 16-bit weights.",
     )

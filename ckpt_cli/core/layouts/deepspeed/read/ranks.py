@@ -221,9 +221,9 @@ def _missing_shards(
         flags = hints.arguments(*(word for folder in nearby for word in ("--also", folder)))
         hint = f"Other folders hold missing ranks of this tag. If they are from the same run, add: {flags}"
     else:
-        hint = f"{MISSING_HINT} If nodes saved to their own disks, add their folders with --also."
+        hint = f"{MISSING_HINT} If nodes saved to their own disks, add {hints.arguments('--also', 'FOLDER')} for each."
         if not is_stage_3:
-            hint += " If the shards are lost, --without-masters takes the model file's own weights."
+            hint += f" If the shards are lost, {hints.arguments('--without-masters')} takes the model file's weights."
     return Problem("missing-rank", message, str(files.folder), hint)
 
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+from ckpt_cli.core import hints
 from ckpt_cli.core.containers.nodes import Instance, TorchTensor
 from ckpt_cli.core.containers.plain import integer, version_tuple
 from ckpt_cli.core.containers.rebuild import as_shape
@@ -161,7 +162,7 @@ class Shard:
                 "legacy-stage-1",
                 "has the legacy stage 1 layout of DeepSpeed before 0.4.0, which is not read",
                 file,
-                "--without-masters takes the 16-bit weights from the model file.",
+                f"{hints.arguments('--without-masters')} takes the 16-bit weights from the model file.",
             )
         stage = integer(inner.get("zero_stage"))
         masters = inner.get(STAGE_3_MASTERS_KEY if stage == 3 else MASTERS_KEY)

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from ckpt_cli.core import hints
 from ckpt_cli.core.checkpoint import Absent, Checkpoint, Entry, Role, Tensor, Training
 from ckpt_cli.core.containers.nodes import TorchTensor
 from ckpt_cli.core.errors import CkptError, DamagedError, Problem, UnsupportedError
@@ -97,9 +98,8 @@ def _refuse_unread_kinds(tag: TagFiles, sets: Sequence[RankSet], options: ReadOp
         message = "was written through DataStates, whose format is not read"
         raise UnsupportedError("datastates", message, tag.folder, hint)
     if options.without_masters and sets[0].is_stage_3:
-        raise CkptError(
-            "usage", "at stage 3 the model files hold no weights", tag.folder, "Leave out --without-masters."
-        )
+        hint = f"Leave out {hints.arguments('--without-masters')}."
+        raise CkptError("usage", "at stage 3 the model files hold no weights", tag.folder, hint)
     if moe.has_experts(tag, model):
         if len(sets) > 1 or tag.layers or model.saved.get("folding"):
             raise moe.refusal(model, "MoE layers together with tensor or pipeline parallelism")
@@ -111,7 +111,8 @@ def _refuse_unread_kinds(tag: TagFiles, sets: Sequence[RankSet], options: ReadOp
             "universal-round-robin",
             "was made from a run with round_robin_gradients, whose weights ds_to_universal gives the wrong names",
             tag.folder,
-            "Convert the original tag instead. If it is gone, --without-masters takes the 16-bit weights.",
+            "Convert the original tag instead. "
+            f"If it is gone, {hints.arguments('--without-masters')} takes the 16-bit weights.",
         )
 
 

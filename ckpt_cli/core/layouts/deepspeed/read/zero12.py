@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from math import prod
 from typing import Any
 
+from ckpt_cli.core import hints
 from ckpt_cli.core.checkpoint import Role, Tensor
 from ckpt_cli.core.containers.nodes import TorchTensor
 from ckpt_cli.core.data.pieces import chain
@@ -112,7 +113,7 @@ def zenflow_refusal(model: ModelFile, stage: int) -> UnsupportedError:
         "zenflow",
         "was saved with ZenFlow, which stores master weights transposed; that layout is not read",
         model.file.location.parent,
-        "--without-masters takes the 16-bit weights from the model file."
+        f"{hints.arguments('--without-masters')} takes the 16-bit weights from the model file."
         if stage < 3
         else "Load it with DeepSpeed, and save the weights from the running engine.",
     )

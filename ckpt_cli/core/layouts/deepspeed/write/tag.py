@@ -14,7 +14,7 @@ from ckpt_cli.core.layouts.deepspeed.write.model_files import ModelFiles, resize
 from ckpt_cli.core.layouts.deepspeed.write.options import Remarks
 from ckpt_cli.core.layouts.deepspeed.write.shards import Shards
 from ckpt_cli.core.layouts.deepspeed.write.states import refuse_by_name
-from ckpt_cli.core.layouts.deepspeed.write.target import Target, refuse_layout, settle_target
+from ckpt_cli.core.layouts.deepspeed.write.target import Target, refuse_layout, round_robin_remedy, settle_target
 from ckpt_cli.core.layouts.layout import Resized
 from ckpt_cli.core.layouts.options import ResizeOptions
 
@@ -41,7 +41,7 @@ def resized_tag(tag: TagFiles, name: str, checkpoint: Checkpoint, options: Resiz
             remarks.notes.append("Without ZeRO nothing is partitioned, so the source loads at any world size too.")
     if len({target.round_robin for target in targets}) > 1:
         message = "only some of its model-parallel ranks show the use of `round_robin_gradients`"
-        raise remarks.refusal("round-robin", message, "Say what the new run does: --round-robin or --no-round-robin.")
+        raise remarks.refusal("round-robin", message, round_robin_remedy())
     # What does not depend on the partitioning, the user's own files included.
     kept = [layer for layers in tag.layers.values() for layer in layers.values()]
     kept += [*tag.experts.values(), *tag.expert_optimizers.values()]

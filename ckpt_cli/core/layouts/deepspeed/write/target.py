@@ -9,6 +9,7 @@ from itertools import groupby, islice
 from math import gcd
 from typing import Any
 
+from ckpt_cli.core import hints
 from ckpt_cli.core.checkpoint import Training
 from ckpt_cli.core.containers.plain import integer
 from ckpt_cli.core.dtypes import BY_PRECISION, FLOAT32
@@ -139,7 +140,8 @@ def _sub_group_size(ranks: RankSet, groups: Sequence[Group], options: ResizeOpti
     )
     if ranks.is_stage_3 and any(sub_groups(g, module, ranks.world_size, size) != g.saved_flats for g in groups):
         message = f"its sub-groups were not cut with the `sub_group_size` that its saved config implies, {size:,}"
-        raise remarks.refusal("sub-group-size", message, "Give the new run's value with --sub-group-size.")
+        remedy = f"Give the new run's value with {hints.arguments('--sub-group-size', 'N')}."
+        raise remarks.refusal("sub-group-size", message, remedy)
     return size
 
 
@@ -176,8 +178,12 @@ def _round_robin(ranks: RankSet, groups: Sequence[Group], stage: int, options: R
     is_set = True in shown or bool(ranks.model.setting("zero_optimization", "round_robin_gradients"))
     if is_set and stage == 1 and ranks.model.version < STAGE_1_SHUFFLES_FROM:
         message = "sets `round_robin_gradients`, which its release of DeepSpeed ignores at stage 1 but later ones use"
-        raise remarks.refusal("round-robin", message, "Say what the new run does: --round-robin or --no-round-robin.")
+        raise remarks.refusal("round-robin", message, round_robin_remedy())
     return is_set
+
+
+def round_robin_remedy() -> str:
+    return f"Say what the new run does: {hints.arguments('--round-robin')} or {hints.arguments('--no-round-robin')}."
 
 
 def _alignment(ranks: RankSet, groups: Sequence[Group]) -> int:
