@@ -12,6 +12,7 @@ from ckpt_cli.core.errors import CkptError, Problem
 from ckpt_cli.core.folding import folded_text
 from ckpt_cli.core.formatting import parse_size
 from ckpt_cli.core.io.remote import location_of
+from ckpt_cli.core.io.retry import retrying
 from ckpt_cli.core.operations.export import Export, Output
 from ckpt_cli.core.publish.formats import OutputKind
 from ckpt_cli.core.publish.write import WriteOptions
@@ -31,6 +32,7 @@ __all__ = [
 ]
 
 _NOT_THERE = ("not-found", "no-checkpoint", "bad-latest")
+_TURNS = 1000  # up to 10 s apart
 
 
 def get_fp32_state_dict_from_zero_checkpoint(
@@ -66,7 +68,9 @@ def convert_zero_checkpoint_to_fp32_state_dict(
     limit = 2**63 if max_shard_size is None else parse_size(str(max_shard_size))
     checkpoint, out = _weights_of(checkpoint_dir, tag, exclude_frozen_parameters), location_of(output_dir)
     kind = OutputKind("safetensors" if safe_serialization else "torch", is_folder=True)
-    _, warnings = Export(checkpoint, Output(out, kind, FLOAT32, {}, limit), WriteOptions(force=True)).publish()
+    export = Export(checkpoint, Output(out, kind, FLOAT32, {}, limit), WriteOptions(force=True))
+    # Training scripts often call this on every rank, with one folder. The ranks then take turns.
+    _, warnings = retrying(export.publish, lambda error: getattr(error, "kind", None) == "target-busy", _TURNS)
     warn(warnings)
 
 

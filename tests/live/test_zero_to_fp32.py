@@ -5,6 +5,7 @@ import json
 import os
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor, TimeoutError
 
 import pytest
 import torch
@@ -14,6 +15,7 @@ from torch import nn
 
 from ckpt_cli import CkptError, DamagedError
 from ckpt_cli import zero_to_fp32 as ours
+from ckpt_cli.core.publish.transaction import Transaction
 from support import corpus
 
 CASES = ["z2-bf16-w3-tied", "z2-bf16-w3-frozen", "z2-bf16-w3-buffers", "z3-bf16-w4-frozen-tied", "z3-bf16-w3-groups"]
@@ -93,6 +95,17 @@ def test_output_files(tmp_path, monkeypatch, case, arguments):
             found, wanted = map(torch.load if path.suffix == ".bin" else load_file, both)
             corpus.assert_same_bits(found, wanted)
             assert ties(found) == ties(wanted)
+
+
+def test_a_conversion_waits_for_another_into_the_same_folder(tmp_path):
+    with ThreadPoolExecutor() as pool:
+        with Transaction(tmp_path / "out"):
+            waiting = pool.submit(ours.convert_zero_checkpoint_to_fp32_state_dict, TAGS, tmp_path / "out")
+            with pytest.raises(TimeoutError):
+                waiting.result(0.5)
+        waiting.result()
+    written = torch.load(tmp_path / "out" / "pytorch_model.bin")
+    corpus.assert_same_bits(written, corpus.expected("z2-bf16-w2-three-tags"))
 
 
 def model_of(state):

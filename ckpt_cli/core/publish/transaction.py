@@ -62,7 +62,8 @@ class Transaction:
     def _begin(self) -> Transaction:
         try:
             self._made = [folder for folder in self.root.parents if not folder.exists()]
-            self._acquire()
+            # A run that is just ending removes the folder in which this one is making its lock.
+            retrying(self._acquire, lambda error: isinstance(error, FileNotFoundError | FileExistsError), 3)
             self.clear()
         except BaseException as error:
             self.__exit__()
