@@ -48,7 +48,8 @@ def restore(
         int | None, _copying("--world-size", min=1, metavar="M", help="With --to: partition it for M ranks.")
     ] = None,
     stage: Annotated[
-        int | None, _copying("--stage", min=0, max=3, metavar="S", help="With --to: partition it for ZeRO stage S.")
+        int | None,
+        _copying("--stage", min=0, max=3, metavar="S", help="With --to: partition it for ZeRO stage S, 0 to 3."),
     ] = None,
     sub_group_size: Annotated[
         int | None, _copying("--sub-group-size", min=1, metavar="N", help="The new run's sub_group_size (stage 3).")

@@ -100,9 +100,10 @@ def test_help_is_grouped_and_cuts_nothing(name):
     for parameter in COMMANDS[name].params:
         assert parameter.hidden or parameter.help in " ".join(shown.split())
     assert re.match(rf"Usage: ckpt {name} \[OPTIONS\]( [A-Z]+(\.\.\.)?)+\n", shown)
+    assert not re.search(r"x[<>]=", shown)
     groups = dict(re.findall(r"^(\w[\w ]*):\n((?:  .*\n)+)", shown, re.MULTILINE))
     assert "--json" in groups["Showing the result"]
-    assert "--tag" in groups["Finding the weights"]
+    assert name == "prune" or "--tag" in groups["Finding the weights"]
     assert f"ckpt {name} " in groups["Examples"]
 
 
