@@ -42,6 +42,14 @@ def test_an_id_resolves_in_the_local_cache(variable, below, tmp_path, monkeypatc
     ckpt("diff-state", "org/name", "saved").expect(0)
 
 
+@pytest.mark.parametrize("path", ["org/name", "org/name@v2", "{here}/org/name", "runs/a/b", "../a/b", "runs/b", "b"])
+def test_only_what_could_be_an_id_is_pointed_to_the_hub(path, tmp_path, monkeypatch):
+    (tmp_path / "runs").mkdir()
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path / "cache"))
+    assert ("hf://" in ckpt("inspect", path.format(here=tmp_path)).expect(2).err) == path.startswith("org")
+
+
 def hub_of(folder, sent):
     """Serves `folder` as org/name, and adds the size of each answer from a weights file to `sent`."""
 

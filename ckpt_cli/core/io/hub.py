@@ -16,7 +16,7 @@ _ID = re.compile(r"(\w[\w.-]*)/(\w[\w.-]*)(?:@(\w[\w.-]*))?")
 def input_location(path: str | os.PathLike[str] | Location) -> Location:
     """A path or URL; or, if nothing has that path, the copy of `org/name[@revision]` in the local cache."""
     location = location_of(path)
-    match = None if isinstance(path, Location) or location.is_remote else _ID.fullmatch(location.path)
+    match = None if isinstance(path, Location) else as_id(location)
     if match is None or os.path.lexists(location.path):
         return location
     model, revision = _cache() / f"models--{match[1]}--{match[2]}", match[3] or "main"
@@ -24,6 +24,11 @@ def input_location(path: str | os.PathLike[str] | Location) -> Location:
     commit = text_of(reference.read_whole(), reference, "corrupt").strip() if reference.is_file() else revision
     snapshot = Location(str(model / "snapshots")).inside(commit, reference)
     return snapshot if snapshot.is_folder() else location
+
+
+def as_id(location: Location) -> re.Match[str] | None:
+    """The organisation, name and revision, if the path has the form of an id."""
+    return None if location.is_remote else _ID.fullmatch(location.path)
 
 
 def _cache() -> Path:

@@ -10,6 +10,7 @@ from ckpt_cli.core import hints
 from ckpt_cli.core.checkpoint import Checkpoint
 from ckpt_cli.core.errors import CkptError, Problem, if_readable, some_of
 from ckpt_cli.core.frameworks.names import Generation
+from ckpt_cli.core.io.hub import as_id
 from ckpt_cli.core.io.location import Location
 from ckpt_cli.core.layouts import registry
 from ckpt_cli.core.layouts.files import ENTRY_POINTS
@@ -52,7 +53,7 @@ def locate(path: Location, tag: str | None = None, as_plain_file: bool = False) 
     found = path.describe()
     if found is None:
         hint = "If it is a model's id, hf://ID reads it from the hub, and `hf download ID` puts it in the local cache."
-        is_like_an_id = not path.is_remote and "/" in path.path and not path.parent.is_folder()
+        is_like_an_id = as_id(path) and not path.parent.is_folder()
         raise CkptError("not-found", "no such file or folder", path, hint if is_like_an_id else None)
     if as_plain_file:
         folder = path if found.is_folder else None
