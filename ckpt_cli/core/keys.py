@@ -12,6 +12,9 @@ from functools import cached_property
 from ckpt_cli.core.checkpoint import Absent, Entry, Tensor
 from ckpt_cli.core.errors import CkptError, Problem, some_of
 
+INDEX = re.compile(r"(?<![^.])[0-9]+(?![^.])")
+"""A part of a key that is only a number, such as a layer's."""
+
 
 @dataclass(frozen=True)
 class KeyRules:

@@ -23,7 +23,7 @@ from ckpt_cli.commands.document import (
 from ckpt_cli.commands.views.cells import before_and_after, described, number, shape
 from ckpt_cli.core.folding import fold
 from ckpt_cli.core.formatting import counted, share_text
-from ckpt_cli.core.matching.edits import INDEX
+from ckpt_cli.core.keys import INDEX
 from ckpt_cli.core.operations.diff.numbers import Difference, pooled
 from ckpt_cli.core.operations.diff.report import ArgumentsDiff, Compared, Layer, OneSided, StateDiff
 from ckpt_cli.core.operations.diff.settings import SettingsDiff

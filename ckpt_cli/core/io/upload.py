@@ -64,12 +64,12 @@ class Upload:
 
 def defers_commits(unused: RemoteLocation) -> bool:
     """Tries it out. Every back end takes `autocommit=False`, and some, such as adlfs 2026.8, then ignore it."""
-    trial = Upload(unused, 1, is_deferred=True)
-    trial.send(lambda write: write(b"\n"))
+    probe = Upload(unused, 1, is_deferred=True)
+    probe.send(lambda write: write(b"\n"))
     try:
         is_visible = _size_now(unused) is not None
     finally:
-        trial.discard()
+        probe.discard()
     if is_visible:
         remove(unused)
     return not is_visible

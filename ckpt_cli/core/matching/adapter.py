@@ -14,8 +14,8 @@ from ckpt_cli.core.checkpoint import Checkpoint, Role
 from ckpt_cli.core.data.tiles import Shape
 from ckpt_cli.core.formatting import shape_text
 from ckpt_cli.core.frameworks.peft.layers import LORA_BIAS, MAGNITUDE, TOKEN_ROWS, Adapter, Layer
+from ckpt_cli.core.keys import INDEX
 from ckpt_cli.core.matching.base import prefixes_between
-from ckpt_cli.core.matching.edits import INDEX
 from ckpt_cli.core.matching.model import is_vocabulary
 from ckpt_cli.core.matching.unused import is_head
 

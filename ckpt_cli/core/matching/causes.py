@@ -10,7 +10,7 @@ from functools import cache, cached_property
 from ckpt_cli.core.checkpoint import Absent, Checkpoint, is_extra_state
 from ckpt_cli.core.data.tiles import Shape
 from ckpt_cli.core.frameworks.peft import is_adapter_key
-from ckpt_cli.core.matching.edits import INDEX
+from ckpt_cli.core.keys import INDEX
 from ckpt_cli.core.matching.renames import Rename
 from ckpt_cli.core.matching.report import Cause
 from ckpt_cli.core.matching.unused import is_head

@@ -7,6 +7,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
+from ckpt_cli.core.keys import INDEX
+
 WRAPPERS = (
     "module",
     "_forward_module",
@@ -18,7 +20,6 @@ WRAPPERS = (
     "base_layer",
 )
 _WRAPPER = re.compile(rf"(?<![^.])(?:{'|'.join(map(re.escape, WRAPPERS))})\.")
-INDEX = re.compile(r"(?<![^.])[0-9]+(?![^.])")
 
 
 @dataclass(frozen=True)

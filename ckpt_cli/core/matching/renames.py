@@ -16,7 +16,8 @@ from ckpt_cli.core import hints
 from ckpt_cli.core.checkpoint import Entry, Role, Tensor
 from ckpt_cli.core.data.tiles import Shape
 from ckpt_cli.core.frameworks.peft import is_adapter_key
-from ckpt_cli.core.matching.edits import INDEX, WRAPPERS, Edit, edits_between, unwrappings
+from ckpt_cli.core.keys import INDEX
+from ckpt_cli.core.matching.edits import WRAPPERS, Edit, edits_between, unwrappings
 from ckpt_cli.core.records import json_fields
 
 T = TypeVar("T")

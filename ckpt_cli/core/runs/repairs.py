@@ -47,8 +47,8 @@ class Action:
     def __str__(self) -> str:
         if self.verb is Verb.REPOINT:
             return f"point {self.path} at {self.tag}" + (f", keeping the old one as {self.to}" if self.to else "")
-        words = {Verb.SET_ASIDE: "move", Verb.PROMOTE: "rename", Verb.COPY: "copy", Verb.REPARTITION: "re-partition"}
-        return f"{words[self.verb]} {self.path} to {self.to}"
+        verbs = {Verb.SET_ASIDE: "move", Verb.PROMOTE: "rename", Verb.COPY: "copy", Verb.REPARTITION: "re-partition"}
+        return f"{verbs[self.verb]} {self.path} to {self.to}"
 
 
 @dataclass(frozen=True)

@@ -16,11 +16,10 @@ from ckpt_cli.core.formatting import counted
 from ckpt_cli.core.frameworks.huggingface import config_of
 from ckpt_cli.core.frameworks.peft import is_adapter_key
 from ckpt_cli.core.frameworks.peft.layers import adapters_of
-from ckpt_cli.core.keys import KeyRules, rekeyed
+from ckpt_cli.core.keys import INDEX, KeyRules, rekeyed
 from ckpt_cli.core.layouts.nested import other_weights
 from ckpt_cli.core.matching.adapter import Fit
 from ckpt_cli.core.matching.base import Counterparts
-from ckpt_cli.core.matching.edits import INDEX
 from ckpt_cli.core.matching.unused import trained_among, trained_unused
 from ckpt_cli.core.stream.samples import is_constant, samples
 from ckpt_cli.core.transforms.adapter import with_saved_embeddings

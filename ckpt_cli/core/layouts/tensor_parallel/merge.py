@@ -94,9 +94,9 @@ def _joined(slices: Sequence[Tensor], rule: Rule, disagreement: Disagreement) ->
 def _rules_needed(slices: Slices, rules: Mapping[str, Rule | Undecided | None]) -> UnsupportedError:
     likeness = slices.likeness(name for name, rule in rules.items() if not isinstance(rule, Rule))
     message = f"is split over {len(slices.tables)} tensor-parallel ranks, and nothing says how these parameters merge."
-    for is_split, words in ((True, "They differ between ranks"), (False, "They look the same on every rank")):
+    for is_split, heading in ((True, "They differ between ranks"), (False, "They look the same on every rank")):
         if names := [name for name, found in likeness.items() if (found is Likeness.DIFFERENT) == is_split]:
-            message += f"\n{words}: {folded_text(names, 40)}"
+            message += f"\n{heading}: {folded_text(names, 40)}"
     draft = {name: rule or _drafted(slices.tensors[name][0], likeness[name]) for name, rule in rules.items()}
     return UnsupportedError(RULES_NEEDED, message, slices.folder, starter(draft), tensors=likeness)
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import glob
 import json
-import re
 from collections import defaultdict
 from collections.abc import Mapping
 from fnmatch import fnmatchcase
@@ -13,6 +12,7 @@ from typing import Any
 from ckpt_cli.core.containers.settings import read_settings
 from ckpt_cli.core.errors import CkptError, some_of
 from ckpt_cli.core.io.location import Location
+from ckpt_cli.core.keys import INDEX
 from ckpt_cli.core.layouts.tensor_parallel.rules import Combine, Concatenate, Rule, Undecided
 
 _BLANK = "TODO"
@@ -21,7 +21,6 @@ _RULE_FORMS = (
     "A rule is replicate, first, sum, average, or a mapping with `concat: DIM` and, if needed, "
     "`sub_parameters: COUNT` (or a list of sizes) and `rows: COUNT`."
 )
-_INDEX = re.compile(r"(?<![^.])[0-9]+(?![^.])")
 _MOST_GLOBS = 500  # each is tried on every name
 
 
@@ -57,7 +56,7 @@ def starter(rules: Mapping[str, Rule | Undecided]) -> str:
     families: defaultdict[str, list[str]] = defaultdict(list)
     for name, value in values.items():
         if value:
-            families[_INDEX.sub("*", glob.escape(name))].append(name)
+            families[INDEX.sub("*", glob.escape(name))].append(name)
     lines = {}
     for pattern, names in families.items():
         value = values[names[0]]

@@ -12,7 +12,7 @@ from ckpt_cli.core.dtypes import BY_NAME
 from ckpt_cli.core.errors import Problem
 from ckpt_cli.core.formatting import counted
 from ckpt_cli.core.io.location import File, Location
-from ckpt_cli.core.matching.edits import INDEX
+from ckpt_cli.core.keys import INDEX
 from ckpt_cli.core.matching.renames import Rename
 from ckpt_cli.core.operations.diff.numbers import STATISTICS, Difference, Tolerance, pooled
 from ckpt_cli.core.operations.diff.settings import ChangedSetting, SettingsDiff

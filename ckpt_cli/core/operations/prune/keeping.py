@@ -46,8 +46,8 @@ def keep(run: Location, saves: Sequence[Save], policy: Policy, stream: StreamOpt
     # A higher step that an abandoned run left must not outrank the run that is going on.
     changed = {save: last_change(files_of(save.candidate)) or 0 for save in saves}
     later = [save for save in saves if changed[save] > changed[saves[-1]] + _COPYING_S]
-    for group, words in ((saves, "newest"), (later, "written last")):
-        for save, reason in _newest(group, policy.last, words, findings, stream):
+    for group, why in ((saves, "newest"), (later, "written last")):
+        for save, reason in _newest(group, policy.last, why, findings, stream):
             reasons[save].append(reason)
     verified = [each for each in findings.values() if each.is_intact and not each.is_slimmed]
     if not verified:
@@ -74,7 +74,7 @@ def keep(run: Location, saves: Sequence[Save], policy: Policy, stream: StreamOpt
 
 
 def _newest(
-    saves: Sequence[Save], count: int, words: str, findings: dict[Save, Finding], stream: StreamOptions
+    saves: Sequence[Save], count: int, why: str, findings: dict[Save, Finding], stream: StreamOptions
 ) -> Iterator[tuple[Save, str]]:
     """All that are at least as new as the last of the `count` newest steps that verify.
 
@@ -91,9 +91,9 @@ def _newest(
         found = findings[save]
         if found.is_intact and not found.is_slimmed and (found.level is Level.FULL or not can_resume):
             steps |= {save.step} - {None}
-            yield save, words
+            yield save, why
         else:
-            yield save, f"{words}, but {'it does not verify' if found.problems else 'holds only weights'}"
+            yield save, f"{why}, but {'it does not verify' if found.problems else 'holds only weights'}"
 
 
 def _best(saves: Sequence[Save], newest: Sequence[Save]) -> set[Location]:

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from ckpt_cli.core.frameworks.huggingface import ModelConfig
-from ckpt_cli.core.matching.edits import INDEX
+from ckpt_cli.core.keys import INDEX
 from ckpt_cli.core.transforms.hub_names.rules import Rule, loading
 
 Record = Mapping[str, Any]

@@ -245,9 +245,9 @@ def _inconsistencies(folder: Location, shards: dict[int, Shard], world_size: int
         ("mixed-saves", "have different numbers of groups", lambda shard: len(shard.masters)),
         ("mixed-saves", "have masters of different dtypes", lambda s: ", ".join(str(m.dtype) for m in s.masters)),
     )
-    for kind, words, fact in facts:
+    for kind, complaint, fact in facts:
         found_in = {rank: fact(shard) for rank, shard in shards.items()}
-        if problems := disagreement(found_in, kind, f"shards {words}", folder):
+        if problems := disagreement(found_in, kind, f"shards {complaint}", folder):
             return problems
     return []
 
@@ -257,7 +257,7 @@ def _rates_if_uncounted(shard: Shard) -> str | None:
     return str([plain(group.get("lr")) for group in shard.param_groups]) if shard.step is None else None
 
 
-def disagreement(found: Mapping[int, Hashable], kind: ProblemKind, words: str, folder: Location) -> list[Problem]:
+def disagreement(found: Mapping[int, Hashable], kind: ProblemKind, complaint: str, folder: Location) -> list[Problem]:
     """A problem that says which ranks have which value, unless all have the same."""
     ranks_by_value: defaultdict[Hashable, list[int]] = defaultdict(list)
     for rank, value in found.items():
@@ -267,7 +267,7 @@ def disagreement(found: Mapping[int, Hashable], kind: ProblemKind, words: str, f
     described = (
         f"{'none' if value is None else value} in {ranks_text(ranks)}" for value, ranks in ranks_by_value.items()
     )
-    return [Problem(kind, f"its {words}: {some_of(described)}", str(folder), MIXED_HINT)]
+    return [Problem(kind, f"its {complaint}: {some_of(described)}", str(folder), MIXED_HINT)]
 
 
 def _surplus(files: TagFiles, what: str) -> Problem:
