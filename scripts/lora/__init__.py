@@ -1,0 +1,1 @@
+"""Long checks of `--merge-lora` against real PEFT."""
