@@ -8,12 +8,18 @@ from dataclasses import replace
 from ckpt_cli.core.checkpoint import Checkpoint
 from ckpt_cli.core.containers.settings import read_settings
 from ckpt_cli.core.frameworks.names import MAIN_ROLES, OTHER_ROLES, TRACKED_FOLDER
-from ckpt_cli.core.frameworks.peft.keys import PREFIX, adapter_key
+from ckpt_cli.core.frameworks.peft.keys import PREFIX, adapter_key, rooted
 from ckpt_cli.core.io.location import Location
 from ckpt_cli.core.io.made import Made
 
+ADAPTER_FOLDER = "lora_adapter"
+ASK_FOR_ALPHA = (
+    'Put the run\'s lora_rank and lora_alpha into a file, as {"r": RANK, "lora_alpha": ALPHA}, '
+    "and pass it as --adapter-config FILE."
+)
 _LORA_RECORD = "lora_train_meta.json"
-_CONFIG_FOLDERS = ("huggingface", "lora_adapter")
+_FACTORS = ("lora_A", "lora_B", "lora_embedding_A", "lora_embedding_B")
+_CONFIG_FOLDERS = ("huggingface", ADAPTER_FOLDER)
 
 
 def recognise(checkpoint: Checkpoint) -> Checkpoint:
@@ -35,17 +41,16 @@ def config_folders(checkpoint: Checkpoint) -> list[Location]:
     return [home / name for home in homes for name in _CONFIG_FOLDERS if (home / name).is_folder()]
 
 
-def lora_config(checkpoint: Checkpoint) -> Location | None:
-    """An adapter's config, from verl's record and the adapter's keys. None unless the record has a real alpha."""
-    record = checkpoint.location / _LORA_RECORD
+def lora_config(checkpoint: Checkpoint, record: Location | None = None) -> Location | None:
+    """An adapter's config, from its keys and verl's record, or a user's like it. None unless that has a real alpha."""
+    record = record or checkpoint.location / _LORA_RECORD
     saved = read_settings(record) if record.is_file() else None
-    if not isinstance(saved, dict) or not saved.get("lora_alpha") or not saved.get("r"):
+    if not isinstance(saved, dict) or "peft_type" in saved or not saved.get("lora_alpha") or not saved.get("r"):
         return None
     found = [(name, match) for name in checkpoint.entries if (match := adapter_key(name))]
     # verl itself sets none of the options that would add other keys, so these were made by changed code.
-    if any(match["holder"] not in ("lora_A", "lora_B", "lora_embedding_A", "lora_embedding_B") for _, match in found):
+    if not found or any(match["holder"] not in _FACTORS for _, match in found):
         return None
-    modules = sorted({name[: match.start()].rstrip(".").removeprefix(PREFIX) for name, match in found})
-    settings = {key: saved.get(key) for key in ("r", "lora_alpha", "task_type")}
-    text = json.dumps({"peft_type": "LORA", **settings, "target_modules": modules}, indent=2) + "\n"
+    modules = sorted({rooted(name[: match.start() - 1]).removeprefix(PREFIX) for name, match in found})
+    text = json.dumps({"peft_type": "LORA", "target_modules": modules, **saved}, indent=2, default=str) + "\n"
     return Made(str(record), text.encode())

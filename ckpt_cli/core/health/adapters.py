@@ -1,11 +1,13 @@
-"""LoRA layers that training never moved. One factor starts at zero, and until it leaves zero the layer does nothing."""
+"""LoRA layers that do nothing: one factor starts at zero and training never moved it, or their scale is zero."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 
 from ckpt_cli.core.errors import Problem
+from ckpt_cli.core.frameworks.peft.config import AdapterConfig
 from ckpt_cli.core.frameworks.peft.layers import Adapter
+from ckpt_cli.core.frameworks.verl import ASK_FOR_ALPHA
 from ckpt_cli.core.stream.engine import Stream, StreamOptions
 from ckpt_cli.core.stream.samples import samples
 
@@ -35,3 +37,10 @@ def untrained(adapter: Adapter, zero: Sequence[str]) -> list[Problem]:
     message = f"every LoRA layer{named} is still zero (B, or an embedding's A), so none of them changes the base"
     hint = "It was saved before its first step, or no gradient reached it."
     return [Problem("adapter-zero", message, str(adapter.checkpoint.location), hint)]
+
+
+def without_alpha(config: AdapterConfig | None) -> list[Problem]:
+    if config is None or config["lora_alpha"] != 0 or config["alpha_pattern"]:
+        return []
+    message = "has a lora_alpha of 0, so the adapter changes nothing; verl writes 0 when it does not know"
+    return [Problem("adapter-zero", message, str(config.location), ASK_FOR_ALPHA)]

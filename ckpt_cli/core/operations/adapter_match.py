@@ -11,14 +11,16 @@ from ckpt_cli.core.data.tiles import Shape
 from ckpt_cli.core.dtypes import FLOAT32
 from ckpt_cli.core.frameworks.huggingface import config_of, folders_around
 from ckpt_cli.core.frameworks.names import ADAPTER_FILES
-from ckpt_cli.core.frameworks.peft.config import ADAPTER_CONFIG, AdapterConfig, config_in, find_config
+from ckpt_cli.core.frameworks.peft.config import ADAPTER_CONFIG, AdapterConfig, find_config
 from ckpt_cli.core.frameworks.peft.keys import PREFIX, adapter_names, in_adapter_file, is_adapter_key, rooted
 from ckpt_cli.core.frameworks.peft.layers import Adapter, adapter_of
+from ckpt_cli.core.health.adapters import without_alpha
 from ckpt_cli.core.io.location import Location
 from ckpt_cli.core.matching.adapter import Fit
 from ckpt_cli.core.matching.match import match
 from ckpt_cli.core.matching.model import BuiltModel, NoValues, is_vocabulary
 from ckpt_cli.core.matching.report import RENAMES, Cause, Match
+from ckpt_cli.core.operations.adapters import config_around
 from ckpt_cli.core.operations.export import Export, Output
 from ckpt_cli.core.publish.formats import OutputKind
 from ckpt_cli.core.publish.write import WriteOptions
@@ -48,7 +50,7 @@ def adapter_match(checkpoint: Checkpoint, base: Checkpoint, auto_rename: bool) -
     if len(names) > 1 or not any(map(is_adapter_key, checkpoint.entries)) or any(map(is_adapter_key, base.entries)):
         return None
     name, is_file = next(iter(names), None), bool(ADAPTER_FILES.fullmatch(checkpoint.location.name))
-    file = config_in(folders_around(checkpoint), name) or config_in(folders_around(checkpoint), None)
+    file = config_around(checkpoint, name) or config_around(checkpoint, None)
     checkpoint = with_saved_embeddings(checkpoint)
     adapter = adapter_of(checkpoint, name, AdapterConfig.read(file) if file else None)
     if adapter.has_whole_base or not any(layer.factors for layer in adapter.layers):
@@ -74,7 +76,8 @@ def adapter_match(checkpoint: Checkpoint, base: Checkpoint, auto_rename: bool) -
     if is_file and name == "default":
         notes.append("Its keys have `.default` in them, which not every loader takes; --format peft drops that.")
     model = BuiltModel(base.location, base.layout, entries, base.files, notes=base.notes, warnings=base.warnings)
-    return _explained(match(amended(checkpoint, notes=notes), model, auto_rename))
+    checkpoint = amended(checkpoint, notes=notes, warnings=without_alpha(adapter.config))
+    return _explained(match(checkpoint, model, auto_rename))
 
 
 def write_adapter(found: Match, out: Location, write: WriteOptions) -> None:
@@ -84,7 +87,7 @@ def write_adapter(found: Match, out: Location, write: WriteOptions) -> None:
     if kind.is_folder:
         kind, side_files = (
             OutputKind.of(out, "peft"),
-            {ADAPTER_CONFIG: find_config(folders_around(table), None).location},
+            {ADAPTER_CONFIG: find_config(folders_around(table), None, config_around(table, None)).location},
         )
     Export(table, Output(out, kind, FLOAT32, side_files), write).publish()
 

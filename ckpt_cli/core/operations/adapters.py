@@ -65,10 +65,17 @@ def chosen_adapter(
     is_file = ADAPTER_FILES.fullmatch(checkpoint.location.name) and not adapter_names(checkpoint.entries)
     is_named = is_file and wanted in ("default", checkpoint.location.parent.name)
     name = choose_adapter(checkpoint.entries, None if is_named else wanted)
-    folders = folders_around(checkpoint)
-    if config is None and checkpoint.save is not None and config_in(folders, name) is None:
-        config = verl.lora_config(checkpoint)
-    return name, find_config(folders, name, config)
+    found = config_around(checkpoint, name) if config is None else verl.lora_config(checkpoint, config) or config
+    if found is None and checkpoint.framework in ("verl", "skyrl"):
+        message = "did not save lora_alpha, and the weights do not record it"
+        raise CkptError("no-adapter-config", message, checkpoint.location, verl.ASK_FOR_ALPHA)
+    return name, find_config(folders_around(checkpoint), name, found)
+
+
+def config_around(checkpoint: Checkpoint, adapter: str | None) -> Location | None:
+    """PEFT's own file, or one made from what the trainer recorded."""
+    found = config_in(folders_around(checkpoint), adapter)
+    return found or (verl.lora_config(checkpoint) if checkpoint.save is not None else None)
 
 
 def named_base(config: AdapterConfig) -> Location | None:

@@ -9,6 +9,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from ckpt_cli.core import hints
 from ckpt_cli.core.checkpoint import Checkpoint, amended
 from ckpt_cli.core.data.casts import as_numbers
 from ckpt_cli.core.data.computed import cast
@@ -16,7 +17,9 @@ from ckpt_cli.core.dtypes import FLOAT32, DType
 from ckpt_cli.core.errors import CkptError, Problem
 from ckpt_cli.core.folding import folded_text
 from ckpt_cli.core.formatting import share_text
+from ckpt_cli.core.frameworks import verl
 from ckpt_cli.core.frameworks.huggingface import TOKENIZER, config_of, folders_around, side_files_in
+from ckpt_cli.core.frameworks.peft.config import config_in
 from ckpt_cli.core.frameworks.peft.keys import is_adapter_key
 from ckpt_cli.core.frameworks.peft.layers import Adapter, adapter_of
 from ckpt_cli.core.health.adapters import untrained, zero_layers
@@ -41,8 +44,7 @@ _SAMPLE_NUMEL = 1 << 13
 
 def merge(checkpoint: Checkpoint, request: MergeRequest) -> tuple[Checkpoint, SideFiles, MergeSummary]:
     if not any(is_adapter_key(name) or name.endswith("prompt_embeddings") for name in checkpoint.entries):
-        hint = "If it has been merged already, leave out --merge-lora."
-        raise CkptError("no-adapter", "has no key of a PEFT adapter", checkpoint.location, hint)
+        raise _no_adapter(checkpoint)
     lost = [each for each in missing_weights(checkpoint) if any(map(is_adapter_key, each.tensors))]
     if lost := lost + [each for each in checkpoint.warnings if each.kind == "one-rank"]:
         raise CkptError.of(lost)
@@ -80,6 +82,16 @@ def merge(checkpoint: Checkpoint, request: MergeRequest) -> tuple[Checkpoint, Si
             notes.append("No tokenizer lies with the adapter. Put the one that has the added tokens into the output.")
     summary = MergeSummary(name, len(adapter.layers), where, source, table.is_untied, loss and round(loss, 4))
     return amended(table, notes=notes, warnings=warnings), replace(side, settings=table.settings), summary
+
+
+def _no_adapter(checkpoint: Checkpoint) -> CkptError:
+    """verl's merger, despite its name, writes the untrained base, and the adapter in a folder inside it."""
+    hint = "If it has been merged already, leave out --merge-lora."
+    for folder in folders_around(checkpoint)[:1]:
+        if config_in([adapter := folder / verl.ADAPTER_FOLDER], None):
+            command = hints.command("convert-zero", adapter, "OUT", "--merge-lora", "--base", folder)
+            hint = f"It is the base of the adapter inside it, which {command} merges."
+    return CkptError("no-adapter", "has no key of a PEFT adapter", checkpoint.location, hint)
 
 
 def _trusting_base(checkpoint: Checkpoint) -> Checkpoint:

@@ -13,6 +13,7 @@ from ckpt_cli.core.frameworks.peft.config import AdapterConfig, folder_of
 from ckpt_cli.core.frameworks.peft.keys import PREFIX, adapter_names, in_adapter_file, rooted, without_levels
 from ckpt_cli.core.frameworks.peft.layers import Adapter, adapter_of
 from ckpt_cli.core.frameworks.peft.saved import adapter_entries
+from ckpt_cli.core.health.adapters import without_alpha
 from ckpt_cli.core.layouts.files import read_file
 from ckpt_cli.core.matching.model import EMBEDDING, is_vocabulary
 
@@ -25,6 +26,7 @@ def adapter_only(
     checkpoint: Checkpoint, adapter: str | None, config: AdapterConfig, base_vocabulary: int | None
 ) -> Checkpoint:
     """`base_vocabulary` is the `vocab_size` that training began with, if that is known."""
+    checkpoint = amended(checkpoint, warnings=without_alpha(config))
     if adapter is None or config["num_virtual_tokens"]:
         entries, warnings = adapter_entries(checkpoint.entries, adapter, config)
         return amended(checkpoint, entries, warnings=warnings)

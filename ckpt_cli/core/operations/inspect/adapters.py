@@ -7,11 +7,11 @@ from dataclasses import dataclass
 
 from ckpt_cli.core.checkpoint import Checkpoint
 from ckpt_cli.core.errors import CkptError, Problem
-from ckpt_cli.core.frameworks.huggingface import folders_around
-from ckpt_cli.core.frameworks.peft.config import AdapterConfig, config_in
+from ckpt_cli.core.frameworks.peft.config import AdapterConfig
 from ckpt_cli.core.frameworks.peft.keys import adapter_names, is_adapter_key
 from ckpt_cli.core.frameworks.peft.layers import Adapter, adapter_of
-from ckpt_cli.core.health.adapters import untrained, zero_layers
+from ckpt_cli.core.health.adapters import untrained, without_alpha, zero_layers
+from ckpt_cli.core.operations.adapters import config_around
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ def adapters_in(checkpoint: Checkpoint) -> tuple[list[AdapterSummary], list[Prob
     for name in names:
         config = None
         try:
-            file = config_in(folders_around(checkpoint), name)
+            file = config_around(checkpoint, name)
             config = AdapterConfig.read(file) if file else None
         except CkptError as error:
             warnings += error.problems
@@ -52,7 +52,7 @@ def adapters_in(checkpoint: Checkpoint) -> tuple[list[AdapterSummary], list[Prob
             continue  # several models have adapters; --include picks one
         zero = zero_layers(adapter)
         summaries += [_summary(adapter, zero)] if adapter.layers else []
-        warnings += untrained(adapter, zero)
+        warnings += untrained(adapter, zero) + without_alpha(config)
     return summaries, warnings
 
 

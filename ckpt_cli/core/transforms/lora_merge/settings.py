@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 
-from ckpt_cli.core.errors import Problem, UnsupportedError
+from ckpt_cli.core.errors import CkptError, Problem, UnsupportedError
 from ckpt_cli.core.frameworks.peft.config import AdapterConfig
+from ckpt_cli.core.health.adapters import without_alpha
 
 _FOLLOWED = {
     *("r", "lora_alpha", "rank_pattern", "alpha_pattern", "use_rslora", "use_dora", "lora_bias", "bias"),
@@ -60,8 +62,8 @@ def require_mergeable(config: AdapterConfig, has_whole_base: bool) -> None:
         for value in (config[setting], *(config[patterns] or {}).values()):
             if not -math.inf < value < 1e30 or (setting == "r" and (value < 1 or value % 1)):
                 raise config.bad(f"gives {setting} as {value}")
-    if not config["lora_alpha"] and not config["alpha_pattern"]:
-        raise config.bad("has a lora_alpha of 0, so merging would change nothing; verl writes 0 when it does not know")
+    if problems := without_alpha(config):
+        raise CkptError.of([replace(each, kind="bad-config") for each in problems])
 
 
 def _unmergeable(config: AdapterConfig, has_whole_base: bool) -> Iterator[Problem]:
