@@ -119,6 +119,8 @@ class Save:
     mesh: Mapping[str, int] = field(default_factory=dict)
     """How many ranks lie along each axis, under the trainer's name for it."""
     has_optimizer: bool = False
+    has_unread_masters: bool = False
+    """The weights are the model's 16-bit ones, since the optimizer's fp32 masters have no names."""
     has_lost_weight_files: bool = False
     """Other ranks' copies stand in for them here, but the trainer cannot load it."""
     has_lost_only_optimizer: bool = False

@@ -159,6 +159,7 @@ ProblemKind = Literal[
     "tp-rules-needed",
     "trained-outside-adapter",
     "trained-unused",
+    "trainer-names",
     "truncated",
     "unexpected-structure",
     "universal",

@@ -19,9 +19,13 @@ JSON_VALUES = _SCALE * 5_000_000
 TENSOR_COUNT = _SCALE * 500_000
 RANK_COUNT = _SCALE * 1_000_000
 BROADCAST_NUMEL = _SCALE * 2**31
-# A distributed checkpoint's `.metadata` gets the limits on a pickle once more for every so many data files.
+# A distributed checkpoint's `.metadata` lists every rank's chunks. Its limits on a pickle's counts are multiplied by a
+# step for every so many data files, and for every so many bytes in them.
 DCP_FILES_A_STEP = 16
-DCP_STEPS = 65
+DCP_DATA_NBYTES_A_STEP = 2**30
+DCP_MOST_STEPS = 64
+# Real metadata of this size has a little less than PICKLE_OPERATIONS, so its size refuses it before it is parsed.
+DCP_METADATA_NBYTES_A_STEP = _SCALE * 24 * 2**20
 # These two follow from Python's stack and numpy's arrays, so they do not scale.
 NESTING = 200
 DIMENSIONS = 32

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from ckpt_cli.core.checkpoint import Checkpoint, Entry, Value
+from ckpt_cli.core.checkpoint import Checkpoint, Entry, Value, amended
 from ckpt_cli.core.errors import CkptError, Problem
 from ckpt_cli.core.folding import folded_text
 from ckpt_cli.core.formatting import counted, share_text
@@ -26,6 +26,7 @@ from ckpt_cli.core.runs.opening import PathLike, open_checkpoint
 from ckpt_cli.core.transforms.adapt import Adapted, adapt
 from ckpt_cli.core.transforms.hub_names.aligning import match_across
 from ckpt_cli.core.transforms.select import with_rules
+from ckpt_cli.core.transforms.trainer_names.comparing import renaming_is_not_enough
 from ckpt_cli.live.load_into import post_processed
 from ckpt_cli.live.models import function_named, open_model, users_code
 from ckpt_cli.live.objects import to_nodes
@@ -123,7 +124,8 @@ def load_mismatch_of(path: PathLike, model: str, options: MismatchOptions) -> Mi
         transform = function_named(options.post_process)
         with users_code(options.post_process):
             checkpoint = post_processed(checkpoint, transform)
-    checkpoint, table = with_rules(checkpoint, options.keys), open_model(model, options.read_model)
+    table = open_model(model, options.read_model)
+    checkpoint = with_rules(amended(checkpoint, warnings=renaming_is_not_enough(checkpoint, table)), options.keys)
     found = adapter_match(checkpoint, table, options.auto_rename) or match_across(
         checkpoint, table, options.auto_rename
     )

@@ -5,7 +5,7 @@ import os
 import tempfile
 from pathlib import Path
 
-from benchmarks import casting, comparing, converting, exporting, merging, resizing
+from benchmarks import casting, comparing, converting, exporting, merging, resizing, trainers
 from benchmarks.workshop import Workshop
 
 SUITES = {
@@ -14,6 +14,7 @@ SUITES = {
         *(converting.stage2, converting.stage3, converting.inspect, converting.cold),
         *(converting.sizes, converting.wide, converting.planning, casting.casts),
         *(comparing.diff, comparing.keys, resizing.resize, merging.lora, merging.lora_small, exporting.experts),
+        *(trainers.fsdp, trainers.dcp),
     )
 }
 

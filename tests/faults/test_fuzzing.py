@@ -8,4 +8,5 @@ from support.fuzzing import TARGETS, Bench
 @pytest.mark.parametrize("target", TARGETS)
 def test_random_damage(target, tmp_path):
     bench = Bench(target, tmp_path)
-    assert 2 in [bench.attempt(seed) for seed in range(30)]
+    seeds = range(10 if bench.target.case.startswith("trainers/") else 30)  # those take longer to open
+    assert 2 in [bench.attempt(seed) for seed in seeds]

@@ -46,6 +46,8 @@ class Target:
     export: tuple = ()
     """Convert the case with these flags first, and damage the result."""
     rules: str = ""
+    has_base: bool = False
+    """Convert it with the case's config, which maps its names."""
 
 
 _RULES = (
@@ -53,6 +55,7 @@ _RULES = (
 )
 _LAYOUTS = ("z2-bf16-w3-aligned", "z3-bf16-w3-frozen", "z0-bf16-w2", "moe-z1-bf16-w2-ep2", "pipe-z0-bf16-w2-pp2")
 _LAYOUTS += ("tp-z1-bf16-w2-tp2", "autoep-z3-bf16-w4-ep2", "lightning-z2", "universal-z2-bf16-w3", "old-0.4.5-z3")
+_RANK_FILES = ("verl-strided", "verl-sharded-tensors", "torch2.5-fsdp2-hybrid", "megatron-ranks-experts")
 TARGETS = {
     "zip-stage-2": Target("z2-bf16-w3-buffers", "*.pt", has_checksums=True),
     "zip-stage-3": Target("z3-bf16-w3-frozen", "*.pt", has_checksums=True),
@@ -65,6 +68,15 @@ TARGETS = {
     "safetensors": Target("z2-bf16-w3-buffers", "*.safetensors", export=("--dtype", "bf16")),
     "index": Target("z2-bf16-w3", "*.index.json", export=("--max-shard-size", "1KB")),
     "rules": Target("tp-z1-bf16-w2-tp2", "rules.yaml", rules=_RULES),
+    "fsdp": Target("trainers/verl-fsdp2", "global_step_4/actor/model_*.pt", has_checksums=True),
+    "megatron-ranks": Target("trainers/megatron-ranks", "iter_0000002/*/*.pt", has_checksums=True),
+    "megatron-chunks": Target("trainers/megatron-dist-llama", "*.distcp", has_checksums=True),
+    "megatron-metadata": Target("trainers/megatron-dist-singleton", "*metadata*"),
+    "megatron-config": Target("trainers/megatron-dist-llama", "config.json", has_base=True),
+    "torchtitan-metadata": Target("trainers/torchtitan0.4-llama", ".metadata", has_base=True),
+    "hub-shards": Target("trainers/hub-shards-tp", "*.safetensors"),
+    "pickle-megatron-arguments": Target("trainers/megatron-ranks-mistral", "*.pt", inside_pickle=True, has_base=True),
+    **{f"pickle-{case}": Target(f"trainers/{case}", "model*.pt", inside_pickle=True) for case in _RANK_FILES},
     **{f"pickle-{case}": Target(case, "*.pt", inside_pickle=True) for case in _LAYOUTS},
 }
 
@@ -115,12 +127,14 @@ class Bench:
         if self.target.rules:
             (self.run / "rules.yaml").write_text(self.target.rules)
             self.flags += ["--tp-rules", self.run / "rules.yaml"]
+        base = corpus.CORPUS / self.target.case / "base"
+        self.base = ["--base", shutil.copytree(base, self.run / "base")] if self.target.has_base else []
         self._convert().expect(0)
         self.truth = self.out.read_bytes()
 
     def _convert(self):
         self.out.unlink(missing_ok=True)
-        return ckpt("convert-zero", self.run, self.out, "--no-fsync", "--allow-missing", *self.flags)
+        return ckpt("convert-zero", self.run, self.out, "--no-fsync", "--allow-missing", *self.base, *self.flags)
 
     def attempt(self, seed):
         """Raises AssertionError if this seed's damage is handled badly. Returns the exit code."""

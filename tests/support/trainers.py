@@ -3,6 +3,7 @@
 import shutil
 from pathlib import Path
 
+import torch
 from safetensors.torch import load_file
 
 from support import corpus
@@ -42,6 +43,15 @@ def refusal(source, folder, *flags, out="refused.safetensors"):
     result = ckpt("convert-zero", source, folder / out, "--json", *flags).expect(2)
     assert not (folder / out).exists()
     return result.json["error"]["problems"][0]
+
+
+def assert_same_logits(case, folder):
+    from transformers import AutoModelForCausalLM  # slow to import
+
+    model, loading = AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True)
+    assert not any(loading.values())
+    wanted = load_file(CASES / case / "logits.safetensors")
+    torch.testing.assert_close(model(wanted["tokens"]).logits, wanted["logits"], atol=1e-5, rtol=1e-5)
 
 
 def swap(one, other):

@@ -8,7 +8,18 @@ import torch
 
 from support import corpus
 from support.cli import ckpt
-from support.trainers import assert_exact, converted, copy_of, refusal, run_of, swap, truncate, truth
+from support.trainers import (
+    CASES,
+    assert_exact,
+    assert_same_logits,
+    converted,
+    copy_of,
+    refusal,
+    run_of,
+    swap,
+    truncate,
+    truth,
+)
 
 TRACKER = "latest_checkpointed_iteration.txt"
 NEWEST, OLDER = "iter_0000002", "iter_0000001"
@@ -30,6 +41,7 @@ def _no_waiting(monkeypatch):
     [
         ("megatron-dist", MASTERS),
         ("megatron-dist-reshardable", MASTERS),
+        ("mcore0.12-dist", MASTERS),
         ("megatron-dist-buckets", UNNAMED),
         ("megatron-dist-experts", NO_OPTIMIZER),
         ("megatron-dist-singleton", NO_OPTIMIZER),
@@ -143,3 +155,17 @@ def test_a_copy_is_whole_and_resizing_is_refused(case, tmp_path):
     error = ckpt("restore", run_of(case), "--to", tmp_path / "other", "--world-size", "3", "--json").expect(2).json
     assert error["error"]["kind"] == "not-deepspeed"
     assert "Megatron" in error["error"]["problems"][0]["hint"]
+
+
+def test_diff_state_compares_the_two_formats():
+    """They were trained alike, up to the last bit, and torch_dist gives the norms other names."""
+    ckpt("diff-state", run_of("megatron-dist"), run_of("megatron-ranks"), "--atol", "1e-7").expect(0)
+    ckpt("diff-state", run_of("megatron-ranks"), run_of("megatron-dist") / OLDER, "--atol", "1e-7").expect(1)
+
+
+def test_verls_megatron_runs_bring_their_own_config(tmp_path):
+    case, actor = "megatron-dist-llama", tmp_path / "run/global_step_1/actor"
+    shutil.copytree(run_of(case) / OLDER, actor / "dist_ckpt")
+    shutil.copytree(CASES / case / "base", actor / "huggingface")
+    ckpt("convert-zero", tmp_path / "run", tmp_path / "out", "--strict").expect(0)
+    assert_same_logits(case, tmp_path / "out")

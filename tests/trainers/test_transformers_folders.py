@@ -4,14 +4,13 @@ import json
 import shutil
 
 import pytest
-import torch
-from safetensors.torch import load_file
-from transformers import AutoModelForCausalLM
 
 from support.cli import ckpt
-from support.trainers import CASES, refusal, run_of
+from support.hints import AWKWARD, follows, pasted
+from support.trainers import CASES, assert_same_logits, copy_of, refusal, run_of
 
 MAPPED = ["megatron-dist-llama", "megatron-ranks-mistral", "megatron-ranks-qwen2", "megatron-dist-qwen3"]
+MAPPED += ["torchtitan-llama", "torchtitan-qwen3", "torchtitan0.4-llama", "torchtitan0.4-qwen3"]
 
 
 def base_with(case, folder, **settings):
@@ -20,16 +19,31 @@ def base_with(case, folder, **settings):
     return base
 
 
-def assert_same_logits(case, folder):
-    model, loading = AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True)
-    assert not any(loading.values())
-    wanted = load_file(CASES / case / "logits.safetensors")
-    torch.testing.assert_close(model(wanted["tokens"]).logits, wanted["logits"], atol=1e-5, rtol=1e-5)
-
-
 @pytest.mark.parametrize("case", MAPPED)
 def test_the_folder_gives_the_trainers_logits(case, tmp_path):
     ckpt("convert-zero", run_of(case), tmp_path / "out", "--base", CASES / case / "base", "--strict").expect(0)
+    assert_same_logits(case, tmp_path / "out")
+    ckpt("diff-state", run_of(case), tmp_path / "out").expect(0)
+
+
+def test_diff_state_sees_a_change_across_names_and_says_when_it_cannot_map_them(tmp_path):
+    run, out = run_of("torchtitan-llama"), tmp_path / "out"
+    ckpt("convert-zero", run, out, "--base", CASES / "torchtitan-llama/base").expect(0)
+    report = ckpt("diff-state", out, run / "step-1", "--json").expect(1).json
+    assert not report["only_in_a"] + report["only_in_b"]
+    assert "is not the config of this Megatron model" in " ".join(
+        ckpt("diff-state", run_of(MAPPED[0]), out).err.split()
+    )
+    assert "With a config.json" in " ".join(ckpt("diff-state", run, run_of(MAPPED[0])).expect(1).err.split())
+
+
+@follows("comparing:renaming_is_not_enough")
+def test_load_mismatch_says_that_renames_are_not_enough(tmp_path):
+    case, folder = "torchtitan-llama", tmp_path / AWKWARD
+    run = copy_of(case, folder)
+    ckpt("convert-zero", run / "step-1", folder / "model", "--base", CASES / case / "base").expect(0)
+    (warning,) = ckpt("load-mismatch", run, folder / "model", "--json").expect(1).json["warnings"]
+    pasted(warning["hint"], OUT=tmp_path / "out").expect(0)
     assert_same_logits(case, tmp_path / "out")
 
 
@@ -67,7 +81,7 @@ def test_cutting_more_than_padding_is_a_warning(tmp_path):
     assert result.expect(0).kinds("warnings") == ["base-differs"]
 
 
-@pytest.mark.parametrize(("case", "family"), [("megatron-dist-llama", "gemma")])
+@pytest.mark.parametrize(("case", "family"), [("megatron-dist-llama", "gemma"), ("torchtitan-llama", "mistral")])
 def test_other_families_are_refused_by_name(case, family, tmp_path):
     problem = refusal(run_of(case), tmp_path, "--base", base_with(case, tmp_path, model_type=family), out="out")
     assert problem["kind"] == "model-family"

@@ -38,4 +38,5 @@ def without_optimizers(value: Any, depth: int = _DEEPEST) -> Any:
 
 
 def _is_optimizer(value: Any) -> bool:
-    return isinstance(value, dict) and value.keys() == {"state", "param_groups"}
+    """A distributed checkpoint may have it flattened, with keys such as `state.NAME.exp_avg`."""
+    return isinstance(value, dict) and {str(key).partition(".")[0] for key in value} == {"state", "param_groups"}

@@ -19,7 +19,8 @@ ASK_FOR_ALPHA = (
 )
 _LORA_RECORD = "lora_train_meta.json"
 _FACTORS = ("lora_A", "lora_B", "lora_embedding_A", "lora_embedding_B")
-_CONFIG_FOLDERS = ("huggingface", ADAPTER_FOLDER)
+RECORDS = ("fsdp_config.json", _LORA_RECORD)
+CONFIG_FOLDERS = ("huggingface", ADAPTER_FOLDER)
 
 
 def recognise(checkpoint: Checkpoint) -> Checkpoint:
@@ -38,7 +39,7 @@ def config_folders(checkpoint: Checkpoint) -> list[Location]:
     """Where the config, the tokenizer and an adapter's config lie. Megatron's files are a folder further in."""
     folder = checkpoint.location
     homes = [folder, folder.parent] if folder.name == "dist_ckpt" else [folder]
-    return [home / name for home in homes for name in _CONFIG_FOLDERS if (home / name).is_folder()]
+    return [home / name for home in homes for name in CONFIG_FOLDERS if (home / name).is_folder()]
 
 
 def lora_config(checkpoint: Checkpoint, record: Location | None = None) -> Location | None:

@@ -75,6 +75,10 @@ class Layout(ABC):
     def holds(self, names: Iterable[str]) -> bool:
         return any(map(self.owns, names))
 
+    def owns_below(self, path: str) -> bool:
+        """Whether the file at this path, below a folder that is known to be of this layout, is the checkpoint's."""
+        return self.owns(path.rpartition("/")[2])
+
     def recognises(self, folder: Location, files: Sequence[str], folders: Sequence[str]) -> bool:
         """Whether `folder`, which holds these, is a checkpoint of this layout."""
         return self.holds(files)

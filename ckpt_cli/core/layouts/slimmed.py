@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import fields, replace
 from typing import Any, ClassVar
 
-from ckpt_cli.core.checkpoint import Absent, Checkpoint, Entry, Role, Tensor, Training, Value
+from ckpt_cli.core.checkpoint import Absent, Checkpoint, Entry, Role, Save, Tensor, Training, Value
 from ckpt_cli.core.containers.metadata import SLIMMED, read_metadata
 from ckpt_cli.core.containers.nodes import Ordered, TorchTensor
 from ckpt_cli.core.containers.torch_reader import read_torch
@@ -33,6 +33,7 @@ class Slimmed(Layout):
         record = saved["record"]
         if options.key is not None and options.key.strip(".") != record["key"]:
             return table_of(saved["client_state"], file.location, "torch", [file], options.key)
+        trainer = record.get("trainer")
         return Checkpoint(
             source.location,
             "slimmed",
@@ -43,6 +44,8 @@ class Slimmed(Layout):
             saved["state_dict"].state,
             key=record["key"],
             metadata=metadata,
+            framework=trainer and trainer["name"],
+            save=trainer and Save(record["step"], trainer["world_size"], trainer["mesh"]),
         )
 
     def counters(self, source: Source) -> Any:
@@ -65,7 +68,7 @@ def files_of_layout(source: Source, more: Collection[str] = ()) -> dict[str, Lis
     return {
         name: listed
         for name, listed in source.location.files().items()
-        if name != source.layout.slimmed_name and (name in more or source.layout.owns(name.rpartition("/")[2]))
+        if name != source.layout.slimmed_name and (name in more or source.layout.owns_below(name))
     }
 
 
@@ -105,10 +108,12 @@ def slimmed_content(checkpoint: Checkpoint, step: int | None, replaced: Mapping[
             state_dict[name] = state_dict.get(entry.tied_to, stored)
             facts[name] = {"role": entry.role.value, "tied_to": entry.tied_to, "widened": is_widened}
     kept = (field.name for field in fields(Training) if field.name not in _OF_THE_OPTIMIZER)
+    save = checkpoint.save
     record = {
         "key": checkpoint.key,
         "step": step,
         "training": checkpoint.training and {name: getattr(checkpoint.training, name) for name in kept},
+        "trainer": save and {"name": checkpoint.framework, "world_size": save.world_size, "mesh": dict(save.mesh)},
         "entries": facts,
         "replaced": stamps(replaced),
     }

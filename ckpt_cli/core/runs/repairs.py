@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from enum import Enum
 from itertools import count
 
+from ckpt_cli.core.frameworks import torchtitan
 from ckpt_cli.core.frameworks.names import LIGHTNING_LAST, SET_ASIDE, TRACKERS, Generation, pointer_name, tracked_as
 from ckpt_cli.core.io.location import Location
 from ckpt_cli.core.records import Alias, json_fields
@@ -69,6 +70,9 @@ def plan_repairs(choice: Choice, candidates: Sequence[Candidate]) -> Repairs:
 
     obstacles = [each.path for each in damaged if each.is_wrapped or each.primary.endswith(".ckpt")]
     obstacles += [each.path for each in candidates if _outranks(each, chosen)]
+    if (table := choice.finding.checkpoint) is not None and table.framework == torchtitan.FRAMEWORK:
+        beside = (each for each in candidates if each.path.parent == chosen.path.parent)
+        obstacles += [each.path for each in beside if torchtitan.prefers(each.path.name, each.names, chosen.primary)]
     if place != chosen.path:
         obstacles.append(place)
     if last is not None:

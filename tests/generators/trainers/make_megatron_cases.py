@@ -3,7 +3,7 @@
 megatron-core's own GPTModel, optimizer and writer run on CPU ranks, with "cuda" mapped to "cpu". The package has no
 training loop, so `args` and the dict around the model follow Megatron-LM's `save_checkpoint`. The truth is gathered
 from the live model and its optimizer. A case of a Hugging Face family also stores the logits of Megatron's own forward
-pass. The case named `mcore0.12-*` is made only by that release, with torch 2.5; the others by 0.16.
+pass. The case named `mcore0.12-*` is made only by that release, with torch 2.5 and numpy 1; the others by 0.16.
 """
 
 import argparse
@@ -120,6 +120,11 @@ def slice_number(name, value):
     return mpu.get_tensor_model_parallel_rank() if getattr(value, "tensor_model_parallel", False) else 0
 
 
+def as_in_transformer_engine(name):
+    name = name.replace("input_layernorm.", "self_attention.linear_qkv.layer_norm_")
+    return name.replace("pre_mlp_layernorm.", "mlp.linear_fc1.layer_norm_")
+
+
 def named_parameters(chunks, case):
     """With the numbers that the live layers and experts have in the whole model."""
     for model in chunks:
@@ -130,14 +135,13 @@ def named_parameters(chunks, case):
                     rest = f"{expert[1]}{layer.mlp.local_expert_indices[int(expert[2])]}{expert[3]}"
                 name = f"decoder.layers.{layer.layer_number - 1}.{rest}"
             if case.format == "torch_dist":  # which stores the norms under Transformer Engine's names
-                name = name.replace("input_layernorm.", "self_attention.linear_qkv.layer_norm_")
-                if "num_moe_experts" not in case.config or not IS_OLD:
-                    name = name.replace("pre_mlp_layernorm.", "mlp.linear_fc1.layer_norm_")
+                name = as_in_transformer_engine(name)
             yield name, value
 
 
 def noise(name, value, step):
-    """Equal on the ranks that hold copies of one slice."""
+    """Equal on the ranks that hold copies of one slice, and in both formats."""
+    name = as_in_transformer_engine(name)
     name = "embedding.word_embeddings.weight" if getattr(value, "shared_embedding", False) else name
     seed = sum(at * byte for at, byte in enumerate(name.encode(), 1)) + 7919 * slice_number(name, value) + 104729 * step
     return torch.randn(value.shape, generator=torch.Generator().manual_seed(seed))

@@ -108,9 +108,11 @@ def _read_metadata(folder: Location) -> tuple[File, dict[Any, Any]]:
         hint = "It is written last, so the save was cut short, or a copy left out hidden files."
         raise DamagedError("missing-metadata", f"is a distributed checkpoint without its {METADATA}", folder, hint)
     file = (folder / METADATA).open()
-    # It lists every rank's chunks, so it may be as much larger than other pickles as there are ranks' files.
-    scale = min(1 + sum(name.endswith(".distcp") for name in listing) // limits.DCP_FILES_A_STEP, limits.DCP_STEPS)
-    limits.enforce(file.nbytes, scale * limits.PICKLE_NBYTES, "the size of its pickle in bytes", file)
+    sizes = [listed.nbytes for name, listed in listing.items() if name.endswith(".distcp")]
+    steps = len(sizes) // limits.DCP_FILES_A_STEP + sum(sizes) // limits.DCP_DATA_NBYTES_A_STEP
+    scale = min(1 + steps, limits.DCP_MOST_STEPS)
+    most_nbytes = max(limits.PICKLE_NBYTES, scale * limits.DCP_METADATA_NBYTES_A_STEP)
+    limits.enforce(file.nbytes, most_nbytes, "the size of its pickle in bytes", file)
     metadata = unpickle_whole(file.read(0, file.nbytes), file, scale=scale)
     fields = metadata.attributes if isinstance(metadata, Instance) else {}
     if not all(isinstance(fields.get(name), dict) for name in ("state_dict_metadata", "storage_data")):

@@ -26,7 +26,14 @@ from ckpt_cli.core.io.location import COPY_AGAIN, File, Location
 from ckpt_cli.core.layouts.dcp.layout import Dcp, nested_table
 from ckpt_cli.core.layouts.dcp.stored import Stored
 from ckpt_cli.core.layouts.layout import Source
-from ckpt_cli.core.layouts.megatron.records import FRAMEWORK, MASTERS_USED, arguments_in, own_weights_used, save_of
+from ckpt_cli.core.layouts.megatron.records import (
+    FRAMEWORK,
+    MASTERS_UNNAMED,
+    MASTERS_USED,
+    arguments_in,
+    own_weights_used,
+    save_of,
+)
 from ckpt_cli.core.layouts.options import ReadOptions
 
 _MARK, _COMMON = "metadata.json", "common.pt"
@@ -45,6 +52,9 @@ class MegatronDistributed(Dcp):
     def recognises(self, folder: Location, files: Sequence[str], folders: Sequence[str]) -> bool:
         marks = {_MARK, _COMMON}.intersection(files)
         return len(marks) == 2 or (bool(marks) and self.holds(files))
+
+    def owns_below(self, path: str) -> bool:
+        return path in (_MARK, _COMMON) or super().owns_below(path)
 
     def counters(self, source: Source) -> Any:
         common = source.location / _COMMON
@@ -82,8 +92,8 @@ class MegatronDistributed(Dcp):
         has_optimizer = any(map(_OPTIMIZER.match, stored.names))
         weights, note = _weights(stored, names, {} if options.without_masters else masters)
         if note is None and any(each.dtype.itemsize < 4 for each in weights.values()):
-            reason = "the optimizer saved them without names" if has_optimizer else "no optimizer was saved"
-            note = own_weights_used("they were not asked for" if options.without_masters else reason)
+            note = MASTERS_UNNAMED if has_optimizer else own_weights_used("no optimizer was saved")
+            note = own_weights_used("they were not asked for") if options.without_masters else note
         return Checkpoint(
             folder,
             "megatron-dist",
@@ -94,7 +104,7 @@ class MegatronDistributed(Dcp):
             notes=[note] if note else [],
             warnings=stored.other_step_warnings(names),
             problems=problems,
-            save=replace(save_of(saved, has_optimizer), has_lost_weight_files=bool(problems)),
+            save=replace(save_of(saved, has_optimizer, note), has_lost_weight_files=bool(problems)),
         )
 
 
@@ -123,7 +133,7 @@ def _weights(stored: Stored, names: Sequence[str], masters: Mapping[str, str]) -
     found = {name: _shaped(stored.tensor(masters[name]), own[name].shape) for name in names if name in masters}
     usable = {name: data for name, data in found.items() if data is not None and own[name].dtype.itemsize < 4}
     if None in found.values():
-        return plain, own_weights_used("those are not saved as whole fp32 tensors")
+        return plain, None
     trained = {
         name: Tensor(own[name].shape, data, Role.TRAINABLE, copy=plain[name].data) for name, data in usable.items()
     }

@@ -16,7 +16,7 @@ from ckpt_cli.core.errors import CkptError, DamagedError, Problem, UnsupportedEr
 from ckpt_cli.core.io.location import COPY_AGAIN, File, Location
 from ckpt_cli.core.layouts.layout import Layout, Source
 from ckpt_cli.core.layouts.megatron.rank_file import MODEL_FILES, RANK_FOLDER, Grid, Place, RankFile
-from ckpt_cli.core.layouts.megatron.records import FRAMEWORK, MASTERS_USED, own_weights_used, save_of
+from ckpt_cli.core.layouts.megatron.records import FRAMEWORK, MASTERS_UNNAMED, MASTERS_USED, own_weights_used, save_of
 from ckpt_cli.core.layouts.megatron.rules import EMBEDDING, OUTPUT_LAYER, rules_for
 from ckpt_cli.core.layouts.options import ReadOptions
 from ckpt_cli.core.layouts.reading import read_each
@@ -39,6 +39,10 @@ class MegatronRanks(Layout):
 
     def owns(self, name: str) -> bool:
         return bool(RANK_FOLDER.fullmatch(name))
+
+    def owns_below(self, path: str) -> bool:
+        folder, _, name = path.partition("/")
+        return self.owns(folder) and name in (*MODEL_FILES, _OPTIMIZER_FILE)
 
     def is_inner(self, name: str) -> bool:
         return self.owns(name)
@@ -74,6 +78,7 @@ class MegatronRanks(Layout):
         if is_tied and isinstance(embedding := entries.get(EMBEDDING), Tensor):
             entries[OUTPUT_LAYER] = replace(embedding, tied_to=EMBEDDING)
         files, problems = _optimizer_files(ranks) if options.thorough else ([], [])
+        has_optimizer = all(rank.has_optimizer for rank in ranks.values())
         return Checkpoint(
             folder,
             "megatron-ranks",
@@ -84,7 +89,7 @@ class MegatronRanks(Layout):
             notes=[note] if note else [],
             problems=problems,
             save=replace(
-                save_of(first.saved, all(rank.has_optimizer for rank in ranks.values())),
+                save_of(first.saved, has_optimizer, note),
                 has_lost_only_optimizer=bool(problems),
             ),
         )
@@ -136,7 +141,7 @@ def _masters(ranks: _Ranks, options: ReadOptions) -> tuple[dict[TorchTensor, Tor
         return {}, own_weights_used("no optimizer was saved")
     found = [rank.masters() if rank.master_groups else None for rank in ranks.values()]
     if None in found:
-        return {}, own_weights_used("the optimizer saved them without names")
+        return {}, MASTERS_UNNAMED
     return {weight: master for each in found for weight, master in (each or {}).items()}, MASTERS_USED
 
 

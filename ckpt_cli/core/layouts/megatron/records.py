@@ -24,11 +24,16 @@ def parallel_size(args: Mapping[Any, Any], axis: str) -> int:
     return integer(args.get(f"{axis}_model_parallel_size")) or 1
 
 
-def save_of(saved: Mapping[Any, Any], has_optimizer: bool) -> Save:
-    args = arguments_in(saved)
-    mesh = {axis: size for axis in _AXES if (size := parallel_size(args, axis)) > 1}
-    return Save(integer(saved.get("iteration")), integer(args.get("world_size")), mesh, has_optimizer)
-
-
 def own_weights_used(reason: str) -> str:
     return f"The weights are the model's own, and not the fp32 masters: {reason}."
+
+
+MASTERS_UNNAMED = own_weights_used("the optimizer saved them without names")
+
+
+def save_of(saved: Mapping[Any, Any], has_optimizer: bool, note: str | None) -> Save:
+    """`note` says which weights were taken."""
+    args = arguments_in(saved)
+    mesh = {axis: size for axis in _AXES if (size := parallel_size(args, axis)) > 1}
+    step, world_size = integer(saved.get("iteration")), integer(args.get("world_size"))
+    return Save(step, world_size, mesh, has_optimizer, has_unread_masters=note == MASTERS_UNNAMED)

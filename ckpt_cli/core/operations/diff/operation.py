@@ -23,6 +23,7 @@ from ckpt_cli.core.runs.missing import diagnose_hollow, frozen_not_saved
 from ckpt_cli.core.runs.opening import PathLike, open_checkpoint
 from ckpt_cli.core.stream.engine import StreamOptions
 from ckpt_cli.core.transforms.hub_names.aligning import comparable
+from ckpt_cli.core.transforms.trainer_names.comparing import across_trainers
 
 _HEAD_NBYTES = 512
 
@@ -118,6 +119,7 @@ def _renamed(content: Any, keys: KeyRules) -> dict[str, Any]:
 
 def _checkpoints(a: Checkpoint, b: Checkpoint, options: DiffOptions) -> StateDiff:
     keys = options.keys
+    a, b = across_trainers(a, b)
     # With --metadata, an --exclude that matches no tensor may well be meant for a setting.
     warnings = (
         (replace(keys, exclude=()) if options.metadata else keys).unused([*a.entries, *b.entries]) if keys else []

@@ -19,8 +19,19 @@ from ckpt_cli.core.containers.torch_reader import read_torch
 from ckpt_cli.core.containers.torch_writer import torch_file
 from ckpt_cli.core.data.computed import Cast, cast
 from ckpt_cli.core.dtypes import FLOAT32, DType
-from ckpt_cli.core.errors import CkptError, if_readable
-from ckpt_cli.core.frameworks.names import CLOSING_FILES, LATEST_FILES, OPTIMIZER, RESUME_STATE, SCHEDULER, is_save_file
+from ckpt_cli.core.errors import CkptError, Problem, if_readable
+from ckpt_cli.core.frameworks import verl
+from ckpt_cli.core.frameworks.names import (
+    CLOSING_FILES,
+    DATA_POSITION,
+    LATEST_FILES,
+    MAIN_ROLES,
+    OPTIMIZER,
+    OTHER_ROLES,
+    RESUME_STATE,
+    SCHEDULER,
+    is_save_file,
+)
 from ckpt_cli.core.frameworks.optimizers import without_optimizers
 from ckpt_cli.core.health.spot_check import spot_check
 from ckpt_cli.core.io.location import File, Location
@@ -93,6 +104,7 @@ def deletion(candidate: Candidate) -> Change:
     if candidate.is_wrapped and not candidate.is_crowded:
         names = (name for name in candidate.names if is_save_file(name) or _IN_EVERY_CHECKPOINT.fullmatch(name))
         doomed |= dict.fromkeys(candidate.path / name for name in (*sorted(names), *LATEST_FILES))
+        doomed |= dict.fromkeys(_around_roles(candidate)) if candidate.role else {}
     return Change(removals=_own_files([each for each in doomed if each.is_file()], candidate))
 
 
@@ -106,6 +118,9 @@ def slimming(save: Save, dtype: DType) -> Change:
         doubts += checkpoint.problems
         if not all(each.is_untrained for each in checkpoint.absent.values()):
             doubts += missing_weights(checkpoint)
+        if dtype is FLOAT32 and checkpoint.save and checkpoint.save.has_unread_masters:
+            message = "holds fp32 masters that have no names, so slimming would leave only the model's 16-bit weights"
+            doubts.append(Problem("no-masters", message, str(source.location), "--dtype bf16 accepts that."))
         if doubts:
             raise CkptError.of(doubts)
         _own_files([file.location for file in checkpoint.files], candidate)
@@ -135,6 +150,17 @@ def slimming(save: Save, dtype: DType) -> Change:
 
 def _sources(candidate: Candidate) -> list[Source]:
     return [candidate.source, *candidate.other_models] if candidate.source else []
+
+
+def _around_roles(candidate: Candidate) -> Iterator[Location]:
+    """What verl and SkyRL save in a step beside the models' rank files."""
+    yield candidate.path / DATA_POSITION
+    for role in (candidate.path / name for name in (*MAIN_ROLES, *OTHER_ROLES) if name in candidate.names):
+        for path in role.files():
+            folder, _, name = path.rpartition("/")
+            is_export = folder in verl.CONFIG_FOLDERS and (is_save_file(name) or _IN_EVERY_CHECKPOINT.fullmatch(name))
+            if is_export or path in verl.RECORDS:
+                yield role / path
 
 
 def _resume_files(candidate: Candidate) -> Iterator[Location]:

@@ -15,6 +15,7 @@ _LAYER = re.compile(r"layers\.(\d+)\.(.*)\.weight")
 _OUTSIDE = {"tok_embeddings.weight": EMBEDDING, "norm.weight": "model.norm.weight", "output.weight": HEAD}
 _MODULES = {
     **{f"attention.w{part}": f"self_attn.{part}_proj" for part in "qkvo"},
+    **{f"attention.qkv_linear.w{part}": f"self_attn.{part}_proj" for part in "qkv"},
     **{f"attention.{part}_norm": f"self_attn.{part}_norm" for part in "qk"},
     "feed_forward.w1": "mlp.gate_proj",
     "feed_forward.w3": "mlp.up_proj",
@@ -38,8 +39,8 @@ def from_torchtitan(checkpoint: Checkpoint, config: ModelConfig) -> Checkpoint:
 
 def _renamed(name: str, tensor: Tensor, model: Decoder) -> Iterator[tuple[str, Tensor]]:
     match = _LAYER.fullmatch(name)
-    layer, module = (f"model.layers.{match[1]}", match[2].replace(".qkv_linear.", ".")) if match else ("", "")
-    if module == "attention.wqkv":
+    layer, module = (f"model.layers.{match[1]}", match[2]) if match else ("", "")
+    if module == "attention.qkv_linear.wqkv":  # other programs' `attention.wqkv` is not in the order of groups
         parts = model.queries_keys_values(name, tensor)
         yield from ((f"{layer}.self_attn.{part}_proj.weight", each) for part, each in parts.items())
     elif module == "feed_forward.w13" and len(tensor.shape) == 3 and tensor.shape[0] == 2:

@@ -1,0 +1,58 @@
+"""Other trainers' layouts, beside `cp` and plain torch."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+from benchmarks.converting import QUICK
+from benchmarks.timing import Contender, compare
+from benchmarks.workshop import CKPT, Workshop
+
+_CONCATENATE = """
+import pathlib, sys, torch, torch.distributed.tensor
+from safetensors.torch import save_file
+
+files = sorted(pathlib.Path(sys.argv[1]).rglob("model_*.pt"), key=lambda file: int(file.stem.rpartition("_")[2]))
+ranks = [torch.load(file, weights_only=False) for file in files]
+save_file({name: torch.cat([rank.pop(name)._local_tensor for rank in ranks]) for name in list(ranks[0])}, sys.argv[2])
+"""
+_READ_METADATA = """
+import sys, torch.distributed.checkpoint as dcp
+
+dcp.FileSystemReader(sys.argv[1]).read_metadata()
+"""
+
+
+def _made(shop: Workshop, generator: str, *flags: object) -> Path:
+    command = [sys.executable, Path(__file__).with_name(generator), shop.folder / "run", *map(str, flags)]
+    subprocess.run(command, check=True)
+    return shop.folder / "run"
+
+
+def fsdp(shop: Workshop, *flags: object) -> None:
+    """FSDP2 rank files, against loading and concatenating them with torch."""
+    run = _made(shop, "make_fsdp_ranks.py", *flags)
+    export, theirs = shop.export(run), shop.folder / "torch.safetensors"
+    script = [sys.executable, "-c", _CONCATENATE, run]
+    subprocess.run([*script, theirs], check=True, stderr=subprocess.DEVNULL)
+    subprocess.run([CKPT, "diff-state", export, theirs, "--quiet"], check=True, stdout=subprocess.DEVNULL)
+    theirs.unlink()
+    copy, ours = shop.copy(export), shop.convert("ckpt, fp32 safetensors", run, "m.safetensors", QUICK)
+    plain = Contender("`torch.load`, `cat`, `save_file`", [*script, shop.out / "m.safetensors"], [run], most_rounds=2)
+    shop.race(f"{export.stat().st_size / 4e9:.2f} B parameters as FSDP2 rank files, warm cache", copy, ours, plain)
+    compare("times the time of cp", ours, copy, "at most 1.3")
+    compare("times as fast as plain torch", plain, ours)
+    print(f"- peak memory: {ours.peak_mib:.0f} MiB (target: at most 100)")
+
+
+def dcp(shop: Workshop, *flags: object) -> None:
+    """A distributed checkpoint with a tenth of the chunks of a 405 B Llama with Adam on 1,024 ranks."""
+    run = _made(shop, "make_wide_dcp.py", *flags)
+    contenders = [
+        Contender("`ckpt inspect`", [CKPT, "inspect", run], [run]),
+        shop.convert("`ckpt convert-zero`", run, "m.safetensors", QUICK),
+        Contender("torch's `read_metadata` alone", [sys.executable, "-c", _READ_METADATA, run], [run]),
+    ]
+    for each in contenders:
+        each.most_rounds = 1
+    shop.race("A distributed checkpoint of many tiny chunks", *contenders)
