@@ -7,6 +7,7 @@ import os
 import shutil
 import signal
 import stat
+import tempfile
 import types
 
 import pytest
@@ -153,18 +154,45 @@ def test_too_little_disk_is_known_before_writing(tmp_path, monkeypatch):
 
 def test_no_write_permission(tmp_path):
     run = corpus.copy_of("z2-bf16-w3", tmp_path)
-    ckpt("convert-zero", run, tmp_path / "warm.pt").expect(0)  # so that the child has nothing left to import
+    ckpt("convert-zero", run, tmp_path / "warm.pt", "--dry-run").expect(0)  # so that the child has nothing to import
     tmp_path.chmod(0o555)
-    child = os.fork()
-    if not child:
-        os.chdir(tmp_path)
-        if os.geteuid() == 0:  # permissions do not bind root
-            os.setuid(65534)
-        result = ckpt("convert-zero", "run", "/usr/out.pt", "--json")
-        os._exit(0 if result.code == 2 and result.kinds("error") == ["permission"] else 1)
-    status = os.waitpid(child, 0)[1]
+    with tempfile.TemporaryDirectory() as read_only:  # no other user may even reach tmp_path from the root
+        os.chmod(read_only, 0o555)
+        child = os.fork()
+        if not child:
+            try:
+                os.chdir(tmp_path)
+                if os.geteuid() == 0:  # permissions do not bind root
+                    os.setuid(65534)
+                error = ckpt("convert-zero", "run", f"{read_only}/out.pt", "--dry-run", "--json").json["error"]
+                os._exit((error["kind"], error["path"]) != ("permission", read_only))
+            finally:
+                os._exit(2)
+        status = os.waitpid(child, 0)[1]
     tmp_path.chmod(0o755)
     assert status == 0
+
+
+def test_a_dry_run_says_that_the_output_exists(tmp_path):
+    (tmp_path / "out.pt").write_text("theirs")
+    assert ckpt("convert-zero", NEW, tmp_path / "out.pt", "--dry-run", "--json").expect(2).kinds("error") == ["exists"]
+
+
+@pytest.mark.parametrize("operation", ["mkdir", "replace"])
+def test_a_failed_step_names_the_output_and_not_the_work_folder(operation, tmp_path, monkeypatch):
+    def fail():
+        raise OSError(errno.EROFS, os.strerror(errno.EROFS), "elsewhere")
+
+    at_operation(monkeypatch, 0, fail, [operation])
+    error = ckpt("convert-zero", NEW, tmp_path / "out.pt", "--json").expect(2).json["error"]
+    assert (error["kind"], error["path"]) == ("io", str(tmp_path / "out.pt"))
+    assert not os.listdir(tmp_path)
+
+
+def test_a_file_that_the_disk_cuts_short_is_not_published(tmp_path, monkeypatch):
+    monkeypatch.setattr(os, "fsync", lambda fd: stat.S_ISREG(os.fstat(fd).st_mode) and os.ftruncate(fd, 2000))
+    assert ckpt("convert-zero", NEW, tmp_path / "out.safetensors", "--json").expect(2).kinds("error") == ["corrupt"]
+    assert not os.listdir(tmp_path)
 
 
 def test_modes_follow_the_umask_and_outputs_are_synced(tmp_path, monkeypatch):

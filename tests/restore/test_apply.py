@@ -17,6 +17,7 @@ from support import corpus, crashed_runs
 from support.cli import ckpt
 from support.corpus import copy_of, edit, flip_master_bit, snapshot
 from support.crashed_runs import MODEL_FILE, SHARD, cut, files, tags, torn_tag, torn_trainer
+from support.faults import at_operation
 from support.interruptions import killed_at
 
 # A crash; then the step to resume at, where it must lie afterwards, and what is set aside.
@@ -105,6 +106,14 @@ def test_rewinding_trainer_to_a_named_checkpoint_sets_the_later_ones_aside(tmp_p
     restore(run, "--tag", "checkpoint-2", "--apply")
     assert sorted(os.listdir(run)) == [".ckpt-set-aside", "checkpoint-2"]
     assert restore(run / ".ckpt-set-aside" / "checkpoint-4")["level"] == "full"
+
+
+def test_what_appears_in_the_place_to_set_aside_is_not_replaced(tmp_path, monkeypatch):
+    run = torn_tag(tmp_path)
+    latest, theirs = (run / "latest").read_bytes(), run / ".ckpt-set-aside" / "latest"
+    at_operation(monkeypatch, 0, lambda: theirs.parent.mkdir() or theirs.write_text("theirs"), ["fsync"])
+    assert restore(run, "--apply", code=2)["error"]["kind"] == "exists"
+    assert (theirs.read_text(), (run / "latest").read_bytes()) == ("theirs", latest)
 
 
 def test_a_growing_save_is_left_alone_and_a_recent_one_is_not(tmp_path, monkeypatch, looks_apart_s):

@@ -67,6 +67,14 @@ def test_a_worker_that_dies_leaves_nothing_and_nobody_waiting(run, tmp_path):
     assert os.listdir(tmp_path) == ["run"]
 
 
+def test_workers_on_disks_of_their_own_are_refused(run, tmp_path):
+    disks = [tmp_path / "one", tmp_path / "other"]
+    preludes = [f"import os; os.mkdir({str(disk)!r}); os.chdir({str(disk)!r})" for disk in disks]
+    (first, first_code), second = workers("convert-zero", run, "out", "--distributed", *FLAGS, preludes=preludes)
+    assert (json.loads(first)["error"]["kind"], first_code, second[1]) == ("not-shared", 2, 2)
+    assert [os.listdir(disk) for disk in disks] == [[], []]
+
+
 # A gloo thread that outlives Python aborts the process only now and then, so look for the threads themselves.
 NO_THREADS_LEFT = """
 import atexit, os, pathlib
