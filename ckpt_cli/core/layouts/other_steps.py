@@ -33,7 +33,7 @@ _BLOCK_NBYTES = 1 << 20
 def other_step_warnings(folder: Location, tensors: Sequence[T], spans_of: Callable[[T], Spans]) -> list[Problem]:
     """`tensors` are those that several files hold a part of. Raises `DamagedError` for a file of an earlier step."""
     # At a URL, each of the many small reads would be a request.
-    others = [] if folder.is_remote or len(tensors) < 2 else list(_nearby_steps(folder))
+    others = [] if folder.is_remote or len(tensors) < 2 else list(nearby_steps(folder))
     spans = [spans_of(each) for each in tensors[:: 1 + len(tensors) // _MOST_TENSORS]] if others else []
     warnings = []
     for other, is_earlier in others:
@@ -56,7 +56,7 @@ def spans_of_slices(slices: Sequence[Slice]) -> Spans:
     }
 
 
-def _nearby_steps(folder: Location) -> Iterator[tuple[Location, bool]]:
+def nearby_steps(folder: Location) -> Iterator[tuple[Location, bool]]:
     """The same folder in other steps, and whether each is earlier. The step's folder is this one, or the one above."""
     step = folder if _NUMBERED.fullmatch(folder.name) and not _NUMBERED.fullmatch(folder.parent.name) else folder.parent
     steps = [each for each in dict.fromkeys((step, folder)) if _NUMBERED.fullmatch(each.name)]

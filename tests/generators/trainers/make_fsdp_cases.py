@@ -1,4 +1,4 @@
-"""FSDP rank files, and the shards of torch's Hugging Face writer: `python make_fsdp_cases.py [CASE...]`.
+"""FSDP rank files, and what torch's distributed writers save: `python make_fsdp_cases.py [CASE...]`.
 
 Real FSDP trains a tiny model on CPU ranks, at sizes that do not divide. verl's files are written by the calls of its
 FSDPCheckpointManager, and accelerate's by its own functions. The truth is gathered from the live model. The cases named
@@ -66,6 +66,7 @@ CASES = {
     "accelerate-flat": Case(2, None, 1, saver="accelerate-local"),
     "hub-shards": Case(2, {"dp_shard": 2}, saver="hub", model="llama", steps=(2, 4)),
     "hub-shards-tp": Case(4, {"dp_shard": 2, "tp": 2}, saver="hub-two-files"),
+    "dcp-even": Case(2, {"dp_shard": 2}, saver="dcp", model="even", steps=(1, 2, 3)),
     "torch2.5-fsdp2-hybrid": Case(6, {"ddp": 2, "fsdp": 3}),
     "torch2.5-strided": Case(4, {"fsdp": 2, "tp": 2}, config={"inner": 12}),
     "torch2.5-fsdp1": Case(3, {"fsdp": 3}, 1),
@@ -96,6 +97,9 @@ class Net(nn.Module):
 
 def built(case, role):
     torch.manual_seed(0)
+    if case.model == "even":  # so that the ranks' files are alike in all but their values
+        model = nn.Sequential(nn.Embedding(32, 16), nn.Linear(16, 32))
+        return model, model[1:], None
     if case.model in ("net", "columns") or role == "critic":
         model = Net(**({} if role == "critic" else case.config))
         return model, model.layers, None
@@ -217,6 +221,8 @@ def train(case, role):
                 Path("ckpt/latest_checkpointed_iteration.txt").write_text(str(step))
         elif case.saver.startswith("accelerate"):
             save_accelerate(case, model, optimizer, schedule, Path(f"ckpt/checkpoint-{step}"))
+        elif case.saver == "dcp":
+            dcp.save(model.state_dict(), checkpoint_id=f"ckpt/step-{step}")
         else:
             state = model.state_dict()
             files = {name: 1 + at % 2 for at, name in enumerate(state)} if case.saver == "hub-two-files" else None

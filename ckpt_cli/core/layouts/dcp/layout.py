@@ -49,7 +49,7 @@ def nested_table(stored: Stored, options: ReadOptions) -> Checkpoint:
             holder = holder.setdefault(part, {})
         is_lazy = is_spare and not options.thorough
         holder[last] = stored.tensor(name, is_lazy) if stored.is_tensor(name) else stored.value(name)
-    return amended(_table(_with_lists(root), stored, options.key), warnings=stored.other_step_warnings(needed))
+    return amended(_table(_with_lists(root), stored, options.key), warnings=stored.stray_file_warnings(needed))
 
 
 def _table(root: dict[Any, Any], stored: Stored, key: str | None) -> Checkpoint:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from math import prod
 from typing import Any
@@ -18,6 +19,7 @@ from ckpt_cli.core.data.tiles import Shape, Tile, tiled
 from ckpt_cli.core.dtypes import DType
 from ckpt_cli.core.errors import DamagedError, Problem, UnsupportedError
 from ckpt_cli.core.io.location import COPY_AGAIN, File, Location, corrupt, truncated
+from ckpt_cli.core.layouts.dcp.swaps import LEAST_NUMEL, Probe, swap_warnings
 from ckpt_cli.core.layouts.other_steps import Spans, other_step_warnings
 from ckpt_cli.core.layouts.reading import read_each
 
@@ -77,12 +79,41 @@ class Stored:
     def archives(self) -> Iterator[ZipDirectory]:
         return (read_directory(*self._range(place)) for place in self._places.values())
 
-    def other_step_warnings(self, names: Iterable[str]) -> list[Problem]:
+    def stray_file_warnings(self, names: Iterable[str]) -> list[Problem]:
+        """For files of another step or of another rank. `names` are the weights."""
+
         def spans(name: str) -> Spans:
             return {file: (offset, nbytes) for _, _, (file, offset, nbytes) in self._chunks(name)}
 
         split = [name for name in names if self.is_tensor(name) and len(self._items[name].attributes["chunks"]) > 1]
-        return other_step_warnings(self.folder, split, spans)
+        return [
+            *other_step_warnings(self.folder, split, spans),
+            *swap_warnings(self.folder, lambda: self._probes(split)),
+        ]
+
+    def _probes(self, names: Iterable[str]) -> dict[File, Probe]:
+        """For the files that could stand in each other's place: a chunk of the largest weight in each."""
+        sizes = Counter(file.nbytes for file in self._files.values())
+        alike = {file for file in self._files.values() if sizes[file.nbytes] > 1}
+        probes: dict[File, Probe] = {}
+        tensors = {name: self.tensor(name, is_lazy=True) for name in (names if alike else ())}
+        for name in sorted(tensors, key=lambda name: -tensors[name].numel):
+            for corner, size, (file, *_) in self._chunks(name) if len(probes) < len(alike) else ():
+                if (
+                    file in alike
+                    and file not in probes
+                    and tensors[name].dtype.is_floating
+                    and prod(size) >= LEAST_NUMEL
+                ):
+                    probes[file] = self._probe(name, corner, size, tensors[name].dtype)
+        return probes
+
+    def _probe(self, name: str, corner: Shape, size: Shape, dtype: DType) -> Probe:
+        place = self._places[name, corner]
+        return Probe(
+            lambda file: _chunk(name, (file, *place[1:]), dtype, size),
+            lambda other: Stored(other)._places.get((name, corner)) == place,
+        )
 
     def _chunks(self, name: str) -> Iterator[tuple[Shape, Shape, _Range]]:
         for chunk in self._items[name].attributes["chunks"]:

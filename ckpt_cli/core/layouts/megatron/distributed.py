@@ -102,7 +102,7 @@ class MegatronDistributed(Dcp):
             client_state=saved,
             framework=FRAMEWORK,
             notes=[note] if note else [],
-            warnings=stored.other_step_warnings(names),
+            warnings=stored.stray_file_warnings(names),
             problems=problems,
             save=replace(save_of(saved, has_optimizer, note), has_lost_weight_files=bool(problems)),
         )
