@@ -25,6 +25,11 @@ RUNS = {
     "lora": "hf-lora-z3",
     "lightning": "lightning-z2",
     "fsdp": "dcp-fsdp2-w3-nested",
+    "accelerate-fsdp": "trainers/accelerate-ranks",
+    "hf-shards": "trainers/hub-shards",
+    "verl": "trainers/verl-fsdp2",
+    "megatron": "trainers/megatron-ranks-qwen2",
+    "torchtitan": "trainers/torchtitan-llama",
 }
 
 
@@ -39,6 +44,8 @@ def readers_folder(tmp_path, monkeypatch):
     shutil.copytree(corpus.ROOT / "examples", "examples")
     for name, case in RUNS.items():
         shutil.copytree(corpus.CORPUS / case / "ckpt", f"runs/{name}")
+    for name, run in (("qwen2-config", "megatron"), ("llama-config", "torchtitan")):
+        shutil.copytree(corpus.CORPUS / RUNS[run] / "base", name)
     os.truncate(corpus.only(tmp_path / "runs/crashed/global_step10", "*rank_1*"), 999)
     shutil.copytree(corpus.source("hf-llama-z2"), "base-model", ignore=shutil.ignore_patterns("global_step*", "latest"))
     base = load_file("base-model/model.safetensors")

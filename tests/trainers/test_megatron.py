@@ -47,6 +47,7 @@ def _no_waiting(monkeypatch):
         ("megatron-dist-singleton", NO_OPTIMIZER),
         ("megatron-ranks", MASTERS),
         ("megatron-ranks-experts", MASTERS),
+        ("megatron-ranks-buckets", UNNAMED),
         ("megatron-ranks-virtual", NO_OPTIMIZER),
         ("megatron-ranks-uneven", NO_OPTIMIZER),
         ("megatron-ranks-folded", NO_OPTIMIZER),
@@ -114,6 +115,29 @@ def test_a_damaged_rank_is_named_and_restore_goes_back(case, damage, kind, tmp_p
     report = ckpt("restore", run, "--apply", "--json").expect(0).json
     assert (report["global_steps"], report["level"], (run / TRACKER).read_text()) == (1, "full", "1")
     corpus.assert_same_bits(converted(run, tmp_path)[0], truth(case, "-1"))
+
+
+@pytest.mark.parametrize("damage", [os.remove, truncate])
+def test_the_distributed_optimizers_file_is_needed_only_to_resume(damage, tmp_path):
+    case = "megatron-ranks-buckets"
+    run = copy_of(case, tmp_path)
+    assert ckpt("restore", run, "--json").json["level"] == "full"
+    damage(run / OLDER / "mp_rank_01/distrib_optim.pt")
+    assert_exact(run, truth(case), tmp_path)
+    assert ckpt("restore", run, "--json").json["level"] == "no-optimizer"
+
+
+def test_an_unknown_layer_needs_a_rule(tmp_path):
+    case, rules = "megatron-ranks-qwen2", tmp_path / "rules.yaml"
+    run = copy_of(case, tmp_path)
+    for rank, file in enumerate(sorted(run.glob("*/mp_rank_*/*.pt"))):
+        saved = torch.load(file, weights_only=False)
+        saved["model"]["probe.weight"] = torch.full((2, 3), float(rank))
+        torch.save(saved, file)
+    assert refusal(run, tmp_path)["kind"] == "tp-rules-needed"
+    rules.write_text('"probe.weight": {concat: 1}')
+    probe = torch.tensor([[0.0, 0, 0, 1, 1, 1]] * 2)
+    assert_exact(run, truth(case) | {"probe.weight": probe}, tmp_path, "--tp-rules", rules)
 
 
 def test_swapped_pipeline_stages_are_refused(tmp_path):

@@ -4,6 +4,7 @@ import json
 import shutil
 
 import pytest
+from transformers import AutoConfig, AutoModelForCausalLM
 
 from support.cli import ckpt
 from support.hints import AWKWARD, follows, pasted
@@ -45,6 +46,21 @@ def test_load_mismatch_says_that_renames_are_not_enough(tmp_path):
     (warning,) = ckpt("load-mismatch", run, folder / "model", "--json").expect(1).json["warnings"]
     pasted(warning["hint"], OUT=tmp_path / "out").expect(0)
     assert_same_logits(case, tmp_path / "out")
+
+
+def test_without_a_config_it_says_that_the_names_stay(tmp_path):
+    report = ckpt("convert-zero", run_of("megatron-dist-llama"), tmp_path / "out", "--json").expect(0).json
+    assert "keep the trainer's own names" in " ".join(report["notes"])
+
+
+@pytest.mark.parametrize("case", ["megatron-dist-llama", "torchtitan-llama"])
+def test_a_bases_own_weights_never_reach_the_output(case, tmp_path):
+    base = base_with(case, tmp_path)
+    AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(base)).save_pretrained(base)
+    ckpt("convert-zero", run_of(case), tmp_path / "out", "--base", base, "--strict").expect(0)
+    assert_same_logits(case, tmp_path / "out")
+    (base / "config.json").unlink()
+    refusal(run_of(case), tmp_path, "--base", base)
 
 
 def test_a_tied_run_fills_an_untied_config(tmp_path):

@@ -146,6 +146,9 @@ def _export(
             model_config = side.config()
             if model_config is not None and model_config.model_type:
                 checkpoint = as_transformers(checkpoint, model_config)
+            else:
+                note = f"Found no {CONFIG}, so the tensors keep the trainer's own names; --base FOLDER has one."
+                checkpoint = amended(checkpoint, notes=[note])
     if kind.format == "peft":
         adapter, config = chosen_adapter(checkpoint, options.adapter, options.adapter_config)
         # With a config.json beside it, an adapter would be taken for a whole model.

@@ -74,6 +74,7 @@ CASES = {
     "megatron-dist-llama": Case("torch_dist", tp=2, family="llama"),
     "megatron-dist-qwen3": Case("torch_dist", family="qwen3", is_tied=True, config={"qk_layernorm": True}),
     "megatron-ranks": Case("torch", tp=2, pp=2, optimizer="plain", steps=(1, 2)),
+    "megatron-ranks-buckets": Case("torch", tp=2, dp=2, layers=1, optimizer="dp_reshardable"),
     "megatron-ranks-virtual": Case("torch", tp=2, pp=2, virtual=2, layers=4, is_gated=False, is_tied=True),
     "megatron-ranks-uneven": Case("torch", pp=2, layers=3, config={"num_layers_in_first_pipeline_stage": 1}),
     "megatron-ranks-experts": Case("torch", tp=2, dp=2, layers=1, optimizer="plain", config=experts(2, 2)),
@@ -270,15 +271,18 @@ def save(case, config, chunks, optimizer, step):
         if optimizer:
             state["optimizer"] = optimizer.sharded_state_dict(state, metadata=groups)
         dist_checkpointing.save(state, str(folder), content_metadata=metadata)
-    elif mpu.get_data_parallel_rank() == 0 or mpu.get_expert_data_parallel_rank() == 0:
+    else:
         state |= {key: model.state_dict_for_save_checkpoint() for key, model in zip(keys, chunks, strict=True)}
         if optimizer:
             state["optimizer"] = optimizer.state_dict()
         name = f"mp_rank_{mpu.get_tensor_model_parallel_rank():02d}"
         name += f"_{mpu.get_pipeline_model_parallel_rank():03d}" if case.pp > 1 else ""
         name += f"_{mpu.get_expert_model_parallel_rank():03d}" if config.expert_model_parallel_size > 1 else ""
-        (folder / name).mkdir()
-        torch.save(state, folder / name / "model_optim_rng.pt")
+        if mpu.get_data_parallel_rank() == 0 or mpu.get_expert_data_parallel_rank() == 0:
+            (folder / name).mkdir()
+            torch.save(state, folder / name / "model_optim_rng.pt")
+        if case.optimizer not in (None, "plain"):
+            optimizer.save_parameter_state(str(folder / name / "distrib_optim.pt"))
     if dist.get_rank() == 0:
         Path("ckpt/latest_checkpointed_iteration.txt").write_text(str(step))
 
