@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 from support import corpus
 from support.cli import ckpt
@@ -50,6 +50,15 @@ def test_the_refusal_shows_both_lists(base, tmp_path):
     error = ckpt("convert-zero", source, tmp_path / "out.pt", "--base", base, "--json").expect(2).json["error"]
     assert (error["kind"], names(error["tensors"])) == ("trained-unused", ["layers.1.mlp.w1.weight", UP])
     assert error["message"].splitlines()[1:] == ["Unused: layers.1.mlp.w1.weight", f"Taken: {UP}"]
+
+
+def test_base_weights_that_fit_no_module_are_named(tmp_path):
+    whole = corpus.expected("z2-bf16-w3-frozen")
+    save_file(whole | {"tower.weight": torch.ones(2)}, tmp_path / "base.safetensors")
+    source = corpus.source("z2-bf16-w2-exclude-frozen")
+    result = ckpt("convert-zero", source, tmp_path / "out.pt", "--base", tmp_path / "base.safetensors", "--json")
+    (warning,) = result.expect(0).json["warnings"]
+    assert (warning["kind"], names(warning["tensors"])) == ("base-unused", ["tower.weight"])
 
 
 def test_weights_under_another_key_of_the_file_are_not_filled_over(base, tmp_path):

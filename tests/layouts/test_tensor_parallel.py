@@ -68,6 +68,52 @@ def test_rules_that_do_not_fit(rules, kind, tmp_path):
     assert not (tmp_path / "out.safetensors").exists()
 
 
+def saved_ranks(tmp_path, modules, info=None):
+    (tmp_path / "run" / "tag").mkdir(parents=True)
+    for rank, module in enumerate(modules):
+        saved = {"module": module, "mp_world_size": len(modules), "universal_checkpoint_info": info}
+        torch.save(saved, tmp_path / "run" / "tag" / f"mp_rank_{rank:02d}_model_states.pt")
+    return tmp_path / "run"
+
+
+@pytest.mark.parametrize(
+    ("shapes", "rule", "reason"),
+    [
+        ([(2, 3), (2, 4)], {"concat": 0}, "differ in a dimension other than 0"),
+        ([(2, 3), (2, 3)], {"concat": 0, "sub_parameters": 3}, "cannot have 3 sub-parameters"),
+        ([(2, 3), (3, 2)], "sum", "differ in shape"),
+        ([(2, 3), (2, 3)], {"concat": 0, "rows": 5}, "does not have 5 rows"),
+        ([(2, 3), (2, 3)], "TODO", "still has TODO"),
+    ],
+)
+def test_a_rule_that_does_not_fit_says_why(shapes, rule, reason, tmp_path):
+    run = saved_ranks(tmp_path, [{"weight": torch.randn(shape)} for shape in shapes])
+    assert reason in convert(run, {"weight": rule}).expect(2).json["error"]["message"]
+
+
+@pytest.mark.parametrize(
+    ("shard_shape", "change", "reason"),
+    [
+        ([2, 2], {}, "not the recorded one"),
+        ([2, 3], {"shape": [6]}, "not blocks of the whole"),
+        ([2, 3], {"source": [0, [1, 2]]}, "not blocks of the whole"),
+        ([2, 3], {"dest": [-1, [3, 1]]}, "outside the slice"),
+        ([2, 3], {"dest": [1, [3, 1]]}, "outside the slice"),
+    ],
+)
+def test_an_affine_map_that_does_not_fit_its_slices(shard_shape, change, reason, tmp_path):
+    pieces = [{"shape": [2, 3], "source": [6 * rank, [3, 1]], "dest": [0, [3, 1]]} | change for rank in range(2)]
+    ranks = {rank: {"shard_shape": shard_shape, "pieces": [piece]} for rank, piece in enumerate(pieces)}
+    info = {"affine_map": {"version": 1, "params": {"^weight$": {"logical_shape": [4, 3], "ranks": ranks}}}}
+    run = saved_ranks(tmp_path, [{"weight": torch.randn(2, 3)} for _ in ranks], info)
+    assert reason in convert(run).expect(2).json["error"]["message"]
+
+
+def test_a_key_that_only_a_later_rank_has_is_not_dropped(tmp_path):
+    run = saved_ranks(tmp_path, [{"weight": torch.ones(2)}, {"weight": torch.ones(2), "bias": torch.ones(2)}])
+    assert convert(run, {"*": {"concat": 0}}).expect(2).kinds("error") == ["mixed-saves"]
+
+
 def megatron_like(tmp_path, info):
     """Three ranks' slices of each kind of parameter, and the whole ones."""
     q, k, v, dense, embed = (
@@ -150,10 +196,6 @@ def test_affine_maps_agree_with_deepspeeds_own(tmp_path):
 
     whole, described = torch.randn(5), replicated_map((5,), 3, scale=1 / 3)
     slices = {rank: described.extract(whole, rank) for rank in range(3)}
-    (tmp_path / "run" / "tag").mkdir(parents=True)
-    for rank, piece in slices.items():
-        info = {"affine_map": {"version": 1, "params": {"^bias$": described.to_dict()}}}
-        saved = {"module": {"bias": piece}, "mp_world_size": 3, "universal_checkpoint_info": info}
-        torch.save(saved, tmp_path / "run" / "tag" / f"mp_rank_{rank:02d}_model_states.pt")
-    convert(tmp_path / "run").expect(0)
+    info = {"affine_map": {"version": 1, "params": {"^bias$": described.to_dict()}}}
+    convert(saved_ranks(tmp_path, [{"bias": piece} for piece in slices.values()], info)).expect(0)
     corpus.assert_same_bits(load_file(tmp_path / "out.safetensors"), {"bias": described.rebuild(slices)})

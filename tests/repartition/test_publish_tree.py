@@ -102,6 +102,15 @@ def test_a_link_to_a_folder_stays_a_link(tmp_path):
     assert held(tmp_path / "real") == save("new")
 
 
+def test_a_tag_is_not_replaced_through_a_link(tmp_path):
+    make(tmp_path / "other-run", save("old"))
+    (tmp_path / "out").mkdir()
+    (tmp_path / "out/step1").symlink_to(tmp_path / "other-run/step1")
+    with pytest.raises(CkptError, match="is in the way"):
+        publish(save("new"), tmp_path / "out")
+    assert held(tmp_path / "other-run") == save("old")
+
+
 def test_force_keeps_other_tags_and_drops_the_rest_of_a_replaced_set(tmp_path):
     make(tmp_path, save("old", beside=["model.safetensors", "rng_state_0.pth", "rng_state_1.pth"]))
     new = save("new", "step2", beside=["model.safetensors.index.json", "rng_state.pth"])
