@@ -42,6 +42,9 @@ def _no_waiting(monkeypatch):
         ("megatron-dist", MASTERS),
         ("megatron-dist-reshardable", MASTERS),
         ("mcore0.12-dist", MASTERS),
+        ("mcore0.19-dist", MASTERS),
+        ("mcore0.19-dist-experts", NO_OPTIMIZER),
+        ("mcore0.19-ranks", MASTERS),
         ("megatron-dist-buckets", UNNAMED),
         ("megatron-dist-experts", NO_OPTIMIZER),
         ("megatron-dist-singleton", NO_OPTIMIZER),
@@ -160,6 +163,7 @@ def test_the_weights_outlive_a_small_file_but_the_run_does_not(name, tmp_path):
     ("case", "step", "mesh", "level"),
     [
         ("megatron-dist", 2, {"tensor": 2}, "full"),
+        ("mcore0.19-dist", 1, {"tensor": 2}, "full"),
         ("megatron-dist-buckets", 1, {}, "full"),
         ("megatron-dist-experts", 1, {"expert": 2}, "weights"),
         ("megatron-ranks", 2, {"tensor": 2, "pipeline": 2}, "full"),

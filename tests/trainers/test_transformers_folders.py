@@ -11,6 +11,7 @@ from support.hints import AWKWARD, follows, pasted
 from support.trainers import CASES, assert_same_logits, copy_of, refusal, run_of
 
 MAPPED = ["megatron-dist-llama", "megatron-ranks-mistral", "megatron-ranks-qwen2", "megatron-dist-qwen3"]
+MAPPED += ["mcore0.19-dist-llama"]
 MAPPED += ["torchtitan-llama", "torchtitan-qwen3", "torchtitan0.4-llama", "torchtitan0.4-qwen3"]
 
 

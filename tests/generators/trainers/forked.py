@@ -6,12 +6,30 @@ import shutil
 import sys
 import tempfile
 import traceback
+from importlib.machinery import ModuleSpec
 from pathlib import Path
+from unittest.mock import MagicMock
 
 os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
 import torch.distributed as dist
 
 CASES = Path(os.environ.get("CASES") or Path(__file__).resolve().parents[2] / "corpus" / "trainers")
+
+
+def stand_in_for(*packages):
+    """For those that a trainer imports for GPUs, data sets or logging, and that a save never calls."""
+
+    class Finder:
+        def find_spec(self, name, *_):
+            return ModuleSpec(name, self, is_package=True) if name.startswith(packages) else None
+
+        def create_module(self, spec):
+            return MagicMock(__path__=[], __spec__=spec, __version__="0")
+
+        def exec_module(self, module):
+            pass
+
+    sys.meta_path.insert(0, Finder())
 
 
 def make(cases, rank_main):

@@ -3,10 +3,11 @@
 megatron-core's own GPTModel, optimizer and writer run on CPU ranks, with "cuda" mapped to "cpu". The package has no
 training loop, so `args` and the dict around the model follow Megatron-LM's `save_checkpoint`. The truth is gathered
 from the live model and its optimizer. A case of a Hugging Face family also stores the logits of Megatron's own forward
-pass. The case named `mcore0.12-*` is made only by that release, with torch 2.5 and numpy 1; the others by 0.16.
+pass. A case named `mcoreX-*` is made only by release X, and the others by 0.16. 0.12 needs torch 2.5 and numpy 1.
 """
 
 import argparse
+import importlib.metadata
 import json
 import multiprocessing
 import os
@@ -19,10 +20,15 @@ from unittest.mock import MagicMock
 os.environ["TORCHDYNAMO_DISABLE"] = "1"
 warnings.simplefilter("ignore")
 import forked
-import megatron.core
 import torch
 import torch._dynamo
 import torch.distributed as dist
+
+RELEASE = ".".join(importlib.metadata.version("megatron-core").split(".")[:2])
+if RELEASE == "0.19":
+    import torch._inductor.lowering
+
+    forked.stand_in_for("triton")
 from megatron.core import dist_checkpointing, tensor_parallel
 from megatron.core import parallel_state as mpu
 from megatron.core.dist_checkpointing.strategies import filesystem_async
@@ -33,7 +39,7 @@ from megatron.core.optimizer import OptimizerConfig, distrib_optimizer, get_mega
 from megatron.core.transformer import TransformerConfig
 from safetensors.torch import save_file
 
-IS_OLD = megatron.core.__version__.startswith("0.12")
+IS_OLD = RELEASE == "0.12"
 HIDDEN, INNER, HEADS, GROUPS, HEAD_SIZE, VOCABULARY, PADDED, THETA = 8, 10, 4, 2, 4, 21, 24, 500
 
 
@@ -82,6 +88,10 @@ CASES = {
     "megatron-ranks-qwen2": Case("torch", tp=2, family="qwen2", config={"add_qkv_bias": True}),
     "megatron-ranks-mistral": Case("torch", family="mistral"),
     "mcore0.12-dist": Case("torch_dist", tp=2, dp=2, optimizer="fully_sharded_model_space"),
+    "mcore0.19-dist": Case("torch_dist", tp=2, dp=2, layers=1, optimizer="fully_reshardable"),
+    "mcore0.19-dist-experts": Case("torch_dist", dp=2, layers=1, config=experts(2, 1)),
+    "mcore0.19-dist-llama": Case("torch_dist", tp=2, family="llama"),
+    "mcore0.19-ranks": Case("torch", tp=2, layers=1, optimizer="plain"),
 }
 
 
@@ -341,4 +351,5 @@ def rank_main(case):
 
 
 if __name__ == "__main__":
-    forked.make({name: case for name, case in CASES.items() if name.startswith("mcore0.12") == IS_OLD}, rank_main)
+    prefix = "megatron" if RELEASE == "0.16" else f"mcore{RELEASE}"
+    forked.make({name: case for name, case in CASES.items() if name.startswith(prefix)}, rank_main)

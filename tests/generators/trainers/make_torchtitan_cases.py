@@ -11,10 +11,8 @@ weights alone are saved, as at a run's last step.
 
 import importlib.metadata
 import json
-import sys
 import warnings
 from dataclasses import dataclass
-from importlib.machinery import ModuleSpec
 from pathlib import Path
 from unittest.mock import MagicMock
 
@@ -33,22 +31,7 @@ IS_NEW = importlib.metadata.version("torchtitan").startswith("0.4")
 HIDDEN, INNER, HEADS, GROUPS, HEAD_SIZE, VOCABULARY, THETA, LENGTH = 16, 10, 4, 2, 4, 23, 500, 8
 
 
-class Unneeded:
-    """Stands in for packages that torchtitan imports for GPUs, data sets and logging."""
-
-    roots = ("triton", "datasets", "wandb", "grain", "renderers", "torch.utils.tensorboard")
-
-    def find_spec(self, name, *_):
-        return ModuleSpec(name, self, is_package=True) if name.startswith(self.roots) else None
-
-    def create_module(self, spec):
-        return MagicMock(__path__=[], __spec__=spec, __version__="0")
-
-    def exec_module(self, module):
-        pass
-
-
-sys.meta_path.insert(0, Unneeded())
+forked.stand_in_for("triton", "datasets", "wandb", "grain", "renderers", "torch.utils.tensorboard")
 for newer in ("analyze_pipeline_activation_liveness", "PipelineStageInfo"):
     vars(pipelining).setdefault(newer, MagicMock())
 from torchtitan.models import llama3, qwen3
