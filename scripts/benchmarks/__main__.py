@@ -13,8 +13,8 @@ SUITES = {
     for suite in (
         *(converting.stage2, converting.stage3, converting.inspect, converting.cold),
         *(converting.sizes, converting.wide, converting.planning, casting.casts),
-        *(comparing.diff, comparing.keys, resizing.resize, merging.lora, merging.lora_small, exporting.experts),
-        *(trainers.fsdp, trainers.dcp),
+        *(comparing.diff, comparing.keys, resizing.resize, merging.lora, merging.lora_small),
+        *(exporting.experts, exporting.experts_small, trainers.fsdp, trainers.dcp),
     )
 }
 

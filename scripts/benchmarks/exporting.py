@@ -21,3 +21,8 @@ def experts(shop: Workshop, hidden: int = 1024) -> None:
     shop.race(title, *pairs["fp32"], *pairs["bf16"])
     for dtype, (hub, state_dict) in pairs.items():
         compare(f"{dtype}, times the time of state-dict names", hub, state_dict, "at most 1.1, within 100 MiB")
+
+
+def experts_small(shop: Workshop) -> None:
+    """The same at a quarter of the width, for a quick look."""
+    experts(shop, 256)

@@ -138,6 +138,31 @@ def record(model: PreTrainedModel, classes: dict[str, Record], is_default: bool,
         own[key] = sorted({*own.get(key, ()), *(getattr(model, attribute, None) or ())})
 
 
+def _coincidences(model_class: type[PreTrainedModel], config: Any) -> set[tuple[str, str, str]]:
+    """(class, kind, name) of the lists of layers and the tensors whose length does not follow a config's counts."""
+    other = on_meta(model_class, _with_more_tokens(with_few_layers(copy.deepcopy(config), 2)))
+    follows: dict[bool, set[tuple[str, str, str]]] = {False: set(), True: set()}
+    for part in (each for each in (other.modules() if other else ()) if isinstance(each, PreTrainedModel)):
+        fields, name = vars(part.config), type(part).__name__
+        layers = [count for key, count in fields.items() if LAYER_FIELD.fullmatch(key)]
+        rows = [(count,) for key, count in fields.items() if _SIZE_FIELD.fullmatch(key)]
+        for path, module in _own_modules(part):
+            if isinstance(module, torch.nn.ModuleList):
+                follows[len(module) in layers].add((name, "stacks", path))
+            for leaf, tensor in (module._parameters | module._buffers).items():
+                if tensor is not None:
+                    follows[tensor.shape[:1] in rows].add((name, "sizes", template(f"{path}.{leaf}".lstrip("."))))
+    return follows[False] - follows[True]
+
+
+def _with_more_tokens(config: Any) -> Any:
+    if type(vars(config).get("vocab_size")) is int:
+        config.vocab_size += 7
+    for each in sub_configs(config).values():
+        _with_more_tokens(each)
+    return config
+
+
 def _hidden_axes(model: PreTrainedModel) -> dict[str, int]:
     """For weights that are transposed only if their shape is not the model's: the axis that has the hidden size."""
     axes = {}
@@ -152,6 +177,7 @@ def _hidden_axes(model: PreTrainedModel) -> dict[str, int]:
 
 def derive(packages: list[str], table: Record) -> None:
     classes: dict[str, Record] = {}
+    coincidences = set()
     for group in model_classes(packages):
         configs = {each: list(default_configs(each)) for each in {each.config_class for each in group}}
         seen = set()
@@ -164,6 +190,7 @@ def derive(packages: list[str], table: Record) -> None:
                 if (model := on_meta(model_class, config)) is not None:
                     record(model, classes, is_default)
                     seen.add(model_class.config_class)
+                    coincidences |= _coincidences(model_class, config) if is_default else set()
                     if 'check_dims": true' in json.dumps(table["rules"].get(config.model_type, "")):
                         _record_axes(model, table["hidden_axes"])
                     break
@@ -171,6 +198,8 @@ def derive(packages: list[str], table: Record) -> None:
                 unbuilt = {"type": model_class.config_class.model_type, "prefix": model_class.base_model_prefix}
                 classes.setdefault(model_class.__name__, unbuilt | {"unbuilt": True})
         print(len(classes), end="\r", file=sys.stderr)
+    for name, kind, key in coincidences:
+        classes.get(name, {}).get(kind, {}).pop(key, None)
     own = {each.__name__ for group in model_classes(packages) for each in group}
     for name, found in classes.items():
         if name in own or name not in table["classes"] or table["classes"][name].get("unbuilt"):

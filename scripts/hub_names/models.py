@@ -33,6 +33,8 @@ _UNSET = {
     "prediction_length": 4,
     "vocabulary_map": {"<image>": 1},
 }
+# Other fields are computed from these, and their defaults give layers without width.
+_GIVEN = {"lw_detr": {"projector_scale_factors": [1.0]}}
 _UNDECLARED = {"qwen3_omni_moe_talker_text": {"shared_expert_intermediate_size": 96}, "": {"rope_theta": 1e4}}
 
 
@@ -71,6 +73,7 @@ def default_configs(config_class: type[PreTrainedConfig]) -> Iterator[PreTrained
     parts = {key: AutoConfig.for_model(kind).to_dict() for key, kind in _PAIRS.get(config_class.model_type, {}).items()}
     if "backbone_config" in config_class.sub_configs and _needs_timm(config_class):
         parts = {"backbone_config": transformers.ResNetConfig(out_features=["stage2", "stage3", "stage4"])}
+    parts |= _GIVEN.get(config_class.model_type, {})
     try:
         plain = config_class(**parts)
     except Exception:

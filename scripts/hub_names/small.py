@@ -14,6 +14,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from hub_names.models import default_configs, on_meta, sub_configs, with_few_layers
 
 _MOST_PARAMETERS = 10_000_000
+_ATTEMPTS = ((3, False, 1), (3, True, 1), (100, False, 1), (2, None, 1), (3, False, 2), (3, False, 4))
 # The first pattern that has a field gives its greatest value. They differ, so that a wrong axis shows in a shape.
 _CEILINGS = [
     (re.compile(pattern), most)
@@ -30,8 +31,8 @@ _CEILINGS = [
 ]
 
 
-def _narrowed(config: PreTrainedConfig, keep_heads: bool) -> PreTrainedConfig:
-    """Some rotary embeddings need heads of the default width."""
+def _narrowed(config: PreTrainedConfig, keep_heads: bool, factor: int) -> PreTrainedConfig:
+    """Some rotary embeddings need heads of the default width, and a model that halves its channels needs more."""
     fields = vars(config)
     heads, width = fields.get("num_attention_heads"), fields.get("hidden_size")
     kept = {}
@@ -39,24 +40,26 @@ def _narrowed(config: PreTrainedConfig, keep_heads: bool) -> PreTrainedConfig:
         kept = {"hidden_size": 2 * (width // heads), "num_attention_heads": 2}
         kept |= {key: value for key, value in fields.items() if "head_dim" in key}
     for key, value in fields.items():
-        most = next((most for pattern, most in _CEILINGS if pattern.search(key)), None)
+        most = next((most * factor for pattern, most in _CEILINGS if pattern.search(key)), None)
         if most is not None and type(value) is int:
             fields[key] = min(value, most)
         elif most is not None and isinstance(value, list | tuple) and all(type(each) is int for each in value):
             fields[key] = [min(each, most) for each in value]
     fields.update(kept)
     for each in sub_configs(config).values():
-        _narrowed(each, keep_heads)
+        _narrowed(each, keep_heads, factor)
     return config
 
 
 def small_model(model_class: type[PreTrainedModel]) -> PreTrainedModel | None:
     """On the meta device. None if no config that is tried gives a small one."""
     for config in default_configs(model_class.config_class):
-        for most_layers, keep_heads in ((3, False), (3, True), (100, False), (2, None)):
+        for most_layers, keep_heads, factor in _ATTEMPTS:
             small = with_few_layers(copy.deepcopy(config), most_layers)
-            model = on_meta(model_class, small if keep_heads is None else _narrowed(small, keep_heads))
-            if model is not None and 0 < sum(each.numel() for each in model.state_dict().values()) < _MOST_PARAMETERS:
+            model = on_meta(model_class, small if keep_heads is None else _narrowed(small, keep_heads, factor))
+            tensors = list(model.state_dict().values()) if model is not None else []
+            is_hollow = sum(each.shape == (0,) for each in tensors) > 1
+            if not is_hollow and 0 < sum(each.numel() for each in tensors) < _MOST_PARAMETERS:
                 return model
     return None
 

@@ -74,6 +74,14 @@ def outcome(case: Path, with_base: bool) -> tuple[str, str]:
     return ("WRONG", f"{len(wrong)} tensors, such as {wrong[0]} and {wrong[-1]}") if wrong else ("exact", "")
 
 
+def difference(a: Path, b: Path) -> str | None:
+    try:
+        found = ckpt_cli.diff(a, b)
+    except CkptError as error:
+        return error.message
+    return None if found.equal else found.verdict
+
+
 def main(folder: Path, packages: list[str]) -> int:
     if packages or not (folder / "types.json").exists():
         build(folder, packages)
@@ -88,9 +96,9 @@ def main(folder: Path, packages: list[str]) -> int:
             if kind != "exact":
                 print(f"{case.name}{' with --base' * with_base}: {kind}: {detail:.250}")
         for a, b in (("run", "saved"), ("saved", "run")):
-            if not (found := ckpt_cli.diff(case / a, case / b)).equal:
+            if found := difference(case / a, case / b):
                 unequal += 1
-                print(f"{case.name}: diff-state {a} {b}: {found.verdict:.200}")
+                print(f"{case.name}: diff-state {a} {b}: {found:.200}")
     types = json.loads((folder / "types.json").read_text())
     print(f"\n{len(worst)} of {len(types.keys() | worst.keys())} types were built, as {len(cases)} classes.")
     for label, chosen in (("need a mapping", mapped), ("need none", worst.keys() - mapped)):

@@ -75,6 +75,10 @@ def test_sizes_that_the_config_does_not_have(changes, source, tmp_path):
     assert not (folder / "strict").exists()
 
 
+def test_a_count_that_only_happens_to_be_the_default_is_not_checked(tmp_path):
+    assert convert(case("FastSpeech2ConformerModel", tmp_path)).json["warnings"] == []
+
+
 def test_a_part_of_a_model_is_not_passed_off_as_all(tmp_path):
     folder = case(LLAMA, tmp_path)
     assert "does not tie lm_head.weight" in convert(folder, "--exclude", "lm_head.*").json["warnings"][0]["message"]

@@ -93,7 +93,9 @@ def test_inspect_strict(tmp_path):
     ckpt("inspect", warned, "--strict").expect(1)
 
 
-def test_masks_do_not_count_against_coverage(tmp_path):
+def test_a_bases_masks_neither_count_against_coverage_nor_are_exported(tmp_path):
     folder = case("GPT2LMHeadModel", tmp_path)
     change_weights(folder / "base", lambda tensors: tensors | {"transformer.h.0.attn.bias": torch.ones(1, 1, 99, 99)})
     assert ckpt("load-mismatch", folder / "saved", folder / "base", "--json").expect(0).json["coverage"] == 1
+    ckpt("convert-zero", folder / "run", folder / "out", "--base", folder / "base", "--strict").expect(0)
+    corpus.assert_same_bits(weights(folder / "out"), weights(folder / "saved"))

@@ -8,7 +8,7 @@ import pytest
 import torch
 import transformers
 from hub_names.derive import rule_of
-from hub_names.small import randomize, small_model, write_case
+from hub_names.small import small_model, write_case
 from safetensors.torch import load_file
 from transformers.conversion_mapping import _build_checkpoint_conversion_mapping
 
@@ -25,7 +25,7 @@ MAPPED = [
     *(MIXTRAL, "Qwen3MoeForCausalLM", "DeepseekV3ForCausalLM", "GPTNeoXForCausalLM", "ViTForImageClassification"),
     *("LlavaForConditionalGeneration", "Gemma3ForConditionalGeneration", "Qwen2VLForConditionalGeneration"),
     *("Ernie4_5_VLMoeForConditionalGeneration", "Kimi_K25ForConditionalGeneration", "Molmo2ForConditionalGeneration"),
-    "VisionEncoderDecoderModel",
+    *("VisionEncoderDecoderModel", "DINOv3ConvNextBackbone", "RfDetrForObjectDetection", "Tipsv2Model"),
 ]
 
 
@@ -184,14 +184,19 @@ def test_swapped_halves_are_a_difference(tmp_path):
 
 
 def test_an_operation_that_is_not_implemented_is_refused_by_name(tmp_path):
-    model = small_model(transformers.Inkling2ForCausalLM)
-    randomize(model)
-    model.config.architectures = ["Inkling2ForCausalLM"]
-    model.config.to_json_file(tmp_path / "config.json")
-    torch.save(model.state_dict(), tmp_path / "pytorch_model.bin")
-    error = ckpt("convert-zero", tmp_path, tmp_path / "out", "--json").expect(2).json["error"]
-    assert (error["kind"], "operation Inkling2" in error["message"]) == ("unmapped", True)
-    ckpt("convert-zero", tmp_path, tmp_path / "out", "--names", "state-dict").expect(0)
+    folder = case("Inkling2ForCausalLM", tmp_path)
+    for flags in ([], ["--base", folder / "base"]):
+        error = ckpt("convert-zero", folder / "run", folder / "out", "--json", *flags).expect(2).json["error"]
+        assert (error["kind"], "operation Inkling2" in error["message"]) == ("unmapped", True)
+    for command in ("diff-state", "load-mismatch"):
+        notes = ckpt(command, folder / "run", folder / "saved", "--json").expect(1).json["notes"]
+        assert "operation Inkling2" in " ".join(notes)
+    ckpt("convert-zero", folder / "run", folder / "out", "--names", "state-dict").expect(0)
+
+
+def test_a_models_own_prompt_encoder_is_no_adapter(tmp_path):
+    folder = case("SamModel", tmp_path)
+    corpus.assert_same_bits(exported(folder), weights(folder / "saved"))
 
 
 def test_quantized_experts_are_not_split(tmp_path):

@@ -24,7 +24,13 @@ from ckpt_cli.core.transforms.cast import in_dtype
 from ckpt_cli.core.transforms.hub_names import naming_of, to_hub, to_state_dict
 from ckpt_cli.core.transforms.hub_names.architecture import Architecture, architecture_of, derived
 from ckpt_cli.core.transforms.hub_names.fitting import adapter_misfit, base_misfits, misfits, unwrapped
-from ckpt_cli.core.transforms.hub_names.saving import dropped_on_loading, kept_in_fp32, never_saved, tied_copies
+from ckpt_cli.core.transforms.hub_names.saving import (
+    dropped_on_loading,
+    kept_in_fp32,
+    never_saved,
+    stale_buffers,
+    tied_copies,
+)
 from ckpt_cli.core.transforms.select import without
 
 NAMES = ("hub", "state-dict")
@@ -141,6 +147,7 @@ class _Model:
         needless = never_saved(table, architecture)
         needless |= set() if self._options.copy_tied else tied_copies(table, architecture)
         needless -= {architecture.spelled(name) for name in base.entries} if base else set()
+        needless |= stale_buffers(table, architecture)
         own = without(table, needless)
         pattern = self._release
         is_open = pattern is None and architecture.has_variants and naming_of(own, self._config) != "hub"

@@ -23,6 +23,7 @@ from ckpt_cli.core.matching.base import Counterparts
 from ckpt_cli.core.matching.unused import trained_among, trained_unused
 from ckpt_cli.core.stream.samples import is_constant, samples
 from ckpt_cli.core.transforms.adapter import with_saved_embeddings
+from ckpt_cli.core.transforms.hub_names import to_state_dict
 from ckpt_cli.core.transforms.hub_names.aligning import namings_of
 
 
@@ -31,6 +32,8 @@ def base_as_named_in(checkpoint: Checkpoint, base: Checkpoint) -> Checkpoint:
     config = config_of(checkpoint) or config_of(base)
     rivals = list({id(each): each for each in namings_of(base, checkpoint, config)}.values())
     if len(rivals) == 1:
+        if base.entries.keys().isdisjoint(checkpoint.entries):
+            to_state_dict(base, config, like=checkpoint)  # raises if an operation that is lacking is the cause
         return base
 
     def fit(rival: Checkpoint) -> tuple[int, int, float]:

@@ -14,9 +14,13 @@ PROMPT_PREFIX = "base_model."
 """Prompt learning puts no tuner between the PeftModel and its base."""
 
 _HOLDER = r"lora_\w+|ia3_l|hada_\w+|lokr_\w+|oft_\w+|ln_tuning_layers|trainable_tokens_delta"
+# Segment Anything has a `prompt_encoder` of its own.
+_PROMPT = (
+    r"prompt_encoder(?=\.[^.]+\.((delta_|frozen_|trainable_)?embedding|(lstm|mlp)_head|transform|prefix_task_\w+)\b)"
+)
 # An attribute that holds the whole PeftModel may be called `lora_model`.
 _ADAPTER_KEY = re.compile(
-    rf"(?<![^.])(?P<holder>{_HOLDER}|modules_to_save|prompt_encoder)(?:\.(?P<adapter>[^.]+))?(?![^.])"
+    rf"(?<![^.])(?P<holder>{_HOLDER}|modules_to_save|{_PROMPT})(?:\.(?P<adapter>[^.]+))?(?![^.])"
     r"(?<!\.base_model)(?!.*\.base_model\.model\.)"
 )
 _NOT_ADAPTER_NAMES = (None, "weight", "bias")

@@ -31,6 +31,7 @@ def comparable(a: Checkpoint, b: Checkpoint) -> tuple[Checkpoint, Checkpoint]:
     a, b = _without_unloaded(a, b, config_a), _without_unloaded(b, a, config_b)
     renamed = named_like(b, a, config)
     a, b = (named_like(a, b, config), b) if renamed is b else (a, renamed)
+    a, b = _with_refusal_noted(a, b, config), _with_refusal_noted(b, a, config)
     return _with_ties_of(a, b, config_a), _with_ties_of(b, a, config_b)
 
 
@@ -39,7 +40,8 @@ def match_across(checkpoint: Checkpoint, model: Checkpoint, auto_rename: bool = 
     config = config_of(model) or config_of(checkpoint)
     model = _without_unloaded(model, checkpoint, config_of(model))
     named = named_like(checkpoint, model, config)
-    found = match(_with_ties_marked(named, model, config), _with_ties_marked(model, named, config), auto_rename)
+    one, other = (_with_refusal_noted(a, b, config) for a, b in ((named, model), (model, named)))
+    found = match(_with_ties_marked(one, other, config), _with_ties_marked(other, one, config), auto_rename)
     # The namings show only once a wrapper's prefix is gone.
     if found.applied_renames and (later := named_like(found.checkpoint, model, config)) is not found.checkpoint:
         return replace(match(later, found.model), applied_renames=found.applied_renames, is_mapped=True)
@@ -66,9 +68,13 @@ def named_like(table: Checkpoint, other: Checkpoint, config: ModelConfig | None)
     wanted = {(name.removeprefix(architecture.prefix), shape) for name, shape in _shapes(other).items()}
     names = {name for name, _ in wanted}
 
-    def fit(rival: Checkpoint) -> tuple[int, int]:
+    def fit(rival: Checkpoint) -> tuple[int, int, int]:
         own = {(name.removeprefix(architecture.prefix), shape) for name, shape in _shapes(rival).items()}
-        return sum(name in names for name, _ in own), len(own & wanted)
+        return (
+            sum(name in names for name, _ in own),
+            len(own & wanted),
+            len(rival.entries.keys() & other.entries.keys()),
+        )
 
     best = max(namings_of(table, other, config), key=fit)
     if best is table:
@@ -76,6 +82,16 @@ def named_like(table: Checkpoint, other: Checkpoint, config: ModelConfig | None)
     own = _NAMINGS.get(naming_of(table, config), "the names of another release of transformers")
     note = f"It has {own} for {architecture.name}. Its tensors were compared as the other side names and shapes them."
     return amended(best, notes=[note])
+
+
+def _with_refusal_noted(table: Checkpoint, other: Checkpoint, config: ModelConfig | None) -> Checkpoint:
+    """Names that differ only for want of an operation must not pass for a difference between the models."""
+    try:
+        if not table.entries.keys() <= other.entries.keys():
+            to_state_dict(table, config, like=other)
+    except UnsupportedError as error:
+        return amended(table, notes=[f"It was compared under its own names. It {error.message}."])
+    return table
 
 
 def _shapes(table: Checkpoint) -> dict[str, object]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from ckpt_cli.core.checkpoint import Checkpoint
@@ -36,6 +36,7 @@ def is_foreign(name: str, architecture: Architecture) -> bool:
 def reading_of(table: Checkpoint, architecture: Architecture) -> Reading:
     has, foreign = architecture.has, {name for name in table.entries if is_adapter_key(name)}
     steps = loading((name for name in table.entries if name not in foreign), architecture.loading_rules)
+    steps = [_without_needless_prefix(step, architecture) for step in steps]
     foreign.update(step.names[0] for step in steps if _is_dropped(step, architecture) and len(step.names) == 1)
     saved = _changed_by_saving([name for name in table.entries if name not in foreign], architecture.saving_rules)
     chosen: list[Step] = [kept(name) for name in foreign]
@@ -59,6 +60,11 @@ def reading_of(table: Checkpoint, architecture: Architecture) -> Reading:
             is_hub = True
         else:
             doubtful.append(step)
+    # A rule may add nothing but the prefix. If the other names are the model's as they stand, these lack it.
+    if doubtful and not is_hub and not is_state_dict:
+        exactly = architecture.has_exactly
+        is_whole_model = not chosen or any(exactly(step.names[0]) for step in chosen)
+        is_hub = is_whole_model and all(exactly(step.targets[0]) and not exactly(step.names[0]) for step in doubtful)
     # A name that could be of either naming goes with the rest of the table.
     chosen += doubtful if is_hub else [kept(name) for step in doubtful for name in step.names]
     places = {name: place for place, name in enumerate(table.entries)}
@@ -67,6 +73,15 @@ def reading_of(table: Checkpoint, architecture: Architecture) -> Reading:
         return Reading("mixed" if is_state_dict else "hub", chosen)
     is_state_dict |= any(step.names[0] in saved and has(step.names[0]) for step in doubtful)
     return Reading("state-dict" if is_state_dict else "same", chosen)
+
+
+def _without_needless_prefix(step: Step, architecture: Architecture) -> Step:
+    """A rule may put the prefix before every name, since `from_pretrained` takes it off those of a head again."""
+    prefix, exactly = architecture.prefix, architecture.has_exactly
+    if not step.rules or step.names[0].startswith(prefix) or exactly(step.targets[0]):
+        return step
+    targets = tuple(name.removeprefix(prefix) for name in step.targets)
+    return replace(step, targets=targets) if exactly(targets[0]) else step
 
 
 def hidden_axis(step: Step) -> int | None:

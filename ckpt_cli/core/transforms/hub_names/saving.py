@@ -11,6 +11,7 @@ from ckpt_cli.core.dtypes import FLOAT16, FLOAT32, DType
 from ckpt_cli.core.matching.unused import is_old_buffer
 from ckpt_cli.core.transforms.hub_names.architecture import Architecture
 from ckpt_cli.core.transforms.hub_names.fitting import counts_in, stack_indices
+from ckpt_cli.core.transforms.hub_names.rules import loading
 
 
 def tied_copies(table: Checkpoint, architecture: Architecture) -> set[str]:
@@ -33,9 +34,16 @@ def never_saved(table: Checkpoint, architecture: Architecture) -> set[str]:
     return {name for name in names if name in table.tensors and table.tensors[name].role is not Role.TRAINABLE}
 
 
+def stale_buffers(table: Checkpoint, architecture: Architecture) -> set[str]:
+    """Masks and the like of an old release, which were filled in from it though the model no longer has them."""
+    filled = {name: each for name, each in table.tensors.items() if each.role is Role.FROZEN}
+    return {name for name, each in filled.items() if is_old_buffer(name, each) and not architecture.has(name)}
+
+
 def dropped_on_loading(base: Checkpoint, architecture: Architecture) -> set[str]:
     """Weights of a release that transformers has no module for, such as the heads that predict further tokens."""
-    names = {name for name in base.tensors if architecture.is_dropped(name)}
+    steps = loading(filter(architecture.is_dropped, base.tensors), architecture.loading_rules)
+    names = {name for step in steps if not architecture.has(step.targets[0]) for name in step.names}
     for part in architecture.parts:
         for stack, keys in part.record.get("stacks", {}).items():
             if counts := counts_in(part, keys):
