@@ -63,6 +63,14 @@ def bert():
     return built("bert", transformers.AutoModelForMaskedLM)
 
 
+def mamba():
+    return built("mamba", sizes={"vocab_size": 24, "hidden_size": 8, "state_size": 4, "num_hidden_layers": 1})
+
+
+def modernbert():
+    return built("modernbert", transformers.AutoModelForMaskedLM, cls_token_id=1, sep_token_id=2)
+
+
 def resnet():
     sizes = {"embedding_size": 4, "hidden_sizes": [4, 6], "depths": [1, 1], "layer_type": "basic"}
     return built("resnet", transformers.AutoModelForImageClassification, sizes)
@@ -128,6 +136,8 @@ UNTIED = {
     "untied-tokens": (tied, {"trainable_token_indices": {"embed_tokens": [9], "lm_head": [23]}}),
     "untied-conv1d": (gpt2, {"target_modules": ["attn.c_proj", "lm_head"]}),  # saves fan_in_fan_out as false
     "untied-gpt2": (gpt2, {"target_modules": ["wte"]}),
+    "untied-mamba": (mamba, {"target_modules": ["embeddings", "in_proj"], "tokens": 27}),
+    "untied-modernbert": (modernbert, {"target_modules": ["tok_embeddings"], "tokens": 27}),
     "untied-bert": (bert, {"target_modules": ["word_embeddings", "query"], "bias": "all"}),
 }
 
@@ -448,6 +458,14 @@ Q = "base_model.model.model.layers.0.self_attn.q_proj"
         ({f"{Q}.base_layer.bias": torch.ones(16)}, "base-differs", "q_proj.base_layer.bias"),
         ({"base_model.model.projector.weight": torch.ones(2, 2)}, "base-differs", "projector"),
         ({"base_model.model.model.embed_tokens.weight": torch.ones(27, 16)}, "base-differs", "lm_head.weight"),
+        (
+            {
+                "base_model.model.model.embed_tokens.weight": torch.ones(27, 16),
+                "base_model.model.lm_head.weight": torch.ones(26, 16),
+            },
+            "unmergeable",
+            "different amounts",
+        ),
     ],
     ids=lambda each: "".join(each).rpartition("proj.")[2],
 )
@@ -502,6 +520,50 @@ def test_layers_that_no_weight_can_hold(tmp_path):
     t5 = built("t5", transformers.AutoModelForSeq2SeqLM, {"vocab_size": 8, "d_model": 4, "d_ff": 6, "num_layers": 1})
     head = save_adapter(adapted(saved(t5, tmp_path / "t5"), target_modules=["lm_head"]), tmp_path / "head")
     assert "encoder-decoder" in refusal(head)[1]
+
+
+def test_embedding_that_norms_its_output(tmp_path):
+    base = saved(
+        built("muse_spark_text", transformers.AutoModel, head_dim=8, mlp_layer_types=["dense"] * 2), tmp_path / "base"
+    )
+    adapter = save_adapter(adapted(base, target_modules=["embed_tokens"]), tmp_path / "adapter")
+    assert "norm or scale their own output" in refusal(adapter)[1]
+
+
+def test_trainable_tokens_under_a_tie_that_peft_overlooks(tmp_path):
+    vision = {"hidden_size": 8, "intermediate_size": 12, "num_hidden_layers": 1, "num_attention_heads": 2}
+    text = {"vocab_size": 24, "embed_dim": 8, "ffn_dim": 12, "layers": 1, "attention_heads": 2}
+    config = transformers.Kosmos2_5Config(text_config=text, vision_config=vision, latent_query_num=2)
+    base = saved(transformers.Kosmos2_5ForConditionalGeneration(config), tmp_path / "base")
+    model = adapted(base, trainable_token_indices=[9], target_modules=["fc1"])
+    assert type(model.get_output_embeddings()) is torch.nn.Linear
+    assert "whether PEFT carried" in refusal(save_adapter(model, tmp_path / "adapter"))[1]
+
+
+SEQ2SEQ = {"vocab_size": 24, "d_model": 8, "bos_token_id": 1, "eos_token_id": 2, "pad_token_id": 0} | {
+    f"{side}_{key}": size
+    for side in ("encoder", "decoder")
+    for key, size in (("layers", 1), ("attention_heads", 2), ("ffn_dim", 12))
+}
+SPEECH = {"num_mel_bins": 3, "max_source_positions": 32, "decoder_start_token_id": 1, "begin_suppress_tokens": None}
+
+
+@pytest.mark.parametrize(
+    ("model_type", "sizes", "settings", "inputs"),
+    [
+        ("bart", {}, {"target_modules": ["q_proj"], "tokens": 27}, TOKENS),
+        ("marian", {"decoder_start_token_id": 0}, {"target_modules": ["q_proj"], "tokens": 27}, TOKENS),
+        ("whisper", SPEECH, {"target_modules": ["q_proj", "proj_out"]}, IMAGES.flatten(2)),
+    ],
+    ids=["added-tokens", "added-tokens-in-two-settings", "untied-head"],
+)
+def test_encoder_decoders(model_type, sizes, settings, inputs, tmp_path):
+    auto = transformers.AutoModelForSpeechSeq2Seq if sizes is SPEECH else transformers.AutoModelForSeq2SeqLM
+    built(model_type, auto, SEQ2SEQ | sizes).save_pretrained(tmp_path / "base")
+    model = adapted(auto.from_pretrained(tmp_path / "base"), **settings)
+    merge(save_adapter(model, tmp_path / "adapter"), tmp_path / "out", "--strict").expect(0)
+    found, wanted = (each(inputs, decoder_input_ids=TOKENS).logits for each in (loaded(tmp_path / "out"), model))
+    torch.testing.assert_close(found, wanted)
 
 
 def test_square_experts_need_to_know_the_release(tmp_path):

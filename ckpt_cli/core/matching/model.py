@@ -14,10 +14,13 @@ from ckpt_cli.core.errors import CkptError, if_readable
 from ckpt_cli.core.frameworks.huggingface import CONFIG, folders_around
 
 LM_HEAD = "lm_head.weight"
-EMBEDDING = re.compile(r"(?<![^.])(wte|embed_tokens|embed_in|word_embeddings|tok_embeddings|shared)\.weight$")
+EMBEDDING = re.compile(
+    r"(?<![^.])(wte|embed_tokens|embed_in|word_embeddings?|tok_embeddings|tokens_embed|shared"
+    r"|(backbone|model|rwkv|transformer)\.embeddings|transformer\.w)\.weight$"
+)
 _OUTPUT_LAYER = re.compile(
-    r"(?<![^.])((lm_head|predictions)(\.decoder)?|embed_out|vocab_projector)\.(weight|bias)$"
-    r"|^proj_out\.weight$|final_logits_bias$"
+    r"(?<![^.])((lm_head|predictions)(\.decoder)?|embed_out|vocab_projector|generator_lm_head|lm_loss|pred_layer\.proj)"
+    r"\.(weight|bias)$|^(proj_out|output_projection)\.weight$|^decoder\.(weight|bias)$|final_logits_bias$"
 )
 # `base_model_prefix` is not in config.json. It is the model's type, or one of these.
 _USUAL_PREFIXES = ("model", "transformer", "roberta", "deberta", "bert")

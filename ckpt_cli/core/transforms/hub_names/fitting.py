@@ -174,7 +174,8 @@ def base_misfits(table: Checkpoint, base: Checkpoint, architecture: Architecture
     wanted = {
         spelled(name): tensor
         for name, tensor in base.tensors.items()
-        if not (is_head(name) or is_old_buffer(name, tensor) or tensor.tied_to or name.endswith("num_batches_tracked"))
+        if not (is_head(name) or is_old_buffer(name, tensor) or tensor.tied_to)
+        if not name.endswith(("num_batches_tracked", "final_logits_bias"))
     }
     if architecture is not None:
         ties = architecture.ties([*own, *wanted])

@@ -12,6 +12,7 @@ from ckpt_cli.core.folding import folded_text
 from ckpt_cli.core.frameworks.huggingface import ModelConfig
 from ckpt_cli.core.matching.model import EMBEDDING, is_vocabulary
 
+_VOCABULARY_SIZES = ("vocab_size", "decoder_vocab_size")
 _LABELS = re.compile(r"(score|classifier(\.out_proj)?)\.weight")
 
 
@@ -36,6 +37,10 @@ def vocabulary_change(
                 )
                 hint = "Give as --base the model that training began with, saved after its embeddings were resized."
                 raise CkptError("base-differs", message, path, hint, tensors=stale)
+            grown = [other for other, each in after.items() if before.get(other, each) != each]
+            if config and config.vocabulary != size and len({before[other] - after[other] for other in grown}) > 1:
+                message = f"changes the rows of {folded_text(grown, 4)} by different amounts, which no vocab_size says"
+                raise CkptError("unmergeable", message, path, "Give the resized model as --base.", tensors=grown)
             return before[name], size
     listed = config.vocabulary if config and is_own_base else None
     sizes = set(after.values())
@@ -51,8 +56,8 @@ def config_changes(
 
     def changes_in(section: Mapping[str, Any]) -> dict[str, Any]:
         changes: dict[str, Any] = {"tie_word_embeddings": False} if is_untied else {}
-        if vocabulary is not None and section.get("vocab_size") == vocabulary[0]:
-            changes["vocab_size"] = vocabulary[1]
+        if vocabulary is not None:
+            changes |= {key: vocabulary[1] for key in _VOCABULARY_SIZES if section.get(key) == vocabulary[0]}
         return changes
 
     changes, text = changes_in(config.settings), config.settings.get("text_config")

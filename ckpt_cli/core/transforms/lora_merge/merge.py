@@ -21,6 +21,7 @@ from ckpt_cli.core.frameworks.peft.layers import Adapter, adapter_of
 from ckpt_cli.core.keys import rekeyed
 from ckpt_cli.core.matching.adapter import Fit, Misfit
 from ckpt_cli.core.matching.model import is_vocabulary
+from ckpt_cli.core.transforms.hub_names import to_state_dict
 from ckpt_cli.core.transforms.hub_names.architecture import architecture_of, template
 from ckpt_cli.core.transforms.lora_merge.base import fit_to, lacking_in, trained_config, with_memory_names
 from ckpt_cli.core.transforms.lora_merge.config import config_changes, vocabulary_change
@@ -116,6 +117,8 @@ def _require_fit(fit: Fit, options: MergeOptions, config: ModelConfig | None) ->
         return is_named and misfit.wanted is None and misfit.key in stored
 
     misfits = [each for each in fit.misfits if not is_new(each)]
+    if any(each.wanted is None for each in misfits):
+        _require_memory_names(fit.base, config)
     if misfits or (fit.dropped and fit.added):
         raise _misfit_error(fit, misfits, is_own_base=options.base is None)
     if not (lacking := lacking_in(fit, config)):
@@ -128,6 +131,16 @@ def _require_fit(fit: Fit, options: MergeOptions, config: ModelConfig | None) ->
         )
         raise CkptError.of([replace(problem, hint=hint)])
     return [problem]
+
+
+def _require_memory_names(base: Checkpoint, config: ModelConfig | None) -> None:
+    """Without them, even the right base seems to lack layers."""
+    try:
+        to_state_dict(base, config)
+    except UnsupportedError as error:
+        message = f"stores adapted weights under other names than the adapter's, and {error.message}"
+        hint = "Merge from a checkpoint that holds its frozen weights, or use PEFT's `merge_and_unload`."
+        raise UnsupportedError("unmergeable", message, base.location, hint) from None
 
 
 def _misfit_error(fit: Fit, misfits: Sequence[Misfit], is_own_base: bool) -> CkptError:

@@ -19,6 +19,7 @@ from ckpt_cli.core.transforms.lora_merge.updates import Updates
 from ckpt_cli.core.transforms.lora_merge.weights import Weights
 
 _GENERATING = ("CAUSAL_LM", "SEQ_2_SEQ_LM")
+_TIED_BY_CLASS = ("nomic_bert",)  # the flag is no field of the config, where PEFT looks for it
 
 
 class Ties:
@@ -37,6 +38,7 @@ class Ties:
             leader = next(filter(EMBEDDING.search, names), first)
             others = [name for name in names if name != leader]
             if all(self._is_same(leader, name) for name in others):
+                self._require_followed(leader, others)
                 self.follows |= dict.fromkeys(others, leader)
             else:
                 self._require_untiable(names)
@@ -66,12 +68,23 @@ class Ties:
         pairs = ((one.rows, other.rows), (one.columns, other.columns))
         return all(a.rank == b.rank and have_same_ends(_by_rows(a), _by_rows(b)) for a, b in pairs)
 
+    def _require_followed(self, leader: str, others: Sequence[str]) -> None:
+        """PEFT 0.22 overlooks a tie that only an inner model declares, as in BLIP-2. Its file does not show that."""
+        trained = {*self._updates.token_rows, *self._weights.copied}
+        if leader in trained and not trained.issuperset(others):
+            architecture = architecture_of(self._config, self._fit.base.entries)
+            outer = architecture.parts[0] if architecture else None
+            if outer is not None and (not outer.record.get("ties") or outer.model_type in _TIED_BY_CLASS):
+                self._refuse([leader, *others], "no file says whether PEFT carried that over to the other")
+
     def _require_untiable(self, names: Sequence[str]) -> None:
         updates, config = self._updates, self._config
-        if config is not None and config.settings.get("is_encoder_decoder"):
-            self._refuse(names, "an encoder-decoder's config cannot untie them")
+        if config is not None and config.settings.get("is_encoder_decoder") and len(names) > 2:
+            self._refuse(names, "the config of an encoder-decoder that shares its embeddings cannot untie them")
         if config is not None and not all(map(is_vocabulary, names)):
-            self._refuse(names, "no setting of the config unties them")
+            self._refuse(
+                names, "a config unties only an embedding and its output layer, which these are not known to be"
+            )
         with_rows = [name for name in names if name in updates.token_rows]
         if with_rows and any(name in updates.sums or name in self._weights.copied for name in names):
             self._refuse(names, "trainable tokens are mixed with other training of them")

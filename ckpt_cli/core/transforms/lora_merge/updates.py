@@ -23,6 +23,15 @@ from ckpt_cli.core.transforms.lora_merge.product import Factor, Update
 _ONE = Factor(InMemory(struct.pack("<f", 1), FLOAT32), rank=1, is_b=False)
 _OTHER_CONFIG = "It may be another run's config; --adapter-config PATH gives the right one."
 _USE_PEFT = "If PEFT can merge it, use its `merge_and_unload`."
+# Subclasses of Embedding and Linear that are not linear in their weight alone, by the start of the model's type.
+_STEPS_AFTER = {
+    "embed_tokens.weight": ("inkling", "muse_glimmer", "muse_spark"),
+    "lm_head.weight": ("dory",),
+}
+
+
+def _has_step_after(model_type: str, weight: str) -> bool:
+    return any(weight.endswith(leaf) and model_type.startswith(types) for leaf, types in _STEPS_AFTER.items())
 
 
 @dataclass(frozen=True)
@@ -61,6 +70,10 @@ class Updates:
                 self._add(placement)
         for weight, layer in fit.token_rows.items():
             self._add_token_rows(weight, layer)
+        model_type = (model_config and model_config.model_type) or ""
+        for weight in (name for name in [*self.sums, *self.token_rows] if _has_step_after(model_type, name)):
+            what = "these layers norm or scale their own output, and PEFT's update goes around that"
+            self._fault("unmergeable", what, "Keep the adapter apart from its base.", weight)
         for key in (key for layer in fit.adapter.layers for key in layer.keys.values() if key not in self._used):
             self._fault(
                 "adapter-unused", "these are no part of a whole LoRA layer, so a merge would lose them", None, key

@@ -8,14 +8,17 @@ from dataclasses import replace
 
 from ckpt_cli.core.checkpoint import Absent, Checkpoint, Entry, Role, Tensor
 from ckpt_cli.core.data.computed import Cast, cast
+from ckpt_cli.core.data.pieces import InMemory, chain
 from ckpt_cli.core.dtypes import FLOAT32, DType
 from ckpt_cli.core.errors import Problem
 from ckpt_cli.core.folding import folded_text
 from ckpt_cli.core.frameworks.peft.layers import Adapter
 from ckpt_cli.core.keys import rekeyed
 from ckpt_cli.core.matching.adapter import Fit
-from ckpt_cli.core.matching.model import is_vocabulary
+from ckpt_cli.core.matching.model import LM_HEAD, is_vocabulary
 from ckpt_cli.core.stream.samples import samples
+
+_LOGITS_BIAS = "final_logits_bias"
 
 
 def frozen_base(adapter: Adapter) -> Checkpoint:
@@ -58,6 +61,14 @@ class Weights:
         copies = {fit.home(name): stored[key] for name, key in adapter.copies.items()}
         self.entries: dict[str, Entry] = {**fit.base.entries, **twins, **held, **copies}
         self.copied = set(copies)
+        self._pad_logits_bias()
+
+    def _pad_logits_bias(self) -> None:
+        """BART's is a buffer, which PEFT does not save. `resize_token_embeddings` gave it zeros for added tokens."""
+        bias, head = self.entries.get(_LOGITS_BIAS), self.entries.get(LM_HEAD)
+        if isinstance(bias, Tensor) and isinstance(head, Tensor) and head.shape and head.shape[0] > bias.numel:
+            zeros = InMemory(bytes((head.shape[0] - bias.numel) * bias.data.dtype.itemsize), bias.data.dtype)
+            self.entries[_LOGITS_BIAS] = Tensor((1, head.shape[0]), chain([bias.data, zeros]), bias.role)
 
     def warnings(self) -> Iterator[Problem]:
         base = self._fit.base
