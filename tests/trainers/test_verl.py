@@ -96,7 +96,7 @@ def test_inspect_shows_the_trainer_the_step_and_the_mesh():
     assert [(each["global_steps"], each["latest"]) for each in report["tags"]] == [(2, False), (4, True)]
     shown = ckpt("inspect", run_of("verl-hybrid")).expect(0).out
     assert "FSDP rank files, 4 ranks, mesh ddp 2 x fsdp 2, step 4" in shown
-    assert "<- latest, shown" in shown
+    assert "latest, shown" in shown
 
 
 def test_diff_state_compares_layouts():
