@@ -566,6 +566,14 @@ def test_encoder_decoders(model_type, sizes, settings, inputs, tmp_path):
     torch.testing.assert_close(found, wanted)
 
 
+def test_added_tokens_where_each_language_has_a_vocabulary(tmp_path):
+    sizes = {"langs": ["en", "de"], "src_vocab_size": 24, "tgt_vocab_size": 24}
+    sizes |= {key: each for key, each in SEQ2SEQ.items() if key != "vocab_size"}
+    base = saved(built("fsmt", transformers.AutoModelForSeq2SeqLM, sizes), tmp_path / "base")
+    adapted(base, target_modules=["q_proj"], tokens=27).save_pretrained(tmp_path / "a", save_embedding_layers=True)
+    assert "each have a vocabulary" in refusal(tmp_path / "a")[1]
+
+
 def test_square_experts_need_to_know_the_release(tmp_path):
     model = adapted(saved(gpt_oss(), tmp_path / "base"), target_modules=[], target_parameters=EXPERTS[1:])
     edit_config(save_adapter(model, tmp_path / "adapter"), peft_version="0.19.0")

@@ -41,6 +41,9 @@ def vocabulary_change(
             if config and config.vocabulary != size and len({before[other] - after[other] for other in grown}) > 1:
                 message = f"changes the rows of {folded_text(grown, 4)} by different amounts, which no vocab_size says"
                 raise CkptError("unmergeable", message, path, "Give the resized model as --base.", tensors=grown)
+            if config and "src_vocab_size" in config.settings:
+                message = f"changes the rows of {name}, in a model whose two languages each have a vocabulary"
+                raise CkptError("unmergeable", message, path, "Give the resized model as --base.", tensors=grown)
             return before[name], size
     listed = config.vocabulary if config and is_own_base else None
     sizes = set(after.values())
