@@ -77,12 +77,13 @@ def test_ctrl_c_leaves_nothing(stop, tmp_path):
     assert not os.listdir(tmp_path)
 
 
-@pytest.mark.parametrize("has_locks", [True, False])
-def test_two_runs_onto_one_target(has_locks, tmp_path, monkeypatch):
+@pytest.mark.filterwarnings("ignore:flock not supported")
+@pytest.mark.parametrize("lock_error", [None, errno.ENOSYS, errno.ENOLCK])
+def test_two_runs_onto_one_target(lock_error, tmp_path, monkeypatch):
     def unsupported(*_):
-        raise OSError(errno.ENOSYS, "no locks on this mount")
+        raise OSError(lock_error, "no locks on this mount")
 
-    if not has_locks:
+    if lock_error:
         monkeypatch.setattr(fcntl, "flock", unsupported)
     with Transaction(tmp_path / "out.pt") as first:
         (first.work / "half").write_text("written")
@@ -93,6 +94,14 @@ def test_two_runs_onto_one_target(has_locks, tmp_path, monkeypatch):
     assert killed_at(6, "convert-zero", NEW, tmp_path / "out.pt", "--jobs", "1")
     ckpt("convert-zero", NEW, tmp_path / "out.pt", "--force").expect(0)
     assert os.listdir(tmp_path) == ["out.pt"]
+
+
+def test_a_link_in_the_place_of_the_work_folder_is_not_cleared(tmp_path):
+    (tmp_path / "mine").mkdir()
+    (tmp_path / "mine" / "notes.txt").write_text("mine")
+    Transaction(tmp_path / "out.pt").root.symlink_to("mine")
+    assert ckpt("convert-zero", NEW, tmp_path / "out.pt", "--json").expect(2).kinds("error") == ["unsafe-path"]
+    assert corpus.snapshot(tmp_path / "mine") == {"notes.txt": b"mine"}
 
 
 def test_a_target_that_appears_meanwhile_is_not_replaced(tmp_path, monkeypatch):
