@@ -134,6 +134,28 @@ def test_index_that_lies(target, kind, sharded):
     assert ckpt("inspect", sharded, "--json").expect(1).kinds("problems") == [kind]
 
 
+@pytest.mark.parametrize("weight_map", [{}, ["embed.weight"]])
+def test_an_index_without_a_map(weight_map, sharded):
+    (sharded / "model.safetensors.index.json").write_text(json.dumps({"weight_map": weight_map}))
+    assert "expected a `weight_map`" in ckpt("inspect", sharded, "--json").expect(1).json["problems"][0]["message"]
+
+
+def test_a_tensor_that_the_index_omits_is_named(sharded):
+    path = sharded / "model.safetensors.index.json"
+    index = json.loads(path.read_text())
+    name, _ = index["weight_map"].popitem()
+    path.write_text(json.dumps(index))
+    (warning,) = ckpt("inspect", sharded, "--json").expect(0).json["warnings"]
+    assert (warning["kind"], name in warning["message"]) == ("not-in-index", True)
+
+
+def test_a_plain_file_cannot_say_what_was_frozen(tmp_path):
+    torch.save(WEIGHTS, tmp_path / "in.pt")
+    result = ckpt("convert-zero", tmp_path / "in.pt", tmp_path / "out.pt", "--exclude_frozen_parameters", "--json")
+    assert result.expect(0).kinds("warnings") == ["frozen-unknown"]
+    corpus.assert_same_bits(torch.load(tmp_path / "out.pt"), WEIGHTS)
+
+
 def test_shards_without_their_index(sharded):
     assert ckpt("inspect", corpus.only(sharded, "*-00001-*"), "--json").expect(0).kinds("warnings") == ["one-shard"]
     (sharded / "model.safetensors.index.json").unlink()
