@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from ckpt_cli.api import restore as restore
     from ckpt_cli.core.checkpoint import Absent as Absent
     from ckpt_cli.core.checkpoint import Checkpoint as Checkpoint
+    from ckpt_cli.core.checkpoint import Job as Job
     from ckpt_cli.core.checkpoint import Role as Role
     from ckpt_cli.core.checkpoint import Tensor as Tensor
     from ckpt_cli.core.checkpoint import Training as Training
@@ -40,6 +41,7 @@ if TYPE_CHECKING:
     from ckpt_cli.core.matching.report import Match as Match
     from ckpt_cli.core.matching.report import OtherDtype as OtherDtype
     from ckpt_cli.core.matching.report import OtherShape as OtherShape
+    from ckpt_cli.core.operations.adapters import MergeSummary as MergeSummary
     from ckpt_cli.core.operations.all_tags import RunConversion as RunConversion
     from ckpt_cli.core.operations.all_tags import TagOutput as TagOutput
     from ckpt_cli.core.operations.average import AveragedInput as AveragedInput
@@ -99,7 +101,7 @@ if TYPE_CHECKING:
 
 _NAMES = {
     "api": "average convert diff inspect open_checkpoint prune restore",
-    "core.checkpoint": "Absent Checkpoint Role Tensor Training Value",
+    "core.checkpoint": "Absent Checkpoint Job Role Tensor Training Value",
     "core.containers.nodes": "Global Instance",
     "core.dtypes": "DType",
     "core.errors": "CkptError DamagedError Problem StrictError UnsupportedError",
@@ -108,6 +110,7 @@ _NAMES = {
     "core.matching.edits": "Edit",
     "core.matching.renames": "Rename",
     "core.matching.report": "Cause Group Key Match OtherDtype OtherShape",
+    "core.operations.adapters": "MergeSummary",
     "core.operations.all_tags": "RunConversion TagOutput",
     "core.operations.average": "AveragedInput Averaging",
     "core.operations.convert": "Conversion",

@@ -53,6 +53,7 @@ def inspect(
     strip_prefix: Sequence[str] = (),
     rename: Sequence[str] = (),
     jobs: int | None = None,
+    readers: int | None = None,
     progress: Progress | None = None,
 ) -> ckpt_cli.Inspection:
     """What a checkpoint holds, as `ckpt inspect` finds it. Damage is not raised, but listed in `.problems`."""
@@ -61,7 +62,7 @@ def inspect(
     options = operation.InspectOptions(
         read_options(tag, key, also, tp_rules, without_masters),
         key_rules(include, exclude, strip_prefix, rename),
-        stream_options(jobs, progress),
+        stream_options(jobs, readers, progress),
         statistics=stats,
         verify=verify,
         history=history,
@@ -101,6 +102,7 @@ def convert(
     no_fsync: bool = False,
     no_crc: bool = False,
     jobs: int | None = None,
+    readers: int | None = None,
     progress: Progress | None = None,
     workers: ckpt_cli.Workers | None = None,
 ) -> ckpt_cli.Conversion | ckpt_cli.RunConversion:
@@ -117,7 +119,7 @@ def convert(
     tied = None if tied is None else str(tied).lower()
     if tied not in (None, "copy", "drop"):
         raise CkptError("usage", f"--tied {tied} is not known", hint="Choose from: copy, drop.")
-    stream = stream_options(jobs, progress, check_crc=not no_crc)
+    stream = stream_options(jobs, readers, progress, check_crc=not no_crc)
     options = operation.ConvertOptions(
         read=read_options(tag, key, also, tp_rules, without_masters),
         keys=key_rules(include, exclude, strip_prefix, rename),
@@ -172,6 +174,7 @@ def average(
     force: bool = False,
     no_fsync: bool = False,
     jobs: int | None = None,
+    readers: int | None = None,
     progress: Progress | None = None,
 ) -> ckpt_cli.Averaging:
     """Write the mean of several checkpoints, or of a run's `last` ones, as `ckpt average` does."""
@@ -199,6 +202,7 @@ def average(
         force=force,
         no_fsync=no_fsync,
         jobs=jobs,
+        readers=readers,
         progress=progress,
     )
     return Averaging(**vars(conversion), inputs=inputs)
@@ -231,6 +235,7 @@ def diff(
     tp_rules: PathLike | None = None,
     without_masters: bool = False,
     jobs: int | None = None,
+    readers: int | None = None,
     progress: Progress | None = None,
 ) -> ckpt_cli.StateDiff | ckpt_cli.ArgumentsDiff:
     """Compare two checkpoints, or two argument files, as `ckpt diff-state` does. See `.equal` and `.verdict`."""
@@ -243,7 +248,7 @@ def diff(
         read_options(tag_b or tag, key_b or key, also_b, tp_rules, without_masters),
         key_rules(include, exclude, strip_prefix, rename),
         Strictness(Tolerance(atol, rtol), keys_only, ignore_dtype, auto_rename, allow_rounding),
-        stream_options(jobs, progress),
+        stream_options(jobs, readers, progress),
         optimizer=optimizer,
         metadata=metadata,
     )
@@ -269,6 +274,7 @@ def restore(
     force: bool = False,
     no_fsync: bool = False,
     jobs: int | None = None,
+    readers: int | None = None,
     progress: Progress | None = None,
 ) -> ckpt_cli.Restoration:
     """Find what a run can resume from, as `ckpt restore` does. Only `apply` changes the run."""
@@ -293,7 +299,7 @@ def restore(
         ignored_arguments=_several(ignore_arg),
         apply=apply,
         copy=CopyOptions.of(to, resize, fix_progress, accumulate_grad_batches),
-        write=WriteOptions(force, not no_fsync, stream=stream_options(jobs, progress)),
+        write=WriteOptions(force, not no_fsync, stream=stream_options(jobs, readers, progress)),
     )
     return operation.restore(location_of(run), options)
 
@@ -308,6 +314,7 @@ def prune(
     delete: bool = False,
     apply: bool = False,
     jobs: int | None = None,
+    readers: int | None = None,
     progress: Progress | None = None,
 ) -> ckpt_cli.Pruning:
     """Slim or delete a run's older checkpoints, as `ckpt prune` does. Without `apply`, it only plans."""
@@ -316,7 +323,7 @@ def prune(
     from ckpt_cli.core.operations.prune.keeping import Policy
 
     _require_whole(1, keep_last=keep_last or 0, keep_every=keep_every)
-    policy, stream = Policy(keep_last, keep_every, _several(keep)), stream_options(jobs, progress)
+    policy, stream = Policy(keep_last, keep_every, _several(keep)), stream_options(jobs, readers, progress)
     options = operation.PruneOptions(policy, precision_named(dtype), delete, apply, stream)
     return operation.prune(location_of(run), options)
 
@@ -332,9 +339,11 @@ def key_rules(*rules: Sequence[str] | None) -> KeyRules:
     return KeyRules(*map(_several, rules))
 
 
-def stream_options(jobs: int | None, progress: Progress | None, check_crc: bool = True) -> StreamOptions:
-    _require_whole(1, jobs=jobs)
-    return StreamOptions(jobs, check_crc, progress or NoProgress())
+def stream_options(
+    jobs: int | None, readers: int | None, progress: Progress | None, check_crc: bool = True
+) -> StreamOptions:
+    _require_whole(1, jobs=jobs, readers=readers)
+    return StreamOptions(jobs, check_crc, progress or NoProgress(), readers, spares_cache=True)
 
 
 def optional_location(path: PathLike | None) -> Location | None:

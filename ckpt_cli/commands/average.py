@@ -50,6 +50,7 @@ def average(
     force: shared.Force = False,
     no_fsync: shared.NoFsync = False,
     jobs: shared.Jobs = None,
+    readers: shared.Readers = None,
     report: shared.Report = None,
     as_json: shared.Json = False,
     quiet: shared.Quiet = False,

@@ -76,6 +76,7 @@ def convert_zero(
         bool, shared.reading("--no-crc", help="Do not check CRCs; corruption then passes through.")
     ] = False,
     jobs: shared.Jobs = None,
+    readers: shared.Readers = None,
     distributed: Annotated[
         bool, shared.writing("--distributed", help="Under torchrun: share the output's shards among the workers.")
     ] = False,

@@ -51,6 +51,7 @@ def inspect(
     force: shared.Force = False,
     no_fsync: shared.NoFsync = False,
     jobs: shared.Jobs = None,
+    readers: shared.Readers = None,
     as_json: shared.Json = False,
     quiet: shared.Quiet = False,
     debug: shared.Debug = False,

@@ -79,7 +79,11 @@ DryRun = Annotated[bool, writing("--dry-run", help="Show the files, their sizes 
 
 Jobs = Annotated[
     int | None,
-    general("--jobs", "-j", min=1, metavar="N", help="Threads. By default, the CPUs that this process may use."),
+    general("--jobs", "-j", min=1, metavar="N", help="Threads that compute. By default, one for each usable CPU."),
+]
+Readers = Annotated[
+    int | None,
+    general("--readers", min=1, metavar="N", help="Reads and writes in flight. By default 8, or 64 for URLs."),
 ]
 Force = Annotated[bool, writing("--force", help="Replace an existing output, once the new one is whole.")]
 NoFsync = Annotated[bool, writing("--no-fsync", help="Do not wait for the output to reach the disk.")]

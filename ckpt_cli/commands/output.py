@@ -166,7 +166,9 @@ def _explained(error: Exception) -> CkptError:
         return error
     if isinstance(error, MemoryError):
         return CkptError(
-            "memory", "ran out of memory", hint="Lower --jobs. If that is not it, the file may be corrupt."
+            "memory",
+            "ran out of memory",
+            hint="Lower --jobs and --readers. If that fails, the file may be corrupt.",
         )
     if isinstance(error, OSError):
         return io_error(error, "use", error.filename)

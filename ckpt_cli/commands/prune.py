@@ -35,6 +35,7 @@ def prune(
     force: shared.Force = False,
     no_fsync: Annotated[bool, shared.writing("--no-fsync", help="For --report. Weights are always synced.")] = False,
     jobs: shared.Jobs = None,
+    readers: shared.Readers = None,
     as_json: shared.Json = False,
     quiet: shared.Quiet = False,
     debug: shared.Debug = False,

@@ -69,6 +69,7 @@ def restore(
     force: shared.Force = False,
     no_fsync: shared.NoFsync = False,
     jobs: shared.Jobs = None,
+    readers: shared.Readers = None,
     report: shared.Report = None,
     as_json: shared.Json = False,
     quiet: shared.Quiet = False,

@@ -110,7 +110,7 @@ class Training:
 
 
 @dataclass(frozen=True)
-class Save:
+class Job:
     """What the files of a trainer other than DeepSpeed tell of the run."""
 
     step: int | None = None
@@ -151,13 +151,13 @@ class Checkpoint:
     warnings: Sequence[Problem] = ()
     problems: Sequence[Problem] = ()
     """Damage that leaves the weights readable, but stops a resume."""
-    save: Save | None = None
+    job: Job | None = None
     metadata: Mapping[str, str] = field(default_factory=dict)
     """What ckpt noted in the files, if it wrote them. A plain file's is read only where a resume needs to know."""
 
     @property
     def step(self) -> int | None:
-        return self.training.global_steps if self.training else self.save.step if self.save else None
+        return self.training.global_steps if self.training else self.job.step if self.job else None
 
     @property
     def is_slimmed(self) -> bool:

@@ -5,14 +5,15 @@ import os
 import tempfile
 from pathlib import Path
 
-from benchmarks import casting, comparing, converting, exporting, merging, resizing, trainers
+from benchmarks import casting, comparing, converting, exporting, merging, resizing, runs, storage, trainers
 from benchmarks.workshop import Workshop
 
 SUITES = {
     suite.__name__: suite
     for suite in (
-        *(converting.stage2, converting.stage3, converting.inspect, converting.cold),
-        *(converting.sizes, converting.wide, converting.planning, casting.casts),
+        *(storage.cold, storage.wide, storage.remote, storage.tensors, storage.commands),
+        *(converting.stage2, converting.stage3, converting.inspect, converting.sizes, casting.casts),
+        *(runs.listing, runs.series, runs.pruning),
         *(comparing.diff, comparing.keys, resizing.resize, merging.lora, merging.lora_small),
         *(exporting.experts, exporting.experts_small, trainers.fsdp, trainers.dcp),
     )

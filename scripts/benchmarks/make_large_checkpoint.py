@@ -14,8 +14,6 @@ from pathlib import Path
 
 import torch
 
-TAG = "global_step100"
-
 
 def llama_shapes(hidden: int, layers: int, vocab: int) -> dict[str, torch.Size]:
     mlp = hidden * 11 // 4
@@ -55,8 +53,8 @@ def noise(count: int) -> torch.Tensor:
     return block.repeat(math.ceil(count / len(block)))[:count].clone()
 
 
-def write(out: Path, stage: int, ranks: int, shapes: dict[str, torch.Size], moments: bool) -> None:
-    folder = out / TAG
+def write(out: Path, stage: int, ranks: int, shapes: dict[str, torch.Size], moments: bool, step: int) -> None:
+    folder = out / f"global_step{step}"
     folder.mkdir(parents=True)
     total = sum(shape.numel() for shape in shapes.values())
     if stage == 3:
@@ -66,7 +64,7 @@ def write(out: Path, stage: int, ranks: int, shapes: dict[str, torch.Size], mome
 
     for rank in range(ranks):
         padding = max(0, (rank + 1) * share - total) if stage < 3 else 0
-        adam = {"step": torch.tensor(100.0)}
+        adam = {"step": torch.tensor(float(step))}
         if moments:
             adam |= {"exp_avg": noise(share), "exp_avg_sq": noise(share).square()}
         inner = {"state": {0: adam}, "param_groups": [{"lr": 1e-4, "params": [0]}]}
@@ -97,8 +95,8 @@ def write(out: Path, stage: int, ranks: int, shapes: dict[str, torch.Size], mome
         "shared_params": {},
         "lr_scheduler": None,
         "skipped_steps": 0,
-        "global_steps": 100,
-        "global_samples": 100 * ranks,
+        "global_steps": step,
+        "global_samples": step * ranks,
         "dp_world_size": ranks,
         "mp_world_size": 1,
         "ds_config": {"bf16": {"enabled": True}, "zero_optimization": {"stage": stage}},
@@ -109,7 +107,7 @@ def write(out: Path, stage: int, ranks: int, shapes: dict[str, torch.Size], mome
     torch.save(model_state, first)
     for path in others:
         shutil.copyfile(first, path)
-    (out / "latest").write_text(TAG)
+    (out / "latest").write_text(folder.name)
     print(f"{out}: stage {stage}, {ranks} ranks, {len(shapes)} tensors, {total / 1e6:.0f} M parameters")
 
 
@@ -123,12 +121,13 @@ if __name__ == "__main__":
     parser.add_argument("--vocab", type=int, default=32003)
     parser.add_argument("--experts", type=int, default=0, help="makes it a Qwen3-MoE, with a config")
     parser.add_argument("--no-moments", action="store_true", help="leave out Adam's state: a third of the disk")
+    parser.add_argument("--step", type=int, default=100)
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
     torch.manual_seed(args.seed)
     shapes = llama_shapes(args.hidden, args.layers, args.vocab)
     shapes = with_experts(shapes, args.hidden, args.experts) if args.experts else shapes
-    write(args.out, args.stage, args.ranks, shapes, not args.no_moments)
+    write(args.out, args.stage, args.ranks, shapes, not args.no_moments, args.step)
     if args.experts:
         sizes = {"num_hidden_layers": args.layers, "num_experts": args.experts, "vocab_size": args.vocab}
         config = {"model_type": "qwen3_moe", "architectures": ["Qwen3MoeForCausalLM"], **sizes}

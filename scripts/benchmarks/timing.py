@@ -1,4 +1,4 @@
-"""Times commands as whole processes, one after the other on the same files."""
+"""Times commands as whole processes on the same files. They take turns, since a machine's speed drifts."""
 
 import os
 import shutil
@@ -6,8 +6,8 @@ import statistics
 import subprocess
 import tempfile
 import time
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 
@@ -19,13 +19,25 @@ class Contender:
     exit_code: int = 0
     most_rounds: int = 99
     """For commands that are too slow to repeat often."""
+    prepare: Callable[[], object] = lambda: None
+    """Runs before each round, and is not timed."""
     seconds: list[float] = field(default_factory=list)
+    cpu_seconds: list[float] = field(default_factory=list)
     peak_mib: float = 0
     failure: str | None = None
 
     @property
-    def best(self) -> float:
-        return min(self.seconds)
+    def median(self) -> float:
+        return statistics.median(self.seconds)
+
+    @property
+    def cpu(self) -> float:
+        return statistics.median(self.cpu_seconds)
+
+
+def synced(contender: Contender) -> Contender:
+    command = ["sh", "-c", '"$@" && sync', "sh", *contender.command]
+    return replace(contender, label=f"{contender.label}, and `sync`", command=command)
 
 
 def files_in(paths: Sequence[Path]) -> list[Path]:
@@ -69,32 +81,30 @@ def _run(contender: Contender) -> None:
             log.seek(0)
             raise RuntimeError(f"{command} exited {process.returncode}: {log.read()[-2000:].decode(errors='replace')}")
     contender.seconds.append(seconds)
+    contender.cpu_seconds.append(usage.ru_utime + usage.ru_stime)
     contender.peak_mib = max(contender.peak_mib, usage.ru_maxrss / 1024)
 
 
 def race(title: str, contenders: Sequence[Contender], scratch: Path, rounds: int, cold: bool = False) -> None:
     """Prints a Markdown table. Commands write into `scratch`, which is emptied just before each run."""
-    os.sync()
-    for contender in contenders:
-        for _ in range(min(rounds, contender.most_rounds)):
-            if cold or not contender.seconds:
+    for number in range(rounds):
+        for contender in contenders:
+            if number < contender.most_rounds and not contender.failure:
+                remove(scratch)
+                scratch.mkdir()
+                contender.prepare()
+                os.sync()
                 set_cache(contender.reads, cold)
-            remove(scratch)
-            scratch.mkdir()
-            _run(contender)
-            if contender.failure:
-                break
+                _run(contender)
     remove(scratch)
-    print(f"\n{title}\n\n| Command | Best (s) | Median (s) | Runs | Peak (MiB) |\n|---|--:|--:|--:|--:|")
+    print(f"\n{title}\n\n| Command | Median (s) | Range (s) | CPU (s) | Runs | Peak (MiB) |\n|---|--:|--:|--:|--:|--:|")
     for each in contenders:
-        times = f"{each.failure} | " if each.failure else f"{each.best:.2f} | {statistics.median(each.seconds):.2f}"
-        print(f"| {each.label} | {times} | {len(each.seconds)} | {each.peak_mib:,.0f} |")
+        times = f"{each.failure or f'{each.median:.2f}'} | {min(each.seconds):.2f} to {max(each.seconds):.2f}"
+        print(f"| {each.label} | {times} | {each.cpu:.2f} | {len(each.seconds)} | {each.peak_mib:,.0f} |")
     print(flush=True)
 
 
-def compare(words: str, numerator: Contender, denominator: Contender, target: str = "") -> None:
+def compare(words: str, numerator: Contender, denominator: Contender, target: str = "", by: str = "median") -> None:
     if not numerator.failure and not denominator.failure:
-        print(
-            f"- {words}: {numerator.best / denominator.best:.2f}x" + (f" (target: {target})" if target else ""),
-            flush=True,
-        )
+        ratio = getattr(numerator, by) / getattr(denominator, by)
+        print(f"- {words}: {ratio:.2f}x" + (f" (target: {target})" if target else ""), flush=True)

@@ -65,7 +65,7 @@ def test_keywords_are_named_as_the_flags(command):
     parameters = inspect.signature(getattr(ckpt_cli, FUNCTIONS[command])).parameters.values()
     keywords = {each.name: each.default for each in parameters if each.kind is each.KEYWORD_ONLY}
     assert keywords.keys() - {"progress", "workers"} == flags - ONLY_FLAGS[command]
-    for option in options:
+    for option in (each for each in options if not each.required):
         assert (keywords.get(option.name, option.default) or None) == (option.default or None), option.name
 
 

@@ -113,7 +113,7 @@ def test_a_target_that_appears_meanwhile_is_not_replaced(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     "change", [lambda path: path.write_bytes(path.read_bytes()), lambda path: os.truncate(path, 99), os.unlink]
 )
-@pytest.mark.parametrize("moment", ["posix_fallocate", "fsync"])
+@pytest.mark.parametrize("moment", ["preallocate", "fsync"])
 def test_a_source_that_changes_while_it_is_read(change, moment, tmp_path, monkeypatch):
     run = corpus.copy_of("z3-bf16-w2-python-writer", tmp_path)  # no CRCs to give it away
     at_operation(monkeypatch, 0, lambda: change(corpus.only(run, "*rank_1*optim*")), [moment])

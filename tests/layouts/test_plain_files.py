@@ -120,7 +120,7 @@ def test_a_folder_of_links_as_in_the_hugging_face_cache(sharded, tmp_path):
         ("gone.safetensors", "missing-shard"),
         ("model-00002-of-00003.safetensors", "missing-tensor"),
         ("../outside.safetensors", "unsafe-path"),
-        ("/etc/hostname", "unsafe-path"),
+        ("/elsewhere/model.safetensors", "unsafe-path"),
         ("..\\outside.safetensors", "unsafe-path"),
         (7, "corrupt"),
     ],

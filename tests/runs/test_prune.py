@@ -211,7 +211,7 @@ def test_a_disk_that_gives_back_other_bytes_loses_nothing(tmp_path, monkeypatch)
     run = whole_runs.tags(tmp_path, (1, 2))
     before = corpus.snapshot(run)
     monkeypatch.setattr(
-        apply.system, "drop_from_cache", lambda path: corpus.flip_bit(path, corpus.entry_offset(path, "data/0"))
+        apply.page_cache, "drop_file", lambda path: corpus.flip_bit(path, corpus.entry_offset(path, "data/0"))
     )
     assert actions(prune(run, *ONE, code=1)) == ["leave", "keep"]
     assert corpus.snapshot(run) == before

@@ -8,6 +8,7 @@ import s3fs
 from safetensors.torch import load, load_file
 
 from ckpt_cli.core.io import retry
+from ckpt_cli.core.io.remote import location_of
 from support import corpus, synthetic
 from support.cli import ckpt
 from support.s3 import KEY, SECRET, running_s3
@@ -65,6 +66,12 @@ def test_only_the_needed_bytes_are_fetched(s3, large, tmp_path):
     ckpt("convert-zero", url, tmp_path / "out.safetensors").expect(0)
     assert 0.33 < s3.served_nbytes / total < 0.34
     corpus.assert_same_bits(load_file(tmp_path / "out.safetensors"), weights)
+
+
+def test_the_client_has_a_connection_for_each_request_in_flight(s3):
+    location = location_of(s3.upload(corpus.source("z3-bf16-w3"), "pool"))
+    assert location.is_folder()
+    assert location.filesystem.s3.meta.config.max_pool_connections >= 64
 
 
 def test_every_command_takes_urls(s3, tmp_path):

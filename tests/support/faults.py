@@ -6,16 +6,18 @@ import os
 
 import pytest
 
+from ckpt_cli.core.io import system
 from support.cli import ckpt
 
-OPERATIONS = ("replace", "link", "unlink", "mkdir", "rmdir", "pwrite", "fsync", "posix_fallocate")
+OPERATIONS = ("replace", "link", "unlink", "mkdir", "rmdir", "pwrite", "fsync", "preallocate")
 
 
 def at_operation(patch, number, act, names=OPERATIONS):
     """Call `act` in place of the file operation with that number. The list holds True once that has happened."""
     counter, reached = itertools.count(), []
     for name in names:
-        real = getattr(os, name)
+        module = system if name == "preallocate" else os
+        real = getattr(module, name)
 
         def wrapped(*args, real=real, **kwargs):
             if next(counter) == number:
@@ -23,7 +25,7 @@ def at_operation(patch, number, act, names=OPERATIONS):
                 act()
             return real(*args, **kwargs)
 
-        patch.setattr(os, name, wrapped)
+        patch.setattr(module, name, wrapped)
     return reached
 
 

@@ -5,7 +5,7 @@ import os
 import traceback
 import warnings
 
-_OPERATIONS = ("open", "mkdir", "rename", "replace", "link", "unlink", "rmdir", "fsync", "pwrite", "posix_fallocate")
+_OPERATIONS = ("open", "mkdir", "rename", "replace", "link", "unlink", "rmdir", "fsync", "pwrite")
 _KILLED, _FAILED = 77, 78
 _SHORT_WRITE_NBYTES = 48  # torch writes each zip header in several crumbs
 

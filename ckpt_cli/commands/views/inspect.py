@@ -82,7 +82,7 @@ def _facts(checkpoint: Checkpoint) -> Facts:
         found["Precision"] = training.precision and training.precision + skipped
         found["Saved by"] = ", ".join(filter(None, [deepspeed, _FRAMEWORKS.get(checkpoint.framework or "")]))
     else:
-        found["Saved by"] = _FRAMEWORKS.get(checkpoint.framework or "") if checkpoint.save else None
+        found["Saved by"] = _FRAMEWORKS.get(checkpoint.framework or "") if checkpoint.job else None
         found["Dtypes"] = ", ".join(dict.fromkeys(tensor.dtype.name for tensor in checkpoint.tensors.values()))
     found["Average of"] = checkpoint.metadata.get(AVERAGE_OF)
     found["Parameters"] = f"{count_parameters(checkpoint.entries):,}"

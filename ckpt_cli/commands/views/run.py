@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import time
 
 from ckpt_cli.commands.document import Cell, Detail, Document, Heading, Paragraph, Table, Tone, more
@@ -21,7 +22,7 @@ def run_view(inspection: Inspection, detail: Detail) -> Document:
     shown = [tag for index, tag in enumerate(tags) if index >= earlier or tag.best or tag.path == inspection.path]
     if not shown:
         return
-    metric = (inspection.metric_name or "").removeprefix("eval_")  # 80 columns have no room for it
+    metric = re.sub("^eval_(?!loss$)", "", inspection.metric_name or "")  # 80 columns have no room for it
     titles = ["Checkpoint", ">Step", ">Age", ">Size", "State", ">Loss", f">{metric}", ""]
     rows = [_row(tag, inspection) for tag in shown]
     used = [index for index in range(len(titles)) if any(row[index].text for row in rows)]

@@ -12,6 +12,7 @@ from ckpt_cli.core.data.pieces import Data, Piece
 from ckpt_cli.core.dtypes import UINT8
 from ckpt_cli.core.io.location import File, Location, corrupt
 from ckpt_cli.core.stream.output import OutputFile
+from ckpt_cli.core.stream.threads import REQUESTS_IN_FLIGHT, map_in_threads
 
 # Archives that torch did not write, such as a snapshot of the code, are the user's, and are not looked into.
 _OTHER_ARCHIVE = re.compile(r".*\.(zip|npz|whl|egg|jar|docx|xlsx|pptx)", re.IGNORECASE)
@@ -35,6 +36,8 @@ def checked_copy(name: str, file: File, watched: Iterable[Piece] = ()) -> Output
     """The file cut at its zip entries, so that each is read against its CRC. `watched` storages get the NaN check."""
     entries = read_directory(file).stored_entries() if has_crcs(file) else []
     pieces = [*(Piece(entry, 0, UINT8, entry.nbytes) for entry in entries), *watched]
+    if file.location.is_remote:
+        map_in_threads(lambda piece: piece.blob.start(), pieces, REQUESTS_IN_FLIGHT)
     by_start = {piece.blob.start() + piece.offset: piece for piece in pieces if piece.numel}
     whole = Blob(file, 0, file.nbytes)
     parts: list[Data] = []

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import lru_cache
 from math import prod
 from typing import Any
 
@@ -38,7 +39,13 @@ def as_shape(value: Any) -> Shape:
     for size in value:
         if type(size) is not int or not 0 <= size < 2**63:
             raise ValueError("a shape holds something other than sizes")
-    return tuple(value)
+    return _shared(tuple(value))
+
+
+@lru_cache(1024)
+def _shared(shape: Shape) -> Shape:
+    """A model has few shapes, and may have 100,000 tensors."""
+    return shape
 
 
 def _view(storage: Storage, typed: Data, offset: Any, size: Any, stride: Any, grad: Any) -> TorchTensor:

@@ -12,6 +12,7 @@ from ckpt_cli.core.errors import UnsupportedError
 _ORDERED_DICT = Global("collections", "OrderedDict")
 _PROTOCOL_2 = pickle.PROTO + b"\x02"
 _BATCH = 1000
+_NO_HOOKS = object()  # an empty OrderedDict for each tensor, which nothing refers to again
 
 
 def repickle(value: Any) -> tuple[bytes, list[Storage]]:
@@ -21,15 +22,16 @@ def repickle(value: Any) -> tuple[bytes, list[Storage]]:
         writer.write(value)
     except RecursionError:
         raise UnsupportedError("limit", "an object is nested too deeply to be written back") from None
-    return _PROTOCOL_2 + bytes(writer.out) + pickle.STOP, [storage for _, storage in writer.storages.values()]
+    writer.out += pickle.STOP
+    return bytes(writer.out), list(writer.storages)
 
 
 class _Writer:
     def __init__(self) -> None:
-        self.out = bytearray()
-        self.storages: dict[int, tuple[str, Storage]] = {}
-        # Values are kept beside their indexes, so that no id is used twice.
-        self._memo: dict[object, tuple[int, Any]] = {}
+        self.out = bytearray(_PROTOCOL_2)
+        self.storages: dict[Storage, int] = {}
+        self._memo: dict[object, int] = {}
+        self._remembered: list[Any] = []  # so that no id is used twice
 
     def write(self, value: Any) -> None:
         kind = type(value)
@@ -41,14 +43,15 @@ class _Writer:
             self.out += pickle.BINFLOAT + struct.pack(">d", value)
         elif kind is Storage:
             self._storage(value)
+        elif value is _NO_HOOKS:
+            self._call(_ORDERED_DICT, ())
         elif not self._recall(value):
             self._object(value)
 
     def _object(self, value: Any) -> None:
         kind = type(value)
         if kind is str:
-            encoded = value.encode("utf-8", "surrogatepass")
-            self.out += pickle.BINUNICODE + struct.pack("<I", len(encoded)) + encoded
+            self._text(value)
             self._remember(value)
         elif kind is tuple:
             self._tuple(value)
@@ -66,16 +69,19 @@ class _Writer:
             self._call(*_as_call(value))
             self._remember(value)
 
+    def _text(self, value: str) -> None:
+        encoded = value.encode("utf-8", "surrogatepass")
+        self.out += pickle.BINUNICODE + struct.pack("<I", len(encoded)) + encoded
+
     def _recall(self, value: Any) -> bool:
-        found = self._memo.get(value if type(value) in (str, Global) else id(value))
-        if found is not None:
-            index = found[0]
+        index = self._memo.get(_identity(value))
+        if index is not None:
             self.out += pickle.BINGET + bytes([index]) if index < 256 else pickle.LONG_BINGET + struct.pack("<I", index)
-        return found is not None
+        return index is not None
 
     def _remember(self, value: Any) -> None:
-        index = len(self._memo)
-        self._memo[value if type(value) in (str, Global) else id(value)] = (index, value)
+        index = self._memo[_identity(value)] = len(self._remembered)
+        self._remembered.append(value)
         self.out += pickle.BINPUT + bytes([index]) if index < 256 else pickle.LONG_BINPUT + struct.pack("<I", index)
 
     def _integer(self, value: int) -> None:
@@ -145,7 +151,7 @@ class _Writer:
             self.out += pickle.NEWOBJ_EX
         else:
             self.out += pickle.NEWOBJ if value.by_new else pickle.REDUCE
-        if id(value) in self._memo:  # its own arguments led back to it, and made it first
+        if _identity(value) in self._memo:  # its own arguments led back to it, and made it first
             self.out += pickle.POP
             self._recall(value)
             return
@@ -155,13 +161,23 @@ class _Writer:
         self._state(value.state)
 
     def _storage(self, storage: Storage) -> None:
-        key, _ = self.storages.setdefault(id(storage), (str(len(self.storages)), storage))
         data = storage.data
         if storage.untyped or data.dtype.storage_class is None:
-            self._tuple(("storage", Global("torch.storage", "UntypedStorage"), key, "cpu", data.nbytes))
+            kind, size = Global("torch.storage", "UntypedStorage"), data.nbytes
         else:
-            self._tuple(("storage", Global("torch", data.dtype.storage_class), key, "cpu", data.numel))
-        self.out += pickle.BINPERSID
+            kind, size = Global("torch", data.dtype.storage_class), data.numel
+        self.out += pickle.MARK
+        self.write("storage")
+        self.write(kind)
+        self._text(str(self.storages.setdefault(storage, len(self.storages))))
+        self.write("cpu")
+        self.write(size)
+        self.out += pickle.TUPLE + pickle.BINPERSID
+
+
+def _identity(value: Any) -> object:
+    """These hash by value, or by identity already. An id would be one more object for each."""
+    return value if type(value) in (str, Global, TorchTensor, Instance) else id(value)
 
 
 def _as_call(value: Any) -> tuple[Global, tuple[Any, ...]]:
@@ -174,12 +190,12 @@ def _as_call(value: Any) -> tuple[Global, tuple[Any, ...]]:
     if value.is_parameter:
         plain = TorchTensor(value.storage, value.offset, value.shape, value.strides, value.typed)
         if value.state is None:
-            return Global("torch._utils", "_rebuild_parameter"), (plain, value.requires_grad, Ordered())
-        args = (plain, value.requires_grad, Ordered(), value.state)
+            return Global("torch._utils", "_rebuild_parameter"), (plain, value.requires_grad, _NO_HOOKS)
+        args = (plain, value.requires_grad, _NO_HOOKS, value.state)
         return Global("torch._utils", "_rebuild_parameter_with_state"), args
     maker = Global("torch._utils", "_rebuild_tensor_v2")
     view: tuple[Any, ...] = (value.storage, value.offset, value.shape, value.strides, value.requires_grad)
-    view += (Ordered(),)
+    view += (_NO_HOOKS,)
     if value.storage.untyped:
         maker, view = Global("torch._utils", "_rebuild_tensor_v3"), (*view, Global("torch", value.dtype.name))
     if value.subclass is None:

@@ -152,29 +152,33 @@ def safetensors_file(
     starts, position = {}, 0
     for key in laid_out:
         starts[key], position = position, position + tensors[key][1].nbytes
-    header: dict[str, Any] = {_METADATA: {"format": "pt", **(metadata or {})}}
+    # As text at once: a dict for each of 100,000 tensors would take several times the memory.
+    listing = bytearray()
     for key, (shape, data) in tensors.items():
-        offsets = (starts[key], starts[key] + data.nbytes)
-        header[key] = {"dtype": data.dtype.safetensors_code, "shape": shape, "data_offsets": offsets}
+        sizes, span = ",".join(map(str, shape)), f"{starts[key]},{starts[key] + data.nbytes}"
+        entry = f'"dtype":"{data.dtype.safetensors_code}","shape":[{sizes}],"data_offsets":[{span}]'
+        listing += f",{json.dumps(key)}:{{{entry}}}".encode()
+    noted = {"format": "pt", **(metadata or {})}
     payload = [tensors[key][1] for key in laid_out]
     labels = {index: key for index, key in enumerate(laid_out, 1) if key in watched}
-    if CRC not in header[_METADATA]:
-        return OutputFile(name, [InMemory(_header_bytes(header)), *payload], labels, is_safetensors=True)
+    if CRC not in noted:
+        return OutputFile(name, [InMemory(_header_bytes(noted, listing)), *payload], labels, is_safetensors=True)
 
     def with_crc(crc_of: CrcOf) -> bytes:
         crc = 0
         for index, part in enumerate(payload, 1):
             crc = zlib_ng.crc32_combine(crc, crc_of(index), part.nbytes)
-        return _header_bytes(header | {_METADATA: header[_METADATA] | {CRC: f"{crc:08x}"}})
+        return _header_bytes(noted | {CRC: f"{crc:08x}"}, listing)
 
-    parts, summed = [InMemory(with_crc(lambda _: 0)), *payload], frozenset(range(1, len(payload) + 1))
+    parts, summed = [InMemory(with_crc(lambda _: 0)), *payload], range(1, len(payload) + 1)
     return OutputFile(name, parts, labels, summed, {0: with_crc}, is_safetensors=True)
 
 
-def _header_bytes(header: Mapping[str, Any]) -> bytes:
-    text = json.dumps(header, separators=(",", ":")).encode()
-    text += b" " * (-(_LENGTH_NBYTES + len(text)) % _ALIGNMENT)
-    return len(text).to_bytes(_LENGTH_NBYTES, "little") + text
+def _header_bytes(metadata: Mapping[str, str], listing: bytearray) -> bytes:
+    opening = json.dumps({_METADATA: metadata}, separators=(",", ":")).removesuffix("}").encode()
+    nbytes = len(opening) + len(listing) + 1
+    padding = b" " * (-(_LENGTH_NBYTES + nbytes) % _ALIGNMENT)
+    return b"".join([(nbytes + len(padding)).to_bytes(_LENGTH_NBYTES, "little"), opening, listing, b"}", padding])
 
 
 def _is_key(key: str) -> bool:

@@ -11,9 +11,9 @@ from ckpt_cli.core.containers.unpickle import CutShortError, unpickle, unpickle_
 from ckpt_cli.core.containers.zip_reader import ZipDirectory, read_directory
 from ckpt_cli.core.data.blob import Blob
 from ckpt_cli.core.data.pieces import Piece
-from ckpt_cli.core.errors import CkptError, DamagedError, UnsupportedError
+from ckpt_cli.core.errors import CkptError, UnsupportedError
 from ckpt_cli.core.io.location import File, corrupt, truncated
-from ckpt_cli.core.stream.checksums import crc32, crc_mismatch
+from ckpt_cli.core.stream.checksums import read_blob
 
 _FIRST_LEGACY_READ_NBYTES = 1 << 16
 _LEGACY_PICKLES = 5
@@ -41,6 +41,7 @@ def read_archive(directory: ZipDirectory) -> Any:
     if "byteorder" in directory.records and directory.records["byteorder"][1] == len("big"):
         raise _big_endian(file)
     storages: dict[str, Storage] = {}
+    empty: dict[dtypes.DType, Piece] = {}  # stage 3 saves one for each parameter
 
     def storage_of(reference: Any) -> Storage:
         key, dtype, numel, untyped = _parse_reference(reference, file)
@@ -50,17 +51,15 @@ def read_archive(directory: ZipDirectory) -> Any:
                 raise corrupt(
                     file, f"entry {entry.label} should have {numel * dtype.itemsize:,} bytes, not {entry.nbytes:,}"
                 )
-            storages[key] = Storage(Piece(entry, 0, dtype, numel), key, untyped)
+            data = Piece(entry, 0, dtype, numel)
+            storages[key] = Storage(data if numel else empty.setdefault(dtype, data), key, untyped)
         if storages[key].data.dtype is not dtype and not numel:  # empty storages may share a key
             return Storage(Piece(directory.entry(f"data/{key}"), 0, dtype, 0), key, untyped)
         return storages[key]
 
     entry = directory.entry("data.pkl")
     limits.enforce(entry.nbytes, limits.PICKLE_NBYTES, "the size of its pickle in bytes", file)
-    pickled = file.read(entry.start(), entry.nbytes)
-    if entry.crc is not None and crc32(pickled) != entry.crc:
-        raise DamagedError.of([crc_mismatch(entry, crc32(pickled))])
-    return unpickle_whole(pickled, file, storage_of)
+    return unpickle_whole(read_blob(entry), file, storage_of)
 
 
 def _parse_reference(reference: Any, file: File) -> tuple[str, dtypes.DType, int, bool]:

@@ -15,6 +15,7 @@ from ckpt_cli.core.containers.repickle import repickle
 from ckpt_cli.core.containers.zip_reader import OVERFLOW_32
 from ckpt_cli.core.data.pieces import Data, InMemory, Zeros
 from ckpt_cli.core.dtypes import UINT8
+from ckpt_cli.core.stream.checksums import crc32
 from ckpt_cli.core.stream.output import CrcOf, OutputFile
 
 METADATA_ENTRY = "ckpt_metadata.json"
@@ -24,6 +25,9 @@ _FLAGS = 0x0808  # UTF-8 names; the CRC follows the data, so the file can be wri
 _EPOCH_DATE = 0x21  # 1980-01-01: no clock, so that the same input gives the same bytes
 _DESCRIPTOR_MAGIC = b"PK\x07\x08"
 _ZIP64_SIZES = struct.Struct("<HHQQ")
+_CRC_OFFSET = 16  # in a central header
+_MOST_COPIED_NBYTES = 1 << 16
+_STAND_INS = {nbytes: Zeros(UINT8, nbytes) for nbytes in (16, 24)}  # for a descriptor, without and with zip64
 
 
 def torch_file(
@@ -39,34 +43,56 @@ def torch_file(
     """
     root = PurePosixPath(name).stem if records_name else "archive"
     pickled, storages = repickle(value)
-    entries: list[tuple[str, Data, Storage | None]] = [
-        ("data.pkl", InMemory(pickled), None),
-        ("byteorder", InMemory(b"little"), None),
-        *((f"data/{key}", storage.data, storage) for key, storage in enumerate(storages)),
-        ("version", InMemory(b"3\n"), None),
-        *([(METADATA_ENTRY, InMemory(json.dumps(metadata).encode()), None)] if metadata else []),
-    ]
-    parts: list[Data] = []
-    late: dict[int, Callable[[CrcOf], bytes]] = {}
-    labels: dict[int, str] = {}
-    records: list[tuple[bytes, int, int, int]] = []
-    offset = 0
-    for entry_name, data, storage in entries:
-        path, index = f"{root}/{entry_name}".encode(), len(parts) + 1
-        header = _local_header(path, offset, data.nbytes)
-        late[index + 1] = partial(_descriptor, index, data.nbytes)
-        parts += [InMemory(header), data, Zeros(UINT8, len(late[index + 1](_no_crc)))]
-        if watched and storage is not None and storage in watched:
-            labels[index] = watched[storage]
-        records.append((path, index, offset, data.nbytes))
-        offset += sum(part.nbytes for part in parts[-3:])
-    late[len(parts)] = partial(_directory, records, offset)
-    parts.append(Zeros(UINT8, len(_directory(records, offset, _no_crc))))
-    return OutputFile(name, parts, labels, frozenset(index for _, index, _, _ in records), late)
+    archive = _Archive(root)
+    archive.add("data.pkl", InMemory(pickled))
+    archive.add("byteorder", InMemory(b"little"))
+    for key, storage in enumerate(storages):
+        archive.add(f"data/{key}", storage.data, watched.get(storage) if watched else None)
+    archive.add("version", InMemory(b"3\n"))
+    if metadata:
+        archive.add(METADATA_ENTRY, InMemory(json.dumps(metadata).encode()))
+    return archive.file(name)
 
 
-def _no_crc(_: int) -> int:
-    return 0
+class _Archive:
+    """Bytes that are known now run together into one part, since stage 3 has an empty entry for each parameter."""
+
+    def __init__(self, root: str) -> None:
+        self._root, self._count, self._offset = root, 0, 0
+        self._known, self._listing = bytearray(), bytearray()
+        self._parts: list[Data] = []
+        self._late: dict[int, Callable[[CrcOf], bytes]] = {}
+        self._labels: dict[int, str] = {}
+        self._crc_places: dict[int, int] = {}
+        """For each part that is data: where in the listing its CRC belongs."""
+
+    def add(self, name: str, data: Data, label: str | None = None) -> None:
+        path, nbytes = f"{self._root}/{name}".encode(), data.nbytes
+        header = _local_header(path, self._offset, nbytes)
+        self._known += header
+        content = b"" if not nbytes else data.content if isinstance(data, InMemory) and label is None else None
+        is_known = content is not None and nbytes <= _MOST_COPIED_NBYTES
+        crc = crc32(content) if content and is_known else 0
+        descriptor = _descriptor(nbytes, crc)
+        if is_known:
+            self._known += content or b""
+            self._known += descriptor
+        else:
+            index = len(self._parts) + 1
+            self._parts += [InMemory(bytes(self._known)), data, _STAND_INS[len(descriptor)]]
+            self._known.clear()
+            self._late[index + 1] = partial(_late_descriptor, index, nbytes)
+            self._crc_places[index] = len(self._listing) + _CRC_OFFSET
+            if label is not None:
+                self._labels[index] = label
+        self._listing += _central_header(path, self._offset, nbytes, crc)
+        self._count, self._offset = self._count + 1, self._offset + len(header) + nbytes + len(descriptor)
+
+    def file(self, name: str) -> OutputFile:
+        directory = self._listing + _end_records(self._count, len(self._listing), self._offset)
+        parts = [*self._parts, InMemory(bytes(self._known)), InMemory(memoryview(directory))]
+        late = {len(parts) - 1: partial(_late_directory, directory, self._crc_places)} if self._crc_places else {}
+        return OutputFile(name, parts, self._labels, self._crc_places, self._late | late)
 
 
 def _local_header(path: bytes, offset: int, nbytes: int) -> bytes:
@@ -77,24 +103,35 @@ def _local_header(path: bytes, offset: int, nbytes: int) -> bytes:
     return zip_format.LOCAL_HEADER.pack(zip_format.LOCAL_MAGIC, *fields) + path + extra
 
 
-def _descriptor(index: int, nbytes: int, crc_of: CrcOf) -> bytes:
-    return _DESCRIPTOR_MAGIC + struct.pack("<IQQ" if nbytes >= OVERFLOW_32 else "<III", crc_of(index), nbytes, nbytes)
+def _descriptor(nbytes: int, crc: int) -> bytes:
+    return _DESCRIPTOR_MAGIC + struct.pack("<IQQ" if nbytes >= OVERFLOW_32 else "<III", crc, nbytes, nbytes)
 
 
-def _directory(records: list[tuple[bytes, int, int, int]], offset: int, crc_of: CrcOf) -> bytes:
-    listing = bytearray()
-    for path, index, position, nbytes in records:
-        wide = [value for value in (nbytes, nbytes, position) if value >= OVERFLOW_32]
-        extra = struct.pack(f"<HH{len(wide)}Q", zip_format.ZIP64_FIELD, 8 * len(wide), *wide) if wide else b""
-        size, position = min(nbytes, OVERFLOW_32), min(position, OVERFLOW_32)
-        fields = (_ZIP64_VERSION, _ZIP64_VERSION, _FLAGS, 0, 0, _EPOCH_DATE, crc_of(index), size, size)
-        lengths = (len(path), len(extra), 0, 0, 0, 0, position)
-        listing += zip_format.CENTRAL_HEADER.pack(zip_format.CENTRAL_MAGIC, *fields, *lengths) + path + extra
-    count, size = len(records), len(listing)
+def _late_descriptor(index: int, nbytes: int, crc_of: CrcOf) -> bytes:
+    return _descriptor(nbytes, crc_of(index))
+
+
+def _central_header(path: bytes, position: int, nbytes: int, crc: int) -> bytes:
+    wide = [value for value in (nbytes, nbytes, position) if value >= OVERFLOW_32]
+    extra = struct.pack(f"<HH{len(wide)}Q", zip_format.ZIP64_FIELD, 8 * len(wide), *wide) if wide else b""
+    size, position = min(nbytes, OVERFLOW_32), min(position, OVERFLOW_32)
+    fields = (_ZIP64_VERSION, _ZIP64_VERSION, _FLAGS, 0, 0, _EPOCH_DATE, crc, size, size)
+    lengths = (len(path), len(extra), 0, 0, 0, 0, position)
+    return zip_format.CENTRAL_HEADER.pack(zip_format.CENTRAL_MAGIC, *fields, *lengths) + path + extra
+
+
+def _late_directory(directory: bytearray, crc_places: Mapping[int, int], crc_of: CrcOf) -> bytes:
+    filled = bytearray(directory)
+    for index, place in crc_places.items():
+        struct.pack_into("<I", filled, place, crc_of(index))
+    return bytes(filled)
+
+
+def _end_records(count: int, size: int, offset: int) -> bytes:
     rest_nbytes = zip_format.END_RECORD_64.size - 12  # what follows the record's magic and this length
-    listing += zip_format.END_RECORD_64.pack(
+    records = zip_format.END_RECORD_64.pack(
         zip_format.END_MAGIC_64, rest_nbytes, _ZIP64_VERSION, _ZIP64_VERSION, 0, 0, count, count, size, offset
     )
-    listing += zip_format.END_LOCATOR_64.pack(zip_format.LOCATOR_MAGIC, 0, offset + size, 1)
+    records += zip_format.END_LOCATOR_64.pack(zip_format.LOCATOR_MAGIC, 0, offset + size, 1)
     count, size, offset = min(count, 0xFFFF), min(size, OVERFLOW_32), min(offset, OVERFLOW_32)
-    return bytes(listing + zip_format.END_RECORD.pack(zip_format.END_MAGIC, 0, 0, count, count, size, offset, 0))
+    return records + zip_format.END_RECORD.pack(zip_format.END_MAGIC, 0, 0, count, count, size, offset, 0)

@@ -6,6 +6,7 @@ memo index asks for, and hashes nested tuples until the stack overflows.
 
 from __future__ import annotations
 
+import re
 import struct
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -20,6 +21,8 @@ _DOUBLE = struct.Struct(">d").unpack_from
 _CONTAINERS = (dict, list, tuple, Ordered, Instance)
 _LONGEST_INTEGER_NBYTES = 1024
 _LARGEST_KEY_NODES = 64
+_LEAST_SIFTED_NBYTES = 1 << 18
+_LONG_BINGET = re.compile(rb"j(?=...[\x00-\x0f])", re.DOTALL)  # of an index below 2**28
 _MOST_SETS = limits.PICKLE_OPERATIONS // 10  # one byte makes a set, and its node is large
 
 
@@ -101,6 +104,7 @@ class _Machine:
         stack: list[Any] = []
         outer: list[list[Any]] = []
         memo: list[Any] = []
+        fetched = _ever_fetched(data, self.most_operations)
         try:
             for _ in range(self.most_operations):
                 op = data[position]
@@ -113,7 +117,7 @@ class _Machine:
                     else:
                         index, position = data[position], position + 1
                     if index == len(memo):
-                        memo.append(stack[-1])
+                        memo.append(stack[-1] if index < 256 or fetched is None or index in fetched else None)
                     elif index == 1 and not memo:  # Python 2 counted from 1
                         memo += (None, stack[-1])
                     else:
@@ -253,6 +257,16 @@ class _Machine:
         if end < 0:
             raise CutShortError
         return self.data[position:end], end + 1
+
+
+def _ever_fetched(data: bytes, most: int) -> set[int] | None:
+    """Every index that a LONG_BINGET could name, and some more. None if it is not worth finding out.
+
+    A pickler memoizes everything, and most of that, such as each call's arguments, is never needed again.
+    """
+    if not _LEAST_SIFTED_NBYTES < len(data) <= 1 << 28 or data.count(b"j") > most:
+        return None
+    return {_U32(data, match.end())[0] for match in _LONG_BINGET.finditer(data)}
 
 
 def _arguments(value: Any) -> tuple[Any, ...]:

@@ -3,6 +3,11 @@
 from __future__ import annotations
 
 import struct
+import threading
+from array import array
+from bisect import bisect_left
+from collections.abc import Iterable
+from contextlib import nullcontext
 from dataclasses import dataclass
 
 from ckpt_cli.core import limits
@@ -24,7 +29,49 @@ ZIP64_FIELD = 1
 OVERFLOW_32 = 0xFFFFFFFF
 
 _LONGEST_NAME_NBYTES = 256
+_GAPS_AT_ONCE = 16
 _TAIL_NBYTES = (2048, 66_000)  # the usual case, then room for the longest comment
+
+
+class LocalHeaders:
+    """Where each entry's data starts. One read finds that for a row of small entries."""
+
+    def __init__(self, file: File, positions: Iterable[int]) -> None:
+        self._file, self._positions = file, array("q", sorted(positions))
+        self._starts = array("q", bytes(8 * len(self._positions)))
+        self._lock = threading.Lock()
+
+    def start(self, position: int) -> int:
+        """Negative if no header lies there."""
+        index = bisect_left(self._positions, position)
+        if not self._starts[index]:
+            first, last = self._farthest_neighbour(index, -1), self._farthest_neighbour(index, 1)
+            # Threads that want neighbours wait for one read. Large entries are found side by side.
+            with self._lock if last > first else nullcontext():
+                if not self._starts[index]:
+                    self._read(first, last)
+        return self._starts[index]
+
+    def _farthest_neighbour(self, index: int, step: int) -> int:
+        positions, gap = self._positions, self._file.location.cheap_gap_nbytes
+        stretch = positions[index] // (_GAPS_AT_ONCE * gap)
+        while 0 <= index + step < len(positions) and positions[index + step] // (_GAPS_AT_ONCE * gap) == stretch:
+            if abs(positions[index + step] - positions[index]) > gap:
+                break
+            index += step
+        return index
+
+    def _read(self, first: int, last: int) -> None:
+        positions = self._positions
+        raw = self._file.read(positions[first], positions[last] + LOCAL_HEADER.size - positions[first])
+        for index in range(first, last + 1):
+            magic, *_, name_nbytes, extra_nbytes = LOCAL_HEADER.unpack_from(raw, positions[index] - positions[first])
+            start = positions[index] + LOCAL_HEADER.size + name_nbytes + extra_nbytes
+            self._starts[index] = start if magic == LOCAL_MAGIC else -1
+
+    def __reduce__(self) -> tuple[object, ...]:
+        """Workers send each other entries, and a lock cannot be pickled."""
+        return LocalHeaders, (self._file, self._positions)
 
 
 class ZipEntry(Blob):
@@ -32,18 +79,24 @@ class ZipEntry(Blob):
 
     __slots__ = ("_start",)
 
-    def __init__(self, file: File, position: int, nbytes: int, crc: int | None, label: str) -> None:
+    def __init__(
+        self, file: File, position: int, nbytes: int, crc: int | None, label: str, headers: LocalHeaders
+    ) -> None:
         super().__init__(file, position, nbytes, crc, label)
-        self._start: int | None = None
+        self._start: int | LocalHeaders = headers
+
+    @property
+    def is_placed(self) -> bool:
+        return isinstance(self._start, int)
 
     def start(self) -> int:
-        if self._start is None:
-            magic, *_, name_nbytes, extra_nbytes = LOCAL_HEADER.unpack(self.file.read(self.position, LOCAL_HEADER.size))
-            start = self.position + LOCAL_HEADER.size + name_nbytes + extra_nbytes
-            if magic != LOCAL_MAGIC or start + self.nbytes > self.file.nbytes:
+        start = self._start
+        if not isinstance(start, int):
+            start = start.start(self.position)
+            if start < 0 or start + self.nbytes > self.file.nbytes:
                 raise corrupt(self.file, f"the header of entry {self.label} is not what the directory says")
             self._start = start
-        return self._start
+        return start
 
 
 @dataclass(frozen=True)
@@ -53,6 +106,7 @@ class ZipDirectory:
     """Position, size and CRC by name, without the archive's root folder."""
     compressed: frozenset[str]
     has_crcs: bool
+    headers: LocalHeaders
 
     def entry(self, name: str) -> ZipEntry:
         if name in self.compressed:
@@ -65,7 +119,7 @@ class ZipDirectory:
         if name not in self.records:
             raise corrupt(self.file, f"its entry {name[:80]} is missing")
         position, nbytes, crc = self.records[name]
-        return ZipEntry(self.file, position, nbytes, crc if self.has_crcs else None, name)
+        return ZipEntry(self.file, position, nbytes, crc if self.has_crcs else None, name, self.headers)
 
     def stored_entries(self) -> list[ZipEntry]:
         """Those whose CRC covers their bytes as they lie in the file, in the file's order."""
@@ -117,7 +171,9 @@ def read_directory(file: File, origin: int = 0, nbytes: int | None = None) -> Zi
     except struct.error:
         raise corrupt(file, "its zip directory ends too early") from None
     # With `set_crc32_options(False)`, torch writes 0 for every entry.
-    return ZipDirectory(file, records, frozenset(compressed), any(crc for _, _, crc in records.values()))
+    has_crcs = any(crc for _, _, crc in records.values())
+    headers = LocalHeaders(file, (position for position, _, _ in records.values()))
+    return ZipDirectory(file, records, frozenset(compressed), has_crcs, headers)
 
 
 def _read_listing(file: File, origin: int, nbytes: int) -> tuple[int, int, bytes]:

@@ -11,11 +11,21 @@ from typing import Protocol
 from ckpt_cli.core.data.blob import Blob
 from ckpt_cli.core.dtypes import UINT8, DType
 
+# Dealing copies every byte once more, which pays only where it saves many small pieces.
+_LEAST_DEALT_RANKS = 4
+_WIDEST_DEALT_NBYTES = 64 << 10
+
 
 class Batch(Protocol):
     """Collects reads so that neighbours can be merged. Steps run after all reads, in the order given."""
 
     def fetch(self, blob: Blob, offset: int, out: memoryview) -> None: ...
+
+    def fetch_striped(self, data: Stripes, out: memoryview) -> None:
+        """All of `data`, together with its neighbours in the same ranks."""
+
+    def for_rereading(self, data: Data, start: int, stop: int) -> Data:
+        """What to ask instead of `data` for a range that other batches will read too."""
 
     def then(self, step: Callable[[], object]) -> None: ...
 
@@ -170,6 +180,19 @@ class Stripes(Data):
             at = (position - start) * size
             ranks[rank].request(offset + within, offset + within + count, out[at : at + count * size], batch)
             position += count
+
+
+class FlatStripes(Stripes):
+    """One of many parameters that lie side by side in the same `ranks`."""
+
+    __slots__ = ()
+
+    def request(self, start: int, stop: int, out: memoryview, batch: Batch) -> None:
+        is_narrow = self.width * self.dtype.itemsize < _WIDEST_DEALT_NBYTES and len(self.ranks) >= _LEAST_DEALT_RANKS
+        if is_narrow and stop - start == self.numel > 0:
+            batch.fetch_striped(self, out)
+        else:
+            super().request(start, stop, out, batch)
 
 
 class Deferred(Data):

@@ -141,7 +141,11 @@ class _Tiled(Data):
                     within.append(slice(low - first, high - first))
                     offset += (low - tile_first) * step
                 else:
-                    _gather(tile.source, offset, tile.strides, box[tuple(within)], batch)
+                    source, target = tile.source, box[tuple(within)]
+                    # Each part of a transposed tensor has elements all over its storage.
+                    if tile.strides[-1] > 1 and (span := reach(target.shape, tile.strides)) > 1.25 * target.size:
+                        source = batch.for_rereading(source, offset, offset + span)
+                    _gather(source, offset, tile.strides, target, batch)
 
 
 def _gather(source: Data, offset: int, strides: Shape, target: Any, batch: Batch) -> None:

@@ -6,7 +6,7 @@ import re
 from collections.abc import Collection
 from dataclasses import replace
 
-from ckpt_cli.core.checkpoint import Checkpoint, Save
+from ckpt_cli.core.checkpoint import Checkpoint, Job
 from ckpt_cli.core.containers.plain import integer
 
 FRAMEWORK = "torchtitan"
@@ -36,5 +36,5 @@ def recognise(checkpoint: Checkpoint) -> Checkpoint:
     # Of the mesh, only the data loader's part is recorded.
     ranks = [int(match[1]) for file in checkpoint.files if (match := _RANKS_FILE.fullmatch(file.location.name))]
     mesh = {"dp": size} if (size := integer(loader.get("world_size"))) else {}
-    save = Save(integer(progress.get("step")), max(ranks) + 1 if ranks else None, mesh, bool(saved.get("optimizer")))
-    return replace(checkpoint, framework=FRAMEWORK, save=save)
+    job = Job(integer(progress.get("step")), max(ranks) + 1 if ranks else None, mesh, bool(saved.get("optimizer")))
+    return replace(checkpoint, framework=FRAMEWORK, job=job)

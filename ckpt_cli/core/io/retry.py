@@ -37,7 +37,7 @@ _HINTS = {
     errno.EROFS: "Choose a place that can be written to.",
     errno.ENOSPC: "Free some space, or write to another disk.",
     errno.EDQUOT: "Free some of your quota, or write to another disk.",
-    errno.EMFILE: "Lower --jobs, or raise `ulimit -n`.",
+    errno.EMFILE: "Lower --jobs and --readers, or raise `ulimit -n`.",
 }
 
 

@@ -7,12 +7,10 @@ from typing import TypeVar
 
 from ckpt_cli.core.errors import DamagedError, Problem
 from ckpt_cli.core.io.location import Location
-from ckpt_cli.core.stream.threads import map_in_threads
+from ckpt_cli.core.stream.threads import REQUESTS_IN_FLIGHT, map_in_threads
 
 K = TypeVar("K")
 T = TypeVar("T")
-
-_REMOTE_READERS = 16
 
 
 def read_each(locations: Mapping[K, Location], read: Callable[[K, Location], T]) -> tuple[dict[K, T], list[Problem]]:
@@ -24,7 +22,7 @@ def read_each(locations: Mapping[K, Location], read: Callable[[K, Location], T])
         except DamagedError as error:
             return error
 
-    threads = _REMOTE_READERS if any(location.is_remote for location in locations.values()) else 1
+    threads = REQUESTS_IN_FLIGHT if any(location.is_remote for location in locations.values()) else 1
     results = dict(zip(locations, map_in_threads(attempt, list(locations), threads), strict=True))
     problems = [each for result in results.values() if isinstance(result, DamagedError) for each in result.problems]
     return {key: result for key, result in results.items() if not isinstance(result, DamagedError)}, problems

@@ -60,8 +60,8 @@ def describe(checkpoint: Checkpoint) -> str:
         parts.append(counted(training.world_size, "rank"))
         kinds = zip(("tensor", "pipeline", "expert"), sizes, strict=True)
         parts += [f"{kind} parallel {size}" for kind, size in kinds if size > 1]
-    elif (save := checkpoint.save) is not None:
-        parts += [counted(save.world_size, "rank")] if save.world_size else []
-        parts += [f"mesh {' x '.join(f'{axis} {size}' for axis, size in save.mesh.items())}"] if save.mesh else []
+    elif (job := checkpoint.job) is not None:
+        parts += [counted(job.world_size, "rank")] if job.world_size else []
+        parts += [f"mesh {' x '.join(f'{axis} {size}' for axis, size in job.mesh.items())}"] if job.mesh else []
     parts += [] if checkpoint.step is None else [f"step {checkpoint.step:,}"]
     return ", ".join(parts)

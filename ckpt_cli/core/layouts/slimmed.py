@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import fields, replace
 from typing import Any, ClassVar
 
-from ckpt_cli.core.checkpoint import Absent, Checkpoint, Entry, Role, Save, Tensor, Training, Value
+from ckpt_cli.core.checkpoint import Absent, Checkpoint, Entry, Job, Role, Tensor, Training, Value
 from ckpt_cli.core.containers.metadata import SLIMMED, read_metadata
 from ckpt_cli.core.containers.nodes import Ordered, TorchTensor
 from ckpt_cli.core.containers.torch_reader import read_torch
@@ -45,7 +45,7 @@ class Slimmed(Layout):
             key=record["key"],
             metadata=metadata,
             framework=trainer and trainer["name"],
-            save=trainer and Save(record["step"], trainer["world_size"], trainer["mesh"]),
+            job=trainer and Job(record["step"], trainer["world_size"], trainer["mesh"]),
         )
 
     def counters(self, source: Source) -> Any:
@@ -108,12 +108,12 @@ def slimmed_content(checkpoint: Checkpoint, step: int | None, replaced: Mapping[
             state_dict[name] = state_dict.get(entry.tied_to, stored)
             facts[name] = {"role": entry.role.value, "tied_to": entry.tied_to, "widened": is_widened}
     kept = (field.name for field in fields(Training) if field.name not in _OF_THE_OPTIMIZER)
-    save = checkpoint.save
+    job = checkpoint.job
     record = {
         "key": checkpoint.key,
         "step": step,
         "training": checkpoint.training and {name: getattr(checkpoint.training, name) for name in kept},
-        "trainer": save and {"name": checkpoint.framework, "world_size": save.world_size, "mesh": dict(save.mesh)},
+        "trainer": job and {"name": checkpoint.framework, "world_size": job.world_size, "mesh": dict(job.mesh)},
         "entries": facts,
         "replaced": stamps(replaced),
     }

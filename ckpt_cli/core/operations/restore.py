@@ -169,7 +169,7 @@ def _only_convertible(choice: Choice) -> CkptError:
     if choice.finding.is_slimmed:
         message = "was slimmed to its weights, so no trainer can resume from it, and nothing was changed"
         return CkptError("slimmed", message, path, hint)
-    loader = "its trainer" if choice.finding.checkpoint.save else "DeepSpeed"
+    loader = "its trainer" if choice.finding.checkpoint.job else "DeepSpeed"
     message = f"is the best checkpoint left, and {loader} cannot load it"
     return DamagedError("nothing-usable", message, path, hint, choice.finding.problems)
 
@@ -194,7 +194,7 @@ def _described(choice: Choice, candidates: Sequence[Candidate], actions: Sequenc
         message = f"was chosen from several folders, which may be different experiments: {some_of(homes)}"
         warnings.append(Problem("several-runs", message, str(path), "If they are, give the folder of one."))
     training = None if finding.is_slimmed else finding.checkpoint.training
-    recorded = training or finding.checkpoint.save
+    recorded = training or finding.checkpoint.job
     return Restoration(
         choice,
         path,

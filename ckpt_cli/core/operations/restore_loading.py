@@ -29,7 +29,7 @@ def fitted_to(model: Checkpoint, finding: Finding) -> Finding:
     if checkpoint is None or source is None:
         return finding
     training = checkpoint.training
-    is_cut = training.tensor_parallel > 1 if training else bool(checkpoint.save and "tensor" in checkpoint.save.mesh)
+    is_cut = training.tensor_parallel > 1 if training else bool(checkpoint.job and "tensor" in checkpoint.job.mesh)
     if is_cut:  # only now must its slices be merged
         options = ReadOptions(also=finding.candidate.also, without_masters=finding.without_masters)
         checkpoint = open_source(source, options)

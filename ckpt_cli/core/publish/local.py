@@ -24,6 +24,9 @@ _BRIDGE_INDEX = "bridge.index"
 # The memory that the plans of the files in flight may take.
 _BATCH_NBYTES = 16 << 20
 _NBYTES_PER_PART = 600
+# From about 40,000 tensors in one file, the library needs more memory for the header than the whole stream does.
+# From its own limit on, it refuses the file at once.
+_UNVALIDATED_HEADER_NBYTES = range(4 << 20, 100_000_000)
 
 
 class LocalTarget:
@@ -67,7 +70,7 @@ class LocalTarget:
         for batch in _batches(files):
             non_finite |= write_files(stream, batch, self._work, self._transaction.fsync)
             for file in batch:
-                if file.is_safetensors:
+                if file.is_safetensors and file.parts[0].nbytes not in _UNVALIDATED_HEADER_NBYTES:
                     validate(str(self._work / file.name), self._location)
         return non_finite
 

@@ -15,7 +15,7 @@ from ckpt_cli.core.publish.guards import refuse_inputs, refuse_tag_folder
 from ckpt_cli.core.publish.local import LocalTarget, WeightsTarget
 from ckpt_cli.core.publish.remote import RemoteTarget, require_vacant
 from ckpt_cli.core.publish.tree import MayReplace, TreeTarget, turn
-from ckpt_cli.core.stream.engine import Progress, Stream, StreamOptions
+from ckpt_cli.core.stream.engine import Progress, Stream, StreamOptions, ensure_unchanged
 from ckpt_cli.core.stream.output import NonFinite, OutputFile
 
 
@@ -133,8 +133,7 @@ def _transact(
         def conclude() -> None:
             if workers.size > 1:
                 _combine_crcs(stream, shares)
-            for file in set(inputs) - stream.files:
-                file.ensure_unchanged()
+            ensure_unchanged(set(inputs) - stream.files)
             approve(published)
 
         by_leader(workers, conclude)

@@ -117,9 +117,9 @@ def _read(candidate: Candidate, source: Source, options: ReadOptions, stream: St
         limit = Problem("slimmed", "was slimmed to its weights", str(candidate.path))
         finding = replace(finding.lowered(Level.WEIGHTS, limits=[limit]), loads_in_deepspeed=False)
     if checkpoint.problems:
-        save = checkpoint.save
-        level = Level.NO_OPTIMIZER if save and save.has_lost_only_optimizer else Level.WEIGHTS
-        loads = save is not None and not save.has_lost_weight_files
+        job = checkpoint.job
+        level = Level.NO_OPTIMIZER if job and job.has_lost_only_optimizer else Level.WEIGHTS
+        loads = job is not None and not job.has_lost_weight_files
         finding = replace(finding.lowered(level, checkpoint.problems), loads_in_deepspeed=loads)
     if hollow := [name for name, entry in checkpoint.absent.items() if entry.is_hollow and not checkpoint.training]:
         message = f"holds empty placeholders in place of weights, as ZeRO-3 leaves them: {some_of(hollow)}"

@@ -42,7 +42,7 @@ class Loss:
 def has_optimizer(candidate: Candidate, checkpoint: Checkpoint) -> bool:
     if checkpoint.is_slimmed:
         return False
-    if checkpoint.save is not None and checkpoint.save.has_optimizer:
+    if checkpoint.job is not None and checkpoint.job.has_optimizer:
         return True
     if checkpoint.training is not None:
         has_masters = any(tensor.group is not None for tensor in checkpoint.tensors.values())

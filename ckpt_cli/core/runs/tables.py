@@ -33,9 +33,9 @@ def open_source(source: Source, options: ReadOptions) -> Checkpoint:
     checkpoint = replace(checkpoint, tag=source.name if source.is_tag else None, save_folder=source.save_folder)
     for framework in (lightning, huggingface, torchtitan, verl, peft, quantized):
         checkpoint = framework.recognise(checkpoint)
-    if checkpoint.save is not None and checkpoint.save.step is None:
+    if checkpoint.job is not None and checkpoint.job.step is None:
         steps = (step for name in (source.name, source.save_folder.name) if (step := step_in_name(name)) is not None)
-        checkpoint = replace(checkpoint, save=replace(checkpoint.save, step=next(steps, None)))
+        checkpoint = replace(checkpoint, job=replace(checkpoint.job, step=next(steps, None)))
     return checkpoint
 
 

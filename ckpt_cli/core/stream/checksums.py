@@ -4,14 +4,18 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Iterator
+from functools import reduce
+from operator import xor
 
 from zlib_ng import zlib_ng
 
 from ckpt_cli.core.data.blob import Blob
-from ckpt_cli.core.errors import Problem
+from ckpt_cli.core.errors import DamagedError, Problem
 from ckpt_cli.core.io.location import COPY_AGAIN
 
 crc32 = zlib_ng.crc32
+
+_MOST_RANGES = 4096
 
 
 class PartialCrc:
@@ -23,10 +27,16 @@ class PartialCrc:
         self._by_start: dict[int, tuple[int, int]] = {}
         self._start_of: dict[int, int] = {}
 
+    def is_too_scattered_for(self, start: int, stop: int) -> bool:
+        return len(self._by_start) >= _MOST_RANGES and start not in self._start_of and stop not in self._by_start
+
     def add(self, start: int, stop: int, crc: int) -> None:
         if start in self._start_of:
-            earlier = self._start_of[start]
-            crc, start = zlib_ng.crc32_combine(self._take(earlier)[1], crc, stop - start), earlier
+            earlier = self._start_of.pop(start)
+            crc, start = zlib_ng.crc32_combine(self._by_start.pop(earlier)[1], crc, stop - start), earlier
+            if stop not in self._by_start and stop not in self._start_of:  # as nearly always
+                self._by_start[start], self._start_of[stop] = (stop, crc), start
+                return
         if stop in self._by_start:
             later_stop, later_crc = self._take(stop)
             crc, stop = zlib_ng.crc32_combine(crc, later_crc, later_stop - stop), later_stop
@@ -66,12 +76,44 @@ class PartialCrc:
         return [*gaps, (position, nbytes)] if position < nbytes else gaps
 
 
+class _Tracked:
+    """A blob that has been read in part.
+
+    Resizing reads a crumb of each of 100,000 tensors at a time, which is too many ranges to hold. A CRC is linear, so
+    the crumbs are only summed. If that sum does not come out right, they count as unread.
+    """
+
+    __slots__ = ("blob", "crumbs", "nbytes_seen", "partial")
+
+    def __init__(self, blob: Blob) -> None:
+        self.blob, self.partial, self.nbytes_seen = blob, PartialCrc(), 0
+        self.crumbs: int | None = 0
+
+    def add(self, start: int, stop: int, crc: int) -> int | None:
+        """The CRC of the whole, once that is known."""
+        nbytes = self.blob.nbytes
+        if self.crumbs is not None and self.partial.is_too_scattered_for(start, stop):
+            self.crumbs ^= zlib_ng.crc32_combine(crc, 0, nbytes - stop)
+        else:
+            self.partial.add(start, stop, crc)
+        self.nbytes_seen += stop - start
+        if self.crumbs and self.nbytes_seen == nbytes:
+            shifted = (zlib_ng.crc32_combine(each, 0, nbytes - end) for _, end, each in self.partial.ranges())
+            if reduce(xor, shifted, self.crumbs) == self.blob.crc:
+                return self.blob.crc
+        return self.partial.whole(nbytes)
+
+    def gaps(self) -> list[tuple[int, int]]:
+        self.crumbs = None
+        return self.partial.gaps(self.blob.nbytes)
+
+
 class CrcChecker:
     """Tracks each checksummed blob from its first byte read until its CRC has been compared."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._open: dict[tuple[str, int], tuple[Blob, PartialCrc]] = {}
+        self._open: dict[tuple[str, int], _Tracked] = {}
         self._settled: set[tuple[str, int]] = set()
         self._problems: dict[tuple[str | None, str], Problem] = {}
 
@@ -87,11 +129,8 @@ class CrcChecker:
         with self._lock:
             if key in self._settled:
                 return
-            if key not in self._open:
-                self._open[key] = (blob, PartialCrc())
-            partial = self._open[key][1]
-            partial.add(start, stop, crc)
-            whole = partial.whole(blob.nbytes)
+            tracked = self._open.get(key) or self._open.setdefault(key, _Tracked(blob))
+            whole = tracked.add(start, stop, crc)
             if whole is not None:
                 del self._open[key]
                 self._settled.add(key)
@@ -105,7 +144,7 @@ class CrcChecker:
     def gaps(self) -> Iterator[tuple[Blob, int, int]]:
         """What has yet to be read of blobs that were read in part."""
         with self._lock:
-            found = [(blob, partial.gaps(blob.nbytes)) for blob, partial in self._open.values()]
+            found = [(each.blob, each.gaps()) for each in self._open.values()]
         return ((blob, start, stop) for blob, gaps in found for start, stop in gaps)
 
     def is_tracking(self, blob: Blob) -> bool:
@@ -119,9 +158,16 @@ class CrcChecker:
 
     def hand_over(self) -> list[tuple[Blob, list[tuple[int, int, int]]]]:
         """Give up the blobs that were read in part, for another process's checker to `record`."""
-        partial = [(blob, partial.ranges()) for blob, partial in self._open.values()]
+        partial = [(each.blob, each.partial.ranges()) for each in self._open.values()]
         self._open.clear()
         return partial
+
+
+def read_blob(blob: Blob) -> bytes:
+    content = blob.file.read(blob.start(), blob.nbytes)
+    if blob.crc is not None and crc32(content) != blob.crc:
+        raise DamagedError.of([crc_mismatch(blob, crc32(content))])
+    return content
 
 
 def crc_mismatch(blob: Blob, found: int) -> Problem:

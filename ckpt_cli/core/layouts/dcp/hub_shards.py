@@ -11,7 +11,7 @@ from itertools import product
 from typing import Any, ClassVar
 
 from ckpt_cli.core import limits
-from ckpt_cli.core.checkpoint import Checkpoint, Save, Tensor
+from ckpt_cli.core.checkpoint import Checkpoint, Job, Tensor
 from ckpt_cli.core.containers.rebuild import as_shape
 from ckpt_cli.core.containers.safetensors_file import parse_json, read_with_metadata
 from ckpt_cli.core.errors import CkptError, DamagedError, Problem, some_of
@@ -73,9 +73,7 @@ class HubShards(Layout):
             hint = "If it had more, the last ranks' files are lost, and tensors are too short or absent."
             warnings.append(Problem("world-size-unknown", message, str(folder), hint))
         files = [file for file, _ in shards.values()]
-        return Checkpoint(
-            folder, "dcp-safetensors", tensors, files, warnings=warnings, save=Save(world_size=world_size)
-        )
+        return Checkpoint(folder, "dcp-safetensors", tensors, files, warnings=warnings, job=Job(world_size=world_size))
 
 
 def _read_shard(_: str, location: Location) -> tuple[File, dict[str, Slice]]:

@@ -9,7 +9,7 @@ from math import prod
 from typing import Any, ClassVar
 
 from ckpt_cli.core import limits
-from ckpt_cli.core.checkpoint import Checkpoint, Entry, Role, Save, Tensor, is_extra_state
+from ckpt_cli.core.checkpoint import Checkpoint, Entry, Job, Role, Tensor, is_extra_state
 from ckpt_cli.core.errors import CkptError, DamagedError, Problem, UnsupportedError, some_of
 from ckpt_cli.core.io.location import COPY_AGAIN, File, Location
 from ckpt_cli.core.layouts.fsdp.rank_files import (
@@ -86,7 +86,7 @@ class Fsdp(Layout):
         state = _state(found, model, world_size, options, folder)
         stand_ins = [replace(each, message=f"{each.message}; replicas stood in for the weights") for each in missing]
         widest = max(meshes, key=lambda mesh: len(mesh.sizes), default=None)
-        save = Save(
+        job = Job(
             world_size=world_size,
             mesh=dict(zip(widest.names, widest.sizes, strict=False)) if widest else {},
             has_optimizer=any(series.is_optimizer for series in found),
@@ -99,7 +99,7 @@ class Fsdp(Layout):
             entries,
             [*(rank.file for rank in ranks.values()), *state.files],
             client_state=state.client_state,
-            save=save,
+            job=job,
             key=options.key,
             warnings=other_step_warnings(folder, split, spans_of_slices),
             problems=[*stand_ins, *state.problems],

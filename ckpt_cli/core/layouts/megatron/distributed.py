@@ -31,8 +31,8 @@ from ckpt_cli.core.layouts.megatron.records import (
     MASTERS_UNNAMED,
     MASTERS_USED,
     arguments_in,
+    job_of,
     own_weights_used,
-    save_of,
 )
 from ckpt_cli.core.layouts.options import ReadOptions
 
@@ -104,7 +104,7 @@ class MegatronDistributed(Dcp):
             notes=[note] if note else [],
             warnings=stored.stray_file_warnings(names),
             problems=problems,
-            save=replace(save_of(saved, has_optimizer, note), has_lost_weight_files=bool(problems)),
+            job=replace(job_of(saved, has_optimizer, note), has_lost_weight_files=bool(problems)),
         )
 
 

@@ -16,7 +16,7 @@ from ckpt_cli.core.errors import CkptError, DamagedError, Problem, UnsupportedEr
 from ckpt_cli.core.io.location import COPY_AGAIN, File, Location
 from ckpt_cli.core.layouts.layout import Layout, Source
 from ckpt_cli.core.layouts.megatron.rank_file import MODEL_FILES, RANK_FOLDER, Grid, Place, RankFile
-from ckpt_cli.core.layouts.megatron.records import FRAMEWORK, MASTERS_UNNAMED, MASTERS_USED, own_weights_used, save_of
+from ckpt_cli.core.layouts.megatron.records import FRAMEWORK, MASTERS_UNNAMED, MASTERS_USED, job_of, own_weights_used
 from ckpt_cli.core.layouts.megatron.rules import EMBEDDING, OUTPUT_LAYER, rules_for
 from ckpt_cli.core.layouts.options import ReadOptions
 from ckpt_cli.core.layouts.reading import read_each
@@ -88,8 +88,8 @@ class MegatronRanks(Layout):
             framework=FRAMEWORK,
             notes=[note] if note else [],
             problems=problems,
-            save=replace(
-                save_of(first.saved, has_optimizer, note),
+            job=replace(
+                job_of(first.saved, has_optimizer, note),
                 has_lost_only_optimizer=bool(problems),
             ),
         )

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from ckpt_cli.core.checkpoint import Save
+from ckpt_cli.core.checkpoint import Job
 from ckpt_cli.core.containers.nodes import Instance
 from ckpt_cli.core.containers.plain import integer
 
@@ -31,9 +31,9 @@ def own_weights_used(reason: str) -> str:
 MASTERS_UNNAMED = own_weights_used("the optimizer saved them without names")
 
 
-def save_of(saved: Mapping[Any, Any], has_optimizer: bool, note: str | None) -> Save:
+def job_of(saved: Mapping[Any, Any], has_optimizer: bool, note: str | None) -> Job:
     """`note` says which weights were taken."""
     args = arguments_in(saved)
     mesh = {axis: size for axis in _AXES if (size := parallel_size(args, axis)) > 1}
     step, world_size = integer(saved.get("iteration")), integer(args.get("world_size"))
-    return Save(step, world_size, mesh, has_optimizer, has_unread_masters=note == MASTERS_UNNAMED)
+    return Job(step, world_size, mesh, has_optimizer, has_unread_masters=note == MASTERS_UNNAMED)

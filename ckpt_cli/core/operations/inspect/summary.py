@@ -96,7 +96,7 @@ class Inspection:
     framework = Alias[str | None]("checkpoint.framework")
     key = Alias[str | None]("checkpoint.key")
     zero_stage = Alias[int | None]("checkpoint.training.zero_stage")
-    mesh = Alias[Mapping[str, int] | None]("checkpoint.save.mesh")
+    mesh = Alias[Mapping[str, int] | None]("checkpoint.job.mesh")
     tensor_parallel = Alias[int | None]("checkpoint.training.tensor_parallel")
     pipeline_parallel = Alias[int | None]("checkpoint.training.pipeline_parallel")
     expert_parallel = Alias[int | None]("checkpoint.training.expert_parallel")
@@ -112,7 +112,7 @@ class Inspection:
 
     @property
     def world_size(self) -> int | None:
-        recorded = self._table.training or self._table.save
+        recorded = self._table.training or self._table.job
         return recorded.world_size if recorded else None
 
     @property

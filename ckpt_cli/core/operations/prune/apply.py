@@ -13,7 +13,7 @@ from ckpt_cli.core.errors import CkptError, DamagedError
 from ckpt_cli.core.folding import folded_text
 from ckpt_cli.core.health.finite import written_warnings
 from ckpt_cli.core.health.verify import verify
-from ckpt_cli.core.io import system
+from ckpt_cli.core.io import page_cache
 from ckpt_cli.core.io.location import Location
 from ckpt_cli.core.layouts import registry
 from ckpt_cli.core.layouts.files import read_file
@@ -69,7 +69,7 @@ def _write(rewrite: Rewrite, folder: Path, options: StreamOptions) -> None:
     newest = max((os.stat(file.location.path) for file in table.files), key=lambda status: status.st_mtime_ns)
     os.utime(path, ns=(newest.st_atime_ns, newest.st_mtime_ns))
     os.chmod(path, newest.st_mode)
-    system.drop_from_cache(path)
+    page_cache.drop_file(path)
     if rewrite.source is None:
         copy = read_file(Location(str(path)), None)
     else:

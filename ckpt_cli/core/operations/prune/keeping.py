@@ -61,7 +61,8 @@ def keep(run: Location, saves: Sequence[Save], policy: Policy, stream: StreamOpt
             not candidate.is_wrapped or candidate.is_crowded or candidate.tracker
         )
         reasons[save] += ["`latest` names it"] * is_pointed_at
-        reasons[save] += ["best"] * (candidate.path in best or save.name.lower().removesuffix(".ckpt") == BEST)
+        reasons[save] += [best[candidate.path]] if candidate.path in best else []
+        reasons[save] += ["best"] * (save.name.lower().removesuffix(".ckpt") == BEST)
         reasons[save] += ["--keep"] * (candidate in wanted)
         reasons[save] += ["--keep-every"] * bool(
             policy.every and save.step is not None and not save.step % policy.every
@@ -96,12 +97,15 @@ def _newest(
             yield save, f"{why}, but {'it does not verify' if found.problems else 'holds only weights'}"
 
 
-def _best(saves: Sequence[Save], newest: Sequence[Save]) -> set[Location]:
-    """By the word of each kept checkpoint, since a resume from that one will look for its best."""
-    best = set(metrics_of([save.candidate for save in saves]).best)
-    for save in newest:
-        best.update(metrics_of([save.candidate]).best)
-    return best
+def _best(saves: Sequence[Save], newest: Sequence[Save]) -> dict[Location, str]:
+    """Also by the word of each kept checkpoint, since a resume from that one will look for its best."""
+    earlier = {
+        path: f"best when {save.name} was saved"
+        for save in newest
+        for path in metrics_of([save.candidate]).best
+        if path != save.candidate.path
+    }
+    return earlier | dict.fromkeys(metrics_of([save.candidate for save in saves]).best, "best")
 
 
 def _linked_to(saves: Sequence[Save], kept: Sequence[Save]) -> Iterator[tuple[Save, str]]:

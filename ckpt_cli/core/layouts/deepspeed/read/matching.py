@@ -34,7 +34,7 @@ def possible_parameters(saved: Mapping[str, Any], buffers: Sequence[str] = ()) -
 
 def digest(data: Data) -> bytes:
     hasher = hashlib.sha256()
-    with Stream(StreamOptions(jobs=1, check_crc=False)) as stream:
+    with Stream(StreamOptions(jobs=1, readers=1, check_crc=False)) as stream:
         stream.each(
             lambda reader, window: hasher.update(reader.read((data, *window[0][1:]))[0]),
             windows([data], _DIGEST_NUMEL),

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import chain
 from typing import Any
 
 from ckpt_cli.core import hints
@@ -147,13 +148,17 @@ def _with_copy(name: str, master: Tensor, value: Any, module: Module) -> Tensor:
 def _adopt_module_names(module: Module) -> None:
     """Give everything that DeepSpeed named the key that the state dict has for it."""
     owned = module.frozen | module.masters
-    _rename(module, _keys_by_name(module, {name: getattr(each, "shape", None) for name, each in owned.items()}))
+    names = chain(owned, module.buffers, module.aliases, module.aliases.values())
+    if not all(name in module.saved for name in names):
+        _rename(module, _keys_by_name(module, {name: getattr(each, "shape", None) for name, each in owned.items()}))
     if module.placeholder is None:
         _rename(module, _keys_by_values(module, module.masters))
         _rename(module, _keys_by_values(module, module.frozen))
 
 
 def _rename(module: Module, keys: Mapping[str, str]) -> None:
+    if not keys:
+        return
     module.masters = {keys.get(name, name): each for name, each in module.masters.items()}
     module.frozen = {keys.get(name, name): each for name, each in module.frozen.items()}
     module.buffers = [keys.get(name, name) for name in module.buffers]
@@ -205,8 +210,9 @@ def _ties(module: Module, buffers: set[str]) -> dict[str, str]:
         return name in module.masters or name in module.frozen
 
     families: defaultdict[tuple[object, ...], list[str]] = defaultdict(list)
+    users = Counter(value.storage for value in saved.values() if isinstance(value, TorchTensor))
     for name, value in saved.items():
-        if isinstance(value, TorchTensor) and not is_extra_state(name):
+        if isinstance(value, TorchTensor) and users[value.storage] > 1 and not is_extra_state(name):
             families[value.identity].append(name)
     ties = {}
     for names in families.values():

@@ -11,7 +11,7 @@ from typing import Any, overload
 from ckpt_cli.core.checkpoint import Absent, Role, Tensor
 from ckpt_cli.core.containers.nodes import TorchTensor
 from ckpt_cli.core.containers.sniff import Container, sniff
-from ckpt_cli.core.containers.zip_reader import ZipEntry, read_directory
+from ckpt_cli.core.containers.zip_reader import LocalHeaders, ZipEntry, read_directory
 from ckpt_cli.core.data.pieces import Data, Piece, Stripes, Zeros
 from ckpt_cli.core.data.tiles import is_row_major
 from ckpt_cli.core.dtypes import DType
@@ -42,14 +42,15 @@ class _RankModel:
     global_steps: int | None
     outline: _Outline | None = None
     records: Sequence[int] = ()  # position, size and CRC of each fragment's entry
+    headers: LocalHeaders | None = None
     whole: Sequence[Data] = ()  # the fragments themselves, where there is no outline
 
     def fragment(self, index: int) -> Data:
-        if self.outline is None:
+        if self.outline is None or self.headers is None:
             return self.whole[index]
         label, offset, dtype, numel = self.outline.fragments[index]
         position, nbytes, crc = self.records[3 * index : 3 * index + 3]
-        return Piece(ZipEntry(self.file, position, nbytes, crc, label), offset, dtype, numel)
+        return Piece(ZipEntry(self.file, position, nbytes, crc, label, self.headers), offset, dtype, numel)
 
 
 class _Fragments(Sequence[Data]):
@@ -152,7 +153,7 @@ def _read(
         if offset + numel * dtype.itemsize > entry.nbytes:
             raise corrupt(file, f"entry {label} is shorter than its pickle says")
         records.extend((entry.position, entry.nbytes, entry.crc or 0))
-    return _RankModel(file, outline.global_steps, outline, records)
+    return _RankModel(file, outline.global_steps, outline, records, directory.headers)
 
 
 def _fragments(model: ModelFile, wanted: dict[str, tuple[DType, int]]) -> list[TorchTensor]:

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import islice
 from math import prod
 from typing import Any
 
 from ckpt_cli.core.checkpoint import Role, Tensor
 from ckpt_cli.core.containers.nodes import TorchTensor
-from ckpt_cli.core.data.pieces import Data, Stripes
+from ckpt_cli.core.data.pieces import Data, FlatStripes
 from ckpt_cli.core.data.tiles import Shape
 from ckpt_cli.core.errors import DamagedError, UnsupportedError
 from ckpt_cli.core.layouts.deepspeed import partition
@@ -70,7 +70,24 @@ def read_sub_group(
     group = next((g for g, each in enumerate(shards[0].param_groups) if index in each.get("params", ())), None)
     tensors = {}
     for (name, shape), offset, width in zip(shapes.items(), offsets, widths, strict=False):
-        numel = prod(shape)
-        own = {key: Stripes(parts, offset, width, numel) for key, parts in states.items()}
-        tensors[name] = Tensor(shape, Stripes(masters, offset, width, numel), Role.TRAINABLE, states=own, group=group)
+        data = FlatStripes(masters, offset, width, prod(shape))
+        tensors[name] = Tensor(shape, data, Role.TRAINABLE, states=_States(states, data), group=group)
     return tensors
+
+
+class _States(Mapping[str, Data]):
+    """A parameter's optimizer states, which lie in their flats as its master does. Made when asked for."""
+
+    __slots__ = ("_flats", "_master")
+
+    def __init__(self, flats: Mapping[str, Sequence[Data]], master: FlatStripes) -> None:
+        self._flats, self._master = flats, master
+
+    def __getitem__(self, key: str) -> Data:
+        return FlatStripes(self._flats[key], self._master.offset, self._master.width, self._master.numel)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._flats)
+
+    def __len__(self) -> int:
+        return len(self._flats)

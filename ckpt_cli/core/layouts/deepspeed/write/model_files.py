@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import hashlib
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import cache
 from typing import Any
 
 from ckpt_cli.core.checkpoint import Tensor
 from ckpt_cli.core.containers.nodes import Ordered, Size, TorchTensor
 from ckpt_cli.core.containers.torch_writer import torch_file
+from ckpt_cli.core.containers.zip_reader import is_one_archive, read_directory
 from ckpt_cli.core.folding import folded_text
+from ckpt_cli.core.io.location import Location
 from ckpt_cli.core.layouts.deepspeed import partition
 from ckpt_cli.core.layouts.deepspeed.read import moe
 from ckpt_cli.core.layouts.deepspeed.read.module import saved_parameters
@@ -50,6 +54,17 @@ def _autoep_layers(holder: Mapping[Any, Any], world_size: int, replica: int) -> 
     return {key: list(map(moved, holder[key])) for key in ("ds_autoep_layers", "autoep_layers") if holder.get(key)}
 
 
+def _checksums(location: Location) -> object:
+    """Equal for two files whose entries all have the same sizes and CRCs."""
+    file = location.open()
+    if not is_one_archive(file) or not (directory := read_directory(file)).has_crcs:
+        return location
+    digest = hashlib.sha256()
+    for name, (_, nbytes, crc) in directory.records.items():
+        digest.update(b"" if name.startswith(".") else f"{name} {nbytes} {crc},".encode())  # not the save's random id
+    return digest.digest()
+
+
 class ModelFiles:
     """The model files of one model-parallel rank."""
 
@@ -59,7 +74,7 @@ class ModelFiles:
         self._tag, self._ranks, self._target, self._remarks = tag, ranks, target, remarks
         self._has_experts = moe.has_experts(tag, ranks.model)
         self._saved, self._saved_parameters = module_of(ranks), saved_parameters(ranks)
-        self._of_new_ranks: OutputFile | None = None
+        self._last: tuple[object, OutputFile] | None = None
         self._module_keys = module_keys = keys_of_module(tag, ranks, groups)
         self._trained = [name for group in groups for name in group.parameters]
         sizes = {len(group.copies) for group in groups} - {1}
@@ -74,6 +89,8 @@ class ModelFiles:
             self._changes["param_shapes"] = shards.param_shapes
         if isinstance(saved.get("optimizer"), dict) and MASTERS_KEY in saved["optimizer"]:
             self._changes["optimizer"] = shards.optimizer(0)  # BF16_Optimizer without ZeRO
+        self._has_ties = bool((saved | self._changes).get("shared_params"))
+        self._checksums = cache(_checksums)
         # DeepSpeed looks every frozen parameter up in the list, and our reader takes None for a save that
         # left them out. Where the source cannot tell which it was, the keys are left out, which suits both.
         self._is_unsure = ranks.stage == 1 < target.stage and not self.frozen and saved.get(_SHAPES) is None
@@ -84,20 +101,23 @@ class ModelFiles:
 
     def file(self, folder: str, rank: int) -> OutputFile:
         name = f"{folder}/{model_file_name(self._ranks.mp_rank, rank if self._target.stage == 3 else None)}"
-        has_donor = rank == 0 or (self._ranks.is_stage_3 and rank < self._ranks.world_size)
-        if has_donor or self.frozen or self._has_experts:
-            return self._lay_out(name, rank)
-        self._of_new_ranks = self._of_new_ranks or self._lay_out(name, rank)  # they are all the same
-        return replace(self._of_new_ranks, name=name)
-
-    def _lay_out(self, file_name: str, rank: int) -> OutputFile:
-        ranks, is_stage_3 = self._ranks, self._target.stage == 3
-        data_first, size = experts_come_last(ranks), self._expert_parallel
+        ranks, data_first, size = self._ranks, experts_come_last(self._ranks), self._expert_parallel
         expert_rank, replica = partition.expert_place(self._target.world_size, size, rank, data_first)
         # Buffers and client state may differ between ranks, so each keeps its own. A new one takes the first's.
         team = partition.expert_shards(ranks.world_size, size, expert_rank, data_first)
         donor = team[replica if replica < len(team) else 0] if ranks.is_stage_3 else 0
-        model = ModelFile.read(self._tag.rank_models[ranks.mp_rank][donor]) if donor else ranks.model
+        # Mostly they do not differ, and parsing and laying out a file takes seconds for 100,000 tensors.
+        source = self._tag.rank_models[ranks.mp_rank][donor] if donor else ranks.model.file.location
+        content = self._checksums(source)
+        key = content, rank if self.frozen or self._has_experts else bool(rank and self._has_ties)
+        if self._last is None or self._last[0] != key:
+            self._last = None
+            is_first = content == self._checksums(ranks.model.file.location)
+            self._last = key, self._lay_out(name, ranks.model if is_first else ModelFile.read(source), rank, replica)
+        return replace(self._last[1], name=name)
+
+    def _lay_out(self, file_name: str, model: ModelFile, rank: int, replica: int) -> OutputFile:
+        is_stage_3 = self._target.stage == 3
         saved = resized(model.saved, self._target, replica) | self._changes
         if is_stage_3 and self.frozen:
             saved[_FRAGMENTS] = Ordered((name, self._fragment(name, each, rank)) for name, each in self.frozen.items())
