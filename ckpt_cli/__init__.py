@@ -64,6 +64,7 @@ if TYPE_CHECKING:
     from ckpt_cli.core.operations.diff.settings import ChangedSetting as ChangedSetting
     from ckpt_cli.core.operations.diff.settings import SettingsDiff as SettingsDiff
     from ckpt_cli.core.operations.export import WrittenFile as WrittenFile
+    from ckpt_cli.core.operations.inspect.adapters import AdapterSummary as AdapterSummary
     from ckpt_cli.core.operations.inspect.history import History as History
     from ckpt_cli.core.operations.inspect.history import LayerHistory as LayerHistory
     from ckpt_cli.core.operations.inspect.history import LoggedLoss as LoggedLoss
@@ -121,6 +122,7 @@ _NAMES = {
     ),
     "core.operations.diff.settings": "ChangedSetting SettingsDiff",
     "core.operations.export": "WrittenFile",
+    "core.operations.inspect.adapters": "AdapterSummary",
     "core.operations.inspect.history": "History LayerHistory LoggedLoss Moment",
     "core.operations.inspect.statistics": "Statistics",
     "core.operations.inspect.summary": ("Count Inspection MissingWeight OptimizerSummary ParameterGroup TensorSummary"),

@@ -62,6 +62,9 @@ def main() -> None:
     gc.set_threshold(200_000)
     # Schedulers and torchrun stop a job with SIGTERM, which should clean up as Ctrl-C does.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+    # Typer would build the flags of every command, which takes as long as an inspection.
+    chosen = [each for each in app.registered_commands if [each.name] == sys.argv[1:2]]
+    app.registered_commands = chosen or app.registered_commands
     try:
         app(prog_name="ckpt")
     except SystemExit as stop:

@@ -6,6 +6,7 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
+import ckpt_cli
 from ckpt_cli.commands.document import (
     Bar,
     Cell,
@@ -24,7 +25,6 @@ from ckpt_cli.commands.document import (
     problem_messages,
 )
 from ckpt_cli.commands.views.cells import number
-from ckpt_cli.commands.views.history import history_view
 from ckpt_cli.commands.views.run import run_view
 from ckpt_cli.commands.views.tensor_tree import tree_rows
 from ckpt_cli.core.checkpoint import Absent, Checkpoint, Entry, Role, Tensor, count_parameters
@@ -33,7 +33,6 @@ from ckpt_cli.core.errors import some_of
 from ckpt_cli.core.folding import fold, folded_text
 from ckpt_cli.core.formatting import counted, shape_text, size_text
 from ckpt_cli.core.layouts.registry import describe
-from ckpt_cli.core.operations.inspect.adapters import AdapterSummary
 from ckpt_cli.core.operations.inspect.statistics import Statistics
 from ckpt_cli.core.operations.inspect.summary import TIED, Inspection, OptimizerSummary
 
@@ -56,6 +55,8 @@ def inspect_view(inspection: Inspection, detail: Detail, tensors: bool, optimize
         yield from _verdict(inspection, detail)
     yield from run_view(inspection, detail)
     if inspection.history is not None:
+        from ckpt_cli.commands.views.history import history_view
+
         yield from history_view(inspection.history, inspection.metric_name, detail)
     if checkpoint is not None and (inspection.history is None or tensors or optimizer):
         yield from _counts(inspection)
@@ -101,7 +102,7 @@ def _counts(inspection: Inspection) -> Document:
     yield Table(["Kind", ">Tensors", ">Elements"], rows)
 
 
-def _adapter(adapter: AdapterSummary) -> Document:
+def _adapter(adapter: ckpt_cli.AdapterSummary) -> Document:
     def with_patterns(value: float | None, patterns: Mapping[str, float]) -> str:
         if value is None:
             return "not recorded; there is no adapter_config.json"

@@ -16,14 +16,18 @@ from ckpt_cli.core.errors import CkptError, DamagedError, Problem, UnsupportedEr
 from ckpt_cli.core.io.location import COPY_AGAIN, File, Location
 from ckpt_cli.core.layouts.layout import Layout, Source
 from ckpt_cli.core.layouts.megatron.rank_file import MODEL_FILES, RANK_FOLDER, Grid, Place, RankFile
-from ckpt_cli.core.layouts.megatron.records import FRAMEWORK, MASTERS_UNNAMED, MASTERS_USED, job_of, own_weights_used
-from ckpt_cli.core.layouts.megatron.rules import EMBEDDING, OUTPUT_LAYER, rules_for
+from ckpt_cli.core.layouts.megatron.records import (
+    EMBEDDING,
+    FRAMEWORK,
+    MASTERS_UNNAMED,
+    MASTERS_USED,
+    OUTPUT_LAYER,
+    job_of,
+    own_weights_used,
+)
 from ckpt_cli.core.layouts.options import ReadOptions
 from ckpt_cli.core.layouts.reading import read_each
 from ckpt_cli.core.layouts.slices import Slice, agreed
-from ckpt_cli.core.layouts.tensor_parallel.merge import merge, side_by_side
-from ckpt_cli.core.layouts.tensor_parallel.rules_file import UserRules
-from ckpt_cli.core.layouts.tensor_parallel.slices import Slices
 
 _LAYER = re.compile(r"(.*?layers\.)(\d{1,9})(\..*)")
 _EXPERT = re.compile(r"(.*\.local_experts\.|.*\.experts\.linear_fc[12]\.(?:weight|bias))(\d{1,9})((?:\..*)?)")
@@ -202,6 +206,12 @@ def _merged(
 ) -> Mapping[str, Entry]:
     if len(tables) == 1:
         return tables[0]
+    # Every command imports this module, to recognise its files.
+    from ckpt_cli.core.layouts.megatron.rules import rules_for
+    from ckpt_cli.core.layouts.tensor_parallel.merge import merge, side_by_side
+    from ckpt_cli.core.layouts.tensor_parallel.rules_file import UserRules
+    from ckpt_cli.core.layouts.tensor_parallel.slices import Slices
+
     slices = Slices(tables, folder)
     if not options.merge_tensor_parallel:
         return side_by_side(tables)

@@ -10,6 +10,8 @@ from ckpt_cli.core.containers.nodes import Instance
 from ckpt_cli.core.containers.plain import integer
 
 FRAMEWORK = "megatron"
+EMBEDDING = "embedding.word_embeddings.weight"
+OUTPUT_LAYER = "output_layer.weight"
 MASTERS_USED = "The weights are the optimizer's fp32 masters."
 _AXES = ("tensor", "pipeline", "expert")
 

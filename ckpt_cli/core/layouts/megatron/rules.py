@@ -7,11 +7,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from ckpt_cli.core.containers.plain import integer
+from ckpt_cli.core.layouts.megatron.records import EMBEDDING, OUTPUT_LAYER
 from ckpt_cli.core.layouts.tensor_parallel.rules import COLUMN_PARALLEL, GATED, REPLICATE, ROW_PARALLEL, Rule
 from ckpt_cli.core.layouts.tensor_parallel.slices import Slices
-
-EMBEDDING = "embedding.word_embeddings.weight"
-OUTPUT_LAYER = "output_layer.weight"
 
 _FIRST_OF_MLP = re.compile(r"(.*\.linear_fc)1\.(?:weight|bias)(\d*)")
 _RULES = (

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from ckpt_cli.core.checkpoint import Checkpoint
 from ckpt_cli.core.errors import CkptError, Problem
 from ckpt_cli.core.frameworks.peft.config import AdapterConfig
-from ckpt_cli.core.frameworks.peft.keys import adapter_names, is_adapter_key
+from ckpt_cli.core.frameworks.peft.keys import adapter_names
 from ckpt_cli.core.frameworks.peft.layers import Adapter, adapter_of
 from ckpt_cli.core.health.adapters import untrained, without_alpha, zero_layers
 from ckpt_cli.core.operations.adapters import config_around
@@ -34,8 +34,6 @@ class AdapterSummary:
 
 
 def adapters_in(checkpoint: Checkpoint) -> tuple[list[AdapterSummary], list[Problem]]:
-    if not any(map(is_adapter_key, checkpoint.entries)):
-        return [], []
     names: Sequence[str | None] = adapter_names(checkpoint.entries) or [None]
     summaries: list[AdapterSummary] = []
     warnings: list[Problem] = []

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
+import ckpt_cli
 from ckpt_cli.core.checkpoint import Checkpoint, Role, amended
 from ckpt_cli.core.data.computed import Cast
 from ckpt_cli.core.errors import CkptError, DamagedError, Problem, UnsupportedError, if_readable
 from ckpt_cli.core.frameworks.lightning_progress import progress_warnings
+from ckpt_cli.core.frameworks.peft import is_adapter_key
 from ckpt_cli.core.health.finite import damaged_in, not_finite
 from ckpt_cli.core.health.verify import Verification, verify
 from ckpt_cli.core.io.hub import input_location
@@ -16,8 +19,6 @@ from ckpt_cli.core.io.location import Location
 from ckpt_cli.core.keys import KeyRules
 from ckpt_cli.core.layouts.files import entry_point, read_file
 from ckpt_cli.core.layouts.options import FOR_RESUME, ReadOptions
-from ckpt_cli.core.operations.inspect.adapters import adapters_in
-from ckpt_cli.core.operations.inspect.history import history_of
 from ckpt_cli.core.operations.inspect.statistics import statistics_of
 from ckpt_cli.core.operations.inspect.summary import Inspection
 from ckpt_cli.core.runs.metrics import metrics_of
@@ -63,7 +64,7 @@ def inspect(path: PathLike, options: InspectOptions) -> Inspection:
     later += [*_hollow_exports(checkpoint, located.root), *progress_warnings(checkpoint)]
     nbytes = _where_the_bytes_are(checkpoint)
     checkpoint = with_rules(checkpoint, options.keys)
-    adapters, about_adapters = adapters_in(checkpoint)
+    adapters, about_adapters = _adapters(checkpoint)
     warnings = [*checkpoint.warnings, *later, *about_adapters]
     verification, statistics = None, None
     if options.verify:
@@ -82,6 +83,14 @@ def inspect(path: PathLike, options: InspectOptions) -> Inspection:
     notes = checkpoint.notes
     found = Inspection(located, (), checkpoint, nbytes, statistics, verification, notes, warnings, problems, adapters)
     return _with_run(found, located, Status.of(located.pick, checkpoint, problems), options)
+
+
+def _adapters(checkpoint: Checkpoint) -> tuple[Sequence[ckpt_cli.AdapterSummary], list[Problem]]:
+    if not any(map(is_adapter_key, checkpoint.entries)):
+        return (), []
+    from ckpt_cli.core.operations.inspect.adapters import adapters_in  # start-up counts
+
+    return adapters_in(checkpoint)
 
 
 def _locate(path: PathLike, read: ReadOptions) -> Located:
@@ -106,6 +115,8 @@ def _with_run(inspection: Inspection, located: Located, own: Status | None, opti
     inspection = replace(inspection, tags=tags, metric_name=metrics.name)
     if not options.history:
         return inspection
+    from ckpt_cli.core.operations.inspect.history import history_of
+
     unfinished = {each.candidate.path for each in tags if each.state is State.BEING_WRITTEN}
 
     def open_save(save: Save) -> Checkpoint | Problem:

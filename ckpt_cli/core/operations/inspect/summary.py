@@ -8,14 +8,13 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
+import ckpt_cli  # names the results whose modules few inspections need
 from ckpt_cli.core.checkpoint import Checkpoint, count_parameters
 from ckpt_cli.core.containers.plain import plain
 from ckpt_cli.core.data.tiles import Shape
 from ckpt_cli.core.errors import Problem
 from ckpt_cli.core.health.verify import Verification
 from ckpt_cli.core.io.location import Location
-from ckpt_cli.core.operations.inspect.adapters import AdapterSummary
-from ckpt_cli.core.operations.inspect.history import History
 from ckpt_cli.core.operations.inspect.statistics import Statistics
 from ckpt_cli.core.records import Alias, json_fields, named
 from ckpt_cli.core.runs.pick import Located
@@ -84,9 +83,9 @@ class Inspection:
     notes: Sequence[str] = ()
     warnings: Sequence[Problem] = ()
     problems: Sequence[Problem] = ()
-    adapters: Sequence[AdapterSummary] = ()
+    adapters: Sequence[ckpt_cli.AdapterSummary] = ()
     metric_name: str | None = None
-    history: History | None = field(default=None, repr=False)
+    history: ckpt_cli.History | None = field(default=None, repr=False)
 
     root = Alias[Location]("_located.root")
     tag = Alias[str | None]("_located.pick.tag")

@@ -7,23 +7,18 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ckpt_cli.core import hints
-from ckpt_cli.core.checkpoint import Absent, Checkpoint, Entry, Role, Tensor, Training
+from ckpt_cli.core.checkpoint import Absent, Checkpoint, Role, Tensor, Training
 from ckpt_cli.core.containers.nodes import TorchTensor
 from ckpt_cli.core.errors import CkptError, DamagedError, Problem, UnsupportedError
 from ckpt_cli.core.io.location import File
-from ckpt_cli.core.layouts.deepspeed.read import autotp, moe, neox, pipeline, universal, zero0
+from ckpt_cli.core.layouts.deepspeed.read import moe, pipeline, universal, zero0
 from ckpt_cli.core.layouts.deepspeed.read.masters import MasterReader
 from ckpt_cli.core.layouts.deepspeed.read.module import Module, assemble, flattened, unlisted_ties
 from ckpt_cli.core.layouts.deepspeed.read.rank_models import read_rank_models
 from ckpt_cli.core.layouts.deepspeed.read.ranks import MISSING_HINT, RankSet, load_rank_sets
 from ckpt_cli.core.layouts.deepspeed.read.records import DEEPSPEED_KEYS, ModelFile, loss_scale_in, step_of
-from ckpt_cli.core.layouts.deepspeed.read.slice_record import SliceRecord
 from ckpt_cli.core.layouts.deepspeed.tag_files import TagFiles
 from ckpt_cli.core.layouts.options import ReadOptions
-from ckpt_cli.core.layouts.tensor_parallel import merge as tensor_parallel
-from ckpt_cli.core.layouts.tensor_parallel.rules import Rule, Undecided
-from ckpt_cli.core.layouts.tensor_parallel.rules_file import UserRules
-from ckpt_cli.core.layouts.tensor_parallel.slices import Slices
 
 
 @dataclass
@@ -60,10 +55,10 @@ def read_tag(tag: TagFiles, options: ReadOptions) -> Checkpoint:
     notes: list[str] = []
     if tp_size == 1:
         entries = tables[0]
-    elif options.merge_tensor_parallel:
-        entries, notes = _merged(Slices(tables, tag.folder, whole), model, UserRules(options.tp_rules))
     else:
-        entries = tensor_parallel.side_by_side(tables)
+        from ckpt_cli.core.layouts.deepspeed.read.merging import merged  # few tags need it, and start-up counts
+
+        entries, notes = merged(tables, whole, tag.folder, model, options)
 
     return Checkpoint(
         tag.folder,
@@ -77,16 +72,6 @@ def read_tag(tag: TagFiles, options: ReadOptions) -> Checkpoint:
         warnings=list(dict.fromkeys(found.warnings)),
         problems=found.problems,
     )
-
-
-def _merged(slices: Slices, model: ModelFile, user: UserRules) -> tuple[dict[str, Entry], list[str]]:
-    known: dict[str, Rule | Undecided]
-    if neox.wrote(model):
-        known, notes = neox.rules(slices, model, user)
-    else:
-        record = SliceRecord(model.saved.get("universal_checkpoint_info"), slices.tables[0])
-        known, notes = autotp.rules(slices, model, record) if record.is_autotps else record.rules(slices), []
-    return tensor_parallel.merge(slices, known, user), notes
 
 
 def _refuse_unread_kinds(tag: TagFiles, sets: Sequence[RankSet], options: ReadOptions) -> None:
