@@ -45,8 +45,15 @@ class Tensor:
     """The optimizer's per-element state, such as `exp_avg`, each shaped like the tensor."""
     group: int | None = None
     """Its index in `Training.groups`."""
+    held_as: DType | None = None
+    """The dtype in which the model held it, where that is known and no `copy` shows it."""
     is_quantized: bool = False
     """It holds the codes or the scales of a quantized weight."""
+
+    @property
+    def model_dtype(self) -> DType | None:
+        """None unless something beside `data` says in which dtype the model held it."""
+        return self.copy.dtype if self.copy else self.held_as
 
     @property
     def holds_numbers(self) -> bool:

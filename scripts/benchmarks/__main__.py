@@ -28,13 +28,14 @@ def main() -> None:
     parser.add_argument("suites", nargs="*", metavar="SUITE", help="by default, all")
     parser.add_argument("--folder", type=Path, help="where to work; by default, the temporary folder")
     parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--beside", type=Path, metavar="CKPT", help="another ckpt program, to run each command too")
     args = parser.parse_args()
     if unknown := set(args.suites) - SUITES.keys():
         parser.error(f"no such suite: {', '.join(sorted(unknown))}")
     os.environ["DS_ACCELERATOR"] = "cpu"
     for name in args.suites or SUITES:
         with tempfile.TemporaryDirectory(prefix="ckpt-benchmark-", dir=args.folder) as folder:
-            SUITES[name](Workshop(Path(folder), args.rounds))
+            SUITES[name](Workshop(Path(folder), args.rounds, args.beside))
 
 
 main()

@@ -4,7 +4,8 @@ import importlib.util
 import shutil
 import subprocess
 import sys
-from dataclasses import dataclass
+from copy import deepcopy
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from benchmarks.timing import Contender, race, remove
@@ -18,6 +19,8 @@ _GENERATOR = Path(__file__).with_name("make_large_checkpoint.py")
 class Workshop:
     folder: Path
     rounds: int
+    beside: Path | None = None
+    """Another `ckpt`, such as the last release's, which runs each of our commands too."""
 
     @property
     def out(self) -> Path:
@@ -39,7 +42,12 @@ class Workshop:
             remove(path)
 
     def race(self, title: str, *contenders: Contender, cold: bool = False) -> None:
-        race(title, contenders, self.out, self.rounds, cold)
+        others = [
+            replace(each, label=f"{each.label} (the other)", command=[self.beside, *each.command[1:]])
+            for each in deepcopy(contenders)
+            if self.beside and each.command[0] == CKPT
+        ]
+        race(title, [*contenders, *others], self.out, self.rounds, cold)
 
     def convert(self, label: str, run: Path, name: str, *flags: object) -> Contender:
         return Contender(label, [CKPT, "convert-zero", run, self.out / name, *flags], [run])

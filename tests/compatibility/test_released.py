@@ -31,12 +31,20 @@ def released(name):
     return json.loads((SAMPLES / f"{name}.json").read_text())
 
 
+def roughly(old, new):
+    return new if 0.98 * old <= new <= old else old
+
+
 def differences(old, new, path="", field=None):
     """Where `new` does not keep the promise of `old`."""
     if field in MAY_CHANGE:
         if old and not (isinstance(new, type(old)) and (new or field == "notes")):
             yield f"{path}: was {old!r}, is {new!r}"
     elif isinstance(old, dict) and isinstance(new, dict):
+        if old.get("format") in ("torch", "lightning"):  # a pickle may be spelled in fewer bytes
+            old = old | {"bytes": roughly(old["bytes"], new["bytes"])}
+            pairs = zip(old["files"], new["files"], strict=True)
+            old["files"] = [one | {"bytes": roughly(one["bytes"], other["bytes"])} for one, other in pairs]
         for key, value in old.items():
             yield from differences(value, new[key], f"{path}.{key}", key) if key in new else [f"{path}.{key}: is gone"]
     elif isinstance(old, list) and isinstance(new, list) and field in MAY_GROW:

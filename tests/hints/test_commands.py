@@ -139,3 +139,11 @@ def test_weights_are_saved_from_a_tag_that_cannot_be_resized(folder):
     hint = hint_of("restore", run, "--to", folder / "resized", "--world-size", 3)
     pasted(hint, OUT=folder / "out.safetensors").expect(0)
     corpus.assert_same_bits(load_file(folder / "out.safetensors"), corpus.expected("old-0.16.9-z3-mics"))
+
+
+def test_a_hollow_file_is_not_rebuilt_from_the_run_next_door(tmp_path):
+    corpus.copy_of("z3-bf16-w3", tmp_path)
+    (tmp_path / "other").mkdir()
+    torch.save({"a.weight": torch.empty(0), "b.weight": torch.empty(0)}, tmp_path / "other" / "pytorch_model.bin")
+    (problem,) = ckpt("inspect", tmp_path / "other", "--json").expect(1).json["problems"]
+    assert (problem["kind"], "ckpt convert-zero" in problem["hint"]) == ("hollow", False)

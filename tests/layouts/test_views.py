@@ -63,7 +63,7 @@ def test_autoeps_router_alias_is_no_missing_weight(tmp_path):
     found, warnings = converted(case, tmp_path, lambda saved: None)
     corpus.assert_same_bits(found, corpus.expected(case))
     assert warnings == ["router-alias"]
-    assert [each.kind for each in resizing.resize(tmp_path / "run", tmp_path / "two", 2).warnings] == ["router-alias"]
+    assert resizing.resize(tmp_path / "run", tmp_path / "two", 2).warnings == []  # an engine makes the alias again
 
     lost = {"model.layers.0.mlp.shared_experts.gate.weight": torch.empty(0), "model.gate.gate.weight": torch.empty(0)}
     corpus.edit(corpus.only(tmp_path / "run", "zero_pp_rank_0*model_states.pt"), lambda s: s["module"].update(lost))

@@ -58,6 +58,6 @@ def test_there_and_back(case, tmp_path):
 
 @pytest.mark.parametrize("case", REFUSED)
 def test_the_rest_are_refused(case, tmp_path):
-    with pytest.raises(UnsupportedError, match="ckpt convert-zero"):
+    with pytest.raises(UnsupportedError, match="any world size" if "dcp" in case else "ckpt convert-zero"):
         resize(corpus.source(case), tmp_path / "out", 2)
     assert not list(tmp_path.iterdir())

@@ -1,5 +1,6 @@
 """`convert-zero --all-tags`, as from cron beside a job."""
 
+import json
 import os
 import shutil
 
@@ -83,3 +84,29 @@ def test_a_step_is_written_once_and_never_into_the_run_as_a_checkpoint(tmp_path)
     assert states(run, "out/{step}.pt") == ["written"] * 2
     assert states(run, "run/step-{step}", code=2) == ["failed"] * 2
     assert ckpt("convert-zero", run, tmp_path / "one", "--all-tags", "--json").expect(2).kinds("error") == ["usage"]
+
+
+def test_a_merge_is_made_again_when_its_alpha_is_corrected_or_a_file_is_lost(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(corpus.ROOT / "tests/corpus/lora/llama/base", "base")
+    config = shutil.copytree(corpus.ROOT / "tests/corpus/lora/llama/z2/lean", tmp_path / "run" / "checkpoint-2")
+    config /= "adapter_config.json"
+    whole_runs.aged(tmp_path / "run")
+
+    def state(base="base"):
+        words = ("convert-zero", "run", "out/{step}", "--all-tags", "--merge-lora", "--base", base, "--json")
+        return ckpt(*words).expect(0).json["outputs"][0]["state"]
+
+    assert (state(), state(tmp_path / "base")) == ("written", "up-to-date")
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"lora_alpha": 999}))
+    assert (state(), state()) == ("written", "up-to-date")
+    os.remove("out/2/config.json")
+    assert state() == "written"
+    ckpt("convert-zero", "run", "fresh", "--merge-lora", "--base", "base").expect(0)
+    ckpt("diff-state", "fresh", "out/2").expect(0)
+
+
+def test_a_folder_at_the_url_of_a_file_system(tmp_path):
+    run = whole_runs.trainer(tmp_path, (10,))
+    ckpt("convert-zero", run, f"local://{tmp_path}/out/{{step}}", "--all-tags").expect(0)
+    ckpt("diff-state", run, tmp_path / "out" / "10").expect(0)

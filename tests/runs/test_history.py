@@ -145,3 +145,10 @@ def test_sparklines_fit_and_the_page_stands_alone(tmp_path):
     assert not [tag for tag, attributes in tags if tag == "script" or attributes.keys() & {"src", "href"}]
     assert sum(tag == "svg" for tag, _ in tags) == 2 + 6
     assert sum(tag == "td" and "title" in attributes for tag, attributes in tags) == 6 * 29
+
+
+def test_a_run_of_plain_files(tmp_path):
+    run = whole_runs.plain_files(tmp_path, {"best.pt": 1, "ckpt_2.pt": 2, "ckpt_30.pt": 30})
+    found = inspect(run, "--history")
+    assert (column(found, "step"), found["history"]["layers"][0]["norms"]) == ([1, 2, 30], [2, 4, 60])
+    assert inspect(run, "--tag", "best")["path"] == str(run / "best.pt")

@@ -6,10 +6,11 @@ import threading
 
 import pytest
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 import ckpt_cli
 from ckpt_cli.core.io.location import Location
+from ckpt_cli.core.layouts import slimmed
 from ckpt_cli.core.operations.prune import apply
 from ckpt_cli.core.runs import in_progress
 from ckpt_cli.core.runs.apply import run_transaction
@@ -97,7 +98,7 @@ def test_every_command_takes_it_and_its_checksum_means_something(make, dtype, tm
     tag = ("--tag", older.name)
     ckpt("convert-zero", run, tmp_path / "out.safetensors", *tag, "--dtype", dtype, "--strict").expect(0)
     corpus.assert_same_bits(load_file(tmp_path / "out.safetensors"), load_file(tmp_path / "exact.safetensors"))
-    ckpt("diff-state", run, tmp_path / "exact.safetensors", "--tag-a", older.name, "--ignore-dtype").expect(0)
+    ckpt("diff-state", run, tmp_path / "exact.safetensors", "--tag-a", older.name, "--allow-rounding").expect(0)
     ckpt("load-mismatch", run, tmp_path / "exact.safetensors", *tag).expect(0)
     restored = ckpt("restore", run, *tag, "--to", tmp_path / "copy", "--json").expect(0).json
     assert (restored["level"], restored["load_checkpoint"], restored["unchecked"]) == ("weights", None, [])
@@ -125,7 +126,10 @@ def test_plain_files_still_open_in_their_own_libraries(tmp_path):
     after = torch.load(run / "step=20.ckpt")
     assert before.keys() - after.keys() == {"optimizer_states"}
     corpus.assert_same_bits(after["ema"], before["ema"])
-    corpus.assert_same_bits(after["state_dict"], {name: each.bfloat16() for name, each in before["state_dict"].items()})
+    rounded = {name: each.bfloat16() if each.ndim > 1 else each for name, each in before["state_dict"].items()}
+    corpus.assert_same_bits(after["state_dict"], rounded)
+    notes = ckpt("convert-zero", run / "step=20.ckpt", tmp_path / "out.pt", "--json").expect(0).json["notes"]
+    assert "step=20.ckpt was rounded to bfloat16 when it was slimmed." in notes
     Net(tied=True).load_state_dict(after["state_dict"])
 
     run = whole_runs.trainer(tmp_path / "trainer")
@@ -294,6 +298,52 @@ def test_a_tag_that_is_saved_anew_is_not_hidden_by_its_slimmed_file(tmp_path):
     ckpt("convert-zero", run / "global_step1", tmp_path / "out.pt").expect(2)
     shutil.copytree(new, run / "global_step1", dirs_exist_ok=True)
     assert table(run / "global_step1") == table(new)
+
+
+@pytest.mark.parametrize("has_crcs", [True, False])
+def test_a_copy_of_a_killed_prune_keeps_its_masters(has_crcs, tmp_path, monkeypatch):
+    run = whole_runs.aged(corpus.copy_of("z2-bf16-w2-three-tags", tmp_path))
+    masters, model = weights(run / "global_step9"), run / "global_step9" / "mp_rank_00_model_states.pt"
+    left = model.read_bytes()
+    if not has_crcs:
+        monkeypatch.setattr(slimmed, "has_crcs", lambda _: False)
+    prune(run, *ONE)
+    model.write_bytes(left)  # with a new time, as after `cp -r`
+    report = prune(whole_runs.aged(run, hours=1), *ONE, code=0 if has_crcs else 1)
+    assert ("leave" in actions(report), model.exists()) == (not has_crcs, not has_crcs)
+    model.unlink(missing_ok=True)
+    assert weights(run / "global_step9") == masters
+
+
+def test_what_a_16_bit_model_holds_in_fp32_stays_so(tmp_path):
+    run, bias = whole_runs.trainer(tmp_path, (10, 20)), torch.tensor([[7.001, 7.002]])
+    for folder in run.iterdir():
+        save_file({"w.weight": torch.ones(4, 4).bfloat16(), "router.bias": bias}, folder / "model.safetensors")
+        (folder / "config.json").write_text('{"model_type": "own"}')
+    prune(whole_runs.aged(run), *ONE, "--dtype", "bf16")
+    ckpt("average", run, "--last", 2, "--dtype", "bf16", "-o", tmp_path / "mean").expect(0)
+    for folder in (run / "checkpoint-10", tmp_path / "mean"):
+        expected = {"w.weight": torch.ones(4, 4).bfloat16(), "router.bias": bias}
+        corpus.assert_same_bits(load_file(folder / "model.safetensors"), expected)
+
+
+@pytest.mark.parametrize("best", ["best.pt", "model_best.pth.tar", "checkpoint_Best.pt"])
+def test_a_plain_file_that_is_named_best_stays(best, tmp_path):
+    run = whole_runs.plain_files(tmp_path, {best: 100, "ckpt_200.pt": 200, "ckpt_300.pt": 300})
+    prune(run, *ONE, "--delete")
+    assert sorted(os.listdir(run)) == sorted([best, "ckpt_300.pt"])
+
+
+def test_two_series_of_files_are_not_one_run(tmp_path):
+    run = whole_runs.plain_files(tmp_path, {f"{who}_{step}.pt": step for who in ("ema", "model") for step in (1, 2, 3)})
+    before = corpus.snapshot(run)
+    for words in (
+        ("prune", run, *ONE, "--delete"),
+        ("average", run, "--last", 2, "-o", tmp_path / "mean.pt"),
+        ("convert-zero", run, tmp_path / "{step}.pt", "--all-tags"),
+    ):
+        assert ckpt(*words, "--json").expect(2).kinds("error") == ["several-runs"]
+    assert corpus.snapshot(run) == before
 
 
 def test_a_later_format_is_refused(tmp_path):

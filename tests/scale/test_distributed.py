@@ -99,8 +99,8 @@ STOPPED = "import os, signal; os.pwrite = lambda *_: signal.raise_signal(signal.
 def test_workers_end_gloo_before_they_exit(is_corrupt, preludes, codes, run, tmp_path):
     if is_corrupt:
         corpus.flip_master_bit(corpus.only(run, "*rank_2*optim*"))
-    preludes = [NO_THREADS_LEFT + prelude for prelude in preludes]
-    ended = workers("convert-zero", run, tmp_path / "out", "--distributed", "--jobs", 1, *FLAGS, preludes=preludes)
+    preludes, one_thread = [NO_THREADS_LEFT + prelude for prelude in preludes], ("--jobs", 1, "--readers", 1)
+    ended = workers("convert-zero", run, tmp_path / "out", "--distributed", *one_thread, *FLAGS, preludes=preludes)
     assert [code for _, code in ended] == codes
     assert sorted(os.listdir(tmp_path)) == (["run"] if any(codes) else ["out", "run"])
 

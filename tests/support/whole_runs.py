@@ -74,3 +74,13 @@ def lightning(folder, steps=(10, 20, 30), best=10):
         }
         torch.save(content, folder / "run" / f"step={step}.ckpt")
     return aged(folder / "run")
+
+
+def plain_files(folder, steps):
+    """A hand-written loop's files, from each one's name to its step."""
+    (folder / "run").mkdir()
+    for name, step in steps.items():
+        optimizer = {"state": {0: {"exp_avg": torch.zeros(999)}}, "param_groups": [{"lr": 0.1}]}
+        content = {"model": {"w.weight": torch.full((2, 2), float(step))}, "optimizer": optimizer, "step": step}
+        torch.save(content, folder / "run" / name)
+    return aged(folder / "run")

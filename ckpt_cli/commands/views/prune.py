@@ -27,7 +27,7 @@ def prune_view(pruning: Pruning, _: Detail) -> Document:
     changed = sum(each.action in ("slim", "delete") for each in pruning.checkpoints)
     gain = f"{size_text(pruning.freed_bytes)} from {counted(changed, 'checkpoint')}"
     if not changed:
-        sentences = ["There is nothing to prune."]
+        sentences = ["There is nothing to prune." if pruning.is_whole else "Nothing was pruned."]
     elif pruning.applied:
         sentences = [f"Freed {gain}."]
     else:

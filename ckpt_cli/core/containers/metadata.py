@@ -20,6 +20,7 @@ MADE_FROM = "ckpt_made_from"
 AVERAGE_OF = "ckpt_average_of"
 
 _LONGEST_NBYTES = 1 << 20
+_ENDING_NBYTES = 512
 _OPENING = b'{"__metadata__":'
 
 
@@ -29,10 +30,20 @@ def read_metadata(file: File) -> dict[str, str]:
     if container is Container.SAFETENSORS:
         raw = file.read(8, min(int.from_bytes(file.read(0, 8), "little"), file.nbytes - 8, _LONGEST_NBYTES))
         raw = raw.removeprefix(_OPENING) if raw.startswith(_OPENING) else b""
-    elif container is Container.TORCH_ZIP and METADATA_ENTRY in (directory := read_directory(file)).records:
+    elif (
+        container is Container.TORCH_ZIP
+        and _lists_it(file)
+        and METADATA_ENTRY in (directory := read_directory(file)).records
+    ):
         entry = directory.entry(METADATA_ENTRY)
         raw = file.read(entry.start(), min(entry.nbytes, _LONGEST_NBYTES))
     with contextlib.suppress(ValueError, RecursionError, AttributeError):
         found = json.JSONDecoder().raw_decode(raw.decode("latin-1"))[0]  # ours is ASCII
         return {key: str(value) for key, value in found.items() if key.startswith("ckpt_")}
     return {}
+
+
+def _lists_it(file: File) -> bool:
+    """Our entry is the last, so most files' directories need not be parsed again."""
+    nbytes = min(file.nbytes, _ENDING_NBYTES)
+    return METADATA_ENTRY.encode() in file.read(file.nbytes - nbytes, nbytes)

@@ -143,8 +143,8 @@ class _Tiled(Data):
                 else:
                     source, target = tile.source, box[tuple(within)]
                     # Each part of a transposed tensor has elements all over its storage.
-                    if tile.strides[-1] > 1 and (span := reach(target.shape, tile.strides)) > 1.25 * target.size:
-                        source = batch.for_rereading(source, offset, offset + span)
+                    if tile.strides[-1] > 1 < tile.shape[-1] and target.shape != tile.shape:
+                        source = batch.for_rereading(source, offset, offset + reach(target.shape, tile.strides))
                     _gather(source, offset, tile.strides, target, batch)
 
 

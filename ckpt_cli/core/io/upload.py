@@ -31,6 +31,8 @@ class Upload:
         place, part_nbytes = self._place, max(_LEAST_PART_NBYTES, self._nbytes // _MOST_PARTS)
 
         def once() -> T:
+            if not place.filesystem.async_impl:  # object stores have no folders, and s3fs would make a bucket
+                place.filesystem.makedirs(place.parent.path, exist_ok=True)
             self._sink = place.filesystem.open(
                 place.path, "wb", block_size=part_nbytes, autocommit=not self._is_deferred
             )

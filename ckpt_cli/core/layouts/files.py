@@ -56,10 +56,10 @@ class Files(Layout):
         if options.as_optimizer:
             return _optimizer_table(source.location.open())
         checkpoint = read_file(source.location, options.key)
-        if options.thorough:
-            first, *rest = map(read_metadata, checkpoint.files[checkpoint.layout == "sharded" :])
-            shared = {key: value for key, value in first.items() if all(each.get(key) == value for each in rest)}
-            checkpoint = replace(checkpoint, metadata=shared)
+        files = checkpoint.files[checkpoint.layout == "sharded" :]
+        first, *rest = [read_metadata(file) for file in (files if options.thorough else files[:1])] or [{}]
+        shared = {key: value for key, value in first.items() if all(each.get(key) == value for each in rest)}
+        checkpoint = replace(checkpoint, metadata=shared)
         return amended(checkpoint, warnings=_part_warnings(checkpoint))
 
     def counters(self, source: Source) -> Any:

@@ -2,22 +2,26 @@
 
 from __future__ import annotations
 
+import hashlib
 from collections.abc import Collection, Mapping
 from dataclasses import fields, replace
 from typing import Any, ClassVar
 
 from ckpt_cli.core.checkpoint import Absent, Checkpoint, Entry, Job, Role, Tensor, Training, Value
+from ckpt_cli.core.containers.copies import has_crcs
 from ckpt_cli.core.containers.metadata import SLIMMED, read_metadata
 from ckpt_cli.core.containers.nodes import Ordered, TorchTensor
 from ckpt_cli.core.containers.torch_reader import read_torch
 from ckpt_cli.core.data.computed import Cast, widened
-from ckpt_cli.core.errors import UnsupportedError
+from ckpt_cli.core.dtypes import BY_NAME
+from ckpt_cli.core.errors import UnsupportedError, if_readable
 from ckpt_cli.core.io.location import File, Listed, Location
 from ckpt_cli.core.layouts.files import table_of
 from ckpt_cli.core.layouts.layout import Layout, Source
 from ckpt_cli.core.layouts.options import ReadOptions
 
 FORMAT = 1
+_ENDING_NBYTES = 1 << 16
 _OF_THE_OPTIMIZER = ("groups", "scheduler", "loss_scale", "optimizer_step")
 
 
@@ -83,15 +87,33 @@ def left_to_remove(source: Source) -> list[str] | None:
         return []
     replaced = _opened(file_of(source).open())[1]["record"]["replaced"]
     present = stamps(files_of_layout(source, replaced))
-    is_unchanged = all(replaced.get(name) == stamp for name, stamp in present.items())
-    return list(present) if not present or (is_unchanged and len(present) < len(replaced)) else None
+
+    def is_unchanged(name: str) -> bool:
+        """A copy of the run has other times."""
+        nbytes, modified, ending = replaced.get(name, (None,) * 3)
+        is_as_large = nbytes == present[name][0]
+        return is_as_large and (modified == present[name][1] or bool(ending and ending == _ending(source, name)))
+
+    return list(present) if not present or (len(present) < len(replaced) and all(map(is_unchanged, present))) else None
+
+
+def _ending(source: Source, name: str) -> str | None:
+    """A digest of the end of a torch file, where its checksums are listed. Other files have none that would do."""
+    with if_readable():
+        file = (source.location / name).open()
+        if has_crcs(file):
+            nbytes = min(file.nbytes, _ENDING_NBYTES)
+            return hashlib.sha256(file.read(file.nbytes - nbytes, nbytes)).hexdigest()[:32]
+    return None
 
 
 def stamps(files: Mapping[str, Listed]) -> dict[str, list[Any]]:
     return {name: [listed.nbytes, listed.modified] for name, listed in files.items()}
 
 
-def slimmed_content(checkpoint: Checkpoint, step: int | None, replaced: Mapping[str, Listed]) -> dict[str, Any]:
+def slimmed_content(
+    source: Source, checkpoint: Checkpoint, step: int | None, replaced: Mapping[str, Listed]
+) -> dict[str, Any]:
     """A 16-bit tensor that consolidating widened is stored as it was."""
     state_dict = Ordered(state=checkpoint.module_versions)
     facts: dict[str, dict[str, Any]] = {}
@@ -107,6 +129,7 @@ def slimmed_content(checkpoint: Checkpoint, step: int | None, replaced: Mapping[
             stored = TorchTensor.of(narrow if is_widened else data, entry.shape)
             state_dict[name] = state_dict.get(entry.tied_to, stored)
             facts[name] = {"role": entry.role.value, "tied_to": entry.tied_to, "widened": is_widened}
+            facts[name]["held_as"] = entry.model_dtype and entry.model_dtype.name
     kept = (field.name for field in fields(Training) if field.name not in _OF_THE_OPTIMIZER)
     job = checkpoint.job
     record = {
@@ -115,7 +138,7 @@ def slimmed_content(checkpoint: Checkpoint, step: int | None, replaced: Mapping[
         "training": checkpoint.training and {name: getattr(checkpoint.training, name) for name in kept},
         "trainer": job and {"name": checkpoint.framework, "world_size": job.world_size, "mesh": dict(job.mesh)},
         "entries": facts,
-        "replaced": stamps(replaced),
+        "replaced": {name: [*stamp, _ending(source, name)] for name, stamp in stamps(replaced).items()},
     }
     return {"state_dict": state_dict, "client_state": dict(checkpoint.client_state), "record": record}
 
@@ -131,5 +154,7 @@ def _entry(stored: Any, facts: Mapping[str, Any]) -> Entry:
         return Absent(facts["absent"], tied_to=facts["tied_to"], is_untrained=True)
     if "role" not in facts:
         return Value(stored)
-    tensor = Tensor(stored.shape, stored.data, Role(facts["role"]), facts["tied_to"])
+    tensor = Tensor(
+        stored.shape, stored.data, Role(facts["role"]), facts["tied_to"], held_as=BY_NAME.get(facts["held_as"])
+    )
     return replace(tensor, data=widened(tensor.data)) if facts["widened"] else tensor

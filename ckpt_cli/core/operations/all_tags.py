@@ -11,7 +11,6 @@ from typing import Any
 
 from ckpt_cli.core.containers.metadata import MADE_FROM, read_metadata
 from ckpt_cli.core.errors import CkptError, DamagedError, Problem, StrictError, if_readable
-from ckpt_cli.core.frameworks.huggingface import CONFIG
 from ckpt_cli.core.io.location import Location
 from ckpt_cli.core.layouts.options import ReadOptions
 from ckpt_cli.core.layouts.slimmed import stamps
@@ -20,11 +19,12 @@ from ckpt_cli.core.publish.formats import OutputKind
 from ckpt_cli.core.records import as_json, json_fields
 from ckpt_cli.core.runs.in_progress import Watch, is_fresh
 from ckpt_cli.core.runs.opening import open_checkpoint
-from ckpt_cli.core.runs.scan import is_resume_point
+from ckpt_cli.core.runs.scan import Candidate, is_resume_point
 from ckpt_cli.core.runs.series import Save, identity_of, one_for_each_step, saves_of, unfinished_among
 from ckpt_cli.core.runs.status import files_of
 
 _FIELD = re.compile(r"\{tag\}|\{step(?::(0\d{1,2})d?)?\}")
+_SETTINGS = re.compile(r"(^|/)(config|adapter_config|lora_train_meta)\.json$")
 _SUFFIX = re.compile(r"\.(ckpt|pt|pth|bin|safetensors)$", re.IGNORECASE)
 
 
@@ -55,7 +55,7 @@ def convert_all(run: Location, pattern: Location, options: ConvertOptions) -> Ru
         raise CkptError("usage", "is one name, and --all-tags needs one for each checkpoint", pattern, hint)
     kind, saves = OutputKind.of(pattern, options.format), saves_of(run)
     chosen = saves if "{tag}" in pattern.path else one_for_each_step(saves)
-    notes = [f"Passed over {save.name}, which repeats step {save.step}." for save in saves if save not in chosen]
+    notes = [save.repeat_note for save in saves if save not in chosen]
     unfinished = unfinished_among(chosen, saves, options.read)
     flags, outputs = _flags(options), []
     taken: set[Location] = set()
@@ -113,12 +113,14 @@ def _flags(options: ConvertOptions) -> dict[str, Any]:
             return value
         return {key: given(each, default[key]) for key, each in value.items() if each != default[key]}
 
+    # Files count by what they are, however their paths were spelled.
+    named = {"base": options.base, "adapter_config": options.adapter_config, "tp_rules": options.read.tp_rules}
+    options = replace(options, base=None, adapter_config=None, read=replace(options.read, tp_rules=None))
     own, defaults = (
         {name: as_json(value) for name, value in vars(each).items() if name not in ("write", "strict")}
         for each in (options, ConvertOptions())
     )
-    named = (options.base, options.adapter_config, options.read.tp_rules)
-    return {"flags": given(own, defaults), "files": [stamps(each.files()) for each in named if each]}
+    return {"flags": given(own, defaults), **{flag: stamps(each.files()) for flag, each in named.items() if each}}
 
 
 def _convert(
@@ -128,11 +130,13 @@ def _convert(
     if candidate.source is None:
         assert candidate.trouble is not None
         raise DamagedError.of([candidate.trouble])
-    made_from = hashlib.sha256(json.dumps([identity_of(candidate.source), flags]).encode()).hexdigest()[:32]
-    is_ours = _marks(out) == {made_from}
-    if is_ours and _is_whole(out, CONFIG in candidate.names and options.format != "peft"):
-        return "up-to-date"
+    # An output of the same save and flags is ours to write again, as when an adapter's alpha has been corrected.
+    owner = _digest([identity_of(candidate.source), flags])
+    made_from, marks = f"{owner}-{_digest(_settings_around(candidate))}", _marks(out)
+    is_ours = {str(mark).partition("-")[0] for mark in marks} == {owner}
     write = replace(options.write, force=options.write.force or is_ours, metadata={MADE_FROM: made_from})
+    if marks == {made_from} and _is_whole(candidate, out, replace(options, write=replace(write, dry_run=True))):
+        return "up-to-date"
     try:
         conversion = convert(candidate.own_path, out, replace(options, write=write))
     except CkptError as error:
@@ -154,8 +158,27 @@ def _marks(out: Location) -> set[str | None]:
     return marks
 
 
-def _is_whole(out: Location, has_config: bool) -> bool:
+def _digest(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:32]
+
+
+def _settings_around(candidate: Candidate) -> list[str]:
+    """The configs that decide an output's names and a merge's scale: its own, or else its run's."""
+    own = [candidate.own_path / name for name in sorted(files_of(candidate)) if _SETTINGS.search(name)]
+    home = candidate.source.save_folder if candidate.source else candidate.path
+    files = own or [home / name for name in home.listing() if _SETTINGS.search(name)]
+    return [hashlib.sha256(file.read_whole()).hexdigest() for file in files]
+
+
+def _is_whole(candidate: Candidate, out: Location, dry_run: ConvertOptions) -> bool:
+    """Whether it opens, and has every file that a conversion would write now."""
+    try:
+        planned = convert(candidate.own_path, out, dry_run).files
+    except StrictError:
+        raise
+    except CkptError:  # such as a disk without room for it a second time
+        planned = []
     with if_readable():
         open_checkpoint(out, ReadOptions())
-        return not (has_config and out.is_folder()) or (out / CONFIG).is_file()
+        return {file.path for file in planned} <= {str(out / name if name else out) for name in out.files()}
     return False

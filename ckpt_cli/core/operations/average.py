@@ -70,7 +70,9 @@ def mean_of(
 def _last_of(sources: Sequence[Location], count: int, read: ReadOptions, notes: list[str]) -> list[Save]:
     if len(sources) != 1 or read.tag is not None:
         raise CkptError("usage", "--last takes one run, and no --tag", hint="Or name each checkpoint, without --last.")
-    saves = one_for_each_step(saves_of(sources[0]))
+    saves = one_for_each_step(everything := saves_of(sources[0]))
+    steps = {save.step for save in saves[-count:]}
+    notes += [save.repeat_note for save in everything if save not in saves and save.step in steps]
     if unfinished := unfinished_among(saves[-count:], saves, read):
         notes.append(f"Passed over {some_of(save.name for save in unfinished)}, which is being written.")
     saves = [save for save in saves if save not in unfinished]

@@ -53,7 +53,7 @@ def fill_hint(checkpoint: Checkpoint) -> str:
 
 def rebuild_hint(checkpoint: Checkpoint) -> str:
     folder = checkpoint.location.parent
-    tag = _tag_in(folder) or _tag_in(folder.parent)
+    tag = _tag_in(folder) or _tag_in(folder.parent, may_be_deeper=False)
     if tag is None:
         return (
             "The weights are in the run's DeepSpeed tag folder (`global_stepN`), if one was saved: convert that. "
@@ -65,9 +65,12 @@ def rebuild_hint(checkpoint: Checkpoint) -> str:
     return f"Rebuild it from the tag nearby: {hints.command('convert-zero', tag, out, *flags)}"
 
 
-def _tag_in(folder: Location) -> Location | None:
+def _tag_in(folder: Location, may_be_deeper: bool = True) -> Location | None:
+    """Seen from the folder above, a deeper one is another run's."""
     with if_readable():
         located = locate(folder)
+        if located.pick and located.pick.path.parent != folder and not may_be_deeper:
+            return None
         found = located.pick or next(reversed(located.rivals), None)
         return found.source.location if found and found.source and found.tag else None
     return None

@@ -71,7 +71,7 @@ def locate(path: Location, tag: str | None = None, as_plain_file: bool = False) 
     located = Located(folder, everything=everything)
     if tag is None:
         return _by_default(located, everything, folder)
-    if not located.choices and not any(each.latest for each in everything):
+    if len(everything) == 1 and not located.choices and not everything[0].latest:
         return _itself(_by_default(located, everything, folder), tag)
     meant = scan.named(everything, tag, folder)
     newest = next((each for each in meant if each.tracker and each.tracker.tag == each.path.name), meant[-1])

@@ -162,7 +162,8 @@ def named(candidates: Sequence[Candidate], tag: str, run: Location) -> list[Cand
 
 
 def _best(candidates: Sequence[Candidate], run: Location) -> list[Candidate]:
-    best = list(dict.fromkeys(metrics_of(candidates).best))
+    called = [each.path for each in candidates if each.path.name.lower().partition(".")[0] == BEST]
+    best = list(dict.fromkeys(called or metrics_of(candidates).best))
     if len(best) == 1 and (found := [each for each in candidates if each.path == best[0]]):
         return found
     if len(best) > 1:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -15,9 +16,12 @@ from ckpt_cli.core.layouts.layout import Source
 from ckpt_cli.core.layouts.options import ReadOptions
 from ckpt_cli.core.runs.in_progress import looks_unfinished
 from ckpt_cli.core.runs.pick import no_checkpoint
-from ckpt_cli.core.runs.scan import Candidate, find_candidates
+from ckpt_cli.core.runs.scan import Candidate, Standing, find_candidates
 from ckpt_cli.core.runs.status import State, files_of, status_of
 from ckpt_cli.core.runs.steps import newest_first, position_of
+
+_NUMBER = re.compile(r"\d+(\.\d+)?(e-?\d+)?")
+_ALIAS = re.compile(r"best|last|latest|final", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -28,6 +32,10 @@ class Save:
     @property
     def name(self) -> str:
         return self.candidate.name
+
+    @property
+    def repeat_note(self) -> str:
+        return f"Passed over {self.name}, which repeats step {self.step}."
 
 
 def saves_of(run: Location) -> list[Save]:
@@ -43,8 +51,18 @@ def saves_of(run: Location) -> list[Save]:
     if len(homes) > 1:
         message = f"holds checkpoints in several folders, which may be different experiments: {some_of(homes)}"
         raise CkptError("several-runs", message, run, "Give the folder of one.")
+    _refuse_several_series(found, run)
     positions = {each: position_of(each) for each in found}
     return [Save(each, positions[each].step) for each in reversed(newest_first(positions))]
+
+
+def _refuse_several_series(found: Sequence[Candidate], run: Location) -> None:
+    """Such as `model_100.pt` beside `ema_100.pt`. Only their names tell that they are not one model's steps."""
+    names = [each.name for each in found if each.standing is Standing.LOOSE and not _ALIAS.search(each.name)]
+    series = dict.fromkeys(_NUMBER.sub("*", name) for name in names)
+    if len(series) > 1:
+        message = f"holds files of several series, which may be different models: {some_of(series)}"
+        raise CkptError("several-runs", message, run, "Move each series into a folder of its own.")
 
 
 def one_for_each_step(saves: Sequence[Save]) -> list[Save]:

@@ -29,7 +29,7 @@ def open_source(source: Source, options: ReadOptions) -> Checkpoint:
         checkpoint = _layout_now(source).read(source, options)
     slimmed.require_known_format(checkpoint.metadata, source.location)
     if dtype := checkpoint.metadata.get(ROUNDED_TO):
-        checkpoint = amended(checkpoint, notes=[f"Its weights were rounded to {dtype} when it was slimmed."])
+        checkpoint = amended(checkpoint, notes=[f"{source.name} was rounded to {dtype} when it was slimmed."])
     checkpoint = replace(checkpoint, tag=source.name if source.is_tag else None, save_folder=source.save_folder)
     for framework in (lightning, huggingface, torchtitan, verl, peft, quantized):
         checkpoint = framework.recognise(checkpoint)

@@ -25,7 +25,7 @@ from ckpt_cli.core.runs.metrics import metrics_of
 from ckpt_cli.core.runs.missing import diagnose_hollow, frozen_not_saved, missing_weights
 from ckpt_cli.core.runs.opening import PathLike, locate_for, open_pick, settled
 from ckpt_cli.core.runs.pick import Located
-from ckpt_cli.core.runs.scan import Candidate
+from ckpt_cli.core.runs.scan import Candidate, Standing
 from ckpt_cli.core.runs.series import Save, one_for_each_step, saves_of
 from ckpt_cli.core.runs.status import State, Status, statuses_of
 from ckpt_cli.core.runs.tables import open_source
@@ -103,7 +103,8 @@ def _locate(path: PathLike, read: ReadOptions) -> Located:
             saves = saves_of(run) if error.kind == "ambiguous-path" and read.tag is None else []
         if len(saves) < 2 or any(save.step is None for save in saves):
             raise
-        everything, note = [save.candidate for save in saves], f"Took {saves[-1].name}, the newest of {len(saves)}."
+        everything = [replace(save.candidate, standing=Standing.RESUME_POINT) for save in saves]  # so all are listed
+        note = f"Took {saves[-1].name}, the newest of {len(saves)}."
         newest = locate_for(path, replace(read, tag=str(everything[-1].path)))
         return replace(newest, everything=everything, is_named=False, notes=[note])
 

@@ -62,7 +62,7 @@ def keep(run: Location, saves: Sequence[Save], policy: Policy, stream: StreamOpt
         )
         reasons[save] += ["`latest` names it"] * is_pointed_at
         reasons[save] += [best[candidate.path]] if candidate.path in best else []
-        reasons[save] += ["best"] * (save.name.lower().removesuffix(".ckpt") == BEST)
+        reasons[save] += ["best"] * (BEST in save.name.lower())  # such as model_best.pth.tar
         reasons[save] += ["--keep"] * (candidate in wanted)
         reasons[save] += ["--keep-every"] * bool(
             policy.every and save.step is not None and not save.step % policy.every

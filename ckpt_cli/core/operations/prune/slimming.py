@@ -46,6 +46,7 @@ from ckpt_cli.core.runs.scan import Candidate
 from ckpt_cli.core.runs.series import Save, identity_of
 from ckpt_cli.core.runs.tables import open_source
 from ckpt_cli.core.stream.output import OutputFile
+from ckpt_cli.core.transforms.hub_names.saving import kept_in_fp32
 
 EXACTLY = ReadOptions(thorough=True)
 # Any other warning leaves some doubt of the weights, which only the files that would go can settle.
@@ -135,6 +136,7 @@ def slimming(save: Save, dtype: DType) -> Change:
             names = [os.path.relpath(file.location.path, source.location.path) for file in checkpoint.files]
             replaced = slimmed.files_of_layout(source, {Path(name).as_posix() for name in names})
             if left is None:
+                _refuse_to_write_over_more(source, checkpoint)
                 change.removals += _own_files([source.location / name for name in replaced], candidate)
             change.rewrites.append(_in_one_file(source, table, save.step, replaced, metadata))
         else:
@@ -146,6 +148,13 @@ def slimming(save: Save, dtype: DType) -> Change:
         raise CkptError.of([*finding.problems, *finding.limits])
     change.removals += _own_files(list(_resume_files(candidate)), candidate)
     return change
+
+
+def _refuse_to_write_over_more(source: Source, checkpoint: Checkpoint) -> None:
+    """A slimmed file that does not count may still hold masters, whose shards a killed prune had removed."""
+    if slimmed.file_of(source).is_file() and any(each.kind == "weights-only" for each in checkpoint.warnings):
+        message = "may hold better weights than the files beside it, which have changed since it was written"
+        raise CkptError("exists", message, slimmed.file_of(source), "Delete either it or them.")
 
 
 def _sources(candidate: Candidate) -> list[Source]:
@@ -186,12 +195,16 @@ def _own_files(locations: Sequence[Location], candidate: Candidate) -> list[File
 
 
 def _rounded(checkpoint: Checkpoint, dtype: DType) -> Checkpoint:
-    """The same table if nothing is rounded. Buffers are small, and some must stay in fp32."""
+    """The same table if nothing is rounded. Buffers are small, and some must stay in fp32.
+
+    A plain file does not say what is a buffer, so there every vector stays.
+    """
+    kept = kept_in_fp32(checkpoint, dtype, None, None)
     wide = {
         name: replace(tensor, data=cast(tensor.data, dtype))
         for name, tensor in (checkpoint.tensors.items() if dtype is not FLOAT32 else ())
-        if tensor.holds_numbers and tensor.role is not Role.BUFFER and tensor.dtype is FLOAT32
-        if not isinstance(tensor.data, Cast)
+        if tensor.holds_numbers and tensor.dtype is FLOAT32 and not isinstance(tensor.data, Cast) and name not in kept
+        if tensor.role is not Role.BUFFER and (tensor.role is not Role.UNKNOWN or len(tensor.shape) > 1)
     }
     return replace(checkpoint, entries={**checkpoint.entries, **wide}) if wide else checkpoint
 
@@ -200,7 +213,7 @@ def _in_one_file(
     source: Source, table: Checkpoint, step: int | None, replaced: Mapping[str, Any], metadata: Mapping[str, str]
 ) -> Rewrite:
     content = slimmed.slimmed_content(
-        replace(table, client_state=without_optimizers(dict(table.client_state))), step, replaced
+        source, replace(table, client_state=without_optimizers(dict(table.client_state))), step, replaced
     )
     labels = {content["state_dict"][name].storage: name for name in _watched(table.tensors)}
     place = slimmed.file_of(source)

@@ -67,7 +67,7 @@ def kept_in_fp32(
             name
             for name, each in wide.items()
             if _held_as(each) is FLOAT32
-            and (each.copy is not None or training is None or each.role is not Role.TRAINABLE)
+            and (each.model_dtype is not None or training is None or each.role is not Role.TRAINABLE)
             and not (is_base_wide and each.role is Role.FROZEN)
         ]
     if architecture is not None:
@@ -81,7 +81,7 @@ def kept_in_fp32(
 
 
 def _held_as(tensor: Tensor) -> DType:
-    return (tensor.copy or tensor.data).dtype
+    return tensor.model_dtype or tensor.dtype
 
 
 def _is_16_bit(table: Checkpoint) -> bool:

@@ -12,12 +12,16 @@ from ckpt_cli.core.containers.plain import integer, plain
 from ckpt_cli.core.errors import Problem
 from ckpt_cli.core.formatting import counted
 from ckpt_cli.core.frameworks.huggingface import ModelConfig
-from ckpt_cli.core.layouts.megatron import rules
+from ckpt_cli.core.layouts.megatron import records
 from ckpt_cli.core.layouts.megatron.records import arguments_in, parallel_size
 from ckpt_cli.core.transforms.trainer_names.decoder import EMBEDDING, HEAD, Decoder, gate_and_up, rows
 
 _LAYER = re.compile(r"decoder\.layers\.(\d+)\.(.*?)[._](weight|bias)")
-_OUTSIDE = {rules.EMBEDDING: EMBEDDING, rules.OUTPUT_LAYER: HEAD, "decoder.final_layernorm.weight": "model.norm.weight"}
+_OUTSIDE = {
+    records.EMBEDDING: EMBEDDING,
+    records.OUTPUT_LAYER: HEAD,
+    "decoder.final_layernorm.weight": "model.norm.weight",
+}
 _MODULES = {
     # Transformer Engine keeps a norm inside the layer that follows it.
     **dict.fromkeys(("input_layernorm", "self_attention.linear_qkv.layer_norm"), "input_layernorm"),
