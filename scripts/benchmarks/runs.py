@@ -10,11 +10,10 @@ from benchmarks.workshop import CKPT, Workshop
 
 def listing(shop: Workshop) -> None:
     """inspect of 200 checkpoints of 64 ranks, against one."""
-    one = shop.checkpoint("one", "--ranks", 64, "--hidden", 64, "--layers", 32, "--vocab", 999)
+    one = shop.checkpoint("one", "--ranks", 64, "--hidden", 64, "--layers", 32, "--vocab", 999, "--step", 200)
     many = shutil.copytree(one, shop.folder / "many")
     for step in range(1, 200):
-        shutil.copytree(one / "global_step100", many / f"global_step{100 + step}", copy_function=os.link)
-    (many / "latest").write_text("global_step299")
+        shutil.copytree(one / "global_step200", many / f"global_step{step}", copy_function=os.link)
     alone, all_of_them = (Contender(f"`ckpt inspect`, {run.name}", [CKPT, "inspect", run]) for run in (one, many))
     shop.race("One checkpoint of 64 ranks, and 200", alone, all_of_them)
     compare("200, times the time of one", all_of_them, alone, "at most 3")

@@ -88,7 +88,8 @@ def _run(contender: Contender) -> None:
 def race(title: str, contenders: Sequence[Contender], scratch: Path, rounds: int, cold: bool = False) -> None:
     """Prints a Markdown table. Commands write into `scratch`, which is emptied just before each run."""
     for number in range(rounds):
-        for contender in contenders:
+        # What ran just before decides how much memory the kernel has at hand, so the order turns round.
+        for contender in reversed(contenders) if number % 2 else contenders:
             if number < contender.most_rounds and not contender.failure:
                 remove(scratch)
                 scratch.mkdir()

@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 from benchmarks.converting import QUICK
-from benchmarks.timing import Contender, compare
+from benchmarks.timing import Contender, compare, synced
 from benchmarks.workshop import CKPT, Workshop
 
 _CONCATENATE = """
@@ -43,6 +43,10 @@ def fsdp(shop: Workshop, *flags: object) -> None:
     compare("times the time of cp", ours, copy, "at most 1.3")
     compare("times as fast as plain torch", plain, ours)
     print(f"- peak memory: {ours.peak_mib:.0f} MiB (target: at most 100)")
+    copy, ours = synced(shop.copy(export)), shop.convert("ckpt, fp32 safetensors", run, "m.safetensors")
+    copy.most_rounds = ours.most_rounds = 3
+    shop.race("The same, cold and synced", copy, ours, cold=True)
+    compare("times the time of cp and sync", ours, copy, "at most 1.3")
 
 
 def dcp(shop: Workshop, *flags: object) -> None:

@@ -15,7 +15,7 @@ _BATCH = 1000
 _NO_HOOKS = object()  # an empty OrderedDict for each tensor, which nothing refers to again
 
 
-def repickle(value: Any) -> tuple[bytes, list[Storage]]:
+def repickle(value: Any) -> tuple[bytearray, list[Storage]]:
     """The pickle, and the storages that it refers to; each one's key is its index."""
     writer = _Writer()
     try:
@@ -23,7 +23,7 @@ def repickle(value: Any) -> tuple[bytes, list[Storage]]:
     except RecursionError:
         raise UnsupportedError("limit", "an object is nested too deeply to be written back") from None
     writer.out += pickle.STOP
-    return bytes(writer.out), list(writer.storages)
+    return writer.out, list(writer.storages)
 
 
 class _Writer:

@@ -44,7 +44,7 @@ def torch_file(
     root = PurePosixPath(name).stem if records_name else "archive"
     pickled, storages = repickle(value)
     archive = _Archive(root)
-    archive.add("data.pkl", InMemory(pickled))
+    archive.add("data.pkl", InMemory(memoryview(pickled)))
     archive.add("byteorder", InMemory(b"little"))
     for key, storage in enumerate(storages):
         archive.add(f"data/{key}", storage.data, watched.get(storage) if watched else None)
@@ -90,7 +90,7 @@ class _Archive:
 
     def file(self, name: str) -> OutputFile:
         directory = self._listing + _end_records(self._count, len(self._listing), self._offset)
-        parts = [*self._parts, InMemory(bytes(self._known)), InMemory(memoryview(directory))]
+        parts = [*self._parts, InMemory(memoryview(self._known)), InMemory(memoryview(directory))]
         late = {len(parts) - 1: partial(_late_directory, directory, self._crc_places)} if self._crc_places else {}
         return OutputFile(name, parts, self._labels, self._crc_places, self._late | late)
 
