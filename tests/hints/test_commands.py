@@ -141,9 +141,13 @@ def test_weights_are_saved_from_a_tag_that_cannot_be_resized(folder):
     corpus.assert_same_bits(load_file(folder / "out.safetensors"), corpus.expected("old-0.16.9-z3-mics"))
 
 
-def test_a_hollow_file_is_not_rebuilt_from_the_run_next_door(tmp_path):
-    corpus.copy_of("z3-bf16-w3", tmp_path)
+@pytest.mark.parametrize(
+    ("place", "is_offered"), [("ckpt/global_step3", False), ("experiment-a", False), ("global_step3", True)]
+)
+def test_a_hollow_file_is_not_rebuilt_from_the_run_next_door(place, is_offered, tmp_path):
+    shutil.copytree(next(corpus.source("z3-bf16-w3").glob("global_step*")), tmp_path / place)
     (tmp_path / "other").mkdir()
     torch.save({"a.weight": torch.empty(0), "b.weight": torch.empty(0)}, tmp_path / "other" / "pytorch_model.bin")
     (problem,) = ckpt("inspect", tmp_path / "other", "--json").expect(1).json["problems"]
-    assert (problem["kind"], "ckpt convert-zero" in problem["hint"]) == ("hollow", False)
+    assert (problem["kind"], "ckpt convert-zero" in problem["hint"]) == ("hollow", is_offered)
+    assert ("is of the same run" in problem["hint"]) == is_offered

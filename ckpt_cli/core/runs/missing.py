@@ -10,6 +10,7 @@ from ckpt_cli.core import hints
 from ckpt_cli.core.checkpoint import Absent, Checkpoint
 from ckpt_cli.core.errors import Problem, if_readable
 from ckpt_cli.core.folding import folded_text
+from ckpt_cli.core.frameworks.names import step_in_name
 from ckpt_cli.core.frameworks.peft import is_adapter_key
 from ckpt_cli.core.io.location import Location
 from ckpt_cli.core.runs.pick import locate
@@ -53,7 +54,8 @@ def fill_hint(checkpoint: Checkpoint) -> str:
 
 def rebuild_hint(checkpoint: Checkpoint) -> str:
     folder = checkpoint.location.parent
-    tag = _tag_in(folder) or _tag_in(folder.parent, may_be_deeper=False)
+    beside = _tag_in(folder)
+    tag = beside or _tag_in(folder.parent, is_above=True)
     if tag is None:
         return (
             "The weights are in the run's DeepSpeed tag folder (`global_stepN`), if one was saved: convert that. "
@@ -62,15 +64,16 @@ def rebuild_hint(checkpoint: Checkpoint) -> str:
     is_adapter = checkpoint.location.name.startswith("adapter") and any(map(is_adapter_key, checkpoint.absent))
     out = folder / ("rebuilt.ckpt" if checkpoint.framework == "lightning" else "rebuilt")
     flags = ["--format", "peft"] if is_adapter else []
-    return f"Rebuild it from the tag nearby: {hints.command('convert-zero', tag, out, *flags)}"
+    advice = "Rebuild it from the tag nearby" if beside else "If the tag above is of the same run, rebuild it from that"
+    return f"{advice}: {hints.command('convert-zero', tag, out, *flags)}"
 
 
-def _tag_in(folder: Location, may_be_deeper: bool = True) -> Location | None:
-    """Seen from the folder above, a deeper one is another run's."""
+def _tag_in(folder: Location, is_above: bool = False) -> Location | None:
+    """The folder above may hold other runs. Its own saves lie right in it, and are its `latest` or name a step."""
     with if_readable():
         located = locate(folder)
-        if located.pick and located.pick.path.parent != folder and not may_be_deeper:
-            return None
         found = located.pick or next(reversed(located.rivals), None)
-        return found.source.location if found and found.source and found.tag else None
+        if found and found.source and found.tag:
+            is_own = found.path.parent == folder and (found.is_latest or step_in_name(found.path.name) is not None)
+            return found.source.location if is_own or not is_above else None
     return None
