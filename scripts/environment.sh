@@ -3,11 +3,13 @@
 # use_environment FOLDER [REQUIREMENTS]: activates FOLDER, first installing ckpt there if anything has changed.
 use_environment() {
     local folder=$1 requirements=${2:-} wanted
+    # Compiling all of torch and transformers takes minutes, so each module is compiled when it is first used.
+    unset PYTHONDONTWRITEBYTECODE
     wanted="$PWD $(cat pyproject.toml ${requirements:+"$requirements"} | cksum)"
     if [[ "$(cat "$folder/installed" 2>/dev/null)" != "$wanted" ]]; then
         echo "Installing into $folder ..." >&2
         "${PYTHON:-python3}" -m venv "$folder"
-        local install=("$folder/bin/python" -m pip install --quiet --disable-pip-version-check)
+        local install=("$folder/bin/python" -m pip install --no-compile --quiet --disable-pip-version-check)
         if [[ -n "$requirements" ]]; then
             # torch goes first: DeepSpeed's own set-up looks for it.
             "${install[@]}" "$(grep '^torch==' "$requirements")"

@@ -8,9 +8,12 @@ import sys
 from contextlib import redirect_stderr, redirect_stdout
 from dataclasses import dataclass
 
+import typer
+
 from ckpt_cli.commands.app import app
 
 CKPT = [sys.executable, "-m", "ckpt_cli"]
+_COMMAND = typer.main.get_command(app)  # building it takes longer than most commands run
 
 
 @dataclass
@@ -43,7 +46,7 @@ def ckpt(*args):
     code = 0
     with redirect_stdout(out), redirect_stderr(err):
         try:
-            app([str(arg) for arg in args], prog_name="ckpt")
+            _COMMAND([str(arg) for arg in args], prog_name="ckpt")
         except SystemExit as stop:
             code = stop.code or 0
     return Result(code, out.buffer.getvalue().decode(), err.buffer.getvalue().decode())

@@ -41,6 +41,8 @@ def run_until(count, to, plan):
 
 
 def main(folder, plan):
+    # What it imports on the way would otherwise be opened, and counted, in every run.
+    publish_tree([OutputFile.of("latest", b"step1")], Location(str(folder / "first")), [], WriteOptions(fsync=False))
     for count in itertools.count():
         home = shutil.copytree(folder / "start", folder / str(count))
         if not (child := os.fork()):
