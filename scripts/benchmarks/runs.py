@@ -55,4 +55,6 @@ def pruning(shop: Workshop) -> None:
         shutil.copytree(run / "global_step1", shop.out / "run" / "global_step1")
 
     ours = Contender("`ckpt prune --keep-last 1 --apply`", command, [shop.out], most_rounds=3, prepare=prepare)
-    shop.race("Two checkpoints of 0.49 B parameters with moments (5.9 GB each), cold", ours, cold=True)
+    cat = Contender("`cat` of both", ["cat", *run.rglob("*.pt")], [run], most_rounds=3)
+    shop.race("Two checkpoints of 0.49 B parameters with moments (5.9 GB each), cold", ours, cat, cold=True)
+    compare("times the time of cat", ours, cat)

@@ -92,7 +92,7 @@ def copy_checkpoint(choice: Choice, options: CopyOptions, write: WriteOptions, i
                 hint = "Its model file loads at any world size, with `load_module_only=True`."
             message = "is the best checkpoint left, but is damaged, so it cannot be partitioned again"
             raise CkptError("damaged-copy", message, candidate.path, hint, finding.problems)
-        made = resize(candidate, to, options.resize, write, may_replace)
+        made = resize(candidate, checkpoint, to, options.resize, write, may_replace)
         return Copied(to if candidate.is_wrapped else to / candidate.source.name, finding.unchecked, made.notes, made)
     if options.fix_progress and "loops" not in checkpoint.client_state:
         message = "is not a checkpoint of Lightning's Trainer, so it has no batch progress"

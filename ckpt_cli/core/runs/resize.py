@@ -43,6 +43,7 @@ class _Lazily:
 
 def resize(
     candidate: Candidate,
+    table: Checkpoint,
     to: Location,
     options: ResizeOptions,
     write: WriteOptions,
@@ -50,14 +51,14 @@ def resize(
 ) -> Resized:
     """Write a folder that stock `load_checkpoint` resumes from under `options`.
 
+    `table` is the candidate, opened for a resume.
     Raises UnsupportedError before writing, and DamagedError before publishing.
     """
     source = candidate.source
     assert source is not None
-    checkpoints, plans = [], []
-    for each in (source, *candidate.other_models):
-        read = replace(FOR_RESUME, also=candidate.also)
-        checkpoints.append(checkpoint := open_source(each, read))
+    read = replace(FOR_RESUME, also=candidate.also)
+    checkpoints, plans = [table, *(open_source(each, read) for each in candidate.other_models)], []
+    for each, checkpoint in zip((source, *candidate.other_models), checkpoints, strict=True):
         if checkpoint.is_slimmed:
             message = "was slimmed to its weights, which load at any world size as they are"
             raise UnsupportedError("slimmed", message, each.location)
