@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from bisect import bisect_left
 from collections.abc import Mapping, Sequence
 
 from ckpt_cli.core.checkpoint import Absent, Entry, Role, Tensor
@@ -32,12 +33,14 @@ def trained_among(unused: Mapping[str, Entry], filled: Mapping[str, Entry]) -> l
 
     One task's head in the place of another's is the usual warm start, if their shapes show them to differ.
     """
-    heads = {name: sorted(each.shape) for name, each in filled.items() if isinstance(each, Tensor) and is_head(name)}
+    heads = {tuple(sorted(each.shape)) for name, each in filled.items() if isinstance(each, Tensor) and is_head(name)}
+    ordered = sorted(filled)
 
     def is_other_head(name: str, tensor: Tensor) -> bool:
-        module = name.rpartition(".")[0]
-        is_apart = name in filled or not any(other.startswith(f"{module}.") for other in filled)
-        return is_head(name) and is_apart and sorted(tensor.shape) not in heads.values()
+        module = name.rpartition(".")[0] + "."
+        first = bisect_left(ordered, module)  # both sides may have 100,000 keys
+        is_apart = name in filled or first == len(ordered) or not ordered[first].startswith(module)
+        return is_head(name) and is_apart and tuple(sorted(tensor.shape)) not in heads
 
     def may_be_trained(name: str, entry: Entry) -> bool:
         if not isinstance(entry, Tensor):
