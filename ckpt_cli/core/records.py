@@ -6,10 +6,12 @@ import dataclasses
 import math
 from collections.abc import Callable, Iterable, Mapping
 from enum import Enum
+from functools import cache
 from operator import attrgetter
 from typing import Any, Generic, TypeVar, cast
 
 T = TypeVar("T")
+_PLAIN = frozenset({str, int, bool, type(None)})
 
 
 class Alias(Generic[T]):
@@ -44,18 +46,28 @@ def named(names: Iterable[str] | None) -> list[dict[str, str]]:
 
 def as_json(value: Any) -> Any:
     """A result as the dicts, lists, text and numbers that `--json` prints. NaN and Inf become text."""
+    if type(value) in _PLAIN:  # also tested before each call below, since a result may list 100,000 keys
+        return value
+    if isinstance(value, (list, tuple)):
+        return [member if type(member) in _PLAIN else as_json(member) for member in value]
+    if (fields := _fields_of(cast(Any, type(value)))) is not None:
+        return {name: each if type(each := read(value)) in _PLAIN else as_json(each) for name, read in fields.items()}
     if isinstance(value, Enum):
         return value.value
-    if value is None or isinstance(value, str | int):
+    if isinstance(value, str | int):
         return value
     if isinstance(value, float):
         return value if math.isfinite(value) else str(value)
-    if isinstance(value, list | tuple):
-        return [as_json(member) for member in value]
-    if fields := getattr(value, "_json_fields", None):
-        return {name: as_json(read(value)) for name, read in fields.items()}
     if isinstance(value, Mapping):
         return {key: as_json(member) for key, member in value.items()}
-    if cast(Any, type(value)).__str__ is not object.__str__:  # a location, or a dtype
-        return str(value)
-    return {field.name: as_json(getattr(value, field.name)) for field in dataclasses.fields(value)}
+    return str(value)
+
+
+@cache
+def _fields_of(kind: Any) -> Mapping[str, Callable[[Any], Any]] | None:
+    """None for what is no record: a number, a mapping, or what has a text of its own, as a location or a dtype does."""
+    if fields := getattr(kind, "_json_fields", None):
+        return cast(Mapping[str, Callable[[Any], Any]], fields)
+    if issubclass(kind, int | float | Mapping) or kind.__str__ is not object.__str__:
+        return None
+    return {field.name: attrgetter(field.name) for field in dataclasses.fields(kind)}

@@ -155,7 +155,9 @@ class _Matcher:
             self._share(self._parameters(self._filled), parameters, self._loaded_if_renamed),
             self._renames,
         )
-        if missing and lost_by_filling(found, [key.name for key in shapes if key.cause.kind in _RESIZABLE])[0]:
+        offers_fill = any(causes.FILL_HINT in (key.cause.hint or "") for key in (*missing, *unexpected))
+        resized = [key.name for key in shapes if key.cause.kind in _RESIZABLE]
+        if missing and offers_fill and lost_by_filling(found, resized)[0]:
             return replace(
                 found,
                 missing=[replace(key, cause=_without_fill(key.cause)) for key in missing],
