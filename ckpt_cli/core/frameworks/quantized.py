@@ -22,12 +22,9 @@ def recognise(checkpoint: Checkpoint) -> Checkpoint:
     packed: set[str] = set()
     for name, tensor in tensors.items():
         module, _, leaf = name.rpartition(".")
-        if (dtype := tensor.dtype).is_floating:
-            if dtype.name.startswith("float8"):
-                coded.setdefault(module, []).append(name)
-        elif _CODES.fullmatch(leaf):
+        if tensor.dtype.name.startswith("float8") or (not tensor.dtype.is_floating and _CODES.fullmatch(leaf)):
             coded.setdefault(module, []).append(name)
-        elif leaf == "_data" or module.endswith(".quant_state"):
+        elif not tensor.dtype.is_floating and (leaf == "_data" or module.endswith(".quant_state")):
             packed.add(module.removesuffix(".quant_state"))
     if not coded and not packed:
         return checkpoint
