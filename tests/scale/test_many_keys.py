@@ -17,9 +17,11 @@ COMMANDS = {
 }
 
 
-def saved(folder, template, keys):
+def saved(folder, template, keys, *others):
     folder.mkdir(parents=True)
-    save_file({template.format(i): np.ones(2, np.float32) for i in range(keys)}, folder / "model.safetensors")
+    # With no key in common, --base would refuse before it looks at the others.
+    names = ["model.norm.weight", *others, *map(template.format, range(keys))]
+    save_file({name: np.ones(2, np.float32) for name in names}, folder / "model.safetensors")
     return folder
 
 
@@ -31,7 +33,8 @@ def test_four_times_the_unmatched_keys_take_at_most_five_times_the_calls(command
     def calls(keys):
         folder = tmp_path / str(keys)
         checkpoint = saved(folder / "checkpoint", template, keys)
-        model = saved(folder / "model", "model.layers.{}.up.weight", keys)
+        # A head of the same shape, so that the checkpoint's heads do not pass as another task's.
+        model = saved(folder / "model", "model.layers.{}.up.weight", keys, "score.weight")
         (model / "config.json").write_text("{}")
         with cProfile.Profile() as profile:
             ckpt(*arguments(checkpoint, model, folder / "out"), "--json").expect(code)
