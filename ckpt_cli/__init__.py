@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from ckpt_cli.core.errors import CkptError as CkptError
     from ckpt_cli.core.errors import DamagedError as DamagedError
     from ckpt_cli.core.errors import Problem as Problem
+    from ckpt_cli.core.errors import RefusedError as RefusedError
     from ckpt_cli.core.errors import StrictError as StrictError
     from ckpt_cli.core.errors import UnsupportedError as UnsupportedError
     from ckpt_cli.core.health.verify import Verification as Verification
@@ -105,7 +106,7 @@ _NAMES = {
     "core.checkpoint": "Absent Checkpoint Job Role Tensor Training Value",
     "core.containers.nodes": "Global Instance",
     "core.dtypes": "DType",
-    "core.errors": "CkptError DamagedError Problem StrictError UnsupportedError",
+    "core.errors": "CkptError DamagedError Problem RefusedError StrictError UnsupportedError",
     "core.health.verify": "Verification",
     "core.io.location": "File Location",
     "core.matching.edits": "Edit",

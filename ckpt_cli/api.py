@@ -12,6 +12,7 @@ from collections.abc import Callable, Sequence
 import ckpt_cli
 from ckpt_cli.core.checkpoint import Checkpoint
 from ckpt_cli.core.errors import CkptError
+from ckpt_cli.core.gate import Gate
 from ckpt_cli.core.io.hub import input_location
 from ckpt_cli.core.io.location import Location
 from ckpt_cli.core.io.remote import location_of
@@ -96,6 +97,7 @@ def convert(
     exclude: Sequence[str] = (),
     strip_prefix: Sequence[str] = (),
     rename: Sequence[str] = (),
+    accept: Sequence[str] = (),
     strict: bool = False,
     dry_run: bool = False,
     force: bool = False,
@@ -137,7 +139,7 @@ def convert(
         adapter=adapter,
         adapter_config=optional_location(adapter_config),
         allow_missing=allow_missing,
-        strict=strict,
+        gate=Gate.of(accept, strict),
     )
     if all_tags:
         from ckpt_cli.core.operations.all_tags import convert_all
@@ -169,6 +171,7 @@ def average(
     exclude: Sequence[str] = (),
     strip_prefix: Sequence[str] = (),
     rename: Sequence[str] = (),
+    accept: Sequence[str] = (),
     strict: bool = False,
     dry_run: bool = False,
     force: bool = False,
@@ -197,6 +200,7 @@ def average(
         base=base,
         new_keys=new_keys,
         allow_missing=allow_missing,
+        accept=accept,
         strict=strict,
         dry_run=dry_run,
         force=force,

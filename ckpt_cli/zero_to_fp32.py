@@ -11,6 +11,7 @@ from ckpt_cli.core.dtypes import FLOAT32
 from ckpt_cli.core.errors import CkptError, Problem
 from ckpt_cli.core.folding import folded_text
 from ckpt_cli.core.formatting import parse_size
+from ckpt_cli.core.gate import Gate
 from ckpt_cli.core.io.remote import location_of
 from ckpt_cli.core.io.retry import retrying
 from ckpt_cli.core.operations.export import Export, Output
@@ -70,8 +71,10 @@ def convert_zero_checkpoint_to_fp32_state_dict(
     kind = OutputKind("safetensors" if safe_serialization else "torch", is_folder=True)
     export = Export(checkpoint, Output(out, kind, FLOAT32, {}, limit), WriteOptions(force=True))
     # Training scripts often call this on every rank, with one folder. The ranks then take turns.
-    _, warnings = retrying(export.publish, lambda error: getattr(error, "kind", None) == "target-busy", _TURNS)
-    warn(warnings)
+    _, remarks = retrying(
+        lambda: export.publish(Gate()), lambda error: getattr(error, "kind", None) == "target-busy", _TURNS
+    )
+    warn(remarks.warnings)
 
 
 def load_state_dict_from_zero_checkpoint(model: Any, checkpoint_dir: PathLike, tag: str | None = None) -> Any:

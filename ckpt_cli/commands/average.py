@@ -45,6 +45,7 @@ def average(
     exclude: shared.Exclude = None,
     strip_prefix: shared.StripPrefix = None,
     rename: shared.Rename = None,
+    accept: shared.Accept = None,
     strict: shared.Strict = False,
     dry_run: shared.DryRun = False,
     force: shared.Force = False,

@@ -68,6 +68,7 @@ def convert_zero(
     exclude: shared.Exclude = None,
     strip_prefix: shared.StripPrefix = None,
     rename: shared.Rename = None,
+    accept: shared.Accept = None,
     strict: shared.Strict = False,
     dry_run: shared.DryRun = False,
     force: shared.Force = False,

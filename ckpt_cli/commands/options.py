@@ -74,6 +74,10 @@ NewKeys = Annotated[
     reading(metavar="GLOB", help="With --base: trained keys that the base lacks, such as a head. Repeatable."),
 ]
 AllowMissing = Annotated[bool, reading("--allow-missing", help="Write the rest when some keys have no values.")]
+Accept = Annotated[
+    list[str] | None,
+    general("--accept", metavar="KIND", help="Go on despite this kind of refusal, which prints its kind. Repeatable."),
+]
 Strict = Annotated[bool, writing("--strict", help="On any warning, write nothing and exit 1.")]
 DryRun = Annotated[bool, writing("--dry-run", help="Show the files, their sizes and the free space.")]
 

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, NoReturn, Protocol, TextIO
 
 from ckpt_cli.commands.document import Block, Detail, Message, Tone, problem_messages
 from ckpt_cli.commands.render.text import safe
-from ckpt_cli.core.errors import CkptError, Problem, StrictError
+from ckpt_cli.core.errors import CkptError, Problem, RefusedError, StrictError
 from ckpt_cli.core.io.retry import io_error
 from ckpt_cli.core.io.secrets import scrub_foreign
 from ckpt_cli.core.records import as_json
@@ -77,6 +77,9 @@ class Output:
             refusal = Problem("strict", "there are warnings and --strict is set, so nothing was written")
             self._fail([refusal], warnings=error.problems)
             code = NO
+        except RefusedError as error:
+            self._fail(error.problems, "refused:")
+            code = FAILED
         except Exception as error:
             if self.debug:
                 _write(sys.stderr, "\n".join(map(safe, scrub_foreign(traceback.format_exc()).split("\n"))))
@@ -88,8 +91,8 @@ class Output:
         problem = Problem("usage", "the arguments are not valid", hint="See stderr, or --help.")
         self.json(_error_json([problem]))
 
-    def _fail(self, problems: Sequence[Problem], **fields: Any) -> None:
-        self.errors(problems)
+    def _fail(self, problems: Sequence[Problem], label: str = "error:", **fields: Any) -> None:
+        self._say(label, Tone.BAD, problems)
         if self.as_json:
             self.json(_error_json(problems) | as_json(fields))
 

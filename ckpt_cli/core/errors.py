@@ -24,6 +24,8 @@ class Problem:
     hint: str | None = None
     tensors: tuple[str, ...] = ()
     """Every name concerned, where the message gives only the first few."""
+    is_accepted: bool = False
+    """It is a refusal that the user has passed."""
 
     def __str__(self) -> str:
         return f"{self.path}: {self.message}" if self.path else self.message
@@ -67,6 +69,10 @@ class UnsupportedError(CkptError):
 
 class UnreachableError(CkptError):
     """A store kept failing to answer, so nothing is known about what it holds."""
+
+
+class RefusedError(CkptError):
+    """The result would be wrong, or may well be. Each problem's kind can be accepted."""
 
 
 class StrictError(CkptError):

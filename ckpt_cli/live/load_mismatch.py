@@ -11,6 +11,7 @@ from ckpt_cli.core.errors import CkptError, Problem
 from ckpt_cli.core.folding import folded_text
 from ckpt_cli.core.formatting import counted, share_text
 from ckpt_cli.core.frameworks.huggingface import folders_around
+from ckpt_cli.core.gate import Gate
 from ckpt_cli.core.io.location import Location
 from ckpt_cli.core.keys import KeyRules
 from ckpt_cli.core.layouts.options import ReadOptions
@@ -191,4 +192,4 @@ def _written(
         save_folder=checkpoint.save_folder,
     )
     side, options = SideFiles(folders_around(model), model), ModelOptions(None, write=write)
-    return export_model(table, out, OutputKind.of(out), side, options).publish()[1]
+    return export_model(table, out, OutputKind.of(out), side, options).publish(Gate())[1].warnings

@@ -74,7 +74,7 @@ def not_finite(names: Sequence[str], path: object) -> Problem:
     return Problem("non-finite", message, str(path), "If training diverged, use an earlier checkpoint.", tuple(names))
 
 
-def written_warnings(found: Mapping[str, NonFinite], entries: Mapping[str, Entry]) -> list[Problem]:
+def written_findings(found: Mapping[str, NonFinite], entries: Mapping[str, Entry]) -> list[Problem]:
     """For what was counted while `entries` were written."""
     warnings = []
     if bad := damaged_among(found, entries):

@@ -14,6 +14,7 @@ from ckpt_cli.core.frameworks.names import ADAPTER_FILES
 from ckpt_cli.core.frameworks.peft.config import ADAPTER_CONFIG, AdapterConfig, find_config
 from ckpt_cli.core.frameworks.peft.keys import PREFIX, adapter_names, in_adapter_file, is_adapter_key, rooted
 from ckpt_cli.core.frameworks.peft.layers import Adapter, adapter_of
+from ckpt_cli.core.gate import Gate
 from ckpt_cli.core.health.adapters import without_alpha
 from ckpt_cli.core.io.location import Location
 from ckpt_cli.core.matching.adapter import Fit
@@ -89,7 +90,7 @@ def write_adapter(found: Match, out: Location, write: WriteOptions) -> None:
             OutputKind.of(out, "peft"),
             {ADAPTER_CONFIG: find_config(folders_around(table), None, config_around(table, None)).location},
         )
-    Export(table, Output(out, kind, FLOAT32, side_files), write).publish()
+    Export(table, Output(out, kind, FLOAT32, side_files), write).publish(Gate())
 
 
 def _in_file(adapter: Adapter, key: str) -> str:

@@ -117,7 +117,7 @@ def _flags(options: ConvertOptions) -> dict[str, Any]:
     named = {"base": options.base, "adapter_config": options.adapter_config, "tp_rules": options.read.tp_rules}
     options = replace(options, base=None, adapter_config=None, read=replace(options.read, tp_rules=None))
     own, defaults = (
-        {name: as_json(value) for name, value in vars(each).items() if name not in ("write", "strict")}
+        {name: as_json(value) for name, value in vars(each).items() if name not in ("write", "gate")}
         for each in (options, ConvertOptions())
     )
     return {"flags": given(own, defaults), **{flag: stamps(each.files()) for flag, each in named.items() if each}}

@@ -12,6 +12,7 @@ from ckpt_cli.core.dtypes import FLOAT32, DType
 from ckpt_cli.core.errors import CkptError, Problem
 from ckpt_cli.core.frameworks.huggingface import CONFIG, side_files_in
 from ckpt_cli.core.frameworks.peft.config import ADAPTER_CONFIG
+from ckpt_cli.core.gate import Gate
 from ckpt_cli.core.io.location import Location
 from ckpt_cli.core.io.remote import location_of
 from ckpt_cli.core.keys import KeyRules
@@ -60,7 +61,7 @@ class ConvertOptions:
     adapter: str | None = None
     adapter_config: Location | None = None
     allow_missing: bool = False
-    strict: bool = False
+    gate: Gate = field(default_factory=Gate)
 
 
 @json_fields(
@@ -114,7 +115,7 @@ def convert(source: PathLike | Checkpoint, destination: PathLike, options: Conve
         raise CkptError("workers-differ", "the workers do not all see the same checkpoint", plans[0][0].location)
     checkpoint, export, merge = plans[0]
     with one_blas_thread() if merge else nullcontext():
-        published, warnings = export.publish(options.strict)
+        published, remarks = export.publish(options.gate)
     return Conversion(
         checkpoint,
         str(out),
@@ -126,8 +127,8 @@ def convert(source: PathLike | Checkpoint, destination: PathLike, options: Conve
         count_parameters(export.table.entries),
         published.free_nbytes,
         published.unchecked,
-        export.table.notes,
-        warnings,
+        [*export.table.notes, *remarks.notes],
+        remarks.warnings,
         merge,
     )
 

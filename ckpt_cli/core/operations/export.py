@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from ckpt_cli.core.checkpoint import Checkpoint
 from ckpt_cli.core.containers.metadata import AVERAGE_OF
 from ckpt_cli.core.dtypes import DType
-from ckpt_cli.core.errors import CkptError, Problem, StrictError, some_of
+from ckpt_cli.core.errors import CkptError, some_of
 from ckpt_cli.core.frameworks.names import OPTIMIZER
-from ckpt_cli.core.health.finite import written_warnings
+from ckpt_cli.core.gate import Gate, Remarks
+from ckpt_cli.core.health.finite import written_findings
 from ckpt_cli.core.io.location import Location
 from ckpt_cli.core.publish.bundle import Bundle
 from ckpt_cli.core.publish.formats import DEFAULT_SHARD_NBYTES, Content, OutputKind, bundle_of
@@ -51,7 +52,7 @@ class Export:
         content = Content(table.entries, table.client_state, table.module_versions, side_files, metadata)
         self._bundle: Bundle
         self._bundle, dropped = bundle_of(content, kind, out, output.max_shard_nbytes)
-        self._warnings = [*table.warnings, *table.problems, *kept, *dropped]
+        self._findings = [*table.warnings, *kept, *dropped]
 
     @property
     def files(self) -> list[WrittenFile]:
@@ -64,18 +65,16 @@ class Export:
         facts = [self.table.tag, [file.nbytes for file in self.table.files], self.files]
         return hashlib.sha256(repr(facts).encode()).digest()
 
-    def publish(self, strict: bool = False) -> tuple[Published, Sequence[Problem]]:
-        """With `strict`, any warning means that nothing appears."""
+    def publish(self, gate: Gate) -> tuple[Published, Remarks]:
+        """NaN shows only while the weights are written, so the gate is passed again before anything appears."""
 
-        def warnings_after(published: Published) -> list[Problem]:
-            warnings = [*self._warnings, *written_warnings(published.non_finite, self.table.entries)]
-            if warnings and strict:
-                raise StrictError.of(warnings)
-            return warnings
+        def remarks_after(published: Published) -> Remarks:
+            written = written_findings(published.non_finite, self.table.entries)
+            return gate.check([*self._findings, *written], self.table.problems)
 
-        warnings_after(Published())
-        published = publish(self._bundle, self.output.location, self.table.files, self._write, warnings_after)
-        return published, warnings_after(published)
+        remarks_after(Published())
+        published = publish(self._bundle, self.output.location, self.table.files, self._write, remarks_after)
+        return published, remarks_after(published)
 
 
 def _refuse_another_save(out: Location, table: Checkpoint) -> None:

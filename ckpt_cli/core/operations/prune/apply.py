@@ -11,7 +11,7 @@ from pathlib import Path
 from ckpt_cli.core.checkpoint import Checkpoint
 from ckpt_cli.core.errors import CkptError, DamagedError
 from ckpt_cli.core.folding import folded_text
-from ckpt_cli.core.health.finite import written_warnings
+from ckpt_cli.core.health.finite import written_findings
 from ckpt_cli.core.health.verify import verify
 from ckpt_cli.core.io import page_cache
 from ckpt_cli.core.io.location import Location
@@ -63,7 +63,7 @@ def _write(rewrite: Rewrite, folder: Path, options: StreamOptions) -> None:
     with Stream(options) as stream:
         stream.progress.begin("Writing", rewrite.content.nbytes)
         non_finite = write_files(stream, [rewrite.content], folder, fsync=True)
-    if problems := written_warnings(non_finite, table.entries):
+    if problems := written_findings(non_finite, table.entries):
         raise CkptError.of(problems)
     # The checkpoint keeps its age and its permissions.
     newest = max((os.stat(file.location.path) for file in table.files), key=lambda status: status.st_mtime_ns)
