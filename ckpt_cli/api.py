@@ -33,9 +33,13 @@ def open_checkpoint(
     also: Paths = (),
     tp_rules: PathLike | None = None,
     without_masters: bool = False,
+    accept: Sequence[str] = (),
 ) -> Checkpoint:
     """The table of any checkpoint that `ckpt` reads. Only headers and pickles are read, and no code is run."""
-    return opening.open_checkpoint(path, read_options(tag, key, also, tp_rules, without_masters))
+    gate, read = Gate.of(accept), read_options(tag, key, also, tp_rules, without_masters)
+    checkpoint = opening.open_checkpoint(path, read)
+    opening.require_sliced([checkpoint], read)
+    return opening.looked_at(checkpoint, gate)
 
 
 def inspect(
@@ -144,8 +148,9 @@ def convert(
     if all_tags:
         from ckpt_cli.core.operations.all_tags import convert_all
 
-        run = src.location if isinstance(src, Checkpoint) else location_of(src)
-        return convert_all(run, location_of(out), options)
+        if isinstance(src, Checkpoint):
+            raise CkptError("usage", "is one open checkpoint, and `all_tags` takes a run's path", src.location)
+        return convert_all(location_of(src), location_of(out), options)
     return operation.convert(src, out, options)
 
 
@@ -238,6 +243,7 @@ def diff(
     also_b: Paths = (),
     tp_rules: PathLike | None = None,
     without_masters: bool = False,
+    accept: Sequence[str] = (),
     jobs: int | None = None,
     readers: int | None = None,
     progress: Progress | None = None,
@@ -247,6 +253,9 @@ def diff(
     from ckpt_cli.core.operations.diff.numbers import Tolerance
     from ckpt_cli.core.operations.diff.report import Strictness
 
+    for name, shared, *own in (("tag", tag, tag_a, tag_b), ("key", key, key_a, key_b)):
+        if shared and all(own):
+            raise CkptError("usage", f"--{name} has no side left by --{name}-a and --{name}-b", hint="Leave it out.")
     options = operation.DiffOptions(
         read_options(tag_a or tag, key_a or key, also_a, tp_rules, without_masters),
         read_options(tag_b or tag, key_b or key, also_b, tp_rules, without_masters),
@@ -255,6 +264,7 @@ def diff(
         stream_options(jobs, readers, progress),
         optimizer=optimizer,
         metadata=metadata,
+        gate=Gate.of(accept),
     )
     return operation.diff(a, b, options)
 
@@ -266,6 +276,7 @@ def restore(
     model: str | os.PathLike[str] | None = None,
     args: PathLike | None = None,
     ignore_arg: Sequence[str] = (),
+    at_least: str | None = None,
     apply: bool = False,
     to: PathLike | None = None,
     world_size: int | None = None,
@@ -275,6 +286,7 @@ def restore(
     fix_progress: bool = False,
     accumulate_grad_batches: int | None = None,
     also: Paths = (),
+    accept: Sequence[str] = (),
     force: bool = False,
     no_fsync: bool = False,
     jobs: int | None = None,
@@ -285,6 +297,7 @@ def restore(
     from ckpt_cli.core.operations import restore as operation
     from ckpt_cli.core.publish.write import WriteOptions
     from ckpt_cli.core.runs.copy import CopyOptions
+    from ckpt_cli.core.runs.levels import Level
 
     _require_whole(1, world_size=world_size, sub_group_size=sub_group_size)
     _require_whole(1, accumulate_grad_batches=accumulate_grad_batches)
@@ -301,6 +314,8 @@ def restore(
         model=wanted,
         arguments=optional_location(args),
         ignored_arguments=_several(ignore_arg),
+        at_least=None if at_least is None else Level.named(at_least),
+        gate=Gate.of(accept),
         apply=apply,
         copy=CopyOptions.of(to, resize, fix_progress, accumulate_grad_batches),
         write=WriteOptions(force, not no_fsync, stream=stream_options(jobs, readers, progress)),

@@ -15,7 +15,7 @@ EXAMPLES = examples(
     "ckpt diff-state runs/a export/model.safetensors",
     "ckpt diff-state runs/a runs/a --tag-a global_step100 --optimizer",
     "ckpt diff-state old.yaml new.yaml --keys-only --exclude local_rank",
-    exit_codes="0 the same, 1 different, 2 unreadable or nothing to compare.",
+    exit_codes="0 the same, 1 different, 2 refused, unreadable or nothing to compare.",
 )
 _SIDE = "Any checkpoint, or a JSON, YAML or training_args.bin file of arguments."
 
@@ -56,6 +56,7 @@ def diff_state(
     also_b: Annotated[list[str] | None, shared.reading(metavar="FOLDER", help="The same for B.")] = None,
     tp_rules: shared.TpRules = None,
     without_masters: shared.WithoutMasters = False,
+    accept: shared.Accept = None,
     show_all: shared.ShowAll = False,
     report: shared.Report = None,
     force: shared.Force = False,
@@ -76,4 +77,4 @@ def diff_state(
         output.present("ckpt diff-state", found, partial(diff_view, found), found.files)
         return DONE if found.equal else NO
 
-    Output(context.params).run(command)
+    Output(context.params, writes=False).run(command)

@@ -69,4 +69,4 @@ def inspect(
         output.present("ckpt inspect", inspection, view, inputs)
         return NO if inspection.problems or (strict and inspection.warnings) else DONE
 
-    Output(context.params).run(command)
+    Output(context.params, writes=False).run(command)

@@ -51,9 +51,9 @@ def _write(stream: TextIO, text: str) -> None:
 
 
 class Output:
-    def __init__(self, flags: Mapping[str, Any]) -> None:
-        """`flags` are the command's parameters, by name."""
-        self._flags = flags
+    def __init__(self, flags: Mapping[str, Any], writes: bool = True) -> None:
+        """`flags` are the command's parameters, by name. Unless it `writes`, its only output is a report."""
+        self._flags, self._writes = flags, writes
         self._reports: Reports | None = None
         self.as_json, self.quiet, self.debug = (bool(flags.get(name)) for name in ("as_json", "quiet", "debug"))
         self.is_muted = False
@@ -66,6 +66,9 @@ class Output:
                     from ckpt_cli.commands.reports import Reports  # the writing machinery is slow to import
 
                     self._reports = Reports(paths, self._flags["force"], not self._flags["no_fsync"])
+                elif not self._writes and (idle := next(filter(self._flags.get, ("force", "no_fsync")), None)):
+                    flag = "--" + idle.replace("_", "-")
+                    raise CkptError("usage", f"{flag} is for an output, and none was asked for", hint="Leave it out.")
                 code = command(self)
             finally:
                 self._close_progress()

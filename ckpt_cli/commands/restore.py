@@ -40,6 +40,14 @@ def restore(
         list[str] | None, typer.Option("--ignore-arg", metavar="GLOB", help="Leave it out of --args. Repeatable.")
     ] = None,
     print_path: Annotated[bool, shared.showing("--print-path", help="Print only the path to resume from.")] = False,
+    at_least: Annotated[
+        str | None,
+        typer.Option(
+            "--at-least",
+            metavar="LEVEL",
+            help="Fail below this: full, no-scheduler, no-optimizer, weights or partial. --print-path wants full.",
+        ),
+    ] = None,
     apply: Annotated[
         bool, typer.Option("--apply", help="Make the framework's own resume work. Nothing is deleted.")
     ] = False,
@@ -66,6 +74,7 @@ def restore(
         _copying("--accumulate-grad-batches", min=1, metavar="N", help="For --fix-progress, if it was not saved."),
     ] = None,
     also: shared.Also = None,
+    accept: shared.Accept = None,
     force: shared.Force = False,
     no_fsync: shared.NoFsync = False,
     jobs: shared.Jobs = None,
@@ -83,7 +92,11 @@ def restore(
 
         if print_path and as_json:
             raise CkptError("usage", "--print-path and --json both want stdout", hint="The JSON has a field `path`.")
-        result = api.restore(**shared.keywords(context, "print_path"), progress=output.progress)
+        flags = shared.keywords(context, "print_path")
+        # A path alone cannot say that less than everything is left.
+        flags["at_least"] = "full" if print_path and at_least is None else at_least
+        flags |= {} if to else {"force": False, "no_fsync": False}  # they are the report's
+        result = api.restore(**flags, progress=output.progress)
 
         def document(detail: Detail) -> Document:
             if detail.is_report or not print_path:
@@ -97,4 +110,4 @@ def restore(
         output.warnings(view.argument_warnings(result, in_full=print_path))
         return DONE if result.arguments_fit else NO
 
-    Output(context.params).run(command)
+    Output(context.params, writes=to is not None).run(command)

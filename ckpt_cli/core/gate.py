@@ -46,7 +46,7 @@ class Gate:
 
         `unneeded_damage` lies in files that this job does not use, such as a lost replica, and is a warning too.
         """
-        found = [self._marked(each) for each in dict.fromkeys(findings)]
+        found = [self.marked(each) for each in dict.fromkeys(findings)]
         if errors := [each for each in found if each.kind not in NOTES | WARNINGS | REFUSALS]:
             raise CkptError.of(errors)
         remarks = sort_findings([*found, *unneeded_damage])
@@ -57,7 +57,7 @@ class Gate:
             raise RefusedError.of([_with_way_past(each) for each in refusals])
         return remarks
 
-    def _marked(self, finding: Problem) -> Problem:
+    def marked(self, finding: Problem) -> Problem:
         """The mark stays with an open checkpoint, so a later call on it need not accept the same thing again."""
         return replace(finding, hint=None, is_accepted=True) if finding.kind in self.accepted else finding
 
@@ -65,8 +65,12 @@ class Gate:
 def sort_findings(findings: Iterable[Problem]) -> Remarks:
     """For a job that only describes, and so has nothing to refuse: all but the notes are warnings."""
     found = list(dict.fromkeys(findings))
-    notes = [f"{str(each).rstrip('.')}." for each in found if each.kind in NOTES]
+    notes = [as_note(each) for each in found if each.kind in NOTES]
     return Remarks(notes, [each for each in found if each.kind not in NOTES])
+
+
+def as_note(finding: Problem) -> str:
+    return f"{str(finding).rstrip('.')}."
 
 
 def _with_way_past(refusal: Problem) -> Problem:

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
+from ckpt_cli.core import hints
 from ckpt_cli.core.checkpoint import Absent, Entry, Tensor
 from ckpt_cli.core.errors import CkptError, Problem, some_of
 
@@ -34,9 +35,10 @@ class KeyRules:
 
     def new_name(self, name: str) -> str:
         for prefix in self.strip_prefix:
-            # Given without its dot, a prefix still takes the dot with it.
-            if name.startswith(prefix):
-                name = name.removeprefix(prefix).removeprefix(".")
+            # Without a separator at its end, a prefix is a whole part of the name: `model` is not in `model_ema`.
+            rest = name.removeprefix(prefix)
+            if not prefix[-1:].isalnum() or rest[:1] in ("", "."):
+                name = rest.removeprefix(".")
         for pattern, replacement in self._renames:
             name = pattern.sub(replacement, name)
         return name
@@ -47,17 +49,37 @@ class KeyRules:
         return rekeyed(entries, lambda name: self.new_name(name) if self.keeps(name) else None)
 
     def unused(self, names: Iterable[str]) -> list[Problem]:
-        """A warning for each rule that matches none of `names`, which is usually a typing slip."""
+        """A refusal for each rule that matches none of `names`, which is usually a typing slip."""
         names = list(names)
-        idle = [f"--include {glob}" for glob in self.include if not any(map(_any_of([glob]).match, names))]
-        idle += [f"--exclude {glob}" for glob in self.exclude if not any(map(_any_of([glob]).match, names))]
+        found = []
+        for field, rules in self._idle(names).items():
+            flag = "--" + field.replace("_", "-")
+            for rule in rules:
+                wider = (each for each in (f"{rule}.*", f"*{rule}*") if any(map(_any_of([each]).match, names)))
+                meant = next(wider, None) if field in ("include", "exclude") else None
+                hint = meant and f"A glob must match a whole name, as {hints.arguments(flag, meant)} does."
+                found.append(Problem("unused-rule", f"{flag} {rule} matches no key", hint=hint))
+        return found
+
+    def without_idle(self, names: Iterable[str], all_names: Iterable[str]) -> KeyRules:
+        """Without the rules that match some of `all_names`, and none of `names`."""
+        here, everywhere = self._idle(list(names)), self._idle(list(all_names))
+        spent = {field: set(rules) - set(everywhere[field]) for field, rules in here.items()}
+        return KeyRules(*([rule for rule in getattr(self, field) if rule not in spent[field]] for field in spent))
+
+    def _idle(self, names: list[str]) -> dict[str, list[str]]:
+        idle = {
+            field: [glob for glob in getattr(self, field) if not any(map(_any_of([glob]).match, names))]
+            for field in ("include", "exclude")
+        }
         names = [name for name in names if self.keeps(name)] if self else []
-        steps = [(f"--strip-prefix {prefix}", KeyRules(strip_prefix=[prefix])) for prefix in self.strip_prefix]
-        for flag, step in [*steps, *((f"--rename {rule}", KeyRules(rename=[rule])) for rule in self.rename)]:
-            before, names = names, [step.new_name(name) for name in names]
-            if before == names:
-                idle.append(flag)
-        return [Problem("unused-rule", f"{flag} matches no key") for flag in idle]
+        for field in ("strip_prefix", "rename"):
+            idle[field] = []
+            for rule in getattr(self, field):
+                step = KeyRules(**{field: [rule]})
+                before, names = names, [step.new_name(name) for name in names]
+                idle[field] += [rule] if before == names else []
+        return idle
 
     @cached_property
     def _globs(self) -> tuple[re.Pattern[str] | None, re.Pattern[str] | None]:

@@ -210,5 +210,8 @@ UNSOUND: frozenset[RefusalKind] = frozenset(
 )
 """The refusals that are about the save itself. `inspect` calls them damage, and no resume takes such a save."""
 
+PICKS: frozenset[RefusalKind] = frozenset({"newer-checkpoint", "several-models", "world-size-unknown"})
+"""The refusals of what may not be the save, or not all of the save, that the user has in mind."""
+
 PARTS: frozenset[RefusalKind] = frozenset({"one-rank", "one-shard"})
 """The refusals of a file that is a part of a model. Such a file can still be looked at and compared."""

@@ -13,7 +13,8 @@ PACKAGE = corpus.ROOT / "ckpt_cli"
 LAYERS = [
     "core.records",
     *("core.kinds", "core.errors", "core.hints", "core.limits", "core.formatting", "core.dtypes", "core.folding"),
-    *("core.io", "core.data", "core.stream", "core.containers", "core.checkpoint", "core.keys", "core.layouts"),
+    *("core.io", "core.data", "core.stream", "core.containers", "core.checkpoint", "core.keys"),
+    *("core.gate", "core.likeness", "core.layouts"),
     *("core.frameworks", "core.health", "core.publish", "core.runs", "core.matching", "core.transforms"),
     *("core.operations", "live", "api", "zero_to_fp32", "commands", "__main__"),
 ]

@@ -12,7 +12,7 @@ from typing import Any
 
 from ckpt_cli.core import hints
 from ckpt_cli.core.checkpoint import Checkpoint
-from ckpt_cli.core.containers.plain import integer, plain
+from ckpt_cli.core.containers.plain import integer, plain, version_tuple
 from ckpt_cli.core.errors import Problem
 from ckpt_cli.core.formatting import counted
 
@@ -42,15 +42,21 @@ class Lag:
 
 def progress_warnings(checkpoint: Checkpoint) -> list[Problem]:
     lag = lag_of(checkpoint)
-    if lag is None:
+    if lag is None or _is_made_up_for(checkpoint, lag):
         return []
     message = f"its batch progress lags the optimizer's steps, which shifts the data position on resume: {lag}"
     path = checkpoint.save_folder if checkpoint.training else checkpoint.location
-    hint = (
-        f"{hints.command('restore', path, '--to', 'DIR', '--fix-progress')} writes a corrected copy. "
-        "Recent releases of Lightning make up for a lag of one batch by themselves."
-    )
+    hint = f"{hints.command('restore', path, '--to', 'DIR', '--fix-progress')} writes a corrected copy."
     return [Problem("progress-lag", message, str(checkpoint.location), hint)]
+
+
+def _is_made_up_for(checkpoint: Checkpoint, lag: Lag) -> bool:
+    """From 2.5, a resume counts the one batch that was processed and not yet completed."""
+    state = checkpoint.client_state
+    processed = integer(_at(state, "loops", "fit_loop", _BATCHES, "total", "processed"))
+    is_one_behind = all(lag.trained[scope] - count == 1 for scope, count in lag.completed.items())
+    is_recent = version_tuple(state.get("pytorch-lightning_version")) >= (2, 5)
+    return is_recent and is_one_behind and processed == lag.trained["total"]
 
 
 def lag_of(checkpoint: Checkpoint, accumulation: int | None = None) -> Lag | None:

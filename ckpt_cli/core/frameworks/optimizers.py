@@ -6,7 +6,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-OPTIMIZER_KEY = re.compile(r"optim|^opt(_|$)", re.IGNORECASE)
+_OPTIMIZER_KEY = re.compile(r"optim|^opt(_|$)", re.IGNORECASE)
 _DEEPEST = 4
 
 
@@ -16,7 +16,7 @@ def holds_optimizer(state: Mapping[Any, Any], depth: int = 2) -> bool:
         isinstance(value, dict | list | tuple)
         and bool(value)
         and (
-            bool(OPTIMIZER_KEY.search(str(key)))
+            bool(_OPTIMIZER_KEY.search(str(key)))
             or (isinstance(value, dict) and ("param_groups" in value or (depth > 1 and holds_optimizer(value, 1))))
         )
         for key, value in state.items()

@@ -85,9 +85,9 @@ def entry_point(folder: Location, names: Collection[str]) -> str | None:
 
 def _part_warnings(checkpoint: Checkpoint) -> list[Problem]:
     path, saved = str(checkpoint.location), checkpoint.client_state
-    if NUMBERED_SHARD.fullmatch(checkpoint.location.name):
+    if NUMBERED_SHARD.fullmatch(checkpoint.location.name) and "-of-00001." not in checkpoint.location.name:
         return [Problem("one-shard", "is one shard of a larger model", path, "Give its folder to read them all.")]
-    warnings = one_rank_warnings(saved, checkpoint.location)
+    warnings = one_rank_warnings(checkpoint, saved, lambda other: read_file(other, checkpoint.key))
     if {"ds_version", "dp_world_size"} <= saved.keys() and checkpoint.key == "module":
         message = "is DeepSpeed's model file, which holds the model's own copy of the weights, not the fp32 masters"
         hint = "Give the tag folder, with its shards, to get the masters."

@@ -105,6 +105,10 @@ class Layout(ABC):
         """Where files are missing: a reason why that may be no damage."""
         return None
 
+    def counts_agree(self, checkpoint: Checkpoint) -> bool:
+        """False if its files count different steps, which only `mixed_saves` can judge."""
+        return True
+
     def mixed_saves(self, checkpoint: Checkpoint, differing: Sequence[Problem]) -> tuple[list[Problem], list[Problem]]:
         """Damage, and warnings, from signs that whole files are of different saves.
 

@@ -5,20 +5,38 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from enum import IntEnum
+from math import prod
 from typing import Any
 
 from ckpt_cli.core import hints
 from ckpt_cli.core.checkpoint import is_extra_state
 from ckpt_cli.core.containers.nodes import Instance, TorchTensor
 from ckpt_cli.core.data.tiles import Shape
+from ckpt_cli.core.dtypes import UINT8
 from ckpt_cli.core.errors import CkptError, UnsupportedError, some_of
 from ckpt_cli.core.layouts.state_dict import unread_tensor
 
+EVERY_MODEL = "*"
+"""As a key, it takes all of a file's models, each under its own key."""
+
 _USUAL_NAMES = ("state_dict", "model", "module", "model_state_dict")
-_NOT_THE_MODEL = re.compile(r"optim|^opt$|schedul|scaler|rng|random_state|^callbacks$|^loops$|^hyper_parameters$")
+_LIGHTNINGS_STATE = ("callbacks", "loops", "hyper_parameters")
+_STATE_WORD = re.compile(r"(?<![a-z])(opt|optims?|optimi[sz]ers?|schedulers?|scaler|rng|random_states?)(?![a-z])")
+_MOMENTS = {"step", "exp_avg", "exp_avg_sq", "max_exp_avg_sq", "momentum_buffer", "square_avg", "exp_inf"}
 _SECOND_COPY = re.compile(r"(?<![a-z])(ema|swa|avg|averaged?)(?![a-z])")
 _MOST_DICTS = 200_000
 Path = tuple[Any, ...]
+
+
+class _Rank(IntEnum):
+    """What a dict of tensors is taken for. The first wins."""
+
+    USUAL = 0
+    OTHER = 1
+    AVERAGE = 2
+    COUNTERS = 3
+    TRAINING_STATE = 4
 
 
 @dataclass(frozen=True)
@@ -45,17 +63,18 @@ def find_weights(root: Any, key: str | None, file: object) -> Found:
             "Only the model's own code knows its keys. Save `model.state_dict()` instead.",
         )
     holders = dict(_holders(root))
-    listed = [path for path in holders if _rank(path)[0] < 3]
+    ranks = _ranks(root, holders)
+    if key == EVERY_MODEL:
+        return _every_model(root, {path: each for path, each in holders.items() if ranks[path] <= _Rank.AVERAGE})
     if key is not None:
-        return _at_key(root, key, holders, file)
+        return _at_key(root, key, holders, ranks, file)
     if isinstance(root.get("state"), dict) and isinstance(root.get("param_groups"), list):
         elsewhere = "The model's weights are in another file of the same save."
         raise CkptError("optimizer-file", "holds an optimizer's state, and no weights", file, elsewhere)
-    if not listed:
+    winners = _winners(holders, ranks)
+    if not winners or not any(_is_module(holders[path]) or not _is_named_as_state(path) for path in winners):
         hint = f"Choose with --key: {some_of(map(_dotted, holders))}" if holders else None
         raise CkptError("no-weights", "holds no model weights", file, hint)
-    best = min(map(_rank, listed))
-    winners = [path for path in listed if _rank(path) == best]
     if len(winners) > 1:
         raise CkptError(
             "ambiguous-key",
@@ -64,29 +83,53 @@ def find_weights(root: Any, key: str | None, file: object) -> Found:
             f"Choose one, as with {hints.arguments('--key', _dotted(winners[-1]))}",
         )
     path = winners[0]
-    others = [_dotted(other) for other in listed if other != path and other]
+    others = [_dotted(other) for other in holders if other != path and other and ranks[other] <= _Rank.AVERAGE]
     return Found(_dotted(path) if path else None, holders[path], _without(root, path), others)
 
 
 def other_weights(rest: Mapping[Any, Any]) -> dict[str, dict[str, Shape]]:
     """The shapes under each key of what a file holds beside its weights, less optimizers and averages."""
+    holders = dict(_holders(root := dict(rest)))
     return {
-        _dotted(path): {str(name): each.shape for name, each in holder.items() if isinstance(each, TorchTensor)}
-        for path, holder in _holders(dict(rest))
-        if _rank(path)[0] < 2
+        _dotted(path): {str(name): each.shape for name, each in holders[path].items() if isinstance(each, TorchTensor)}
+        for path, rank in _ranks(root, holders).items()
+        if rank <= _Rank.OTHER
     }
+
+
+def _winners(holders: Mapping[Path, dict[Any, Any]], ranks: Mapping[Path, _Rank]) -> list[Path]:
+    best = min((rank for rank in ranks.values() if rank is not _Rank.TRAINING_STATE), default=None)
+    winners = [path for path, rank in ranks.items() if rank is best]
+    if best is not _Rank.USUAL:
+        return winners
+    # A usual name speaks only for its own dict: `teacher.state_dict` is no better than `student`.
+    winners = [path for path in winners if len(path) == len(winners[0])]
+    home = winners[0][:-1]
+    outside = (path for path, rank in ranks.items() if rank <= _Rank.OTHER and path[: len(home)] != home)
+    return list(dict.fromkeys([*winners, *(path for path in outside if _is_module(holders[path]))]))
+
+
+def _every_model(root: dict[Any, Any], models: Mapping[Path, dict[Any, Any]]) -> Found:
+    weights = {
+        ".".join(map(str, (*path, name))): each
+        for path, model in models.items()
+        for name, each in model.items()
+        if _is_tensor(each)
+    }
+    tops = {path[0] for path in models if path}
+    return Found(None, weights, {key: each for key, each in root.items() if key not in tops}, [])
 
 
 def _is_tensor(value: Any) -> bool:
     return isinstance(value, TorchTensor) or unread_tensor(value) is not None
 
 
-def _holders(root: dict[Any, Any]) -> Iterator[tuple[Path, dict[Any, Any]]]:
-    """Every dict that has tensors of its own, nearest first."""
+def _dicts(root: dict[Any, Any]) -> Iterator[tuple[Path, dict[Any, Any]]]:
+    """Nearest first."""
     pending: list[tuple[Path, Any]] = [((), root)]
     seen = {id(root)}
     for path, holder in pending:
-        if isinstance(holder, dict) and any(map(_is_tensor, holder.values())):
+        if isinstance(holder, dict):
             yield path, holder
         for key, value in holder.items() if isinstance(holder, dict) else enumerate(holder):
             is_inner = isinstance(value, dict | list | tuple) and id(value) not in seen
@@ -95,17 +138,58 @@ def _holders(root: dict[Any, Any]) -> Iterator[tuple[Path, dict[Any, Any]]]:
                 pending.append(((*path, key), value))
 
 
-def _rank(path: Path) -> tuple[int, int]:
-    """Lower is better: a usual name, then any other, then an averaged copy; nearer beats deeper."""
-    names = [str(part).lower() for part in path]
-    if any(_NOT_THE_MODEL.search(name) for name in names):
-        return 3, 0
-    if any(_SECOND_COPY.search(name) for name in names):
-        return 2, 0
-    return (0, len(names)) if names and names[-1] in _USUAL_NAMES else (1, 0)
+def _holders(root: dict[Any, Any]) -> Iterator[tuple[Path, dict[Any, Any]]]:
+    """Every dict that has tensors of its own."""
+    return ((path, holder) for path, holder in _dicts(root) if any(map(_is_tensor, holder.values())))
 
 
-def _at_key(root: dict[Any, Any], key: str, holders: dict[Path, dict[Any, Any]], file: object) -> Found:
+def _ranks(root: dict[Any, Any], holders: Mapping[Path, dict[Any, Any]]) -> dict[Path, _Rank]:
+    """Only its structure shows that a dict is no model. A name alone could be that of an upscaler."""
+    optimizers = set(_optimizers(root))
+
+    def rank(path: Path, holder: dict[Any, Any]) -> _Rank:
+        names = [str(part).lower() for part in path]
+        tensors = {str(name): each for name, each in holder.items() if _is_tensor(each)}
+        is_inside = any(path[:depth] in optimizers for depth in range(1, len(path) + 1))
+        has_moments = all(name.rpartition(".")[2] in _MOMENTS for name in tensors) and not _is_module(holder)
+        if is_inside or has_moments or (names and names[0] in _LIGHTNINGS_STATE):
+            return _Rank.TRAINING_STATE
+        if any(_SECOND_COPY.search(name) for name in names):
+            return _Rank.AVERAGE
+        if names and names[-1] in _USUAL_NAMES:
+            return _Rank.USUAL
+        return _Rank.COUNTERS if all(map(_is_counter, tensors.values())) and not _is_module(holder) else _Rank.OTHER
+
+    return {path: rank(path, holder) for path, holder in holders.items()}
+
+
+def _optimizers(root: dict[Any, Any]) -> Iterator[Path]:
+    """Where the state of torch's optimizers lies; and that of a wrapper around one, if its name says so too."""
+    for path, holder in _dicts(root):
+        if any(isinstance(key, str) and key.partition(".")[0] == "param_groups" for key in holder):
+            is_shared = not path or not holder.keys().isdisjoint(_USUAL_NAMES)
+            yield from [(*path, "state"), (*path, "param_groups")] if is_shared else [path]
+            yield from (path[:depth] for depth in range(1, len(path)) if _is_named_as_state(path[depth - 1 : depth]))
+
+
+def _is_named_as_state(path: Path) -> bool:
+    return any(_STATE_WORD.search(str(part).lower()) for part in path)
+
+
+def _is_module(holder: Mapping[Any, Any]) -> bool:
+    return any(str(name).rpartition(".")[2] in ("weight", "bias") for name in holder)
+
+
+def _is_counter(tensor: Any) -> bool:
+    """One number, such as a loss or its scale, or the bytes of a random generator's state."""
+    return isinstance(tensor, TorchTensor) and (
+        prod(tensor.shape) <= 1 or (tensor.dtype is UINT8 and len(tensor.shape) == 1)
+    )
+
+
+def _at_key(
+    root: dict[Any, Any], key: str, holders: dict[Path, dict[Any, Any]], ranks: Mapping[Path, _Rank], file: object
+) -> Found:
     wanted = key.strip(".")
     for path, holder in holders.items():
         if _dotted(path).strip(".") == wanted:
@@ -117,10 +201,12 @@ def _at_key(root: dict[Any, Any], key: str, holders: dict[Path, dict[Any, Any]],
             inside = {name.removeprefix(prefix): v for name, v in holder.items() if str(name).startswith(prefix)}
             if inside:
                 return Found(wanted, inside, _without(root, path), [])
-    below = [path for path in holders if _dotted(path).startswith(f"{wanted}.") and _rank(path[-1:])[0] == 0]
+    below = [
+        path for path in holders if _dotted(path).startswith(f"{wanted}.") and str(path[-1]).lower() in _USUAL_NAMES
+    ]
     if len(below) == 1:
         return Found(_dotted(below[0]), holders[below[0]], _without(root, below[0]), [])
-    choices = some_of((_described(path, holders[path]) for path in sorted(holders, key=_rank)), 8)
+    choices = some_of((_described(path, holders[path]) for path in sorted(holders, key=ranks.__getitem__)), 8)
     raise CkptError(
         "no-such-key", f"has no weights under the key '{key}'", file, f"Tensors are under: {choices or 'no key'}"
     )

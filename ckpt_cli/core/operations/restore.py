@@ -7,10 +7,12 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
+from ckpt_cli.core import hints
 from ckpt_cli.core.checkpoint import Checkpoint
-from ckpt_cli.core.errors import CkptError, DamagedError, Problem, UnsupportedError, some_of
+from ckpt_cli.core.errors import CkptError, DamagedError, Problem, UnsupportedError
 from ckpt_cli.core.frameworks.lightning_progress import progress_warnings
 from ckpt_cli.core.frameworks.names import POINTER_FILES
+from ckpt_cli.core.gate import Gate
 from ckpt_cli.core.io.location import Location
 from ckpt_cli.core.operations.diff.settings import read_arguments
 from ckpt_cli.core.operations.restore_arguments import ArgumentCheck, check_arguments
@@ -20,6 +22,7 @@ from ckpt_cli.core.records import Alias, json_fields
 from ckpt_cli.core.runs.apply import apply_repairs
 from ckpt_cli.core.runs.choose import Choice, Chooser, Skipped, reason_against
 from ckpt_cli.core.runs.copy import Copied, CopyOptions, can_check_while_copying, convert_command, copy_checkpoint
+from ckpt_cli.core.runs.doubts import doubts_about, for_a_resume
 from ckpt_cli.core.runs.in_progress import Watch
 from ckpt_cli.core.runs.levels import Level
 from ckpt_cli.core.runs.pick import no_checkpoint
@@ -34,6 +37,8 @@ class RestoreOptions:
     model: Checkpoint | None = None
     arguments: Location | None = None
     ignored_arguments: Sequence[str] = ()
+    at_least: Level | None = None
+    gate: Gate = field(default_factory=Gate)
     apply: bool = False
     copy: CopyOptions | None = None
     write: WriteOptions = field(default_factory=WriteOptions)
@@ -107,9 +112,11 @@ def restore(run: Location, options: RestoreOptions) -> Restoration:
             raise _only_convertible(choice)
         if options.apply and choice.finding.is_slimmed:
             raise _only_convertible(choice)
+        _require_level(choice, options.at_least)
         repairs = plan_repairs(choice, everything)
         is_repairable = options.copy is None and not choice.finding.is_slimmed
-        result = _described(choice, candidates, repairs.actions if is_repairable else ())
+        result = _described(choice, repairs.actions if is_repairable else ())
+        result = _passed(result, doubts_about(choice, candidates), options)
         if options.arguments is not None:
             checked = check_arguments(choice.finding, run, new_arguments, options.ignored_arguments)
             result = replace(result, args=checked)
@@ -124,7 +131,9 @@ def restore(run: Location, options: RestoreOptions) -> Restoration:
         is_verified = chooser.has_read(choice.candidate)
         if is_verified or can_check_while_copying(choice.finding, options.copy):
             try:
-                return _with_copy(result, copy_checkpoint(choice, options.copy, options.write, is_verified))
+                return _with_copy(
+                    result, copy_checkpoint(choice, options.copy, options.write, is_verified, options.gate)
+                )
             except DamagedError:
                 if is_verified:
                     raise
@@ -153,6 +162,10 @@ def carry_out(choice: Choice, repairs: Repairs, watch: Watch, write: WriteOption
 def _refuse_bad_combinations(run: Location, options: RestoreOptions) -> None:
     if options.apply and options.copy is not None:
         raise CkptError("usage", "--apply changes the run, and --to leaves it alone", hint="Choose one of them.")
+    if options.ignored_arguments and options.arguments is None:
+        raise CkptError("usage", "--ignore-arg is for --args", hint="Add that flag, or leave this one out.")
+    if options.copy is None and (options.write.force or not options.write.fsync):
+        raise CkptError("usage", "--force and --no-fsync are for --to", hint="Add that flag, or leave these out.")
     if options.apply and options.also:
         hint = "Gather them with --to DIR instead."
         raise CkptError("usage", "--apply cannot repair several nodes' folders as one", hint=hint)
@@ -174,25 +187,33 @@ def _only_convertible(choice: Choice) -> CkptError:
     return DamagedError("nothing-usable", message, path, hint, choice.finding.problems)
 
 
-def _described(choice: Choice, candidates: Sequence[Candidate], actions: Sequence[Action]) -> Restoration:
+def _require_level(choice: Choice, wanted: Level | None) -> None:
+    if wanted is not None and not choice.level.reaches(wanted):
+        message = (
+            f"is the best checkpoint left, and resumes only at level `{choice.level}` ({choice.level.meaning}), "
+            f"not `{wanted}`: {reason_against(choice.finding)}"
+        )
+        hint = f"If the run can go on from that, add {hints.arguments('--at-least', choice.level)}"
+        raise CkptError("below-level", message, choice.candidate.path, hint)
+
+
+def _passed(result: Restoration, doubts: Sequence[Problem], options: RestoreOptions) -> Restoration:
+    """`--apply` stops at an unread checkpoint by itself, once it knows that nothing is being written."""
+    gated = [each for each in doubts if not (options.apply and each.kind == "unread-candidate")]
+    remarks = options.gate.check(gated, [each for each in result.warnings if each not in doubts])
+    return replace(result, notes=[*result.notes, *remarks.notes], warnings=remarks.warnings)
+
+
+def _described(choice: Choice, actions: Sequence[Action]) -> Restoration:
     finding, path = choice.finding, choice.candidate.path
     assert finding.checkpoint is not None
-    warnings = [*finding.warnings, *progress_warnings(finding.checkpoint)]
+    warnings = [*for_a_resume(finding.warnings), *progress_warnings(finding.checkpoint)]
     if choice.level is not Level.FULL:
         message = f"resumes only at level `{choice.level}` ({choice.level.meaning}): {reason_against(finding)}"
-        hint = "A default resume asks for more than that. `ckpt_cli.resume` steps down by itself."
+        hint = f'A default resume asks for more. `ckpt_cli.resume` takes it with at_least="{choice.level}".'
         warnings.append(Problem("degraded", message, str(path), hint if finding.checkpoint.training else None))
     else:
         warnings += finding.problems
-    warnings += [
-        Problem("unread-candidate", f"was passed over, but {each.reason}", str(each.finding.candidate.path))
-        for each in choice.skipped
-        if each.finding.is_unread
-    ]
-    homes = dict.fromkeys(each.path.parent for each in candidates if each.is_wrapped or each.tag is None)
-    if len(homes) > 1:
-        message = f"was chosen from several folders, which may be different experiments: {some_of(homes)}"
-        warnings.append(Problem("several-runs", message, str(path), "If they are, give the folder of one."))
     training = None if finding.is_slimmed else finding.checkpoint.training
     recorded = training or finding.checkpoint.job
     return Restoration(

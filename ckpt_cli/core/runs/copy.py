@@ -17,6 +17,7 @@ from ckpt_cli.core.data.pieces import Piece
 from ckpt_cli.core.errors import CkptError, DamagedError, some_of
 from ckpt_cli.core.frameworks import lightning_progress
 from ckpt_cli.core.frameworks.names import LATEST_FILES, SET_ASIDE, pointer_name
+from ckpt_cli.core.gate import Gate
 from ckpt_cli.core.health.finite import not_finite
 from ckpt_cli.core.io.location import File, Location
 from ckpt_cli.core.io.remote import location_of
@@ -79,7 +80,7 @@ def can_check_while_copying(finding: Finding, options: CopyOptions) -> bool:
     )
 
 
-def copy_checkpoint(choice: Choice, options: CopyOptions, write: WriteOptions, is_verified: bool) -> Copied:
+def copy_checkpoint(choice: Choice, options: CopyOptions, write: WriteOptions, is_verified: bool, gate: Gate) -> Copied:
     """Unless `is_verified`, any value that is not finite raises `DamagedError`, though it may be a harmless one."""
     finding, candidate, checkpoint, to = choice.finding, choice.candidate, choice.finding.checkpoint, options.to
     assert checkpoint is not None
@@ -92,7 +93,7 @@ def copy_checkpoint(choice: Choice, options: CopyOptions, write: WriteOptions, i
                 hint = "Its model file loads at any world size, with `load_module_only=True`."
             message = "is the best checkpoint left, but is damaged, so it cannot be partitioned again"
             raise CkptError("damaged-copy", message, candidate.path, hint, finding.problems)
-        made = resize(candidate, checkpoint, to, options.resize, write, may_replace)
+        made = resize(candidate, checkpoint, to, options.resize, write, gate, may_replace)
         return Copied(to if candidate.is_wrapped else to / candidate.source.name, finding.unchecked, made.notes, made)
     if options.fix_progress and "loops" not in checkpoint.client_state:
         message = "is not a checkpoint of Lightning's Trainer, so it has no batch progress"

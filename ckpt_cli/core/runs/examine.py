@@ -4,19 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 from ckpt_cli.core.checkpoint import Checkpoint
-from ckpt_cli.core.containers.nodes import TorchTensor
-from ckpt_cli.core.containers.torch_reader import read_torch
 from ckpt_cli.core.errors import CkptError, DamagedError, Problem, UnsupportedError, some_of
-from ckpt_cli.core.frameworks.optimizers import OPTIMIZER_KEY
 from ckpt_cli.core.health.finite import not_finite
-from ckpt_cli.core.health.spot_check import spot_check
+from ckpt_cli.core.health.spot_check import mixed_saves, spot_check
 from ckpt_cli.core.health.verify import verify
 from ckpt_cli.core.layouts import registry
-from ckpt_cli.core.layouts.files import ENTRY_POINTS, table_of
+from ckpt_cli.core.layouts.files import ENTRY_POINTS
 from ckpt_cli.core.layouts.layout import Source
+from ckpt_cli.core.layouts.nested import EVERY_MODEL
 from ckpt_cli.core.layouts.options import FOR_RESUME, ReadOptions
 from ckpt_cli.core.runs import state_files
 from ckpt_cli.core.runs.levels import Level
@@ -139,8 +136,7 @@ def _read(candidate: Candidate, source: Source, options: ReadOptions, stream: St
         if checked.non_finite:
             return Finding(candidate, problems=[*damage, not_finite(checked.non_finite, source.location)])
         differing = list(checked.problems)
-    layout = registry.layout_of(checkpoint)
-    mixed, doubts = layout.mixed_saves(checkpoint, differing) if not options.without_masters else ([], [])
+    mixed, doubts = mixed_saves(checkpoint, differing) if not options.without_masters else ([], [])
     if mixed:
         return Finding(candidate, problems=mixed)
     return replace(finding, warnings=[*finding.warnings, *doubts])
@@ -155,24 +151,7 @@ def _open(source: Source, options: ReadOptions) -> Checkpoint:
         if error.kind != "ambiguous-key" or source.layout is not registry.FILES:
             raise
         # Several models, such as a generator and a critic, resume together.
-        file = source.location.open()
-        root = read_torch(file)
-        if not isinstance(root, dict):
-            raise
-        models = {key: value for key, value in root.items() if _is_state_dict(key, value)}
-        merged = {f"{key}.{name}": tensor for key, model in models.items() for name, tensor in model.items()}
-        if not merged:
-            raise
-        rest = {key: value for key, value in root.items() if key not in models}
-        return replace(table_of(merged, source.location, "torch", [file], "."), client_state=rest)
-
-
-def _is_state_dict(key: Any, value: Any) -> bool:
-    return (
-        isinstance(value, dict)
-        and not OPTIMIZER_KEY.search(str(key))
-        and any(isinstance(member, TorchTensor) for member in value.values())
-    )
+        return open_source(source, replace(options, key=EVERY_MODEL))
 
 
 def _with_the_rest(finding: Finding, checkpoint: Checkpoint, stream: StreamOptions | None) -> Finding:

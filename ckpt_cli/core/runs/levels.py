@@ -22,7 +22,7 @@ class Level(str, Enum):
     @classmethod
     def named(cls, name: str) -> Level:
         try:
-            return cls(name)
+            return cls(str(name).strip().lower().replace("_", "-"))
         except ValueError:
             raise CkptError("usage", f"'{name}' is not a level", hint=f"Choose from: {', '.join(cls)}.") from None
 

@@ -7,11 +7,12 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from ckpt_cli.core import hints
-from ckpt_cli.core.checkpoint import Absent, Checkpoint
+from ckpt_cli.core.checkpoint import Absent, Checkpoint, amended
 from ckpt_cli.core.errors import Problem, if_readable
 from ckpt_cli.core.folding import folded_text
 from ckpt_cli.core.frameworks.names import step_in_name
 from ckpt_cli.core.frameworks.peft import is_adapter_key
+from ckpt_cli.core.gate import as_note
 from ckpt_cli.core.io.location import Location
 from ckpt_cli.core.runs.pick import locate
 
@@ -45,6 +46,15 @@ def frozen_not_saved(checkpoint: Checkpoint) -> list[Problem]:
     message = "was saved with exclude_frozen_parameters, so any frozen weights are not in it"
     adapter = " --format peft writes just the adapter." if any(map(is_adapter_key, checkpoint.entries)) else ""
     return [Problem("frozen-not-saved", message, str(checkpoint.location), fill_hint(checkpoint) + adapter)]
+
+
+def with_frozen_noted(checkpoint: Checkpoint) -> Checkpoint:
+    """For a job that gives or shows all that was saved, and promises no whole model."""
+    found = [*frozen_not_saved(checkpoint), *(each for each in checkpoint.warnings if each.kind == "frozen-not-saved")]
+    notes = [f"{as_note(each)} {each.hint or ''}".strip() for each in dict.fromkeys(found)]
+    return amended(
+        replace(checkpoint, warnings=[each for each in checkpoint.warnings if each not in found]), notes=notes
+    )
 
 
 def fill_hint(checkpoint: Checkpoint) -> str:

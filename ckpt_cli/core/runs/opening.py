@@ -3,16 +3,20 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Sequence
 from dataclasses import replace
 
 from ckpt_cli.core import hints
-from ckpt_cli.core.checkpoint import Checkpoint
-from ckpt_cli.core.errors import DamagedError, UnsupportedError, some_of
+from ckpt_cli.core.checkpoint import Checkpoint, amended
+from ckpt_cli.core.errors import CkptError, DamagedError, UnsupportedError, some_of
 from ckpt_cli.core.frameworks.names import OTHER_ROLES
-from ckpt_cli.core.health.spot_check import spot_check
+from ckpt_cli.core.gate import Gate
+from ckpt_cli.core.health.spot_check import disagreements
 from ckpt_cli.core.io.hub import input_location
 from ckpt_cli.core.io.location import Location
+from ckpt_cli.core.kinds import PICKS, UNSOUND
 from ckpt_cli.core.layouts.options import ReadOptions
+from ckpt_cli.core.runs.final_model import final_model_findings, with_final_model
 from ckpt_cli.core.runs.pick import Located, locate, other_roles, surprises
 from ckpt_cli.core.runs.status import State, status_of
 from ckpt_cli.core.runs.tables import open_source
@@ -30,7 +34,46 @@ def open_checkpoint(path: PathLike, options: ReadOptions | None = None) -> Check
         checkpoint = open_pick(located, options)
     except DamagedError as error:
         raise _with_alternatives(error, located, options) from None
-    return replace(checkpoint, warnings=[*checkpoint.warnings, *spot_check(checkpoint)])
+    return amended(checkpoint, warnings=disagreements(checkpoint))
+
+
+def looked_at(checkpoint: Checkpoint, gate: Gate) -> Checkpoint:
+    """For a job that reads a table and makes no model of it: only the wrong save, or an unsound one, is refused."""
+    gate.check(each for each in checkpoint.warnings if each.kind in PICKS | UNSOUND)
+    return replace(checkpoint, warnings=[gate.marked(each) for each in checkpoint.warnings])
+
+
+def opened(source: PathLike | Checkpoint, options: ReadOptions) -> Checkpoint:
+    if isinstance(source, Checkpoint):
+        require_chosen(source, options)
+        return source
+    return open_checkpoint(source, options)
+
+
+def require_chosen(checkpoint: Checkpoint, options: ReadOptions) -> None:
+    """What is open already cannot be chosen from again, and must not pass for what was asked."""
+    names = (checkpoint.tag, checkpoint.location.name, checkpoint.save_folder and checkpoint.save_folder.name)
+    asked = {
+        "tag": options.tag and options.tag not in names,
+        "key": options.key and options.key != checkpoint.key,
+        "also": options.also,
+        "tp_rules": options.tp_rules,
+        "without_masters": options.without_masters,
+    }
+    if name := next((name for name, is_asked in asked.items() if is_asked), None):
+        message = f"is open already, so `{name}` cannot take effect"
+        raise CkptError("usage", message, checkpoint.location, "Give a path, or give it to `open_checkpoint`.")
+
+
+def require_sliced(checkpoints: Sequence[Checkpoint], options: ReadOptions) -> None:
+    """`--tp-rules` must have something to merge, in one of the checkpoints that it was given for."""
+    sizes = (
+        each.training.tensor_parallel if each.training else each.job.mesh.get("tensor", 1) if each.job else 1
+        for each in checkpoints
+    )
+    if options.tp_rules is not None and max(sizes) == 1:
+        message = "has no tensor-parallel slices, so --tp-rules cannot take effect"
+        raise CkptError("usage", message, checkpoints[0].location, "Leave it out.")
 
 
 def locate_for(path: PathLike, options: ReadOptions) -> Located:
@@ -39,6 +82,7 @@ def locate_for(path: PathLike, options: ReadOptions) -> Located:
 
 def settled(located: Located, options: ReadOptions) -> Located:
     """With its pick, which among tags without a `latest` takes opening them."""
+    located = with_final_model(located) if located.final else located
     if located.trouble is not None:
         raise DamagedError.of([located.trouble])
     if located.pick is not None:
@@ -64,6 +108,7 @@ def open_pick(located: Located, options: ReadOptions) -> Checkpoint:
     assert located.pick.source is not None
     checkpoint = open_source(located.pick.source, options)
     warnings = [*located.warnings, *surprises(located, located.pick, checkpoint), *checkpoint.warnings]
+    warnings += final_model_findings(located, checkpoint)
     notes = [*located.notes, *other_roles(located, located.pick), *checkpoint.notes]
     return replace(checkpoint, notes=notes, warnings=warnings)
 

@@ -8,8 +8,10 @@ from dataclasses import dataclass, field, replace
 
 from ckpt_cli.core import hints
 from ckpt_cli.core.checkpoint import Checkpoint
+from ckpt_cli.core.containers.plain import integer
+from ckpt_cli.core.containers.settings import read_settings
 from ckpt_cli.core.errors import CkptError, Problem, if_readable, some_of
-from ckpt_cli.core.frameworks.names import Generation
+from ckpt_cli.core.frameworks.names import TRAINER_STATE, Generation, step_in_name
 from ckpt_cli.core.io.hub import as_id
 from ckpt_cli.core.io.location import Location
 from ckpt_cli.core.layouts import registry
@@ -32,6 +34,8 @@ class Located:
     """The user named this one, by its path or with --tag."""
     is_model_named: bool = False
     """They named its very tag or file, and not only the folder around it."""
+    final: Candidate | None = None
+    """A model that lies beside the run's `checkpoint-N` folders, and that may be meant instead."""
     notes: list[str] = field(default_factory=list)
     warnings: list[Problem] = field(default_factory=list)
 
@@ -101,19 +105,19 @@ def no_checkpoint(folder: Location) -> Problem:
 
 
 def surprises(located: Located, pick: Candidate, checkpoint: Checkpoint) -> list[Problem]:
-    """Warnings where the pick may not be the one that the user has in mind."""
+    """Refusals where the pick may not be the one that the user has in mind."""
     found, source = [], pick.source
     assert source is not None
     if pick.other_models and not located.is_model_named and not pick.role:
         others = [each.location.name for each in pick.other_models]
-        message = f"holds several models; took {source.location.name}, and not {some_of(others)}"
-        hint = f"Say which is meant, as with {hints.arguments('--tag', others[0])}"
+        message = f"holds several models: {some_of(sorted([source.location.name, *others]))}"
+        hint = f"Say which is meant, as with {hints.arguments('--tag', min(source.location.name, *others))}"
         found.append(Problem("several-models", message, str(pick.path), hint))
     step = checkpoint.training.global_steps if checkpoint.training else None
     newer = [each for each in located.everything if step is not None and (each.number or 0) > step]
     if newer and not located.is_named and pick.number is None:
         name = max(newer, key=lambda each: each.number or 0).path.name
-        message = f"took {source.name}, of step {step:,}, although {name} is newer"
+        message = f"has its own save, {source.name}, of step {step:,}, and {name} is newer"
         hint = f"Say which is meant: {hints.arguments('--tag', name)} or {hints.arguments('--tag', source.name)}"
         found.append(Problem("newer-checkpoint", message, str(located.root), hint))
     return found
@@ -125,6 +129,14 @@ def other_roles(located: Located, pick: Candidate) -> list[str]:
     if not pick.role or not others or located.is_model_named:
         return []
     return [f"Took the {pick.role}. The step also holds the {some_of(others)}, in {pick.path / (others[0] or '')}."]
+
+
+def step_beside(folder: Location) -> int | None:
+    """That of the model which Trainer saved into this folder, if it saved its state there too."""
+    with if_readable():
+        state = read_settings(folder / TRAINER_STATE)
+        return integer(state.get("global_step")) if isinstance(state, dict) else None
+    return None
 
 
 def _is_in(candidate: Candidate, folder: Location) -> bool:
@@ -175,11 +187,10 @@ def _by_default(located: Located, found: Sequence[Candidate], folder: Location) 
         is_gone = not any(each.tag or each.number is not None for each in here)
         return _within(located, [replace(_entry(exports), latest=tags[0].latest)] if is_gone and exports else tags)
     here = [each for each in here if each.generation is Generation.PRIMARY] or here
+    exports = [each for each in here if each.path.name in ENTRY_POINTS or (each.path == folder and each.is_wrapped)]
     if numbered := [each for each in here if each.number is not None]:
-        return _highest(located, numbered)
-    if exports := [
-        each for each in here if each.path.name in ENTRY_POINTS or (each.path == folder and each.is_wrapped)
-    ]:
+        return replace(_highest(located, numbered), final=_entry(exports) if exports else None)
+    if exports:
         return _within(located, [_entry(exports)])
     tracker = next((each.tracker for each in here if each.tracker), None)
     if tracker is not None and tracker.problem is not None:
@@ -239,8 +250,13 @@ def _within(located: Located, found: Sequence[Candidate]) -> Located:
         if tags or first.source is None:
             return replace(located, trouble=latest.problem)
         message = f"{latest.problem.message}, so the weights are those of {first.source.location.name} beside it"
-        warning = Problem("weights-only", message, str(latest.file), "Give that file's path to say that this is meant.")
-        return replace(located, pick=first, warnings=[warning])
+        found_out = [Problem("weights-only", message, str(latest.file))]
+        named, own = step_in_name(latest.tag), step_beside(first.source.location.parent)
+        if named is not None and own is not None and own < named:
+            message = f"names step {named:,}, which is lost, and {first.source.location.name} is of step {own:,}"
+            hint = "Give that file's path to say that it is meant."
+            found_out.append(Problem("newer-checkpoint", message, str(latest.file), hint))
+        return replace(located, pick=first, warnings=found_out)
     if first.source is None:
         assert first.trouble is not None
         trouble = no_checkpoint(first.path) if first.trouble.kind == "no-weights" else first.trouble

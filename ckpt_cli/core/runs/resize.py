@@ -14,8 +14,9 @@ from ckpt_cli.core.containers.settings import read_settings
 from ckpt_cli.core.errors import DamagedError, UnsupportedError, some_of
 from ckpt_cli.core.frameworks.huggingface import checkpoint_number, side_files_in
 from ckpt_cli.core.frameworks.names import LATEST_FILES, RANDOM_STATE, STEP_FILE, TRAINER_STATE
+from ckpt_cli.core.gate import Gate
 from ckpt_cli.core.health.finite import damaged_in, not_finite
-from ckpt_cli.core.health.spot_check import spot_check
+from ckpt_cli.core.health.spot_check import disagreements
 from ckpt_cli.core.io.location import Location
 from ckpt_cli.core.layouts import registry
 from ckpt_cli.core.layouts.layout import Resized, Source
@@ -23,6 +24,7 @@ from ckpt_cli.core.layouts.options import FOR_RESUME, ResizeOptions
 from ckpt_cli.core.publish.transaction import SUFFIX
 from ckpt_cli.core.publish.tree import MayReplace
 from ckpt_cli.core.publish.write import Published, WriteOptions, publish_tree
+from ckpt_cli.core.runs.doubts import for_a_resume
 from ckpt_cli.core.runs.scan import Candidate
 from ckpt_cli.core.runs.tables import open_source
 from ckpt_cli.core.stream.engine import Stream
@@ -47,12 +49,13 @@ def resize(
     to: Location,
     options: ResizeOptions,
     write: WriteOptions,
+    gate: Gate,
     may_replace: MayReplace = lambda *_: None,
 ) -> Resized:
     """Write a folder that stock `load_checkpoint` resumes from under `options`.
 
     `table` is the candidate, opened for a resume.
-    Raises UnsupportedError before writing, and DamagedError before publishing.
+    Raises UnsupportedError or RefusedError before writing, and DamagedError before publishing.
     """
     source = candidate.source
     assert source is not None
@@ -65,7 +68,8 @@ def resize(
         if checkpoint.problems:
             raise DamagedError.of(checkpoint.problems)
         plans.append(plan := each.layout.resize(each, checkpoint, read, options))
-        plan.warnings[:0] = [*checkpoint.warnings, *spot_check(checkpoint)]
+        plan.warnings[:0] = for_a_resume([*checkpoint.warnings, *disagreements(checkpoint)])
+    remarks = gate.check(warning for each in plans for warning in each.warnings)
     plan = plans[0]
     plan.kept |= _beside_tag(source, checkpoints[0], plan, to)
     _correct_trainer_state(plan)
@@ -87,9 +91,8 @@ def resize(
 
     inputs = [*(file for each in checkpoints for file in each.files), *kept.values()]
     publish_tree(_Lazily(makers), to, inputs, write, approve, may_replace)
-    notes = dict.fromkeys(note for each in plans for note in each.notes)
-    warnings = dict.fromkeys(warning for each in plans for warning in each.warnings)
-    return Resized(plan.world_size, plan.stage, notes=list(notes), warnings=list(warnings))
+    notes = dict.fromkeys([*(note for each in plans for note in each.notes), *remarks.notes])
+    return Resized(plan.world_size, plan.stage, notes=list(notes), warnings=list(remarks.warnings))
 
 
 def _correct_trainer_state(plan: Resized) -> None:

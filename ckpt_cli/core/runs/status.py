@@ -9,7 +9,9 @@ from enum import Enum
 from ckpt_cli.core.checkpoint import Checkpoint
 from ckpt_cli.core.errors import CkptError, DamagedError, Problem, UnreachableError, if_readable
 from ckpt_cli.core.frameworks.names import TRAINER_STATE, step_in_name
+from ckpt_cli.core.health.spot_check import disagreements_of_counts
 from ckpt_cli.core.io.location import Listed
+from ckpt_cli.core.kinds import UNSOUND
 from ckpt_cli.core.layouts.options import FOR_RESUME, ReadOptions
 from ckpt_cli.core.records import Alias, json_fields
 from ckpt_cli.core.runs.in_progress import last_change, looks_unfinished
@@ -91,7 +93,8 @@ def status_of(candidate: Candidate, options: ReadOptions) -> Status:
     read = replace(FOR_RESUME, also=options.also if source.is_tag else ())
     try:
         checkpoint = open_source(source, read)
-        return Status.of(candidate, checkpoint, checkpoint.problems)
+        torn = [each for each in disagreements_of_counts(checkpoint) if each.kind in UNSOUND]
+        return Status.of(candidate, checkpoint, [*checkpoint.problems, *torn])
     except DamagedError as error:
         if error.kind == "missing-rank":
             with if_readable():  # if all its shards were deleted, its weights may still be whole

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any, ClassVar
@@ -17,6 +18,8 @@ from ckpt_cli.core.layouts.files import table_of
 from ckpt_cli.core.layouts.layout import Layout, Source
 from ckpt_cli.core.layouts.nested import other_weights
 from ckpt_cli.core.layouts.options import ReadOptions
+
+_OPTIMIZER = re.compile(r"optim(i[sz]er)?s?([_\d].*)?")
 
 
 class Dcp(Layout):
@@ -42,7 +45,7 @@ def nested_table(stored: Stored, options: ReadOptions) -> Checkpoint:
     needed = []
     for name in stored.names:
         *parents, last = stored.paths.get(name) or (name,)
-        is_spare = bool(parents) and str(parents[0]).startswith("optim") and options.key is None
+        is_spare = bool(parents) and bool(_OPTIMIZER.fullmatch(str(parents[0]))) and options.key is None
         needed += [] if is_spare else [name]
         holder = root
         for part in parents:

@@ -12,11 +12,11 @@ from ckpt_cli.core.checkpoint import Checkpoint
 from ckpt_cli.core.containers.torch_reader import read_torch
 from ckpt_cli.core.errors import CkptError, DamagedError, Problem, some_of
 from ckpt_cli.core.io.location import File, Location
-from ckpt_cli.core.layouts.deepspeed.mixed_saves import mixed_save_findings
+from ckpt_cli.core.layouts.deepspeed.mixed_saves import counts_agree, mixed_save_findings
 from ckpt_cli.core.layouts.deepspeed.read.records import DEEPSPEED_KEYS, MASTERS_KEY, STAGE_3_MASTERS_KEY, ModelFile
 from ckpt_cli.core.layouts.deepspeed.read.tag import read_tag
 from ckpt_cli.core.layouts.deepspeed.tag_files import SWAP_FOLDER, UNIVERSAL_FOLDER, TagFiles, is_tag_file, scan_tag
-from ckpt_cli.core.layouts.files import table_of
+from ckpt_cli.core.layouts.files import read_file, table_of
 from ckpt_cli.core.layouts.layout import Layout, Resized, Source
 from ckpt_cli.core.layouts.one_rank import one_rank_warnings
 from ckpt_cli.core.layouts.options import ReadOptions, ResizeOptions
@@ -81,6 +81,9 @@ class DeepSpeed(Layout):
                 return Problem("node-local", message, str(source.location), hint)
         return None
 
+    def counts_agree(self, checkpoint: Checkpoint) -> bool:
+        return counts_agree(checkpoint)
+
     def mixed_saves(self, checkpoint: Checkpoint, differing: Sequence[Problem]) -> tuple[list[Problem], list[Problem]]:
         return mixed_save_findings(checkpoint, differing)
 
@@ -121,7 +124,7 @@ def _in_client_state(model: ModelFile, key: str) -> Checkpoint:
         hint = f"It has: {some_of(saved) or 'nothing'}. To take that part of the model, give instead: {flags}"
         raise CkptError("usage", message, model.file.location.parent, hint)
     checkpoint = table_of(saved, model.file.location, "torch", [model.file], key)
-    return replace(checkpoint, warnings=one_rank_warnings(model.saved, model.file.location))
+    return replace(checkpoint, warnings=one_rank_warnings(checkpoint, model.saved, lambda other: read_file(other, key)))
 
 
 def _weights_in(file: File) -> Any:

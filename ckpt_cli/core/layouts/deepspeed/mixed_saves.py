@@ -4,11 +4,20 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from ckpt_cli.core.checkpoint import Checkpoint
-from ckpt_cli.core.containers.plain import version_tuple
+from ckpt_cli.core.checkpoint import Checkpoint, Training
+from ckpt_cli.core.containers.plain import plain, version_tuple
 from ckpt_cli.core.errors import Problem
 from ckpt_cli.core.io.location import File
 from ckpt_cli.core.layouts.deepspeed.read.ranks import MIXED_HINT
+
+
+def counts_agree(checkpoint: Checkpoint) -> bool:
+    training = checkpoint.training
+    if training is None or training.global_steps is None or training.optimizer_step is None or not _shards(checkpoint):
+        return True
+    # Older releases made the optimizer's state by taking a step with zero gradients.
+    ahead = training.optimizer_step - _stepped(training)
+    return ahead in ((0, 1) if version_tuple(training.ds_version) < (0, 14) else (0,))
 
 
 def mixed_save_findings(checkpoint: Checkpoint, differing: Sequence[Problem]) -> tuple[list[Problem], list[Problem]]:
@@ -17,28 +26,31 @@ def mixed_save_findings(checkpoint: Checkpoint, differing: Sequence[Problem]) ->
     One sign alone can be innocent: an optimizer that began anew counts fewer steps than its engine, and
     training code may change weights after a step. So it takes two.
     """
-    training = checkpoint.training
-    shards = [file for file in checkpoint.files if "optim_states" in file.location.name]
-    if training is None or training.global_steps is None or not shards:
+    training, shards, path = checkpoint.training, _shards(checkpoint), str(checkpoint.location)
+    if training is None or counts_agree(checkpoint):
         return [], list(differing)
-    compared = sum(tensor.copy is not None and not tensor.tied_to for tensor in checkpoint.tensors.values())
-    stepped = training.global_steps - (training.skipped_steps or 0)
-    path = str(checkpoint.location)
-    if training.optimizer_step is None:
-        if 2 * sum(len(problem.tensors) for problem in differing) > compared:
-            return [
-                Problem("mixed-steps", "its model file and its shards hold different weights", path, MIXED_HINT)
-            ], []
-        return [], list(differing)
-    # Older releases made the optimizer's state by taking a step with zero gradients.
-    if training.optimizer_step - stepped in ((0, 1) if version_tuple(training.ds_version) < (0, 14) else (0,)):
-        return [], list(differing)
-    counts = f"its model file is of step {stepped:,}, and its shards are of step {training.optimizer_step:,}"
+    has_copies = any(tensor.copy is not None for tensor in checkpoint.tensors.values())
+    counts = f"its model file is of step {_stepped(training):,}, and its shards are of step {training.optimizer_step:,}"
     models = [file for file in checkpoint.files if file not in shards]
-    if differing or (not compared and _all_older(shards, models)):
+    if differing or (not has_copies and (_rates_differ(training) or _all_older(shards, models))):
         return [Problem("mixed-steps", counts, path, MIXED_HINT)], []
     hint = "That is as it should be if the run once resumed without its optimizer. Otherwise it mixes two saves."
-    return [], [] if compared else [Problem("step-counts-differ", counts, path, hint)]
+    return [], [] if has_copies else [Problem("step-counts-differ", counts, path, hint)]
+
+
+def _shards(checkpoint: Checkpoint) -> list[File]:
+    return [file for file in checkpoint.files if "optim_states" in file.location.name]
+
+
+def _stepped(training: Training) -> int:
+    return (training.global_steps or 0) - (training.skipped_steps or 0)
+
+
+def _rates_differ(training: Training) -> bool:
+    """The scheduler's state lies in the model file, and the rates that it set lie in the shards."""
+    last = plain(training.scheduler.get("_last_lr")) if isinstance(training.scheduler, dict) else None
+    rates = [plain(group.get("lr")) for group in training.groups]
+    return isinstance(last, list) and len(last) == len(rates) and last != rates
 
 
 def _all_older(shards: Sequence[File], models: Sequence[File]) -> bool:

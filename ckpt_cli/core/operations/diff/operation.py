@@ -11,6 +11,7 @@ from ckpt_cli.core import hints
 from ckpt_cli.core.checkpoint import Checkpoint, Value
 from ckpt_cli.core.errors import CkptError, DamagedError, Problem
 from ckpt_cli.core.folding import folded_text
+from ckpt_cli.core.gate import Gate, sort_findings
 from ckpt_cli.core.io.hub import input_location
 from ckpt_cli.core.io.location import Location
 from ckpt_cli.core.keys import KeyRules
@@ -19,8 +20,8 @@ from ckpt_cli.core.operations.diff.report import ArgumentsDiff, StateDiff, Stric
 from ckpt_cli.core.operations.diff.settings import compare_settings, leaves, metadata_of, read_arguments
 from ckpt_cli.core.operations.diff.tables import compare_tables
 from ckpt_cli.core.operations.diff.verdicts import verdicts_of
-from ckpt_cli.core.runs.missing import diagnose_hollow, frozen_not_saved
-from ckpt_cli.core.runs.opening import PathLike, open_checkpoint
+from ckpt_cli.core.runs.missing import diagnose_hollow, with_frozen_noted
+from ckpt_cli.core.runs.opening import PathLike, looked_at, open_checkpoint, opened, require_sliced
 from ckpt_cli.core.stream.engine import StreamOptions
 from ckpt_cli.core.transforms.hub_names.aligning import comparable
 from ckpt_cli.core.transforms.trainer_names.comparing import across_trainers
@@ -37,6 +38,7 @@ class DiffOptions:
     stream: StreamOptions = field(default_factory=StreamOptions)
     optimizer: bool = False
     metadata: bool = False
+    gate: Gate = field(default_factory=Gate)
 
 
 @dataclass(frozen=True)
@@ -49,12 +51,13 @@ def diff(a: PathLike | Checkpoint, b: PathLike | Checkpoint, options: DiffOption
     tolerance = options.strictness.tolerance
     if not all(math.isfinite(bound) and bound >= 0 for bound in (tolerance.atol, tolerance.rtol)):
         raise CkptError("usage", "--atol and --rtol must be finite, and not negative")
-    if options.strictness.allow_rounding and options.strictness.keys_only:
-        raise CkptError("usage", "--allow-rounding compares values, and --keys-only reads none")
+    if (options.strictness.allow_rounding or tolerance) and options.strictness.keys_only:
+        raise CkptError("usage", "--allow-rounding, --atol and --rtol compare values, and --keys-only reads none")
     sides, errors = [], []
     for path, read in ((a, options.read_a), (b, options.read_b)):
         try:
-            sides.append(path if isinstance(path, Checkpoint) else _open(path, read, options.optimizer))
+            side = opened(path, read) if isinstance(path, Checkpoint) else _open(path, read, options.optimizer)
+            sides.append(looked_at(side, options.gate) if isinstance(side, Checkpoint) else side)
         except CkptError as error:
             errors.append(error)
     if len(errors) == 2:
@@ -97,8 +100,18 @@ def _is_text(location: Location) -> bool:
 
 def _arguments(a: _Arguments, b: _Arguments, options: DiffOptions) -> ArgumentsDiff:
     keys = options.keys
-    if options.optimizer or options.strictness.tolerance:
-        raise CkptError("usage", "--optimizer, --atol and --rtol are for checkpoints, and these are argument files")
+    strictness, reads = options.strictness, (options.read_a, options.read_b)
+    flags = {
+        "--optimizer": options.optimizer,
+        "--metadata": options.metadata,
+        "--atol or --rtol": strictness.tolerance,
+        "--ignore-dtype": strictness.ignore_dtype,
+        "--allow-rounding": strictness.allow_rounding,
+        "--auto-rename": strictness.auto_rename,
+        "a flag that chooses what to read": any(each != ReadOptions() for each in reads),
+    }
+    if flag := next((flag for flag, is_given in flags.items() if is_given), None):
+        raise CkptError("usage", f"{flag} is for checkpoints, and these are argument files")
     if keys.strip_prefix or keys.rename:
         settings = compare_settings(_renamed(a.content, keys), _renamed(b.content, keys))
     else:
@@ -119,11 +132,11 @@ def _renamed(content: Any, keys: KeyRules) -> dict[str, Any]:
 
 def _checkpoints(a: Checkpoint, b: Checkpoint, options: DiffOptions) -> StateDiff:
     keys = options.keys
-    a, b = across_trainers(a, b)
+    require_sliced([a, b], options.read_a)
+    a, b = map(_with_notes_sorted, across_trainers(a, b))
     # With --metadata, an --exclude that matches no tensor may well be meant for a setting.
-    warnings = (
-        (replace(keys, exclude=()) if options.metadata else keys).unused([*a.entries, *b.entries]) if keys else []
-    )
+    unused = (replace(keys, exclude=()) if options.metadata else keys).unused([*a.entries, *b.entries]) if keys else []
+    warnings = list(options.gate.check(unused).warnings)
     a, b = (replace(side, entries=keys.apply(side.entries)) if keys else side for side in (a, b))
     for side in (a, b):
         warnings += _require_comparable(side, options)
@@ -150,6 +163,12 @@ def _checkpoints(a: Checkpoint, b: Checkpoint, options: DiffOptions) -> StateDif
     return replace(found, verdicts=verdicts_of(found))
 
 
+def _with_notes_sorted(side: Checkpoint) -> Checkpoint:
+    side = with_frozen_noted(side)
+    remarks = sort_findings(side.warnings)
+    return replace(side, notes=[*side.notes, *remarks.notes], warnings=remarks.warnings)
+
+
 def _require_comparable(side: Checkpoint, options: DiffOptions) -> list[Problem]:
     """Raises if `side` cannot be compared as asked; returns its warnings."""
     if hollow := diagnose_hollow(side):
@@ -162,4 +181,4 @@ def _require_comparable(side: Checkpoint, options: DiffOptions) -> list[Problem]
     if options.optimizer and not any(tensor.states for tensor in side.tensors.values()):
         hint = "--optimizer needs DeepSpeed tags that were saved with their optimizer."
         raise CkptError("nothing-to-compare", "has no optimizer state by parameter name", side.location, hint)
-    return [*side.warnings, *side.problems, *frozen_not_saved(side)]
+    return [*side.warnings, *side.problems]

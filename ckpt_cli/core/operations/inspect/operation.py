@@ -12,18 +12,22 @@ from ckpt_cli.core.data.computed import Cast
 from ckpt_cli.core.errors import CkptError, DamagedError, Problem, UnsupportedError, if_readable
 from ckpt_cli.core.frameworks.lightning_progress import progress_warnings
 from ckpt_cli.core.frameworks.peft import is_adapter_key
+from ckpt_cli.core.gate import as_note, sort_findings
 from ckpt_cli.core.health.finite import damaged_in, not_finite
+from ckpt_cli.core.health.spot_check import disagreements, disagreements_of_counts, mixed_saves
 from ckpt_cli.core.health.verify import Verification, verify
 from ckpt_cli.core.io.hub import input_location
 from ckpt_cli.core.io.location import Location
 from ckpt_cli.core.keys import KeyRules
+from ckpt_cli.core.kinds import UNSOUND
 from ckpt_cli.core.layouts.files import entry_point, read_file
+from ckpt_cli.core.layouts.nested import EVERY_MODEL
 from ckpt_cli.core.layouts.options import FOR_RESUME, ReadOptions
 from ckpt_cli.core.operations.inspect.statistics import statistics_of
 from ckpt_cli.core.operations.inspect.summary import Inspection
 from ckpt_cli.core.runs.metrics import metrics_of
-from ckpt_cli.core.runs.missing import diagnose_hollow, frozen_not_saved, missing_weights
-from ckpt_cli.core.runs.opening import PathLike, locate_for, open_pick, settled
+from ckpt_cli.core.runs.missing import diagnose_hollow, missing_weights, with_frozen_noted
+from ckpt_cli.core.runs.opening import PathLike, locate_for, open_pick, require_sliced, settled
 from ckpt_cli.core.runs.pick import Located
 from ckpt_cli.core.runs.scan import Candidate, Standing
 from ckpt_cli.core.runs.series import Save, one_for_each_step, saves_of
@@ -58,18 +62,27 @@ def inspect(path: PathLike, options: InspectOptions) -> Inspection:
         return _with_run(Inspection(located, notes=located.notes, problems=error.problems), located, own, options)
     assert located.pick is not None
     assert located.pick.source is not None
-    missing = list(missing_weights(checkpoint))
-    problems = [*checkpoint.problems, *(each for each in missing if each.kind == "hollow")]
-    later = [*frozen_not_saved(checkpoint), *(each for each in missing if each.kind != "hollow")]
-    later += [*_hollow_exports(checkpoint, located.root), *progress_warnings(checkpoint)]
+    require_sliced([checkpoint], read)
+    if options.keys and (unused := options.keys.unused(checkpoint.entries)):
+        raise CkptError.of(unused)
+    checkpoint = with_frozen_noted(checkpoint)
+    found = [*checkpoint.warnings, *missing_weights(checkpoint)]
+    found += [] if options.verify else disagreements_of_counts(checkpoint)
+    problems = [*checkpoint.problems, *(each for each in found if each.kind in UNSOUND)]
+    # To describe one of several models misleads nobody.
+    notes = [*checkpoint.notes, *(f"{as_note(each)} {each.hint}." for each in found if each.kind == "several-models")]
+    found = [each for each in found if each.kind not in (*UNSOUND, "several-models")]
+    found += [*_hollow_exports(checkpoint, located.root), *progress_warnings(checkpoint)]
     nbytes = _where_the_bytes_are(checkpoint)
     checkpoint = with_rules(checkpoint, options.keys)
     adapters, about_adapters = _adapters(checkpoint)
-    warnings = [*checkpoint.warnings, *later, *about_adapters]
     verification, statistics = None, None
     if options.verify:
         verification = _verify_every_model(checkpoint, located.pick, read, options.stream)
-        problems += verification.problems
+        differing = [each for each in verification.problems if each.kind == "masters-differ-from-copy"]
+        torn, doubts = mixed_saves(checkpoint, differing)
+        problems = list(dict.fromkeys([*problems, *torn, *verification.problems]))
+        found += [each for each in doubts if each not in problems]
     non_finite = verification.non_finite if verification else []
     if options.statistics:
         try:
@@ -79,10 +92,13 @@ def inspect(path: PathLike, options: InspectOptions) -> Inspection:
                 non_finite = non_finite or damaged_in(suspects, stream)
         except DamagedError as error:
             problems += [problem for problem in error.problems if problem not in problems]
-    warnings += [not_finite(non_finite, checkpoint.location)] if non_finite else []
-    notes = checkpoint.notes
-    found = Inspection(located, (), checkpoint, nbytes, statistics, verification, notes, warnings, problems, adapters)
-    return _with_run(found, located, Status.of(located.pick, checkpoint, problems), options)
+    problems += [not_finite(non_finite, checkpoint.location)] if non_finite else []
+    remarks = sort_findings([*found, *about_adapters])
+    notes += remarks.notes
+    inspection = Inspection(
+        located, (), checkpoint, nbytes, statistics, verification, notes, remarks.warnings, problems, adapters
+    )
+    return _with_run(inspection, located, Status.of(located.pick, checkpoint, problems), options)
 
 
 def _adapters(checkpoint: Checkpoint) -> tuple[Sequence[ckpt_cli.AdapterSummary], list[Problem]]:
@@ -125,7 +141,9 @@ def _with_run(inspection: Inspection, located: Located, own: Status | None, opti
         if source is None or save.candidate.path in unfinished:
             return save.candidate.trouble or Problem("still-growing", "is being written", str(save.candidate.path))
         try:
-            return with_rules(open_source(source, replace(options.read, merge_tensor_parallel=False)), options.keys)
+            table = open_source(source, replace(options.read, merge_tensor_parallel=False))
+            unsound = (each for each in (*table.warnings, *disagreements(table)) if each.kind == "mixed-steps")
+            return next(unsound, None) or with_rules(table, options.keys)
         except (DamagedError, UnsupportedError) as error:
             return error.problems[0]
 
@@ -144,6 +162,9 @@ def _open(located: Located, read: ReadOptions) -> Checkpoint:
             slices = open_pick(located, replace(read, merge_tensor_parallel=False))
             note = "Each tensor-parallel rank's slices are shown, and counted, by themselves."
             return amended(slices, notes=[note], warnings=error.problems)
+        if error.kind == "ambiguous-key" and read.key is None:
+            note = "It holds several models, each shown under its key. --key chooses one."
+            return amended(open_pick(located, replace(read, key=EVERY_MODEL)), notes=[note])
         if error.kind == "optimizer-file":
             return open_pick(located, replace(read, as_optimizer=True))
         raise

@@ -83,17 +83,17 @@ def load_rank_sets(files: TagFiles, with_shards: bool = True) -> list[RankSet]:
         raise DamagedError.of(problems)
     if surplus := sorted(rank for rank in files.mp_ranks if rank >= count):
         sets[0].warnings.append(_surplus(files, f"the files of model-parallel {ranks_text(surplus)}"))
-    sets[0].warnings += _fast_writer_warnings(files, sets[0].model)
+    if files.shadowed:
+        sets[0].warnings.append(_surplus(files, some_of((each.name for each in files.shadowed), 2)))
     return sets
 
 
-def _fast_writer_warnings(files: TagFiles, model: ModelFile) -> list[Problem]:
-    warnings = [_surplus(files, some_of((each.name for each in files.shadowed), 2))] if files.shadowed else []
-    if writer_count(model.file.location.name):
-        message = "has the file names of DeepSpeed's fast writer, which `load_checkpoint` does not find"
-        hint = "To resume, end each name at `.pt`. Where that makes two names equal, take the one with `.pt-0.`."
-        warnings.append(Problem("fast-writer-names", message, str(files.folder), hint))
-    return warnings
+def fast_writer_names(files: TagFiles, model: ModelFile) -> list[Problem]:
+    if not writer_count(model.file.location.name):
+        return []
+    message = "has the file names of DeepSpeed's fast writer, which `load_checkpoint` does not find"
+    hint = "To resume, end each name at `.pt`. Where that makes two names equal, take the one with `.pt-0.`."
+    return [Problem("fast-writer-names", message, str(files.folder), hint)]
 
 
 def _load_rank_set(files: TagFiles, mp_rank: int, with_shards: bool) -> RankSet:

@@ -15,7 +15,7 @@ from ckpt_cli.core.layouts.deepspeed.read import moe, pipeline, universal, zero0
 from ckpt_cli.core.layouts.deepspeed.read.masters import MasterReader
 from ckpt_cli.core.layouts.deepspeed.read.module import Module, assemble, flattened, unlisted_ties
 from ckpt_cli.core.layouts.deepspeed.read.rank_models import read_rank_models
-from ckpt_cli.core.layouts.deepspeed.read.ranks import MISSING_HINT, RankSet, load_rank_sets
+from ckpt_cli.core.layouts.deepspeed.read.ranks import MISSING_HINT, RankSet, fast_writer_names, load_rank_sets
 from ckpt_cli.core.layouts.deepspeed.read.records import DEEPSPEED_KEYS, ModelFile, loss_scale_in, step_of
 from ckpt_cli.core.layouts.deepspeed.tag_files import TagFiles
 from ckpt_cli.core.layouts.options import ReadOptions
@@ -35,6 +35,7 @@ def read_tag(tag: TagFiles, options: ReadOptions) -> Checkpoint:
     _refuse_unread_kinds(tag, sets, options)
     found = _Findings([file for ranks in sets for file in (ranks.model.file, *(each.file for each in ranks.shards))])
     found.warnings += [warning for ranks in sets for warning in ranks.warnings]
+    found.warnings += fast_writer_names(tag, model) if options.for_resume else []
     tp_size = _tensor_parallel_size(tag, sets)
 
     whole: dict[str, Tensor] = {}

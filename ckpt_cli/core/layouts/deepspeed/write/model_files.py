@@ -145,7 +145,7 @@ class ModelFiles:
             raise remarks.refusal("missing-weights", message, tensors=lost)
         if self._target.stage < 3:
             raise remarks.refusal("missing-weights", message, "It can stay at stage 3.", lost)
-        remarks.warn("missing-weights", message, "As with the source, the new run keeps its own values there.", lost)
+        remarks.notes.append(f"{remarks.folder}: {message}. As with the source, the new run keeps its own values.")
 
     def _taken_as_frozen(self) -> Mapping[str, Tensor]:
         """Stage 1 lists no frozen parameters, so whatever is neither trained nor a buffer is taken for one."""
@@ -167,7 +167,9 @@ class ModelFiles:
             message = f"cannot take {folded_text(names)} to stage 3: {reason}"
             raise self._remarks.refusal("stage-change", message, "Stages 1 and 2 can load them.", names)
         if filled := [name for name in names if unowned[name].numel]:
-            message = f"the optimizer has no state for {folded_text(filled)}, which were written as frozen parameters"
+            message = (
+                f"the optimizer has no state for {folded_text(filled)}, which would be written as frozen parameters"
+            )
             hint = "Stage 3 loads them only if the new run sets their `requires_grad` to False."
             self._remarks.warn("taken-as-frozen", message, hint, filled)
         return unowned

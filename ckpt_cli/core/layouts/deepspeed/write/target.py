@@ -98,8 +98,10 @@ def settle_target(
             ("sub_group_size", options.sub_group_size) if stage == 3 else ("round_robin_gradients", options.round_robin)
         )
         if flag is None:
-            message = f"saved only the path of its config, so the new run's `{setting}` was taken from the files"
-            remarks.warn("config-unknown", message, "If that config sets it, pass the same value here.")
+            message = f"saved only the path of its config, so the new run's `{setting}` is not known"
+            flags = "--sub-group-size N, which is 1000000000" if stage == 3 else "--round-robin, or --no-round-robin"
+            hint = f"Say what the new run's config has: {flags} if it does not set it."
+            remarks.warn("config-unknown", message, hint)
     if stage == 3:
         return Target(world_size, 3, _sub_group_size(ranks, groups, options, remarks))
     if ranks.is_stage_3:
