@@ -83,7 +83,7 @@ def convert(
     all_tags: bool = False,
     dtype: object = None,
     format: str | None = None,
-    max_shard_size: str | int = "5GB",
+    max_shard_size: str | int | None = None,
     exclude_frozen_parameters: bool = False,
     names: str | None = None,
     tied: str | None = None,
@@ -132,7 +132,7 @@ def convert(
         write=WriteOptions(force, not no_fsync, dry_run, stream, workers or OneWorker()),
         dtype=None if dtype is None else precision_named(dtype),
         format=format.lower() if format else None,
-        max_shard_nbytes=parse_size(str(max_shard_size)),
+        max_shard_nbytes=None if max_shard_size is None else parse_size(str(max_shard_size)),
         exclude_frozen=exclude_frozen_parameters,
         drop_tied=tied == "drop",
         copy_tied=tied == "copy",
@@ -162,7 +162,7 @@ def average(
     weights: str | Sequence[float] | None = None,
     dtype: object = "fp32",
     format: str | None = None,
-    max_shard_size: str | int = "5GB",
+    max_shard_size: str | int | None = None,
     names: str | None = None,
     tied: str | None = None,
     base: PathLike | None = None,
@@ -193,7 +193,7 @@ def average(
         read_options(tag, key, (), tp_rules, without_masters),
         key_rules(include, exclude, strip_prefix, rename),
     )
-    table, inputs = mean_of(_locations(src, input_location), last, weights, read, keys)
+    table, keys, inputs = mean_of(_locations(src, input_location), last, weights, read, keys)
     conversion = convert(
         table,
         output,
@@ -205,6 +205,10 @@ def average(
         base=base,
         new_keys=new_keys,
         allow_missing=allow_missing,
+        include=keys.include,
+        exclude=keys.exclude,
+        strip_prefix=keys.strip_prefix,
+        rename=keys.rename,
         accept=accept,
         strict=strict,
         dry_run=dry_run,

@@ -31,7 +31,7 @@ def average(
     ] = None,
     dtype: Annotated[str, typer.Option(metavar="fp32|bf16|fp16", help="Of floating parameters and buffers.")] = "fp32",
     format: shared.Format = None,
-    max_shard_size: shared.MaxShardSize = "5GB",
+    max_shard_size: shared.MaxShardSize = None,
     names: shared.Names = None,
     tied: shared.Tied = None,
     base: shared.Base = None,

@@ -12,6 +12,7 @@ from ckpt_cli.commands import options as shared
 from ckpt_cli.commands.document import Detail, Document
 from ckpt_cli.commands.help import examples
 from ckpt_cli.commands.output import DONE, FAILED, NO, Output
+from ckpt_cli.core.errors import CkptError
 
 EXAMPLES = examples(
     "ckpt convert-zero runs/a model.safetensors",
@@ -19,7 +20,7 @@ EXAMPLES = examples(
     "ckpt convert-zero runs/lora adapter/ --format peft",
     "ckpt convert-zero runs/lora merged/ --merge-lora --base base/",
     "ckpt convert-zero runs/a 'exports/step-{step}' --all-tags",
-    exit_codes="0 written, 1 --strict met a warning, 2 nothing was written.",
+    exit_codes="0 written, 1 --strict met a warning, 2 refused or failed: nothing was written.",
 )
 
 
@@ -43,7 +44,7 @@ def convert_zero(
         typer.Option(metavar="fp32|bf16|fp16", help="Of floating tensors. By default fp32; for a merge, the base's."),
     ] = None,
     format: shared.Format = None,
-    max_shard_size: shared.MaxShardSize = "5GB",
+    max_shard_size: shared.MaxShardSize = None,
     exclude_frozen_parameters: Annotated[
         bool,
         shared.keys("--exclude-frozen-parameters", "--exclude_frozen_parameters", help="Leave out frozen weights."),
@@ -98,6 +99,8 @@ def convert_zero(
 
         started, workers = time.monotonic(), None
         flags = shared.keywords(context, "distributed", "safe_serialization")
+        if safe_serialization and (format or "safetensors").lower() not in ("safetensors", "peft"):
+            raise CkptError("usage", f"--safe_serialization cannot go with --format {format}", hint="Leave out one.")
         flags["format"] = format or ("safetensors" if safe_serialization else None)
         with ExitStack() as stack:
             if distributed:

@@ -51,8 +51,10 @@ Format = Annotated[
     ),
 ]
 MaxShardSize = Annotated[
-    str,
-    typer.Option("--max-shard-size", "--max_shard_size", metavar="SIZE", help="Of each file in a folder output."),
+    str | None,
+    typer.Option(
+        "--max-shard-size", "--max_shard_size", metavar="SIZE", help="Of each file in a folder. By default 5GB."
+    ),
 ]
 Names = Annotated[
     str | None,

@@ -213,5 +213,8 @@ UNSOUND: frozenset[RefusalKind] = frozenset(
 PICKS: frozenset[RefusalKind] = frozenset({"newer-checkpoint", "several-models", "world-size-unknown"})
 """The refusals of what may not be the save, or not all of the save, that the user has in mind."""
 
+INCOMPLETE: frozenset[RefusalKind] = frozenset({"frozen-not-saved", "hollow", "missing-weights", "one-rank"})
+"""The refusals that `--allow-missing` settles."""
+
 PARTS: frozenset[RefusalKind] = frozenset({"one-rank", "one-shard"})
 """The refusals of a file that is a part of a model. Such a file can still be looked at and compared."""

@@ -12,8 +12,10 @@ from ckpt_cli.core.errors import Problem, some_of
 from ckpt_cli.core.folding import folded_text
 from ckpt_cli.core.stream.engine import Stream
 from ckpt_cli.core.stream.output import NonFinite
+from ckpt_cli.core.stream.samples import samples
 
 _WEIGHT = re.compile(r"weight|_embedding_[AB]$|(?<![^.])lora_")
+_MOST_SAMPLED = 128
 _BOUND = re.compile(r"(?<![a-z])(mask|best|min|max)(?![a-z])")
 
 
@@ -67,6 +69,14 @@ def damaged_in(tensors: Mapping[str, Tensor], stream: Stream) -> list[str]:
 
     stream.scan("Reading weights", [[tensor.data] for _, tensor in rows], visit)
     return damaged_among(counter.found, tensors)
+
+
+def damaged_at_ends(tensors: Mapping[str, Tensor]) -> list[str]:
+    """From a few values of a few tensors. Once training diverges, NaN is everywhere."""
+    names = [name for name, each in tensors.items() if each.holds_numbers and each.numel]
+    names = names[:: 1 + len(names) // _MOST_SAMPLED]
+    ends = zip(names, samples([tensors[name].data for name in names]), strict=True)
+    return [name for name, raw in ends if (found := NonFinite.of(memoryview(raw), tensors[name].dtype)) and found.nan]
 
 
 def not_finite(names: Sequence[str], path: object) -> Problem:

@@ -7,15 +7,18 @@ from dataclasses import dataclass
 
 from ckpt_cli.core.checkpoint import Checkpoint
 from ckpt_cli.core.dtypes import DType
-from ckpt_cli.core.errors import CkptError
+from ckpt_cli.core.errors import CkptError, Problem, if_readable
+from ckpt_cli.core.folding import folded_text
 from ckpt_cli.core.frameworks import verl
 from ckpt_cli.core.frameworks.huggingface import CONFIG, folders_around, read_config
 from ckpt_cli.core.frameworks.names import ADAPTER_FILES
 from ckpt_cli.core.frameworks.peft.config import ADAPTER_CONFIG, AdapterConfig, config_in, find_config, folder_of
-from ckpt_cli.core.frameworks.peft.keys import adapter_names, choose_adapter
+from ckpt_cli.core.frameworks.peft.keys import adapter_names, choose_adapter, is_adapter_key
 from ckpt_cli.core.io.hub import input_location
 from ckpt_cli.core.io.location import Location
 from ckpt_cli.core.layouts.options import ReadOptions
+from ckpt_cli.core.likeness import likeness
+from ckpt_cli.core.matching.model import is_vocabulary
 from ckpt_cli.core.runs.opening import PathLike, open_checkpoint
 
 
@@ -85,6 +88,23 @@ def named_base(config: AdapterConfig) -> Location | None:
         return None
     found = Location(name) if Location(name).is_folder() else input_location(f"{name}@{revision}" if revision else name)
     return found if (found / CONFIG).is_file() else None
+
+
+def unlike_named_base(checkpoint: Checkpoint, base: Checkpoint, config: AdapterConfig | None = None) -> list[Problem]:
+    """If `checkpoint` is an adapter's, and the model that its config names is at hand, `base` must be that model."""
+    with if_readable():
+        if config is None and any(map(is_adapter_key, checkpoint.entries)):
+            config = chosen_adapter(checkpoint, None, None)[1]
+        folder = named_base(config) if config else None
+        if folder is None or (named := open_checkpoint(folder)).location == base.location:
+            return []
+        # People resize the embeddings, or set the rows of special tokens, before they train.
+        tensors = {name: each for name, each in base.tensors.items() if not is_vocabulary(name)}
+        if names := likeness(tensors, named.tensors).differing:
+            message = f"has other weights than {folder}, which the adapter names as its base: {folded_text(names, 4)}"
+            hint = f"If the adapter was trained on that model, give it as --base: {folder}"
+            return [Problem("base-differs", message, str(base.location), hint, tuple(names))]
+    return []
 
 
 def base_vocabulary(base: Location | None, config: AdapterConfig) -> int | None:

@@ -10,12 +10,21 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from ckpt_cli.core.containers.metadata import MADE_FROM, read_metadata
-from ckpt_cli.core.errors import CkptError, DamagedError, Problem, StrictError, if_readable
+from ckpt_cli.core.errors import (
+    CkptError,
+    DamagedError,
+    Problem,
+    RefusedError,
+    StrictError,
+    UnreachableError,
+    if_readable,
+)
+from ckpt_cli.core.health.finite import damaged_at_ends, not_finite
 from ckpt_cli.core.io.location import Location
 from ckpt_cli.core.layouts.options import ReadOptions
 from ckpt_cli.core.layouts.slimmed import stamps
 from ckpt_cli.core.operations.convert import ConvertOptions, convert
-from ckpt_cli.core.publish.formats import OutputKind
+from ckpt_cli.core.publish.formats import DEFAULT_SHARD_NBYTES, OutputKind
 from ckpt_cli.core.records import as_json, json_fields
 from ckpt_cli.core.runs.in_progress import Watch, is_fresh
 from ckpt_cli.core.runs.opening import open_checkpoint
@@ -116,9 +125,10 @@ def _flags(options: ConvertOptions) -> dict[str, Any]:
     # Files count by what they are, however their paths were spelled.
     named = {"base": options.base, "adapter_config": options.adapter_config, "tp_rules": options.read.tp_rules}
     options = replace(options, base=None, adapter_config=None, read=replace(options.read, tp_rules=None))
+    options = replace(options, max_shard_nbytes=options.max_shard_nbytes or DEFAULT_SHARD_NBYTES)
     own, defaults = (
         {name: as_json(value) for name, value in vars(each).items() if name not in ("write", "gate")}
-        for each in (options, ConvertOptions())
+        for each in (options, ConvertOptions(max_shard_nbytes=DEFAULT_SHARD_NBYTES))
     )
     return {"flags": given(own, defaults), **{flag: stamps(each.files()) for flag, each in named.items() if each}}
 
@@ -174,11 +184,16 @@ def _is_whole(candidate: Candidate, out: Location, dry_run: ConvertOptions) -> b
     """Whether it opens, and has every file that a conversion would write now."""
     try:
         planned = convert(candidate.own_path, out, dry_run).files
-    except StrictError:
+    except (StrictError, RefusedError):
         raise
     except CkptError:  # such as a disk without room for it a second time
         planned = []
-    with if_readable():
-        open_checkpoint(out, ReadOptions())
-        return {file.path for file in planned} <= {str(out / name if name else out) for name in out.files()}
-    return False
+    try:
+        written = open_checkpoint(out, ReadOptions())
+        diverged = damaged_at_ends(written.tensors)
+    except UnreachableError:
+        raise
+    except CkptError:
+        return False
+    dry_run.gate.check([not_finite(diverged, out)] if diverged else [])  # an earlier release, or --accept, wrote it
+    return {file.path for file in planned} <= {str(out / name if name else out) for name in out.files()}

@@ -7,16 +7,16 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from ckpt_cli.core.checkpoint import Checkpoint, amended
+from ckpt_cli.core.checkpoint import Absent, Checkpoint, amended
 from ckpt_cli.core.containers.metadata import AVERAGE_OF
 from ckpt_cli.core.errors import CkptError, some_of
 from ckpt_cli.core.formatting import counted
 from ckpt_cli.core.io.location import Location
-from ckpt_cli.core.keys import KeyRules
+from ckpt_cli.core.keys import KeyRules, rekeyed
 from ckpt_cli.core.layouts.options import ReadOptions
 from ckpt_cli.core.operations.convert import Conversion
 from ckpt_cli.core.records import as_json, json_fields
-from ckpt_cli.core.runs.opening import locate_for, open_checkpoint, settled
+from ckpt_cli.core.runs.opening import locate_for, open_checkpoint, require_sliced, settled
 from ckpt_cli.core.runs.series import Save, one_for_each_step, saves_of, unfinished_among
 from ckpt_cli.core.runs.steps import position_of
 from ckpt_cli.core.transforms.average import averaged
@@ -45,7 +45,11 @@ def mean_of(
     weights: str | Sequence[float] | None,
     read: ReadOptions,
     keys: KeyRules,
-) -> tuple[Checkpoint, list[AveragedInput]]:
+) -> tuple[Checkpoint, KeyRules, list[AveragedInput]]:
+    """The mean has the newest input's own names, and the rules that are given back make them the output's.
+
+    So a base fills it as it would fill that input, and never with a key that was left out.
+    """
     notes: list[str] = []
     if last is None:
         tables = [open_checkpoint(source, read) for source in sources]
@@ -59,12 +63,20 @@ def mean_of(
         hint = "Name several, or take a run's newest with --last N."
         raise CkptError("usage", "an average needs at least two checkpoints", hint=hint)
     factors = _factors(weights, len(tables))
-    tables = [with_rules(table, keys) for table in tables]
+    require_sliced(tables, read)
     newest = max(range(len(tables)), key=lambda index: (None not in steps and steps[index], index))
     shares = [factor / math.fsum(factors) for factor in factors]
     inputs = [AveragedInput(each.path, step, share) for each, step, share in zip(tables, steps, shares, strict=True)]
-    table = amended(averaged(tables, factors, tables[newest]), notes=notes)
-    return replace(table, metadata={AVERAGE_OF: json.dumps(as_json(inputs))}), inputs
+    chosen = [with_rules(table, keys, reports_unused=False) for table in tables]
+    table = _as_named_in(tables[newest], averaged(chosen, factors, chosen[newest]), keys)
+    keys = keys.without_idle(tables[newest].entries, (name for each in tables for name in each.entries))
+    return replace(amended(table, notes=notes), metadata={AVERAGE_OF: json.dumps(as_json(inputs))}), keys, inputs
+
+
+def _as_named_in(newest: Checkpoint, mean: Checkpoint, keys: KeyRules) -> Checkpoint:
+    saved = {keys.new_name(name): name for name in newest.entries if keys.keeps(name)}
+    entries, left_out = rekeyed(mean.entries, saved.get), Absent("it was left out of the average")
+    return amended(mean, {name: entries.get(name, left_out) for name in newest.entries})
 
 
 def _last_of(sources: Sequence[Location], count: int, read: ReadOptions, notes: list[str]) -> list[Save]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
+from fnmatch import fnmatchcase
 from functools import partial
 
 from ckpt_cli.core.checkpoint import Checkpoint, amended, count_parameters
@@ -16,6 +17,7 @@ from ckpt_cli.core.gate import Gate
 from ckpt_cli.core.io.location import Location
 from ckpt_cli.core.io.remote import location_of
 from ckpt_cli.core.keys import KeyRules
+from ckpt_cli.core.kinds import INCOMPLETE, PARTS, PICKS, UNSOUND
 from ckpt_cli.core.layouts.options import ReadOptions
 from ckpt_cli.core.operations.adapters import (
     MergeRequest,
@@ -23,6 +25,7 @@ from ckpt_cli.core.operations.adapters import (
     base_vocabulary,
     chosen_adapter,
     open_with_adapter,
+    unlike_named_base,
 )
 from ckpt_cli.core.operations.export import Export, Output, WrittenFile
 from ckpt_cli.core.operations.model_export import ModelOptions, export_model
@@ -30,8 +33,8 @@ from ckpt_cli.core.operations.side_files import SideFiles, side_files_of
 from ckpt_cli.core.publish.formats import DEFAULT_SHARD_NBYTES, OutputKind
 from ckpt_cli.core.publish.write import WriteOptions
 from ckpt_cli.core.records import Alias, json_fields
-from ckpt_cli.core.runs.missing import frozen_not_saved, missing_weights
-from ckpt_cli.core.runs.opening import PathLike
+from ckpt_cli.core.runs.missing import frozen_not_saved, missing_weights, with_frozen_noted
+from ckpt_cli.core.runs.opening import PathLike, require_chosen, require_sliced
 from ckpt_cli.core.stream.threads import one_blas_thread
 from ckpt_cli.core.transforms import Transform, transformed
 from ckpt_cli.core.transforms.adapter import adapter_only
@@ -39,6 +42,8 @@ from ckpt_cli.core.transforms.base import base_as_named_in, fill_from_base
 from ckpt_cli.core.transforms.cast import in_dtype
 from ckpt_cli.core.transforms.select import with_rules, without_frozen, without_ties
 from ckpt_cli.core.transforms.trainer_names import as_transformers, has_trainers_names
+
+_OF_A_BASE = PICKS | PARTS | UNSOUND
 
 
 @dataclass(frozen=True)
@@ -49,7 +54,7 @@ class ConvertOptions:
     dtype: DType | None = None
     """By default fp32, and for a merge the base's."""
     format: str | None = None
-    max_shard_nbytes: int = DEFAULT_SHARD_NBYTES
+    max_shard_nbytes: int | None = None
     exclude_frozen: bool = False
     drop_tied: bool = False
     copy_tied: bool = False
@@ -105,9 +110,12 @@ def convert(source: PathLike | Checkpoint, destination: PathLike, options: Conve
 
     def plan() -> bytes:
         kind = OutputKind.of(out, options.format)
-        checkpoint = (
-            source if isinstance(source, Checkpoint) else open_with_adapter(source, options.read, options.adapter)
-        )
+        _refuse_idle_flags(kind, options)
+        if isinstance(source, Checkpoint):
+            require_chosen(checkpoint := source, options.read)
+        else:
+            checkpoint = open_with_adapter(source, options.read, options.adapter)
+            require_sliced([checkpoint], options.read)
         plans.append((checkpoint, *_export(checkpoint, out, kind, options)))
         return plans[0][1].fingerprint if workers.size > 1 else b""
 
@@ -115,7 +123,7 @@ def convert(source: PathLike | Checkpoint, destination: PathLike, options: Conve
         raise CkptError("workers-differ", "the workers do not all see the same checkpoint", plans[0][0].location)
     checkpoint, export, merge = plans[0]
     with one_blas_thread() if merge else nullcontext():
-        published, remarks = export.publish(options.gate)
+        published, remarks = export.publish(gate_of(options))
     return Conversion(
         checkpoint,
         str(out),
@@ -133,11 +141,34 @@ def convert(source: PathLike | Checkpoint, destination: PathLike, options: Conve
     )
 
 
+def gate_of(options: ConvertOptions) -> Gate:
+    return options.gate.accepting(INCOMPLETE if options.allow_missing else ())
+
+
+def _refuse_idle_flags(kind: OutputKind, options: ConvertOptions) -> None:
+    is_adapter = kind.format == "peft"
+    needs = (
+        ("--adapter", options.adapter, is_adapter or options.merge_lora, "--format peft or --merge-lora"),
+        ("--adapter-config", options.adapter_config, is_adapter or options.merge_lora, "--format peft or --merge-lora"),
+        ("--new-keys", options.new_keys, (options.base and not is_adapter) or options.merge_lora, "a model's --base"),
+        ("--names", options.names, not is_adapter, "a whole model"),
+        (
+            "--max-shard-size",
+            options.max_shard_nbytes,
+            kind.is_folder and not is_adapter,
+            "a model's folder, and this output is one file",
+        ),
+    )
+    for flag, is_given, takes_effect, purpose in needs:
+        if is_given and not takes_effect:
+            raise CkptError("usage", f"{flag} is for {purpose}", hint="Leave it out, or change the other flags.")
+
+
 def _export(
     checkpoint: Checkpoint, out: Location, kind: OutputKind, options: ConvertOptions
 ) -> tuple[Export, MergeSummary | None]:
     transforms: list[Transform] = []
-    dtype, merge = options.dtype or FLOAT32, None
+    dtype, merge, source = options.dtype or FLOAT32, None, checkpoint
     if options.merge_lora:
         checkpoint, side, merge = _merged(checkpoint, kind, options)
         options = replace(options, keys=KeyRules())  # they chose among the adapter's keys
@@ -150,6 +181,9 @@ def _export(
             else:
                 note = f"Found no {CONFIG}, so the tensors keep the trainer's own names; --base FOLDER has one."
                 checkpoint = amended(checkpoint, notes=[note])
+    checkpoint = amended(checkpoint, warnings=_idle_new_keys(source, checkpoint, options.new_keys))
+    if side.base is not None and kind.format != "peft":
+        checkpoint = amended(checkpoint, warnings=[each for each in side.base.warnings if each.kind in _OF_A_BASE])
     if kind.format == "peft":
         adapter, config = chosen_adapter(checkpoint, options.adapter, options.adapter_config)
         # With a config.json beside it, an adapter would be taken for a whole model.
@@ -159,21 +193,24 @@ def _export(
         transforms.append(partial(adapter_only, adapter=adapter, config=config, base_vocabulary=vocabulary))
     elif side.base is not None and not merge:
         base = base_as_named_in(checkpoint, side.base)
+        checkpoint = amended(checkpoint, warnings=unlike_named_base(checkpoint, side.base))
         transforms.append(partial(fill_from_base, base=base, keys=options.keys, new_keys=options.new_keys))
-    elif not options.exclude_frozen:
+    elif not options.exclude_frozen and kind.is_folder:  # a loader would make up what a folder lacks
         checkpoint = amended(checkpoint, warnings=frozen_not_saved(checkpoint))
+    elif not options.exclude_frozen:
+        checkpoint = with_frozen_noted(checkpoint)
     transforms.append(partial(with_rules, rules=options.keys))
     transforms += [without_ties] if options.drop_tied else []
     transforms += [without_frozen] if options.exclude_frozen else []
     table = transformed(checkpoint, [*transforms, partial(_whole, options=options)])
     if kind.format == "peft":
-        output = Output(out, kind, dtype, side_files, options.max_shard_nbytes)
+        output = Output(out, kind, dtype, side_files)
         return Export(in_dtype(table, dtype), output, options.write), None
     carried = None if options.exclude_frozen else options.keys
     model = ModelOptions(
         options.dtype if merge else dtype,
         options.names,
-        options.max_shard_nbytes,
+        options.max_shard_nbytes or DEFAULT_SHARD_NBYTES,
         options.write,
         options.copy_tied,
         carried,
@@ -201,17 +238,25 @@ def _merged(
     return merge(with_rules(checkpoint, options.keys), request)
 
 
+def _idle_new_keys(source: Checkpoint, table: Checkpoint, globs: Sequence[str]) -> list[Problem]:
+    names = [*source.entries, *table.entries]
+    idle = (glob for glob in globs if not any(fnmatchcase(name, glob) for name in names))
+    return [Problem("unused-rule", f"--new-keys {glob} matches no key") for glob in idle]
+
+
 def _whole(table: Checkpoint, options: ConvertOptions) -> Checkpoint:
-    """Refuses a table that is not all of its model, unless the user has said that this is meant."""
-    missing = list(missing_weights(table))
-    if options.allow_missing:
-        left_out = (replace(each, kind="missing-weights", hint=None) for each in missing)
-        return amended(table, warnings=[replace(each, message=f"left out: {each.message}") for each in left_out])
-    problems = [each for each in table.warnings if each.kind == "one-rank"] + missing
-    for index, problem in enumerate(problems):
+    """Stops at a table that is not all of its model, before later steps find a hundred faults that follow from it."""
+
+    def with_way_out(problem: Problem) -> Problem:
+        if problem.kind not in INCOMPLETE or problem.kind == "hollow":
+            return problem
         hint = "The base does not supply them." if options.base and problem.kind == "missing-weights" else problem.hint
-        if problem.kind != "hollow":
-            problems[index] = replace(problem, hint=f"{hint or ''} --allow-missing writes what there is.".strip())
-    if problems:
-        raise CkptError.of(problems)
-    return table
+        return replace(problem, hint=f"{hint or ''} --allow-missing writes what there is.".strip())
+
+    found = [with_way_out(each) for each in (*table.warnings, *missing_weights(table))]
+    if options.exclude_frozen or options.format == "peft":
+        found = [each for each in found if each.kind != "frozen-not-saved"]
+    gate, parts = gate_of(options), [each for each in found if each.kind in INCOMPLETE]
+    if not all(gate.marked(each).is_accepted for each in parts):
+        gate.check(found)
+    return replace(table, warnings=found)

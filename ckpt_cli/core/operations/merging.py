@@ -10,7 +10,7 @@ from dataclasses import replace
 import numpy as np
 
 from ckpt_cli.core import hints
-from ckpt_cli.core.checkpoint import Checkpoint, amended
+from ckpt_cli.core.checkpoint import Checkpoint, Role, amended
 from ckpt_cli.core.data.casts import as_numbers
 from ckpt_cli.core.data.computed import cast
 from ckpt_cli.core.dtypes import FLOAT32, DType
@@ -24,15 +24,15 @@ from ckpt_cli.core.frameworks.peft.keys import is_adapter_key
 from ckpt_cli.core.frameworks.peft.layers import Adapter, adapter_of
 from ckpt_cli.core.health.adapters import untrained, zero_layers
 from ckpt_cli.core.io.location import Location
-from ckpt_cli.core.matching.model import EMBEDDING
-from ckpt_cli.core.operations.adapters import MergeRequest, MergeSummary, chosen_adapter, named_base
+from ckpt_cli.core.matching.model import EMBEDDING, is_vocabulary
+from ckpt_cli.core.operations.adapters import MergeRequest, MergeSummary, chosen_adapter, named_base, unlike_named_base
 from ckpt_cli.core.operations.side_files import SideFiles, side_files_of
 from ckpt_cli.core.runs.missing import missing_weights
 from ckpt_cli.core.stream.reader import Reader
 from ckpt_cli.core.stream.threads import one_blas_thread
 from ckpt_cli.core.transforms.adapter import NEVER_GATHERED, with_saved_embeddings
 from ckpt_cli.core.transforms.lora_merge.merge import MergedModel, MergeOptions, merged
-from ckpt_cli.core.transforms.lora_merge.settings import require_mergeable
+from ckpt_cli.core.transforms.lora_merge.settings import altered_by, require_mergeable
 
 _TOKENIZER_FILE = "tokenizer.json"
 _ADDED_TOKENS_NBYTES = 4 << 20
@@ -66,15 +66,15 @@ def merge(checkpoint: Checkpoint, request: MergeRequest) -> tuple[Checkpoint, Si
     loss = _rounding_loss(table, request.dtype)
     if loss is not None:
         message = f"rounding the sums lost about {share_text(min(loss, 1))} of the update"
-        if loss < _LARGE_LOSS:
+        if loss < _LARGE_LOSS or request.dtype:
             notes.append(f"{message.capitalize()}.")
         else:
-            hint = "--dtype fp32 keeps all of it, if the model is then loaded in fp32 too."
+            message = f"rounding the sums to the base's dtype would lose about {share_text(min(loss, 1))} of the update"
+            hint = "--dtype fp32 keeps all of it, if it is served in fp32 too. --dtype bf16 or fp16 takes the loss."
             warnings.append(Problem("update-rounded", message, hint=hint))
     if table.is_untied and not (request.has_config and config):
-        message = "the output has no config to say that its tied weights now differ"
-        hint = "Load it into a model with `tie_word_embeddings=False`, or one will overwrite the other."
-        warnings.append(Problem("merge-doubt", message, hint=hint))
+        notes.append("Its tied weights now differ, so load it into a model with `tie_word_embeddings=False`.")
+    warnings += _base_doubts(adapter, base, source)
     if request.has_config:
         beside = side_files_in(folders_around(checkpoint))
         warnings += _tokens_without_rows(table, beside, side)
@@ -82,6 +82,20 @@ def merge(checkpoint: Checkpoint, request: MergeRequest) -> tuple[Checkpoint, Si
             notes.append("No tokenizer lies with the adapter. Put the one that has the added tokens into the output.")
     summary = MergeSummary(name, len(adapter.layers), where, source, table.is_untied, loss and round(loss, 4))
     return amended(table, notes=notes, warnings=warnings), replace(side, settings=table.settings), summary
+
+
+def _base_doubts(adapter: Adapter, base: Checkpoint | None, source: str) -> list[Problem]:
+    """Frozen weights settle what training began with. A plain file's may hold the update already, as fused ones do."""
+    tensors, config = adapter.checkpoint.tensors, adapter.config
+    assert config is not None
+    own = {name: tensors[key] for name, key in adapter.held.items() if key in tensors}
+    if altered_by(config) or any(each.role is Role.FROZEN and not is_vocabulary(name) for name, each in own.items()):
+        return []
+    if base is not None:
+        return unlike_named_base(adapter.checkpoint, base, config) if source == "--base" else []
+    adapted = {f"{layer.module}.weight" for layer in adapter.layers}
+    entries = {name: each for name, each in own.items() if name in adapted}
+    return unlike_named_base(adapter.checkpoint, replace(adapter.checkpoint, entries=entries), config)
 
 
 def _no_adapter(checkpoint: Checkpoint) -> CkptError:
@@ -100,7 +114,7 @@ def _trusting_base(checkpoint: Checkpoint) -> Checkpoint:
     if not lost:
         return checkpoint
     message = f"has no values for {folded_text(lost)}, as {NEVER_GATHERED}"
-    hint = "The base's were taken. That is right only if it was saved after it was resized."
+    hint = "The base's are right only if it was saved after it was resized."
     problem = Problem("adapter-incomplete", message, str(checkpoint.location), hint, tuple(lost))
     return amended(
         checkpoint, {name: each for name, each in checkpoint.entries.items() if name not in lost}, (), [problem]

@@ -23,7 +23,7 @@ from ckpt_cli.core.publish.write import WriteOptions
 from ckpt_cli.core.transforms.cast import in_dtype
 from ckpt_cli.core.transforms.hub_names import naming_of, to_hub, to_state_dict
 from ckpt_cli.core.transforms.hub_names.architecture import Architecture, architecture_of, derived
-from ckpt_cli.core.transforms.hub_names.fitting import adapter_misfit, base_misfits, misfits, unwrapped
+from ckpt_cli.core.transforms.hub_names.fitting import adapter_misfit, base_misfits, is_value_head, misfits, unwrapped
 from ckpt_cli.core.transforms.hub_names.saving import (
     dropped_on_loading,
     kept_in_fp32,
@@ -31,6 +31,7 @@ from ckpt_cli.core.transforms.hub_names.saving import (
     stale_buffers,
     tied_copies,
 )
+from ckpt_cli.core.transforms.mending import with_mended_config
 from ckpt_cli.core.transforms.select import without
 
 NAMES = ("hub", "state-dict")
@@ -69,6 +70,10 @@ def export_model(table: Checkpoint, out: Location, kind: OutputKind, side: SideF
                 table, notes=["Found no config.json, which `from_pretrained` needs; --base FOLDER has one."]
             )
     else:
+        if kind.is_folder and is_transformers:
+            table, changes = with_mended_config(table, config)
+            side = replace(side, settings={**side.settings, **changes})
+            config = replace(config, settings={**config.settings, **changes})
         table = _Model(config, side, options, side_files).finished(table, is_hub)
     stem = "diffusion_pytorch_model" if config is not None and config.is_diffusers else None
     dtype = options.dtype or _commonest_dtype(table)
@@ -104,7 +109,11 @@ class _Model:
         base = None
         with contextlib.suppress(UnsupportedError):
             base = to_state_dict(self._release, config, like=table) if self._release else None
-        table = amended(table, warnings=self._check(table, architecture, base))
+        heads = [name for name in table.tensors if is_value_head(name) and not architecture.may_have(name)]
+        notes = (
+            [f"{architecture.name} has no value head, so it will not load {folded_text(heads, 3)}."] if heads else []
+        )
+        table = amended(table, notes=notes, warnings=self._check(without(table, set(heads)), architecture, base))
         return self._as_released(table, architecture, base) if is_hub else table
 
     def _is_remote_code(self, table: Checkpoint) -> bool:

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from glob import escape
 from typing import Any
 
-from ckpt_cli.core.checkpoint import Entry, Tensor, Value, count_parameters
+from ckpt_cli.core import hints
+from ckpt_cli.core.checkpoint import Entry, Tensor, Value, count_parameters, is_extra_state
 from ckpt_cli.core.containers.nodes import Ordered, Storage, TorchTensor
 from ckpt_cli.core.containers.safetensors_file import safetensors_file
 from ckpt_cli.core.containers.torch_writer import torch_file
@@ -23,6 +25,13 @@ from ckpt_cli.core.stream.output import OutputFile
 FORMATS = ("safetensors", "torch", "lightning", "peft")
 DEFAULT_SHARD_NBYTES = 5 * 10**9
 _BY_SUFFIX = {"safetensors": "safetensors", "pt": "torch", "pth": "torch", "bin": "torch", "ckpt": "lightning"}
+_OTHER_SUFFIXES = {
+    *("gguf", "ggml", "llamafile", "onnx", "ort", "engine", "plan", "trt", "tflite", "pb", "pte", "pt2", "ptl", "jit"),
+    *("h5", "hdf5", "keras", "msgpack", "npz", "npy", "pkl", "pickle", "joblib", "nemo", "distcp", "zarr", "mlmodel"),
+    *("mlpackage", "pdparams", "torchscript", "tar", "gz", "tgz", "zip", "zst", "xz", "bz2", "json", "yaml", "yml"),
+    *("safetensor", "savetensors", "pytorch", "torch", "cpkt"),
+}
+"""Of formats that are not written, and slips for those that are. A folder's name may have dots too, as in `v1.5`."""
 _FOLDER_NAMES = {"safetensors": ("model", "safetensors"), "torch": ("pytorch_model", "bin")}
 
 
@@ -39,6 +48,9 @@ class OutputKind:
         require_writable(out)
         _, dot, suffix = out.name.rpartition(".")
         implied = _BY_SUFFIX.get(suffix.lower()) if dot else None
+        if dot and suffix.lower() in _OTHER_SUFFIXES and not out.is_folder():
+            hint = f"End its name with {', '.join(f'.{each}' for each in _BY_SUFFIX)}, or with no suffix for a folder."
+            raise CkptError("usage", f"its name asks for a .{suffix} file, which is not written", out, hint)
         if asked is not None and asked not in FORMATS:
             raise CkptError("usage", f"--format {asked} is not known", hint=f"Choose from: {', '.join(FORMATS)}.")
         kind = cls(asked or implied or "safetensors", implied is None)
@@ -74,10 +86,11 @@ def bundle_of(
     warnings = []
     if not kind.holds_objects and (objects := [name for name, entry in entries.items() if isinstance(entry, Value)]):
         entries = {name: entry for name, entry in entries.items() if isinstance(entry, Tensor)}
-        message = f"safetensors holds only tensors, so this extra state is left out: {folded_text(objects)}"
-        warnings.append(
-            Problem("extra-state-dropped", message, hint="A torch output (.pt) keeps it.", tensors=tuple(objects))
-        )
+        message = f"safetensors holds only tensors, and has no place for this extra state: {folded_text(objects)}"
+        globs = dict.fromkeys("*_extra_state" if is_extra_state(name) else escape(name) for name in objects)
+        flags = hints.arguments(*(word for glob in list(globs)[:8] for word in ("--exclude", glob)))
+        hint = f"A torch output (.pt) keeps it. If the model does without it, add {flags}"
+        warnings.append(Problem("extra-state-dropped", message, hint=hint, tensors=tuple(objects)))
     if not any(isinstance(entry, Tensor) for entry in entries.values()):
         raise CkptError("no-tensors", "no tensor is left to write")
 

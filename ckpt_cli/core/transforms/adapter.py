@@ -6,14 +6,14 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from ckpt_cli.core.checkpoint import Absent, Checkpoint, Entry, Role, Tensor, amended
-from ckpt_cli.core.errors import CkptError, Problem
+from ckpt_cli.core.errors import CkptError, Problem, if_readable
 from ckpt_cli.core.folding import folded_text
 from ckpt_cli.core.frameworks.names import ADAPTER_FILES
 from ckpt_cli.core.frameworks.peft.config import AdapterConfig, folder_of
 from ckpt_cli.core.frameworks.peft.keys import PREFIX, adapter_names, in_adapter_file, rooted, without_levels
 from ckpt_cli.core.frameworks.peft.layers import Adapter, adapter_of
-from ckpt_cli.core.frameworks.peft.saved import adapter_entries
-from ckpt_cli.core.health.adapters import without_alpha
+from ckpt_cli.core.frameworks.peft.saved import as_adapter_file
+from ckpt_cli.core.health.adapters import untrained, without_alpha, zero_layers
 from ckpt_cli.core.layouts.files import read_file
 from ckpt_cli.core.matching.model import EMBEDDING, is_vocabulary
 
@@ -27,9 +27,11 @@ def adapter_only(
 ) -> Checkpoint:
     """`base_vocabulary` is the `vocab_size` that training began with, if that is known."""
     checkpoint = amended(checkpoint, warnings=without_alpha(config))
+    with if_readable():  # prompt tuning has no layers
+        layers = adapter_of(checkpoint, adapter, config)
+        checkpoint = amended(checkpoint, warnings=untrained(layers, zero_layers(layers)))
     if adapter is None or config["num_virtual_tokens"]:
-        entries, warnings = adapter_entries(checkpoint.entries, adapter, config)
-        return amended(checkpoint, entries, warnings=warnings)
+        return as_adapter_file(checkpoint, adapter, config)
     given = with_saved_embeddings(checkpoint, adapter)
     parts = adapter_of(given, adapter, config)
     frozen = {name: key for name, key in parts.held.items() if is_vocabulary(name)}
@@ -42,8 +44,7 @@ def adapter_only(
         kept |= {key for name, key in frozen.items() if is_wanted and name.rpartition(".")[0] in adapted}
     # Where the frozen weights of a layer that is not resized were left out of the save, the base still has them.
     kept -= {key for key in kept if key in given.absent and not is_resized and given.absent[key].is_untrained}
-    entries, warnings = adapter_entries(given.entries, adapter, config, kept)
-    notes = []
+    notes, warnings = [], []
     if is_resized and not any(map(EMBEDDING.search, [*frozen, *parts.copies])):
         message = (
             f"was trained with {max(sizes):,} tokens, not the base's {base_vocabulary:,}, "
@@ -53,7 +54,7 @@ def adapter_only(
         warnings.append(Problem("adapter-incomplete", message, str(checkpoint.location), hint))
     elif base_vocabulary is None and frozen and not kept:
         notes.append("The frozen embeddings are left out. If tokens were added, give --base MODEL, and they are kept.")
-    return amended(given, entries, notes, warnings)
+    return amended(as_adapter_file(given, adapter, config, kept), notes=notes, warnings=warnings)
 
 
 def _vocabulary_sizes(adapter: Adapter) -> Iterator[int]:

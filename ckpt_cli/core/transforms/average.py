@@ -39,8 +39,8 @@ def averaged(tables: Sequence[Checkpoint], weights: Sequence[float], newest: Che
         entries=entries,
         files=[file for table in tables for file in table.files],
         notes=list(dict.fromkeys(notes)),
-        warnings=list(dict.fromkeys(each for table in tables for each in (*table.warnings, *table.problems))),
-        problems=(),
+        warnings=list(dict.fromkeys(each for table in tables for each in table.warnings)),
+        problems=list(dict.fromkeys(each for table in tables for each in table.problems)),
     )
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from fnmatch import fnmatchcase
@@ -18,8 +19,10 @@ from ckpt_cli.core.frameworks.peft import is_adapter_key
 from ckpt_cli.core.frameworks.peft.layers import adapters_of
 from ckpt_cli.core.keys import INDEX, KeyRules, rekeyed
 from ckpt_cli.core.layouts.nested import other_weights
+from ckpt_cli.core.likeness import differing
 from ckpt_cli.core.matching.adapter import Fit
 from ckpt_cli.core.matching.base import Counterparts
+from ckpt_cli.core.matching.model import is_vocabulary
 from ckpt_cli.core.matching.unused import trained_among, trained_unused
 from ckpt_cli.core.stream.samples import is_constant, samples
 from ckpt_cli.core.transforms.adapter import with_saved_embeddings
@@ -92,7 +95,7 @@ def fill_from_base(checkpoint: Checkpoint, base: Checkpoint, keys: KeyRules, new
         replace(checkpoint, files=[*checkpoint.files, *base.files]),
         rekeyed({name: entries[name] for name in in_order}, lambda name: name),
         notes,
-        list(_warnings(checkpoint, base, places, unplaced)),
+        list(_warnings(checkpoint, base, places, unplaced, bool(filled))),
     )
 
 
@@ -159,6 +162,19 @@ def _require_all_used(
         raise CkptError.of([trained_unused(unused, list(filled), base.location, checkpoint.location, hint)])
 
 
+def _likely_rename(unplaced: Sequence[str], base: Checkpoint, places: Counterparts) -> str:
+    """The rule, if one top module of the base is unplaced, and one of the run has the same modules inside it."""
+    roots = {name.partition(".")[0] for name in unplaced}
+    inner = {name.partition(".")[2].rpartition(".")[0] for name in unplaced}
+    taken = {name.partition(".")[0] for name in base.entries}
+    tops = [top for top in places.listed if top and "." not in top and top not in taken]
+    fitting = [top for top in tops if all(f"{top}.{each}".rstrip(".") in places.listed for each in inner)]
+    if len(roots) != 1 or len(fitting) != 1:
+        return "."
+    rule = rf"^{re.escape(roots.pop())}\.={fitting[0]}."
+    return f": {hints.command('convert-zero', base.location, 'renamed.safetensors', '--rename', rule)}"
+
+
 def _other_shapes(checkpoint: Checkpoint, base: Checkpoint, places: Counterparts) -> list[str]:
     """An adapter's A and B say what shape its frozen weights had, and it may bring a larger vocabulary."""
     if any(map(is_adapter_key, checkpoint.entries)):
@@ -168,12 +184,26 @@ def _other_shapes(checkpoint: Checkpoint, base: Checkpoint, places: Counterparts
     return places.other_shapes()
 
 
-def _warnings(checkpoint: Checkpoint, base: Checkpoint, places: Counterparts, unplaced: list[str]) -> Iterator[Problem]:
+def _warnings(
+    checkpoint: Checkpoint, base: Checkpoint, places: Counterparts, unplaced: list[str], is_used: bool
+) -> Iterator[Problem]:
     if reshaped := _other_shapes(checkpoint, base, places):
         message = f"differs in shape from the checkpoint, so it may be another model: {folded_text(reshaped, 3)}"
         yield Problem("base-differs", message, str(base.location))
     if unplaced and checkpoint.training and checkpoint.training.excludes_frozen:
         message = f"has weights that fit no module of the checkpoint, and were not used: {folded_text(unplaced)}"
-        hint = "If they are frozen weights that the running model holds under other names, the output lacks them."
+        hint = (
+            "If they are frozen weights that the running model holds under other names, the output would lack them. "
+            "Give as --base a copy under the run's names, which convert-zero writes with --rename"
+        )
+        hint += _likely_rename(unplaced, base, places)
         yield Problem("base-unused", message, str(base.location), hint, tuple(unplaced))
-    yield from (each for each in base.warnings if each.kind in ("one-rank", "one-shard", "newer-checkpoint"))
+    frozen = {
+        own_name: (own, base.tensors[name])
+        for name, own_name in places.names.items()
+        if (own := checkpoint.tensors.get(own_name)) and own.role is Role.FROZEN and not is_vocabulary(name)
+        if own.shape == base.tensors[name].shape and own.holds_numbers and base.tensors[name].holds_numbers
+    }
+    if is_used and (names := differing(frozen)):
+        message = f"is not what training began with: the run had other frozen weights in {folded_text(names, 4)}"
+        yield Problem("base-differs", message, str(base.location), None, tuple(names))

@@ -11,14 +11,18 @@ from ckpt_cli.core.folding import folded_text
 from ckpt_cli.core.keys import KeyRules, rekeyed
 
 
-def with_rules(checkpoint: Checkpoint, rules: KeyRules) -> Checkpoint:
+def with_rules(checkpoint: Checkpoint, rules: KeyRules, reports_unused: bool = True) -> Checkpoint:
     if not rules:
         return checkpoint
     entries = rules.apply(checkpoint.entries)
     if not entries:
         hint = f"{hints.command('inspect', *checkpoint.arguments, '--tensors')} lists the names."
         raise CkptError("no-tensors", "no key is left by --include and --exclude", checkpoint.location, hint)
-    renamed = amended(checkpoint, entries, warnings=rules.unused(checkpoint.entries))
+    standing = [
+        each for each in checkpoint.warnings if each.kind != "assumed-tie" or any(map(rules.keeps, each.tensors))
+    ]
+    unused = rules.unused(checkpoint.entries) if reports_unused else []
+    renamed = replace(checkpoint, entries=entries, warnings=[*standing, *unused])
     return replace(renamed, module_versions=None) if rules.strip_prefix or rules.rename else renamed
 
 

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Mapping, Sequence
 
-from ckpt_cli.core.checkpoint import Entry, Role, Tensor
+from ckpt_cli.core.checkpoint import Checkpoint, Role, Tensor, amended
 from ckpt_cli.core.errors import CkptError, Problem, UnsupportedError, some_of
 from ckpt_cli.core.folding import folded_text
 from ckpt_cli.core.frameworks.peft.config import AdapterConfig
@@ -29,11 +29,11 @@ _PROMPT_TABLES = ("PROMPT_TUNING", "PREFIX_TUNING")
 _EITHER_HEAD = {"classifier", "pre_classifier", "score"}
 
 
-def adapter_entries(
-    entries: Mapping[str, Entry], adapter: str | None, config: AdapterConfig, frozen: Collection[str] = ()
-) -> tuple[dict[str, Entry], list[Problem]]:
+def as_adapter_file(
+    checkpoint: Checkpoint, adapter: str | None, config: AdapterConfig, frozen: Collection[str] = ()
+) -> Checkpoint:
     """`frozen` are keys of the base that go into the file too."""
-    method = config.method
+    entries, method = checkpoint.entries, config.method
     if method not in _RENAMED_ONLY and (method not in _PROMPT_TABLES or config["prefix_projection"]):
         raise UnsupportedError(
             "peft-method",
@@ -60,11 +60,18 @@ def adapter_entries(
         return None
 
     renamed = rekeyed(entries, new_name)
-    warnings = list(_lacking(renamed, config))
+    lacking, notes, warnings = _lacking(renamed, config), [], []
+    unsaved = _unsaved(lacking, checkpoint, config, lists_modules=adapter is not None)
+    if unsaved:
+        message = f"lists modules for which the checkpoint has no adapter weights: {some_of(unsaved, 8)}"
+        hint = "They were not saved, or the config is another run's."
+        warnings.append(Problem("adapter-incomplete", message, str(config.location), hint))
+    if absent := [name for name in lacking if name not in unsaved]:
+        notes.append(f"The config lists modules that the model does not seem to have: {some_of(absent, 8)}.")
     if outside:
         message = "these were trained but are not part of the adapter, and were added to its file"
         warnings.append(Problem("trained-outside-adapter", f"{message}: {folded_text(outside)}", tensors=(*outside,)))
-    return renamed, warnings
+    return amended(checkpoint, renamed, notes, warnings)
 
 
 def _is_saved_bias(name: str, config: AdapterConfig) -> bool:
@@ -73,7 +80,7 @@ def _is_saved_bias(name: str, config: AdapterConfig) -> bool:
     return name.endswith({"all": "bias", "lora_only": ".base_layer.bias"}.get(config["bias"], "\0"))
 
 
-def _lacking(names: Collection[str], config: AdapterConfig) -> Iterator[Problem]:
+def _lacking(names: Collection[str], config: AdapterConfig) -> list[str]:
     adapted = {without_levels(name[: match.start()].rstrip(".")) for name in names if (match := adapter_key(name))}
     targets = config["target_modules"] if isinstance(config["target_modules"], list) else []
     lacking = [name for name in targets if not any(module.endswith(f".{name}") for module in adapted)]
@@ -81,7 +88,14 @@ def _lacking(names: Collection[str], config: AdapterConfig) -> Iterator[Problem]
     copies = config["modules_to_save"] or []
     found = {module for module in copies if any(f".{module}." in name for name in names)}
     lacking += [module for module in copies if module not in found | (_EITHER_HEAD if found & _EITHER_HEAD else found)]
-    if lacking:
-        message = f"lists modules for which the checkpoint has no adapter weights: {some_of(sorted(lacking), 8)}"
-        hint = "That does no harm if the model has none. Otherwise they were not saved, or the config is another run's."
-        yield Problem("adapter-incomplete", message, str(config.location), hint)
+    return sorted(lacking)
+
+
+def _unsaved(lacking: Sequence[str], checkpoint: Checkpoint, config: AdapterConfig, lists_modules: bool) -> list[str]:
+    """People list the targets of several architectures at once. A module to save is named for the model at hand."""
+    versions = checkpoint.module_versions if isinstance(checkpoint.module_versions, Mapping) else {}
+    listed = versions.get("_metadata") or ()
+    paths = [f".{path}." for path in (*checkpoint.entries, *listed)] if lacking else []
+    is_known = lists_modules and bool(listed)
+    to_save = () if is_known else config["modules_to_save"] or ()
+    return [name for name in lacking if name in to_save or any(f".{name}." in path for path in paths)]

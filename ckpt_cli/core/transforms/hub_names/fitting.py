@@ -14,9 +14,9 @@ from ckpt_cli.core.formatting import shape_text
 from ckpt_cli.core.frameworks.huggingface import ModelConfig
 from ckpt_cli.core.frameworks.peft import is_adapter_key
 from ckpt_cli.core.keys import rekeyed
+from ckpt_cli.core.likeness import differing
 from ckpt_cli.core.matching.edits import WRAPPERS
 from ckpt_cli.core.matching.unused import is_head, is_old_buffer
-from ckpt_cli.core.stream.samples import samples
 from ckpt_cli.core.transforms.hub_names.architecture import Architecture, Part, architecture_of, template
 from ckpt_cli.core.transforms.hub_names.rules import loading
 
@@ -92,12 +92,23 @@ def misfits(table: Checkpoint, architecture: Architecture, has_base: Collection[
         message = f"does not describe these weights, so they will not load as they are: {'; '.join(faults[:3])}"
         hint = "Put the config that the model was trained with beside the checkpoint, and export all of the model."
         yield Problem("config-misfit", message, path, hint)
-    for target, sources in architecture.ties(tensors).items():
-        pair = [tensors[name] for name in (target, *sources)]
-        is_apart = len(pair) == 2 and not any(each.tied_to for each in pair) and pair[0].dtype is pair[1].dtype
-        if is_apart and len(set(samples([each.data for each in pair]))) > 1:
-            message = f"ties {target} to {sources[0]}, but their values differ, and most loaders will use only one"
-            yield Problem("config-misfit", message, path, "Set `tie_word_embeddings` to false in it.", (target,))
+    for target, source in broken_ties(table, architecture).items():
+        message = f"ties {target} to {source}, but their values differ, and most loaders will use only one"
+        yield Problem("config-misfit", message, path, "Set `tie_word_embeddings` to false in it.", (target,))
+
+
+def broken_ties(table: Checkpoint, architecture: Architecture) -> dict[str, str]:
+    """What the config ties, and was trained apart. `table` has state-dict names."""
+    tensors = {architecture.spelled(name): tensor for name, tensor in table.tensors.items()}
+    ties = {target: sources[0] for target, sources in architecture.ties(tensors).items() if len(sources) == 1}
+    pairs = {target: (tensors[target], tensors[source]) for target, source in ties.items()}
+    apart = {target: pair for target, pair in pairs.items() if not any(each.tied_to for each in pair)}
+    return {target: ties[target] for target in differing(apart)}
+
+
+def is_value_head(name: str) -> bool:
+    """That of a policy under reinforcement learning, which the policy itself does without."""
+    return name.partition(".")[0] in ("v_head", "value_head")
 
 
 def adapter_misfit(table: Checkpoint, config: ModelConfig) -> Problem | None:

@@ -124,13 +124,9 @@ def _require_fit(fit: Fit, options: MergeOptions, config: ModelConfig | None) ->
     if not (lacking := lacking_in(fit, config)):
         return []
     message = f"has nothing for weights of the base that its config says were trained: {folded_text(lacking, 4)}"
-    problem = Problem("adapter-incomplete", message, str(adapter.checkpoint.location), None, tuple(lacking))
-    if not options.allow_missing:
-        hint = (
-            "The base may be a deeper model, or the save incomplete. --allow-missing leaves those weights as they are."
-        )
-        raise CkptError.of([replace(problem, hint=hint)])
-    return [problem]
+    hint = "The base may be a deeper model, or the save incomplete. --allow-missing leaves those weights as they are."
+    problem = Problem("adapter-incomplete", message, str(adapter.checkpoint.location), hint, tuple(lacking))
+    return [replace(problem, hint=None, is_accepted=True) if options.allow_missing else problem]
 
 
 def _require_memory_names(base: Checkpoint, config: ModelConfig | None) -> None:

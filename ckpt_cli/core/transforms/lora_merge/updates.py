@@ -159,5 +159,5 @@ class Updates:
         if is_unsloth and any(each.experts > 1 for each in self._placed):
             message = "may be Unsloth's, which until September 2026 packed the experts' B otherwise, in the same shapes"
             yield Problem(
-                "merge-doubt", message, path, "It was merged as PEFT reads it. Compare the two models' outputs."
+                "merge-doubt", message, path, "It would be merged as PEFT reads it. Compare the two models' outputs."
             )

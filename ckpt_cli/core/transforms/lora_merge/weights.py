@@ -7,16 +7,16 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 from ckpt_cli.core.checkpoint import Absent, Checkpoint, Entry, Role, Tensor
-from ckpt_cli.core.data.computed import Cast, cast
+from ckpt_cli.core.data.computed import Cast
 from ckpt_cli.core.data.pieces import InMemory, chain
 from ckpt_cli.core.dtypes import FLOAT32, DType
 from ckpt_cli.core.errors import Problem
 from ckpt_cli.core.folding import folded_text
 from ckpt_cli.core.frameworks.peft.layers import Adapter
 from ckpt_cli.core.keys import rekeyed
+from ckpt_cli.core.likeness import differing
 from ckpt_cli.core.matching.adapter import Fit
 from ckpt_cli.core.matching.model import LM_HEAD, is_vocabulary
-from ckpt_cli.core.stream.samples import samples
 
 _LOGITS_BIAS = "final_logits_bias"
 
@@ -54,6 +54,13 @@ class Weights:
             if is_base_chosen and isinstance(entry, Tensor) and entry.role is Role.FROZEN and name in fit.base.tensors
             if not is_vocabulary(name)  # people set the rows of special tokens in place before they train
         }
+        adapted = {fit.home(f"{layer.module}.weight") for layer in adapter.layers} if is_base_chosen else set()
+        # A plain file does not say what was frozen, but a weight under a LoRA layer was.
+        self._unmarked: dict[str, Tensor] = {
+            name: entry
+            for name, entry in held.items()
+            if name in adapted and isinstance(entry, Tensor) and entry.role is Role.UNKNOWN and not is_vocabulary(name)
+        }
         held = {name: entry for name, entry in held.items() if name not in self._passed_over}
         # What a save has no values for is the base's, if training did not change it.
         held = {name: entry for name, entry in held.items() if not (isinstance(entry, Absent) and entry.is_untrained)}
@@ -72,12 +79,11 @@ class Weights:
 
     def warnings(self) -> Iterator[Problem]:
         base = self._fit.base
-        pairs = {name: (own, base.tensors[name]) for name, own in self._passed_over.items() if own.holds_numbers}
-        # Loading may have rounded either of them.
-        rows = [cast(each.data, dtype) for pair in pairs.values() for dtype in map(held_dtype, pair) for each in pair]
-        ends = iter(samples(rows))
-        differing = [name for name, a, b, c, d in zip(pairs, ends, ends, ends, ends, strict=False) if a != b and c != d]
-        if differing:
-            message = f"was used, but the run had other frozen weights: {folded_text(differing, 4)}"
-            hint = "Leave out --base to merge into the ones that the checkpoint holds."
-            yield Problem("base-differs", message, str(base.location), hint, tuple(differing))
+        own = {**self._passed_over, **self._unmarked}
+        pairs = {name: (each, base.tensors[name]) for name, each in own.items() if name in base.tensors}
+        if names := differing({name: pair for name, pair in pairs.items() if pair[0].holds_numbers}):
+            message = f"is not what the checkpoint holds as its frozen weights: {folded_text(names, 4)}"
+            hint = "If it is another model, leave out --base to merge into the ones that the checkpoint holds."
+            if self._unmarked:
+                hint += " If the checkpoint was saved with its LoRA fused, they hold the update already."
+            yield Problem("base-differs", message, str(base.location), hint, tuple(names))

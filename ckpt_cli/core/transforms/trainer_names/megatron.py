@@ -104,5 +104,5 @@ def _cut_too_much(padded: int, args: Mapping[Any, Any], model: Decoder) -> Itera
     is_known_larger = (integer(args.get("vocab_size")) or 0) > model.vocabulary
     if padded > model.vocabulary and (is_known_larger or (multiple and padded - model.vocabulary >= multiple)):
         message = f"has {model.vocabulary:,} tokens, and the run's {padded:,} rows are more than those with padding"
-        hint = "If the run added tokens, their rows were cut off: raise `vocab_size` in a copy of the config."
+        hint = "If the run added tokens, their rows would be cut off: raise `vocab_size` in a copy of the config."
         yield Problem("base-differs", message, str(model.config.location), hint)

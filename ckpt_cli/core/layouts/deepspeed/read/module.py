@@ -250,7 +250,7 @@ def unlisted_ties(module: Module, entries: Mapping[str, Entry], state_dict: Any)
     if not doubtful:
         return []
     message = f"were taken as tied, since they share another key's placeholder: {folded_text(doubtful)}"
-    hint = "If state_dict() makes them by transposing or slicing, stage 3 kept no trace of that: leave them out."
+    hint = "If state_dict() makes them by transposing or slicing, stage 3 kept no trace of how: --exclude them."
     return [Problem("assumed-tie", f"these keys {message}", str(module.path), hint, tuple(doubtful))]
 
 

@@ -13,7 +13,7 @@ from ckpt_cli.core import hints
 from ckpt_cli.core.checkpoint import Training
 from ckpt_cli.core.containers.plain import integer
 from ckpt_cli.core.dtypes import BY_PRECISION, FLOAT32
-from ckpt_cli.core.errors import some_of
+from ckpt_cli.core.errors import CkptError, some_of
 from ckpt_cli.core.layouts.deepspeed import partition
 from ckpt_cli.core.layouts.deepspeed.read import moe
 from ckpt_cli.core.layouts.deepspeed.read.module import saved_parameters
@@ -93,6 +93,9 @@ def _why_stage_is_fixed(tag: TagFiles, ranks: RankSet, stage: int) -> str | None
 def settle_target(
     ranks: RankSet, groups: Sequence[Group], world_size: int, stage: int, options: ResizeOptions, remarks: Remarks
 ) -> Target:
+    if (options.round_robin if stage == 3 else options.sub_group_size) is not None:
+        other = "round_robin_gradients" if stage == 3 else "sub_group_size"
+        raise CkptError("usage", f"stage {stage} has no {other}", hint="Leave out its flag.")
     if not isinstance(ranks.model.saved.get("ds_config"), dict):
         setting, flag = (
             ("sub_group_size", options.sub_group_size) if stage == 3 else ("round_robin_gradients", options.round_robin)

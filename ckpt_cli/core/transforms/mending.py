@@ -1,0 +1,34 @@
+"""Changes to a stale config that the weights themselves settle: added tokens, and a head that was trained apart."""
+
+from __future__ import annotations
+
+import contextlib
+from typing import Any
+
+from ckpt_cli.core.checkpoint import Checkpoint, amended
+from ckpt_cli.core.errors import UnsupportedError
+from ckpt_cli.core.frameworks.huggingface import ModelConfig
+from ckpt_cli.core.frameworks.peft import is_adapter_key
+from ckpt_cli.core.matching.model import is_vocabulary
+from ckpt_cli.core.transforms.hub_names import to_state_dict
+from ckpt_cli.core.transforms.hub_names.architecture import architecture_of
+from ckpt_cli.core.transforms.hub_names.fitting import broken_ties, unwrapped
+from ckpt_cli.core.transforms.lora_merge.config import config_changes, vocabulary_change
+
+
+def with_mended_config(table: Checkpoint, config: ModelConfig) -> tuple[Checkpoint, dict[str, Any]]:
+    """The table with a note for each change, and the settings that change. What is left wrong is refused later."""
+    if config.remote_classes or config.settings.get("is_encoder_decoder") or any(map(is_adapter_key, table.entries)):
+        return table, {}
+    with contextlib.suppress(UnsupportedError):
+        own = to_state_dict(unwrapped(table, config), config)
+        if (architecture := architecture_of(config, own.entries)) is not None:
+            vocabulary = vocabulary_change(own.tensors, own, config, True, table.location)
+            is_grown = vocabulary is not None and vocabulary[1] > vocabulary[0]  # fewer rows may be one rank's
+            ties = broken_ties(own, architecture)
+            is_untied = bool(ties) and all(is_vocabulary(name) for pair in ties.items() for name in pair)
+            notes = ["The embedding and the output layer differ, so the config now unties them."] if is_untied else []
+            if vocabulary and is_grown:
+                notes.append(f"The config now has the weights' {vocabulary[1]:,} tokens, not {vocabulary[0]:,}.")
+            return amended(table, notes=notes), config_changes(config, vocabulary if is_grown else None, is_untied, {})
+    return table, {}
