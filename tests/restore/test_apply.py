@@ -16,7 +16,7 @@ from ckpt_cli.core.runs import in_progress
 from support import corpus, crashed_runs
 from support.cli import ckpt
 from support.corpus import copy_of, edit, flip_master_bit, snapshot
-from support.crashed_runs import MODEL_FILE, SHARD, cut, files, tags, torn_tag, torn_trainer
+from support.crashed_runs import MODEL_FILE, SHARD, cut, files, tags, torn_tag, torn_trainer, trainer_checkpoint
 from support.faults import at_operation
 from support.interruptions import killed_at
 
@@ -114,6 +114,42 @@ def test_what_appears_in_the_place_to_set_aside_is_not_replaced(tmp_path, monkey
     at_operation(monkeypatch, 0, lambda: theirs.parent.mkdir() or theirs.write_text("theirs"), ["fsync"])
     assert restore(run, "--apply", code=2)["error"]["kind"] == "exists"
     assert (theirs.read_text(), (run / "latest").read_bytes()) == ("theirs", latest)
+
+
+def assert_left_alone(run):
+    before = snapshot(run)
+    assert restore(run, "--apply", code=2)["error"]["kind"] == "would-lose"
+    assert snapshot(run) == before
+
+
+def test_a_tag_called_latest_is_not_set_aside_for_its_own_pointer(tmp_path):
+    run = tags(tmp_path)
+    (run / "latest").unlink()
+    (run / "global_step10").rename(run / "latest")
+    assert_left_alone(run)
+
+
+def test_a_link_called_latest_does_not_become_a_file_that_names_itself(tmp_path):
+    run = tags(tmp_path)
+    (run / "latest").unlink()
+    (run / "latest").symlink_to("global_step10")
+    assert_left_alone(run)
+    restore(run, "--apply", "--tag", "global_step10")
+    assert (run / "latest").read_text() == "global_step10"
+    assert restore(run)["path"] == str(run / "global_step10")
+
+
+@pytest.mark.parametrize("is_passed_through", [False, True])
+def test_what_the_chosen_checkpoint_links_to_is_not_set_aside(is_passed_through, tmp_path):
+    chosen, torn = (trainer_checkpoint(tmp_path / "run" / f"checkpoint-{step}", step) for step in (10, 20))
+    (torn / "trainer_state.json").unlink()
+    (torn / "config.json").write_text("{}")
+    (chosen / "config.json").symlink_to("../checkpoint-20/config.json")
+    if is_passed_through:
+        torn.symlink_to(torn.rename(tmp_path / "elsewhere"))
+    assert_left_alone(chosen.parent)
+    restore(chosen.parent, "--to", tmp_path / "copy")
+    assert snapshot(tmp_path / "copy") == snapshot(chosen)
 
 
 def test_a_growing_save_is_left_alone_and_a_recent_one_is_not(tmp_path, monkeypatch, looks_apart_s):

@@ -26,7 +26,7 @@ from ckpt_cli.core.runs.doubts import doubts_about, for_a_resume
 from ckpt_cli.core.runs.in_progress import Watch
 from ckpt_cli.core.runs.levels import Level
 from ckpt_cli.core.runs.pick import no_checkpoint
-from ckpt_cli.core.runs.repairs import Action, Repairs, Verb, plan_repairs
+from ckpt_cli.core.runs.repairs import Action, Repairs, Verb, plan_repairs, refuse_to_move_chosen
 from ckpt_cli.core.runs.scan import Candidate, find_candidates
 
 
@@ -155,6 +155,7 @@ def carry_out(choice: Choice, repairs: Repairs, watch: Watch, write: WriteOption
     def before_first() -> None:
         watch.require_still([*passed, *moved, chosen.path, *pointers])
         choice.refuse_to_pass_unread()
+        refuse_to_move_chosen(chosen, repairs.actions)
 
     apply_repairs(repairs.actions, chosen.path.parent, write.stream, before_first)
 

@@ -7,11 +7,14 @@ A run that was killed part-way therefore plans exactly the moves that are left.
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from enum import Enum
 from itertools import count
+from pathlib import Path
 
+from ckpt_cli.core.containers.copies import files_below
+from ckpt_cli.core.errors import CkptError
 from ckpt_cli.core.frameworks import torchtitan
 from ckpt_cli.core.frameworks.names import LIGHTNING_LAST, SET_ASIDE, TRACKERS, Generation, pointer_name, tracked_as
 from ckpt_cli.core.io.location import Location
@@ -94,6 +97,35 @@ def plan_repairs(choice: Choice, candidates: Sequence[Candidate]) -> Repairs:
         staged = last.parent / f"{LIGHTNING_LAST}.tmp"
         actions += [Action(Verb.COPY, place, staged), _set_aside(last), Action(Verb.PROMOTE, staged, last)]
     return Repairs(actions, place)
+
+
+def refuse_to_move_chosen(chosen: Candidate, actions: Sequence[Action]) -> None:
+    """A tag may itself be called `latest`, and a checkpoint's files may be links into one that is in its way."""
+    leaving = [
+        each.path
+        for each in actions
+        if each.verb is Verb.SET_ASIDE or (each.verb is Verb.REPOINT and each.path.is_folder())
+    ]
+    needed = _on_the_way_to(Path(file.path) for _, file in files_below(chosen.path, "")) if leaving else set()
+    for path in leaving:
+        if path.parent.real_path() / path.name in needed:
+            message = f"is in a resume's way, but {chosen.path} cannot be read without it, so nothing was changed"
+            hint = "Write a copy with --to DIR, or choose another checkpoint with --tag."
+            if path == chosen.path:
+                message = "is the chosen checkpoint, and has the name of the file that must point at it"
+                hint = "Rename it. If it is a link, name the folder that it leads to with --tag."
+            raise CkptError("would-lose", message, path, hint)
+
+
+def _on_the_way_to(files: Iterable[Path]) -> set[Path]:
+    """Every folder, link and file that opening these passes through."""
+    passed: set[Path] = set()
+    pending = [file.absolute() for file in files]
+    for path in pending:
+        if (own := Path(os.path.realpath(path.parent), path.name)) not in passed:
+            passed.add(own)
+            pending += [path.parent, *([own.parent / os.readlink(own)] if own.is_symlink() else [])]
+    return passed
 
 
 def _outranks(other: Candidate, chosen: Candidate) -> bool:
