@@ -19,7 +19,7 @@ from ckpt_cli.core.publish.local import LocalTarget
 from ckpt_cli.core.publish.transaction import SUFFIX, Transaction
 
 MayReplace = Callable[[Collection[str], Collection[str]], object]
-"""Is given the names at the top of the output, and the old files that would go without a successor. May raise."""
+"""Is given the paths of the output's files, and of the old ones that would go without a successor. May raise."""
 
 _INDEXES = re.compile(r".*\.index\.json|\.metadata")
 _COMPARED_NBYTES = 64 << 20
@@ -42,7 +42,7 @@ class TreeTarget(LocalTarget):
         for name in (Path(name) for name, _ in sizes):
             for each in (name, *list(name.parents)[:-1]):
                 self._new[each.parent].add(each.name)
-        self._top = self._new[Path()]
+        self._top, self._files = self._new[Path()], [name for name, _ in sizes]
         transaction = Transaction(self._path, self._path.is_dir() and not self._is_replaceable(), fsync)
         super().__init__(location, transaction, sum(nbytes for _, nbytes in sizes), is_folder=True)
 
@@ -67,7 +67,7 @@ class TreeTarget(LocalTarget):
                 message = f"holds another checkpoint, {held}, which needs the {states[0]} that is here"
                 raise CkptError("exists", message, self._path / folder, "Remove it first, or choose another output.")
         self._may_replace(
-            self._top, [str(folder / name) for folder in self._new for name in self._left_over(folder)[0]]
+            self._files, [str(folder / name) for folder in self._new for name in self._left_over(folder)[0]]
         )
 
     def _old(self, folder: Path) -> list[str]:
@@ -132,5 +132,6 @@ class TreeTarget(LocalTarget):
 
 
 def _is_same(new: Path, old: Path) -> bool:
+    """A link is no copy: what it leads to may be removed."""
     is_small_file = new.is_file() and old.is_file() and new.stat().st_size <= _COMPARED_NBYTES
-    return is_small_file and filecmp.cmp(new, old, shallow=False)
+    return is_small_file and not old.is_symlink() and filecmp.cmp(new, old, shallow=False)

@@ -85,7 +85,7 @@ def copy_checkpoint(choice: Choice, options: CopyOptions, write: WriteOptions, i
     finding, candidate, checkpoint, to = choice.finding, choice.candidate, choice.finding.checkpoint, options.to
     assert checkpoint is not None
     assert candidate.source is not None
-    may_replace = only_if_superseded(to, choice)
+    may_replace = only_if_superseded(to, choice, write.stream)
     if options.resize is not None:
         if finding.problems:
             hint = f"{convert_command(checkpoint)} saves its weights, which load at any world size."

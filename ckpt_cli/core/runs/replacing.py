@@ -2,51 +2,133 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import replace
 from functools import cache
+from pathlib import Path
 
-from ckpt_cli.core.checkpoint import count_parameters
 from ckpt_cli.core.errors import CkptError, some_of
-from ckpt_cli.core.frameworks.names import LATEST_FILES
-from ckpt_cli.core.io.location import Location
+from ckpt_cli.core.frameworks.names import LATEST_FILES, ONE_OF_SEVERAL_MODELS, is_save_file
+from ckpt_cli.core.io.location import Listed, Location
 from ckpt_cli.core.publish.tree import MayReplace
 from ckpt_cli.core.runs.choose import Choice
-from ckpt_cli.core.runs.examine import examine
+from ckpt_cli.core.runs.contents import differing_weights, has_nan_in_optimizer
+from ckpt_cli.core.runs.examine import Finding, examine
 from ckpt_cli.core.runs.levels import Level
 from ckpt_cli.core.runs.scan import Candidate, Standing, scan
 from ckpt_cli.core.runs.steps import position_of
+from ckpt_cli.core.stream.engine import StreamOptions
 
 
-def only_if_superseded(to: Location, new: Choice) -> MayReplace:
-    @cache  # publishing asks again just before the renames, when only other names are worth a second look
-    def check(names: frozenset[str], dropped: frozenset[str]) -> None:
-        for old in scan(to):
-            is_replaced = old.path == to or (old.path.parent == to and old.path.name in names | dropped)
-            is_demoted = old.is_latest and old.path.parent == to and not names.isdisjoint(LATEST_FILES)
-            if (is_replaced or is_demoted) and old.source and old.standing is not Standing.SHADOWED:
-                reason = _why_better(old, new, dropped if is_replaced else ())
-                if reason is not None:
-                    message = f"{reason}, so --force does not replace it"
-                    hint = "Nothing was changed. Write to another folder, or move this one away first."
-                    raise CkptError("would-lose", message, old.path, hint)
+def only_if_superseded(to: Location, new: Choice, stream: StreamOptions) -> MayReplace:
+    @cache  # publishing asks again just before the renames, when only a change is worth a second look
+    def check(touched: frozenset[tuple[str, Listed]], dropped: frozenset[str]) -> None:
+        _require_accounted_for(Location(str(to.real_path())), [name for name, _ in touched], dropped, new, stream)
 
-    return lambda names, dropped: check(frozenset(names), frozenset(dropped))
+    def may_replace(written: Collection[str], dropped: Collection[str]) -> None:
+        found = ((name, Location(str(to.real_path() / name)).describe()) for name in (*written, *dropped))
+        check(frozenset((name, listed) for name, listed in found if listed), frozenset(dropped))
+
+    return may_replace
 
 
-def _why_better(old: Candidate, new: Choice, dropped: Collection[str]) -> str | None:
-    """Only the old one's structure is read, so it gets the benefit of any doubt."""
-    position, finding, source = position_of(old), examine(old, None), new.candidate.path
+def _require_accounted_for(
+    top: Location, touched: Collection[str], dropped: Collection[str], new: Choice, stream: StreamOptions
+) -> None:
+    """`touched` are the old names that would be overwritten, or be `dropped`."""
+    is_repointed = any(name in LATEST_FILES for name in touched)
+    unowned = set(touched)
+    for old, own in _owners(top, touched, new.candidate).items():
+        is_demoted = is_repointed and old.is_latest and old.path.parent == top
+        if (own or is_demoted) and old.standing is not Standing.SHADOWED:
+            _require_superseded(old, [name for name in own if name in dropped], new, stream)
+        unowned -= {name for name in own if not (name in dropped and _is_further_model(name))}
+    # A user's `model_2/` or `scaler.pkl` has a save's name, and is no part of one.
+    if foreign := sorted(name for name in unowned if _is_of_a_save(name, dropped)):
+        raise _would_lose(top, f"holds {some_of(foreign)}, which no earlier copy accounts for")
+
+
+def _is_of_a_save(name: str, dropped: Collection[str]) -> bool:
+    return name not in LATEST_FILES and (name in dropped or any(map(is_save_file, Path(name).parts)))
+
+
+def _is_further_model(name: str) -> bool:
+    return bool((match := ONE_OF_SEVERAL_MODELS.fullmatch(name)) and int(match[1] or 0))
+
+
+def _owners(top: Location, touched: Iterable[str], new: Candidate) -> Mapping[Candidate, set[str]]:
+    """The old checkpoints, each with those of the names that it holds."""
+    found = scan(top)
+    if new.is_wrapped:
+        # The copy of `step_10/` has lost the name that showed it to be one save.
+        names = frozenset(top.listing())
+        found = [
+            replace(each, path=top, is_wrapped=True, names=names)
+            if each.standing is Standing.LOOSE and each.path.name in new.names and len(found) == 1
+            else each
+            for each in found
+        ]
+    elif all(each.path != top / new.primary for each in found):  # a file may have any name
+        found += [each for each in scan(top / new.primary) if each.path == top / new.primary]
+    return {old: {name for name in touched if Path(top.path, name).is_relative_to(old.path.path)} for old in found}
+
+
+def _require_superseded(old: Candidate, dropped: Collection[str], new: Choice, stream: StreamOptions) -> None:
+    """The old one gets the benefit of any doubt."""
+    held, source = examine(old, None), new.candidate.path
+    # `--model` lowers the level, and says nothing of what the files hold.
+    offered = examine(new.candidate, stream) if new.level is Level.PARTIAL else new.finding
+    was, now = position_of(old), position_of(new.candidate)
+    if held.level is None and not held.is_damaged:
+        raise _would_lose(old.path, "could not be checked, and may be healthy")
     # `Restorer` may count its steps anew, but then nothing shows which of two saves is the later.
-    if position.step is not None and (new.step is None or new.step < position.step):
-        theirs = "records no step" if new.step is None else f"is of step {new.step:,}"
-        return f"is of step {position.step:,}, and {source} {theirs}"
-    if finding.level is not None and not new.level.reaches(finding.level) and new.level is not Level.PARTIAL:
-        return f"resumes at level `{finding.level}`, and {source} only at `{new.level}`"
-    is_whole = new.finding.is_intact and not new.finding.limits
-    if dropped and not (is_whole and position.step is not None):
-        return f"holds files that {source} has nothing to put in the place of: {some_of(sorted(dropped))}"
-    if finding.checkpoint and new.finding.checkpoint:
-        held, offered = (count_parameters(each.entries) for each in (finding.checkpoint, new.finding.checkpoint))
-        if held > offered:
-            return f"holds {held:,} parameters, and {source} only {offered:,}"
-    return None
+    if was.step is not None and (now.step is None or now.step < was.step):
+        theirs = "records no step" if now.step is None else f"is of step {now.step:,}"
+        raise _would_lose(old.path, f"is of step {was.step:,}, and {source} {theirs}")
+    if was.epoch is not None and now.epoch is not None and now.epoch < was.epoch:
+        raise _would_lose(old.path, f"is of epoch {was.epoch:,}, and {source} of epoch {now.epoch:,}")
+    if dropped and not (offered.is_intact and not offered.limits and was.step is not None):
+        message = f"holds files that {source} has nothing to put in the place of: {some_of(sorted(dropped))}"
+        raise _would_lose(old.path, message)
+    if held.checkpoint is None or offered.checkpoint is None:
+        return
+    _require_as_much(held, offered)
+    if was.step is None and any(each.is_in_the_way for each in new.skipped):
+        raise _would_lose(old.path, f"records no step, and may be of one that was passed over for {source}")
+    if was.step is None and held.is_intact and held.level is Level.WEIGHTS and offered.level is not Level.WEIGHTS:
+        raise _would_lose(old.path, f"is a model that records no step, and may be later than {source}")
+    if was.step is not None and was == now and (names := _other_weights(old, offered, stream)):
+        raise _would_lose(old.path, f"is of the same step as {source}, but has other values in {some_of(names)}")
+    if _has_optimizer(held) and has_nan_in_optimizer(offered, stream) and not has_nan_in_optimizer(held, stream):
+        raise _would_lose(old.path, f"has a sound optimizer, and that of {source} holds NaN")
+
+
+def _require_as_much(held: Finding, offered: Finding) -> None:
+    old, new = held.candidate, offered.candidate
+    assert held.checkpoint is not None
+    assert offered.checkpoint is not None
+    if held.level and offered.level and not offered.level.reaches(held.level):
+        raise _would_lose(old.path, f"resumes at level `{held.level}`, and {new.path} only at `{offered.level}`")
+    if len(old.other_models) > len(new.other_models):
+        message = f"holds {len(old.other_models) + 1} models, and {new.path} only {len(new.other_models) + 1}"
+        raise _would_lose(old.path, message)
+    sizes = {name: tensor.numel for name, tensor in offered.checkpoint.tensors.items()}
+    if lacking := [name for name, tensor in held.checkpoint.tensors.items() if sizes.get(name, 0) < tensor.numel]:
+        raise _would_lose(old.path, f"holds weights that {new.path} lacks, in whole or in part: {some_of(lacking)}")
+
+
+def _other_weights(old: Candidate, new: Finding, stream: StreamOptions) -> list[str]:
+    """One step has one set of weights. So either is of another run, or has damage that no checksum shows."""
+    sound = examine(old, stream)
+    if sound.checkpoint is None or new.checkpoint is None or sound.without_masters != new.without_masters:
+        return []
+    return differing_weights(sound.checkpoint, new.checkpoint, stream)
+
+
+def _has_optimizer(finding: Finding) -> bool:
+    return finding.level is not None and finding.level.reaches(Level.NO_SCHEDULER)
+
+
+def _would_lose(old: Location, reason: str) -> CkptError:
+    hint = "Nothing was changed. Write to another folder, or move this one away first."
+    return CkptError("would-lose", f"{reason}, so --force does not replace it", old, hint)
