@@ -107,7 +107,7 @@ class Training:
     skipped_steps: int | None = None
     optimizer_step: int | None = None
     ds_version: str | None = None
-    config: Any = None
+    config: Any = field(default=None, repr=False)
     groups: Sequence[Mapping[Any, Any]] = ()
     """Each parameter group's hyperparameters."""
     scheduler: Any = None
@@ -144,7 +144,7 @@ class Checkpoint:
     """Every key of the state dict, in its order."""
     files: Sequence[File] = ()
     training: Training | None = None
-    client_state: Mapping[Any, Any] = field(default_factory=dict)
+    client_state: Mapping[Any, Any] = field(default_factory=dict, repr=False)
     """Whatever was saved beside the weights, as inert nodes, less DeepSpeed's own keys."""
     module_versions: Any = None
     """The state dict's `_metadata`, which `load_state_dict` hands to each module."""

@@ -12,6 +12,7 @@ from typing import Any
 from ckpt_cli.core.containers.plain import plain
 from ckpt_cli.core.errors import CkptError, some_of
 from ckpt_cli.core.io.location import Location
+from ckpt_cli.core.io.secrets import masked
 from ckpt_cli.core.operations.diff.settings import compare_settings, read_arguments
 from ckpt_cli.core.operations.restore_arguments import ARGUMENTS_FILE
 from ckpt_cli.core.publish.transaction import Transaction
@@ -47,8 +48,9 @@ class RunArguments:
 
     def record(self) -> None:
         if self.values is not None:
+            content = json.dumps(masked(self.values), indent=2).encode()
             with Transaction(self._path) as transaction:
-                transaction.move(transaction.write("args", json.dumps(self.values, indent=2).encode()), self._path)
+                transaction.move(transaction.write("args", content), self._path)
 
 
 def _as_json(value: Any, depth: int) -> Any:

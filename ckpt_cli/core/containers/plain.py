@@ -8,6 +8,7 @@ from typing import Any
 
 from ckpt_cli.core.containers.nodes import Global, Instance, Storage, TorchTensor
 from ckpt_cli.core.dtypes import BFLOAT16
+from ckpt_cli.core.io.secrets import masked
 from ckpt_cli.core.stream.engine import read_checked
 
 _SMALL_TENSOR_NUMEL = 8
@@ -17,7 +18,7 @@ CUT_SHORT = "<cut short>"
 
 
 def plain(value: Any, budget: int = 200_000) -> Any:
-    """Dicts with text keys, lists, text, numbers and None. At most `budget` nodes are followed."""
+    """Dicts with text keys, lists, text, numbers and None, secrets included. At most `budget` nodes are followed."""
     ancestors: set[int] = set()
 
     def convert(value: Any) -> Any:
@@ -42,6 +43,11 @@ def plain(value: Any, budget: int = 200_000) -> Any:
             ancestors.remove(id(value))
 
     return convert(value)
+
+
+def shown(value: Any) -> Any:
+    """As `plain`, for a result that is printed or reported: its secrets are masked."""
+    return masked(plain(value))
 
 
 def _key_text(key: Any) -> str:

@@ -87,7 +87,8 @@ def _yaml(text: str, location: Location) -> Any:
             return parser.load(text)
     except (YAMLError, ValueError, TypeError, KeyError, AssertionError) as error:
         mark = getattr(error, "problem_mark", None)
-        reason = " ".join(str(getattr(error, "problem", None) or error).split())[:200]
+        # The parser quotes both values of a key that stands twice, and they may be secrets.
+        reason = " ".join(str(getattr(error, "problem", None) or error).split()).partition(" with value ")[0][:200]
         where = f" (line {mark.line + 1})" if mark else ""
         raise CkptError("bad-settings", f"is neither JSON nor YAML: {reason}{where}", location) from None
 

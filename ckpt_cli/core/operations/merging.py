@@ -24,6 +24,7 @@ from ckpt_cli.core.frameworks.peft.keys import is_adapter_key
 from ckpt_cli.core.frameworks.peft.layers import Adapter, adapter_of
 from ckpt_cli.core.health.adapters import untrained, zero_layers
 from ckpt_cli.core.io.location import Location
+from ckpt_cli.core.io.secrets import masked
 from ckpt_cli.core.matching.model import EMBEDDING, is_vocabulary
 from ckpt_cli.core.operations.adapters import MergeRequest, MergeSummary, chosen_adapter, named_base, unlike_named_base
 from ckpt_cli.core.operations.side_files import SideFiles, side_files_of
@@ -162,7 +163,7 @@ def _base_for(adapter: Adapter, given: Location | None) -> tuple[SideFiles, str]
     if any(tensor.is_quantized for tensor in checkpoint.tensors.values()):
         message = "holds its base quantized, so an update cannot be added to it exactly"
         raise CkptError("quantized", message, checkpoint.location, "Give the 16-bit model as --base MODEL.")
-    name = config["base_model_name_or_path"]
+    name = masked(config["base_model_name_or_path"])
     found = f"the base that its config names, {name}, is not on this machine" if name else "its config names no base"
     raise CkptError("no-base", f"does not hold its frozen weights, and {found}", checkpoint.location, hint)
 

@@ -56,7 +56,8 @@ def check_arguments(finding: Finding, run: Location, new: Any, ignore: Sequence[
     if not checks:
         message = f"has no saved arguments to compare with: looked for {', '.join(_FILES)} and hyperparameters"
         raise CkptError("no-saved-arguments", message, finding.candidate.path, "Leave out --args.")
-    return max(checks, key=lambda check: len(check.diff.same) + len(check.diff.changed))
+    # The log's copy has its secrets masked, so only the save's own can show that one has changed.
+    return max(checks, key=lambda check: (len(check.diff.same) + len(check.diff.changed), -len(check.diff.masked)))
 
 
 def _saved_arguments(finding: Finding, run: Location) -> Iterator[tuple[str, Any]]:

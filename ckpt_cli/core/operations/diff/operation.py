@@ -14,10 +14,11 @@ from ckpt_cli.core.folding import folded_text
 from ckpt_cli.core.gate import Gate, sort_findings
 from ckpt_cli.core.io.hub import input_location
 from ckpt_cli.core.io.location import Location
+from ckpt_cli.core.io.secrets import Secret, is_secret
 from ckpt_cli.core.keys import KeyRules
 from ckpt_cli.core.layouts.options import ReadOptions
 from ckpt_cli.core.operations.diff.report import ArgumentsDiff, StateDiff, Strictness
-from ckpt_cli.core.operations.diff.settings import compare_settings, leaves, metadata_of, read_arguments
+from ckpt_cli.core.operations.diff.settings import compare_settings, leaves, metadata_of, name_of, read_arguments
 from ckpt_cli.core.operations.diff.tables import compare_tables
 from ckpt_cli.core.operations.diff.verdicts import verdicts_of
 from ckpt_cli.core.runs.missing import diagnose_hollow, with_frozen_noted
@@ -120,12 +121,16 @@ def _arguments(a: _Arguments, b: _Arguments, options: DiffOptions) -> ArgumentsD
         a.content or b.content
     ):
         raise CkptError("nothing-to-compare", "no setting is left to compare", a.location)
-    return ArgumentsDiff(a.location, b.location, settings, options.strictness.keys_only)
+    return ArgumentsDiff(a.location, b.location, settings, options.strictness.keys_only, settings.notes)
 
 
 def _renamed(content: Any, keys: KeyRules) -> dict[str, Any]:
     kept = set(compare_settings(content, type(content)(), keys.exclude, keys.include).only_in_a)
-    flat = {name: Value(value) for path, value in leaves(content) if (name := ".".join(path)) in kept}
+    flat = {
+        ".".join(path): Value(Secret(value) if isinstance(value, str) and is_secret(path, value) else value)
+        for path, value in leaves(content)
+        if name_of(path) in kept
+    }
     renamed = KeyRules(strip_prefix=keys.strip_prefix, rename=keys.rename).apply(flat)
     return {name: entry.node for name, entry in renamed.items() if isinstance(entry, Value)}
 

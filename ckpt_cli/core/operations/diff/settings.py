@@ -14,16 +14,20 @@ from ckpt_cli.core.containers.plain import CUT_SHORT, plain, small_values
 from ckpt_cli.core.containers.settings import read_settings
 from ckpt_cli.core.containers.sniff import Container, sniff
 from ckpt_cli.core.containers.torch_reader import read_torch
-from ckpt_cli.core.errors import CkptError
+from ckpt_cli.core.errors import CkptError, some_of
 from ckpt_cli.core.formatting import counted
 from ckpt_cli.core.io.location import Location
+from ckpt_cli.core.io.secrets import MASK, Names, masked, masked_text, member_names
 
 _COUNTERS = ("global_steps", "global_samples", "skipped_steps", "optimizer_step", "loss_scale")
 Path = tuple[str, ...]
+_OTHER_MASK = f"{MASK}(another)"
 
 
 @dataclass(frozen=True)
 class ChangedSetting:
+    """Its secrets are masked, in such a way that the two sides still differ."""
+
     name: str
     a: Any
     b: Any
@@ -35,6 +39,8 @@ class SettingsDiff:
     only_in_b: list[str] = field(default_factory=list)
     changed: list[ChangedSetting] = field(default_factory=list)
     same: list[str] = field(default_factory=list)
+    masked: list[str] = field(default_factory=list)
+    """Those of `same` that were saved with their secret masked, so that it could not be compared."""
 
     @property
     def has_same_keys(self) -> bool:
@@ -43,6 +49,10 @@ class SettingsDiff:
     @property
     def equal(self) -> bool:
         return self.has_same_keys and not self.changed
+
+    @property
+    def notes(self) -> list[str]:
+        return [f"Not compared, as it was saved masked: {some_of(self.masked)}."] if self.masked else []
 
     @property
     def summary(self) -> str:
@@ -98,26 +108,40 @@ def compare_settings(a: Any, b: Any, exclude: Sequence[str] = (), include: Seque
         return not _matches(path, exclude) and (not include or _matches(path, include))
 
     def names(value: Any, path: Path) -> list[str]:
-        return [".".join(leaf) for leaf, _ in leaves(value, path) if is_kept(leaf)]
+        return [name_of(leaf) for leaf, _ in leaves(value, path) if is_kept(leaf)]
 
-    def compare(one: Any, other: Any, path: Path) -> None:
+    def compare(one: Any, other: Any, path: Path, keys: Names) -> None:
         first, second = _sections(one), _sections(other)
         if type(one) is type(other) and first is not None and second is not None and (first or second):
-            for key, value in first.items():
+            for (key, value), inner in zip(first.items(), member_names(one, keys), strict=True):
                 if key in second:
-                    compare(value, second[key], (*path, key))
+                    compare(value, second[key], (*path, key), inner)
                 else:
                     found.only_in_a.extend(names(value, (*path, key)))
             for key, value in second.items():
                 if key not in first:
                     found.only_in_b.extend(names(value, (*path, key)))
-        elif is_kept(path) and _same(one, other):
-            found.same.append(".".join(path))
         elif is_kept(path):
-            found.changed.append(ChangedSetting(".".join(path), one, other))
+            compare_values(name_of(path), one, other, keys)
 
-    compare(a, b, ())
+    def compare_values(name: str, one: Any, other: Any, keys: Names) -> None:
+        shown = masked(one, keys), masked(other, keys)
+        look_alike = _same(*shown)
+        is_saved_masked = look_alike and any(_same(each, shown[0]) for each in (one, other)) and MASK in str(shown[0])
+        if is_saved_masked or _same(one, other):
+            found.same.append(name)
+            found.masked.extend([name] if is_saved_masked else [])
+        else:
+            second = masked(other, keys, _OTHER_MASK) if look_alike else shown[1]
+            found.changed.append(ChangedSetting(name, shown[0], second))
+
+    compare(a, b, (), ())
     return found
+
+
+def name_of(path: Path) -> str:
+    """A key may itself be a signed URL."""
+    return ".".join(map(masked_text, path))
 
 
 def leaves(value: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:

@@ -11,6 +11,7 @@ from ckpt_cli.core.frameworks.peft.config import AdapterConfig
 from ckpt_cli.core.frameworks.peft.keys import adapter_names
 from ckpt_cli.core.frameworks.peft.layers import Adapter, adapter_of
 from ckpt_cli.core.health.adapters import untrained, without_alpha, zero_layers
+from ckpt_cli.core.io.secrets import masked
 from ckpt_cli.core.operations.adapters import config_around
 
 
@@ -69,7 +70,7 @@ def _summary(adapter: Adapter, zero: Sequence[str]) -> AdapterSummary:
         [label for setting, label in variants.items() if settings.get(setting)],
         sorted({layer.module.rpartition(".")[2] for layer in adapter.layers}),
         sorted({name.rpartition(".")[0] for name in adapter.copies}),
-        settings.get("base_model_name_or_path") or None,
+        masked(settings.get("base_model_name_or_path") or None),
         len(adapter.layers),
         zero,
     )

@@ -10,7 +10,7 @@ from typing import Any
 
 import ckpt_cli  # names the results whose modules few inspections need
 from ckpt_cli.core.checkpoint import Checkpoint, count_parameters
-from ckpt_cli.core.containers.plain import plain
+from ckpt_cli.core.containers.plain import shown
 from ckpt_cli.core.data.tiles import Shape
 from ckpt_cli.core.errors import Problem
 from ckpt_cli.core.health.verify import Verification
@@ -157,15 +157,15 @@ class Inspection:
             return None
         states = list(dict.fromkeys(str(key) for tensor in tensors for key in tensor.states))
         groups = _parameter_groups(self._table, training.groups)
-        return OptimizerSummary(training.optimizer_step, states, groups, plain(training.scheduler), training.loss_scale)
+        return OptimizerSummary(training.optimizer_step, states, groups, shown(training.scheduler), training.loss_scale)
 
     @cached_property
     def ds_config(self) -> Any:
-        return plain(self._table.training.config) if self._table.training else None
+        return shown(self._table.training.config) if self._table.training else None
 
     @cached_property
     def client_state(self) -> Any:
-        return plain(dict(self._table.client_state))
+        return shown(dict(self._table.client_state))
 
 
 def _parameter_groups(checkpoint: Checkpoint, saved: Sequence[Mapping[Any, Any]]) -> list[ParameterGroup]:
@@ -176,6 +176,6 @@ def _parameter_groups(checkpoint: Checkpoint, saved: Sequence[Mapping[Any, Any]]
             tensors[tensor.group] += 1
             elements[tensor.group] += tensor.numel
     return [
-        ParameterGroup(tensors[index], elements[index], plain(saved[index]) if index < len(saved) else {})
+        ParameterGroup(tensors[index], elements[index], shown(saved[index]) if index < len(saved) else {})
         for index in range(max(len(saved), max(tensors, default=-1) + 1))
     ]
