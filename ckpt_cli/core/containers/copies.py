@@ -10,6 +10,7 @@ from ckpt_cli.core.containers.zip_reader import is_one_archive, read_directory
 from ckpt_cli.core.data.blob import Blob
 from ckpt_cli.core.data.pieces import Data, Piece
 from ckpt_cli.core.dtypes import UINT8
+from ckpt_cli.core.io.audience import Audience, audience_of
 from ckpt_cli.core.io.location import File, Location, corrupt
 from ckpt_cli.core.stream.output import OutputFile
 from ckpt_cli.core.stream.threads import REQUESTS_IN_FLIGHT, map_in_threads
@@ -49,4 +50,10 @@ def checked_copy(name: str, file: File, watched: Iterable[Piece] = ()) -> Output
         if piece.dtype.is_floating:
             labels[len(parts) - 1] = name
         position = start + piece.nbytes
-    return OutputFile(name, [*parts, Piece(whole, position, UINT8, file.nbytes - position)], labels)
+    parts.append(Piece(whole, position, UINT8, file.nbytes - position))
+    return OutputFile(name, parts, labels, audience=audience_of_copy(name, file))
+
+
+def audience_of_copy(name: str, file: File) -> Audience:
+    """A file may be private only by a folder of its checkpoint, which the copy does not lie in."""
+    return audience_of([file.location], folders=name.count("/") + 1)

@@ -5,12 +5,14 @@ from __future__ import annotations
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from itertools import count
 from pathlib import Path
 
 from ckpt_cli.core.containers.safetensors_file import validate
 from ckpt_cli.core.data.pieces import InMemory
 from ckpt_cli.core.errors import CkptError
+from ckpt_cli.core.io.audience import PUBLIC, Audience, restrict
 from ckpt_cli.core.io.location import Location
 from ckpt_cli.core.io.retry import io_error
 from ckpt_cli.core.publish.bundle import Bundle, Workers, by_leader, is_entry_point
@@ -62,12 +64,13 @@ class LocalTarget:
             by_leader(workers, begin)
             yield
 
-    def write(self, stream: Stream, files: Iterable[OutputFile]) -> dict[str, NonFinite]:
+    def write(self, stream: Stream, files: Iterable[OutputFile], audience: Audience) -> dict[str, NonFinite]:
+        """`audience` is that of the files that have none of their own."""
         if not self._work.is_dir():
             hint = "With --distributed, the output must be on a file system that all workers share, or a URL."
             raise CkptError("not-shared", "the work folder that rank 0 made is not visible here", self._work, hint)
         non_finite: dict[str, NonFinite] = {}
-        for batch in _batches(files):
+        for batch in _batches(file if file.audience else replace(file, audience=audience) for file in files):
             non_finite |= write_files(stream, batch, self._work, self._transaction.fsync)
             for file in batch:
                 if file.is_safetensors and file.parts[0].nbytes not in _UNVALIDATED_HEADER_NBYTES:
@@ -78,11 +81,22 @@ class LocalTarget:
         def commit() -> None:
             try:
                 self._require_place()  # it may have changed since we began
+                _close_private_folders(self._work)
                 self._move_in()
             except OSError as error:
                 raise io_error(error, "write", self._location) from error
 
         by_leader(workers, commit)
+
+
+def _close_private_folders(path: Path) -> Audience:
+    """A folder that holds only private files is private too."""
+    if not path.is_dir():
+        return Audience.of(path.stat())
+    inner = {_close_private_folders(each) for each in path.iterdir()}
+    widest = max(inner, key=lambda each: (each.is_public, each.group is not None), default=PUBLIC)
+    restrict(path, widest)
+    return widest
 
 
 def _batches(files: Iterable[OutputFile]) -> Iterator[list[OutputFile]]:

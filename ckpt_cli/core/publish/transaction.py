@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ckpt_cli.core.errors import CkptError
+from ckpt_cli.core.io.audience import Audience, restrict
 from ckpt_cli.core.io.retry import io_error, retrying
 from ckpt_cli.core.io.system import exchange, sync_folder
 
@@ -88,6 +89,7 @@ class Transaction:
         """Empty `work`, and free the space of what was discarded."""
         self._clear()
         self.work.mkdir()
+        _keep_private(self.work, like=self.target)
 
     def write(self, name: str, content: bytes) -> Path:
         """A small file in `work`."""
@@ -117,7 +119,8 @@ class Transaction:
         """Renames that need to reach the disk in no order."""
         for source, target in moves.items():
             if not target.parent.is_dir():
-                target.parent.mkdir()
+                target.parent.mkdir(parents=True)
+            _keep_private(source, like=target)
             self._retry(lambda source=source, target=target: os.replace(source, target))  # type: ignore[misc]
         left = (source.parent for source in moves if not source.is_relative_to(self.root))
         self.sync_folders([*(each.parent for each in moves.values() if not each.is_relative_to(self.root)), *left])
@@ -136,6 +139,7 @@ class Transaction:
             try:
                 os.link(os.path.realpath(source), target)
             except OSError:  # a mount without hard links
+                target.touch(0o600)  # the source's mode comes only after its bytes
                 shutil.copy2(source, target)
                 self.sync(target)
 
@@ -218,3 +222,9 @@ class Transaction:
         except Timeout:
             hint = f"Wait for it to finish, or choose another output. If none is running, remove {self.root}."
             raise CkptError("target-busy", "is being written by another run of ckpt", self._shown_as, hint) from None
+
+
+def _keep_private(new: Path, like: Path) -> None:
+    """What replaces a private file is private, as it would be if it were written over that file."""
+    if os.path.isfile(like) and not new.is_symlink():
+        restrict(new, Audience.of(like.stat()))

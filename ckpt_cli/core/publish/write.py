@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 
 from ckpt_cli.core.data.blob import Blob
 from ckpt_cli.core.frameworks.names import LATEST_FILES
+from ckpt_cli.core.io.audience import Audience, audience_of
 from ckpt_cli.core.io.location import File, Location
 from ckpt_cli.core.io.remote import RemoteLocation, require_writable
 from ckpt_cli.core.publish.bundle import Bundle, OneWorker, Workers, by_leader, share_of
@@ -65,7 +66,8 @@ def publish(
     by_leader(workers, lambda: _protect_inputs(bundle, out, inputs))
     own = share_of(bundle.weights, workers) + (bundle.small_files if workers.rank == 0 else [])
     stream = _stream(out, inputs, options, bridges_gaps=True)
-    return _transact(target, own, sum(file.nbytes for file in own), stream, inputs, options, approve)
+    audience = audience_of(file.location for file in inputs)
+    return _transact(target, own, sum(file.nbytes for file in own), stream, inputs, audience, options, approve)
 
 
 def publish_tree(
@@ -75,8 +77,12 @@ def publish_tree(
     options: WriteOptions,
     approve: Approve = lambda _: None,
     may_replace: MayReplace = lambda *_: None,
+    made_from: Sequence[File] = (),
 ) -> Published:
-    """Write a checkpoint's folder. `files` is walked twice and never held whole, so may make each file when asked."""
+    """Write a checkpoint's folder. `files` is walked twice and never held whole, so may make each file when asked.
+
+    Files that are no copies are as private as `made_from`, by default all inputs, with their tag and its save's folder.
+    """
     sizes = [(file.name, file.nbytes) for file in files]
     for name, _ in sizes:
         to.inside(name, to)
@@ -91,7 +97,8 @@ def publish_tree(
     target = TreeTarget(to, sizes, options.force, options.fsync, may_replace)
     # Every byte goes to some file. One that is read twice would have its whole range checked again.
     stream = _stream(to, inputs, options, bridges_gaps=False)
-    return _transact(target, files, sum(nbytes for _, nbytes in sizes), stream, inputs, options, approve)
+    audience = audience_of((file.location for file in made_from or inputs), folders=2)
+    return _transact(target, files, sum(nbytes for _, nbytes in sizes), stream, inputs, audience, options, approve)
 
 
 def _stream(out: Location, inputs: Sequence[File], options: WriteOptions, bridges_gaps: bool) -> Stream:
@@ -106,6 +113,7 @@ def _transact(
     nbytes: int,
     stream: Stream,
     inputs: Sequence[File],
+    audience: Audience,
     options: WriteOptions,
     approve: Approve,
 ) -> Published:
@@ -117,9 +125,10 @@ def _transact(
     def write_own() -> _Share:
         with stream:
             stream.progress.begin("Writing", nbytes)
-            non_finite = (
-                target.write(stream, list(files)) if isinstance(target, RemoteTarget) else target.write(stream, files)
-            )
+            if isinstance(target, RemoteTarget):
+                non_finite = target.write(stream, list(files))
+            else:
+                non_finite = target.write(stream, files, audience)
             partial = stream.crc_checker.hand_over() if stream.crc_checker and workers.size > 1 else []
         return _Share(non_finite, [str(file) for file in stream.unchecked], partial)
 

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from ckpt_cli.core import hints
 from ckpt_cli.core.checkpoint import Checkpoint
-from ckpt_cli.core.containers.copies import checked_copy, files_below, has_crcs
+from ckpt_cli.core.containers.copies import audience_of_copy, checked_copy, files_below, has_crcs
 from ckpt_cli.core.containers.nodes import TorchTensor, descendants
 from ckpt_cli.core.containers.torch_reader import read_torch
 from ckpt_cli.core.containers.torch_writer import torch_file
@@ -108,7 +108,7 @@ def copy_checkpoint(choice: Choice, options: CopyOptions, write: WriteOptions, i
             saved = read_torch(file)
             lightning_progress.correct(saved, lag)
             watched = {tensor.storage: name for tensor in _floating_tensors(saved)} if weights_in else None
-            files.append(torch_file(name, saved, watched))
+            files.append(replace(torch_file(name, saved, watched), audience=audience_of_copy(name, file)))
         else:
             tensors = _floating_tensors(weights_in(file) if weights_in and str(file) in weights else None)
             files.append(checked_copy(name, file, [each.typed for each in tensors if isinstance(each.typed, Piece)]))
@@ -120,7 +120,7 @@ def copy_checkpoint(choice: Choice, options: CopyOptions, write: WriteOptions, i
         if published.non_finite:
             raise DamagedError.of([not_finite(list(published.non_finite), candidate.path)])
 
-    publish_tree(files, to, list(sources.values()), write, approve, may_replace)
+    publish_tree(files, to, list(sources.values()), write, approve, may_replace, checkpoint.files)
     unchecked = [str(file) for file in checkpoint.files if not has_crcs(file)] if not is_verified else []
     notes = [f"Left out of the copy: {some_of(left_out)}."] if left_out else []
     if options.fix_progress:

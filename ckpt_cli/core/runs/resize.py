@@ -89,8 +89,9 @@ def resize(
             if names:
                 raise DamagedError.of([not_finite(names, checkpoint.location)])
 
-    inputs = [*(file for each in checkpoints for file in each.files), *kept.values()]
-    publish_tree(_Lazily(makers), to, inputs, write, approve, may_replace)
+    made_from = [file for each in checkpoints for file in each.files]
+    inputs = [*made_from, *kept.values()]
+    publish_tree(_Lazily(makers), to, inputs, write, approve, may_replace, made_from)
     notes = dict.fromkeys([*(note for each in plans for note in each.notes), *remarks.notes])
     return Resized(plan.world_size, plan.stage, notes=list(notes), warnings=list(remarks.warnings))
 
