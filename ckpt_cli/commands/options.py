@@ -75,6 +75,10 @@ NewKeys = Annotated[
     list[str] | None,
     reading(metavar="GLOB", help="With --base: trained keys that the base lacks, such as a head. Repeatable."),
 ]
+SideFiles = Annotated[
+    list[str] | None,
+    writing("--side-file", metavar="GLOB", help="Also copy these files into a model's folder. Repeatable."),
+]
 AllowMissing = Annotated[bool, reading("--allow-missing", help="Write the rest when some keys have no values.")]
 Accept = Annotated[
     list[str] | None,

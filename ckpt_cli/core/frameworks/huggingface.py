@@ -21,20 +21,24 @@ _NUMBERED_FOLDER = re.compile(r"checkpoint[-_](\d{1,18})")
 _DTYPE_KEYS = ("dtype", "torch_dtype")
 TOKENIZER = re.compile(
     r"tokenizer(_config)?\.json|(special_tokens_map|added_tokens|vocab|normalizer|tekken)\.json|(vocab|merges)\.txt"
-    r"|(tokenizer|spiece|sentencepiece(\.bpe)?|spm)\.model(\.v\d+)?|(source|target)\.spm|bpe\.codes|[\w.-]+\.tiktoken"
+    r"|(tokenizer|spiece|sentencepiece(\.bpe)?|spm(_char)?|tiktoken)\.model(\.v\d+)?|(source|target)\.spm|bpe\.codes"
+    r"|[\w.-]+\.tiktoken|prophetnet\.tokenizer"
 )
 TEMPLATES = re.compile(r"chat_template\.(jinja|json)|additional_chat_templates")
-FAMILIES = (
+SETTINGS_FAMILIES = (
     re.compile(r"config\.json"),
     re.compile(r"generation_config\.json"),
     TOKENIZER,
     TEMPLATES,
     re.compile(r"(video_)?preprocessor_config\.json|processor_config\.json"),
+)
+"""Files of one family must come from one folder: half of one tokenizer and half of another is neither."""
+_FAMILIES = (
+    *SETTINGS_FAMILIES,
     re.compile(r"(configuration|modeling)_\w+\.py"),
     re.compile(r"tokenization_\w+\.py"),
     re.compile(r"(image_|video_)?processing_\w+\.py"),
 )
-"""Files of one family must come from one folder: half of one tokenizer and half of another is neither."""
 
 
 @dataclass(frozen=True)
@@ -128,7 +132,7 @@ def side_files_in(folders: Sequence[Location]) -> dict[str, Location]:
         with if_readable():  # a file can be readable in a folder that is not
             listings.append((folder, folder.listing()))
     found: dict[str, Location] = {}
-    for family in FAMILIES:
+    for family in _FAMILIES:
         for folder, listing in listings:
             names = [name for name in listing if family.fullmatch(name)]
             for name in names:
@@ -140,6 +144,16 @@ def side_files_in(folders: Sequence[Location]) -> dict[str, Location]:
             if names:
                 break
     return found
+
+
+def without_dtypes(settings: Any) -> Any:
+    if not isinstance(settings, dict):
+        return settings
+    return {
+        key: value if key == "quantization_config" else without_dtypes(value)
+        for key, value in settings.items()
+        if key not in _DTYPE_KEYS
+    }
 
 
 def config_with_dtype(location: Location, dtype: DType, changes: Mapping[str, Any]) -> bytes:

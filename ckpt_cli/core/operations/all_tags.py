@@ -19,11 +19,12 @@ from ckpt_cli.core.errors import (
     UnreachableError,
     if_readable,
 )
+from ckpt_cli.core.frameworks.names import ADAPTER_FILES, MODEL_FILES
 from ckpt_cli.core.health.finite import damaged_at_ends, not_finite
 from ckpt_cli.core.io.location import Location
 from ckpt_cli.core.layouts.options import ReadOptions
 from ckpt_cli.core.layouts.slimmed import stamps
-from ckpt_cli.core.operations.convert import ConvertOptions, convert
+from ckpt_cli.core.operations.convert import ConvertOptions, convert, refuse_idle_flags
 from ckpt_cli.core.publish.formats import DEFAULT_SHARD_NBYTES, OutputKind
 from ckpt_cli.core.records import as_json, json_fields
 from ckpt_cli.core.runs.in_progress import Watch, is_fresh
@@ -63,6 +64,7 @@ def convert_all(run: Location, pattern: Location, options: ConvertOptions) -> Ru
         hint = "Put {step} or {tag} in it, as in 'out/step-{step}'."
         raise CkptError("usage", "is one name, and --all-tags needs one for each checkpoint", pattern, hint)
     kind, saves = OutputKind.of(pattern, options.format), saves_of(run)
+    refuse_idle_flags(kind, options)
     chosen = saves if "{tag}" in pattern.path else one_for_each_step(saves)
     notes = [save.repeat_note for save in saves if save not in chosen]
     unfinished = unfinished_among(chosen, saves, options.read)
@@ -162,7 +164,7 @@ def _convert(
 def _marks(out: Location) -> set[str | None]:
     marks = set()
     for name in out.files():
-        if "/" not in name and _SUFFIX.search(name or out.name):
+        if not name or MODEL_FILES.fullmatch(name) or ADAPTER_FILES.fullmatch(name):
             with if_readable():
                 marks.add(read_metadata((out / name if name else out).open()).get(MADE_FROM))
     return marks

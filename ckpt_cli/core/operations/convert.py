@@ -11,7 +11,7 @@ from functools import partial
 from ckpt_cli.core.checkpoint import Checkpoint, amended, count_parameters
 from ckpt_cli.core.dtypes import FLOAT32, DType
 from ckpt_cli.core.errors import CkptError, Problem
-from ckpt_cli.core.frameworks.huggingface import CONFIG, side_files_in
+from ckpt_cli.core.frameworks.huggingface import CONFIG
 from ckpt_cli.core.frameworks.peft.config import ADAPTER_CONFIG
 from ckpt_cli.core.gate import Gate
 from ckpt_cli.core.io.location import Location
@@ -29,7 +29,7 @@ from ckpt_cli.core.operations.adapters import (
 )
 from ckpt_cli.core.operations.export import Export, Output, WrittenFile
 from ckpt_cli.core.operations.model_export import ModelOptions, export_model
-from ckpt_cli.core.operations.side_files import SideFiles, side_files_of
+from ckpt_cli.core.operations.side_files import SideFiles, missing_code, side_files_of
 from ckpt_cli.core.publish.formats import DEFAULT_SHARD_NBYTES, OutputKind
 from ckpt_cli.core.publish.write import WriteOptions
 from ckpt_cli.core.records import Alias, json_fields
@@ -66,6 +66,8 @@ class ConvertOptions:
     adapter: str | None = None
     adapter_config: Location | None = None
     allow_missing: bool = False
+    side_files: Sequence[str] = ()
+    """Globs of more files to copy into a folder."""
     gate: Gate = field(default_factory=Gate)
 
 
@@ -110,7 +112,7 @@ def convert(source: PathLike | Checkpoint, destination: PathLike, options: Conve
 
     def plan() -> bytes:
         kind = OutputKind.of(out, options.format)
-        _refuse_idle_flags(kind, options)
+        refuse_idle_flags(kind, options)
         if isinstance(source, Checkpoint):
             require_chosen(checkpoint := source, options.read)
         else:
@@ -145,13 +147,14 @@ def gate_of(options: ConvertOptions) -> Gate:
     return options.gate.accepting(INCOMPLETE if options.allow_missing else ())
 
 
-def _refuse_idle_flags(kind: OutputKind, options: ConvertOptions) -> None:
+def refuse_idle_flags(kind: OutputKind, options: ConvertOptions) -> None:
     is_adapter = kind.format == "peft"
     needs = (
         ("--adapter", options.adapter, is_adapter or options.merge_lora, "--format peft or --merge-lora"),
         ("--adapter-config", options.adapter_config, is_adapter or options.merge_lora, "--format peft or --merge-lora"),
         ("--new-keys", options.new_keys, (options.base and not is_adapter) or options.merge_lora, "a model's --base"),
         ("--names", options.names, not is_adapter, "a whole model"),
+        ("--side-file", options.side_files, kind.is_folder, "a folder, and this output is one file"),
         (
             "--max-shard-size",
             options.max_shard_nbytes,
@@ -184,11 +187,12 @@ def _export(
     checkpoint = amended(checkpoint, warnings=_idle_new_keys(source, checkpoint, options.new_keys))
     if side.base is not None and kind.format != "peft":
         checkpoint = amended(checkpoint, warnings=[each for each in side.base.warnings if each.kind in _OF_A_BASE])
+    side = replace(side, globs=options.side_files)
     if kind.format == "peft":
         adapter, config = chosen_adapter(checkpoint, options.adapter, options.adapter_config)
-        # With a config.json beside it, an adapter would be taken for a whole model.
-        side_files = {name: each for name, each in side_files_in(side.folders).items() if name != CONFIG}
-        side_files[ADAPTER_CONFIG] = config.location
+        files, checkpoint = side.chosen(checkpoint, out, for_adapter=True)
+        checkpoint = amended(checkpoint, warnings=missing_code(files.missing_code))
+        side_files = files.by_name | {ADAPTER_CONFIG: config.location}
         vocabulary = base_vocabulary(options.base, config)
         transforms.append(partial(adapter_only, adapter=adapter, config=config, base_vocabulary=vocabulary))
     elif side.base is not None and not merge:

@@ -6,7 +6,7 @@ import hashlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from ckpt_cli.core.checkpoint import Checkpoint
+from ckpt_cli.core.checkpoint import Checkpoint, amended
 from ckpt_cli.core.containers.metadata import AVERAGE_OF
 from ckpt_cli.core.dtypes import DType
 from ckpt_cli.core.errors import CkptError, some_of
@@ -16,6 +16,7 @@ from ckpt_cli.core.health.finite import written_findings
 from ckpt_cli.core.io.location import Location
 from ckpt_cli.core.publish.bundle import Bundle
 from ckpt_cli.core.publish.formats import DEFAULT_SHARD_NBYTES, Content, OutputKind, bundle_of
+from ckpt_cli.core.publish.private import Redaction
 from ckpt_cli.core.publish.side_files import side_files_for
 from ckpt_cli.core.publish.write import Published, WriteOptions, publish
 
@@ -42,14 +43,17 @@ class Export:
     """Laid out when it is made, and written by `publish`."""
 
     def __init__(self, table: Checkpoint, output: Output, write: WriteOptions) -> None:
-        self.table, self.output, self._write = table, output, write
+        self.output, self._write = output, write
         out, kind = output.location, output.kind
         if kind.is_folder:
             _refuse_another_save(out, table)
         sources = output.side_files if kind.is_folder else {}
-        side_files, kept = side_files_for(sources, output.dtype, output.settings, out, write.force)
+        redaction = Redaction(table.location)
+        side_files, kept = side_files_for(sources, output.dtype, output.settings, out, write.force, redaction)
+        client_state = redaction.of_client_state(table.client_state) if kind.format == "lightning" else {}
+        self.table = amended(table, notes=redaction.notes)
         metadata = {key: value for key, value in table.metadata.items() if key == AVERAGE_OF} | dict(write.metadata)
-        content = Content(table.entries, table.client_state, table.module_versions, side_files, metadata)
+        content = Content(table.entries, client_state, table.module_versions, side_files, metadata)
         self._bundle: Bundle
         self._bundle, dropped = bundle_of(content, kind, out, output.max_shard_nbytes)
         self._findings = [*table.warnings, *kept, *dropped]

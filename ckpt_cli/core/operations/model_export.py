@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
 from ckpt_cli.core.checkpoint import Checkpoint, amended
@@ -13,11 +13,11 @@ from ckpt_cli.core.errors import CkptError, Problem, UnsupportedError, some_of
 from ckpt_cli.core.folding import folded_text
 from ckpt_cli.core.formatting import counted
 from ckpt_cli.core.frameworks.huggingface import CONFIG, ModelConfig, config_of
-from ckpt_cli.core.frameworks.model_files import missing_modules
+from ckpt_cli.core.frameworks.model_files import ModelFiles
 from ckpt_cli.core.io.location import Location
 from ckpt_cli.core.keys import KeyRules
 from ckpt_cli.core.operations.export import Export, Output
-from ckpt_cli.core.operations.side_files import SideFiles, saved_beside
+from ckpt_cli.core.operations.side_files import SideFiles, missing_code, saved_beside
 from ckpt_cli.core.publish.formats import DEFAULT_SHARD_NBYTES, OutputKind
 from ckpt_cli.core.publish.write import WriteOptions
 from ckpt_cli.core.transforms.cast import in_dtype
@@ -56,7 +56,7 @@ def export_model(table: Checkpoint, out: Location, kind: OutputKind, side: SideF
     """`table` may have either naming. A computed tensor's `copy` says in which dtype the model held it."""
     if options.names not in (None, *NAMES):
         raise CkptError("usage", f"--names {options.names} is not known", hint=f"Choose from: {', '.join(NAMES)}.")
-    side_files = side.by_name() if kind.is_folder else {}
+    files, table = side.chosen(table, out) if kind.is_folder else (ModelFiles(), table)
     config = side.config() if kind.is_folder or options.names == "hub" else None
     is_transformers = config is not None and config.model_type is not None
     if options.names == "hub" and not is_transformers:
@@ -74,10 +74,10 @@ def export_model(table: Checkpoint, out: Location, kind: OutputKind, side: SideF
             table, changes = with_mended_config(table, config)
             side = replace(side, settings={**side.settings, **changes})
             config = replace(config, settings={**config.settings, **changes})
-        table = _Model(config, side, options, side_files).finished(table, is_hub)
+        table = _Model(config, side, options, files).finished(table, is_hub)
     stem = "diffusion_pytorch_model" if config is not None and config.is_diffusers else None
     dtype = options.dtype or _commonest_dtype(table)
-    output = Output(out, replace(kind, stem=stem), dtype, side_files, options.max_shard_nbytes, side.settings)
+    output = Output(out, replace(kind, stem=stem), dtype, files.by_name, options.max_shard_nbytes, side.settings)
     return Export(table, output, options.write)
 
 
@@ -89,15 +89,13 @@ def _commonest_dtype(table: Checkpoint) -> DType:
 
 
 class _Model:
-    def __init__(
-        self, config: ModelConfig, side: SideFiles, options: ModelOptions, side_files: Mapping[str, Location]
-    ) -> None:
-        self._config, self._options, self._side_files = config, options, side_files
+    def __init__(self, config: ModelConfig, side: SideFiles, options: ModelOptions, files: ModelFiles) -> None:
+        self._config, self._options, self._files = config, options, files
         self._base, self._release = side.base, side.release()
 
     def finished(self, table: Checkpoint, is_hub: bool) -> Checkpoint:
         config = self._config
-        table = amended(table, warnings=list(self._missing_code()))
+        table = self._with_code_checked(table)
         if config.is_a_models and (problem := adapter_misfit(table, config)):
             return amended(self._cast(table, None), warnings=[problem])
         is_remote = self._is_remote_code(table)
@@ -215,10 +213,14 @@ class _Model:
             hint = "--base MODEL compares them with a release's, and --names state-dict says that they are meant."
             yield Problem("unknown-model", message, str(config.location), hint)
 
-    def _missing_code(self) -> Iterator[Problem]:
-        if self._side_files and (modules := missing_modules(self._config, self._side_files)):
-            message = f"names remote code that needs {some_of(modules)}, which the output will lack"
-            yield Problem("missing-code", message, str(self._config.location), "--base FOLDER gives its own.")
+    def _with_code_checked(self, table: Checkpoint) -> Checkpoint:
+        """A run that used transformers' own class keeps its config's `auto_map`, but saves none of that code."""
+        config, missing = self._config, self._files.missing_code
+        is_built_in = config.class_name in derived()["classes"] and not self._is_remote_code(table)
+        spare = [name for name, named_by in missing.items() if is_built_in and named_by == config.location]
+        note = f"Found no {some_of(spare)}, so load it as transformers' own class, without `trust_remote_code`."
+        needed = {name: named_by for name, named_by in missing.items() if name not in spare}
+        return amended(table, notes=[note] if spare else [], warnings=missing_code(needed))
 
 
 def _version() -> str:

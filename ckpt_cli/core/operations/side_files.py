@@ -2,18 +2,34 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from ckpt_cli.core.checkpoint import Checkpoint
-from ckpt_cli.core.errors import CkptError, if_readable, some_of
-from ckpt_cli.core.frameworks.huggingface import CONFIG, ModelConfig, config_of, folders_around, read_config
-from ckpt_cli.core.frameworks.model_files import model_files_in
+from ckpt_cli.core.checkpoint import Checkpoint, amended
+from ckpt_cli.core.containers.metadata import AVERAGE_OF
+from ckpt_cli.core.errors import CkptError, Problem, if_readable, some_of
+from ckpt_cli.core.frameworks.extra_files import files_matching
+from ckpt_cli.core.frameworks.huggingface import (
+    CONFIG,
+    ModelConfig,
+    checkpoint_number,
+    config_of,
+    folders_around,
+    read_config,
+)
+from ckpt_cli.core.frameworks.model_files import ModelFiles, is_known, is_trainers_own, model_files_in
+from ckpt_cli.core.frameworks.names import MODEL_FILES, POINTER_FILES, TRAINER_STATE, is_save_file
+from ckpt_cli.core.frameworks.peft.config import ADAPTER_CONFIG
 from ckpt_cli.core.io.location import Location
+from ckpt_cli.core.layouts import registry
 from ckpt_cli.core.layouts.files import entry_point
 from ckpt_cli.core.runs.opening import open_checkpoint
+from ckpt_cli.core.runs.scan import is_resume_point
 
 _PIPELINE = "model_index.json"
+_OF_TOOLS = re.compile(r"\.git.*|\.cache|__pycache__|\.DS_Store|.*\.ckpt-partial")
+_MOST_NAMED = 12
 
 
 @dataclass(frozen=True)
@@ -23,9 +39,57 @@ class SideFiles:
     base: Checkpoint | None = None
     settings: Mapping[str, object] = field(default_factory=dict)
     """Changes to the config, such as a new `vocab_size`."""
+    globs: Sequence[str] = ()
+    """Of more files to copy."""
 
-    def by_name(self) -> dict[str, Location]:
-        return model_files_in(self.folders)
+    def chosen(self, table: Checkpoint, out: Location, for_adapter: bool = False) -> tuple[ModelFiles, Checkpoint]:
+        """The files of a folder output, and the table with what there is to say of them."""
+        files, problems = model_files_in(self.folders, for_adapter), []
+
+        def may_take(name: str, location: Location, is_folder: bool) -> bool:
+            """Other weights under a loader's names, or a save's state, would make the output another thing."""
+            if is_folder:
+                return not (_is_save(location, table) or _is_output(location, out))
+            is_taboo = (is_save_file(name) and name != TRAINER_STATE) or name in POINTER_FILES
+            return not is_taboo and name != (CONFIG if for_adapter else ADAPTER_CONFIG)
+
+        for glob in self.globs:
+            matches = files_matching(glob, self.folders, may_take)
+            files.by_name = matches | files.by_name
+            if not matches:
+                hint = f"It is matched in {some_of(self.folders)}. A save's weights and its state never match."
+                problems.append(Problem("unused-rule", f"--side-file {glob} matches no file", hint=hint))
+        parts = [name for name in files.by_name if MODEL_FILES.fullmatch(name.rpartition("/")[2])]
+        if parts and AVERAGE_OF in table.metadata:
+            message = f"has more weights in {some_of(parts)}, which would be this save's and not the mean"
+            hint = "Average that part's files by themselves, and put the result in its place."
+            problems.append(Problem("missing-weights", message, table.path, hint))
+        left = dict.fromkeys(name for folder in self.folders for name in self._left_in(folder, files, table, out))
+        notes = [f"Left behind, as no loader reads them: {some_of(left, _MOST_NAMED)}. --side-file GLOB adds files."]
+        return files, amended(table, notes=notes if left else [], warnings=problems)
+
+    def _left_in(self, folder: Location, files: ModelFiles, table: Checkpoint, out: Location) -> Iterator[str]:
+        """What the user might miss: so not the saves, nor all of a folder that has no part of the model."""
+        if not any(location.parent == folder for location in files.by_name.values()) and not any(
+            each.parent == folder and checkpoint_number(each.name) is not None for each in self.folders
+        ):
+            return
+        read = {file.location for each in (table, self.base) if each for file in each.files}
+        taken_from = {name[: match.end()] for name in files.by_name for match in re.finditer("/", name)}
+        pending = [("", folder)]
+        for prefix, inner in pending:
+            with if_readable():
+                for name, listed in inner.listing().items():
+                    path, location = prefix + name + "/" * listed.is_folder, inner / name
+                    if path in taken_from:
+                        pending.append((path, location))
+                    elif path in files.by_name or _OF_TOOLS.fullmatch(name) or is_known(path.rstrip("/")):
+                        continue
+                    elif listed.is_folder:
+                        is_used = location in self.folders or any(each.parent == location for each in read)
+                        yield from [] if is_used or _is_save(location, table) or _is_output(location, out) else [path]
+                    elif not (location in read or is_trainers_own(name) or registry.TAGS.owns(name)):
+                        yield path
 
     def config(self) -> ModelConfig | None:
         """The one that a folder output gets. Raises if it cannot be read."""
@@ -37,6 +101,23 @@ class SideFiles:
         """The base, if it is a saved transformers model, whose names are then the ones to write."""
         base = self.base
         return base if base and base.files and base.training is None and config_of(base) else None
+
+
+def _is_save(folder: Location, table: Checkpoint) -> bool:
+    return folder == table.location or is_resume_point(folder.name, is_folder=True)
+
+
+def _is_output(folder: Location, out: Location) -> bool:
+    return folder == out or (not (folder.is_remote or out.is_remote) and folder.real_path() == out.real_path())
+
+
+def missing_code(modules: Mapping[str, Location]) -> list[Problem]:
+    """`modules` are those that no folder has, each with the file that names it."""
+    if not modules:
+        return []
+    message = f"names remote code that needs {some_of(sorted(modules))}, which the output would lack"
+    hint = "Give a folder that has it, such as the model that training began with, as --base FOLDER."
+    return [Problem("missing-code", message, str(next(iter(modules.values()))), hint)]
 
 
 def saved_beside(table: Checkpoint) -> Checkpoint | None:
