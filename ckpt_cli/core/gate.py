@@ -25,6 +25,8 @@ class Gate:
     accepted: frozenset[str] = frozenset()
     """The kinds of refusal that the user has passed."""
     strict: bool = False
+    spelling: str = "--accept {}"
+    """How the user accepts a kind."""
 
     @classmethod
     def of(cls, accept: str | Iterable[str] | None = (), strict: bool = False) -> Gate:
@@ -52,14 +54,18 @@ class Gate:
         remarks = sort_findings([*found, *unneeded_damage])
         refusals = [each for each in found if each.kind in REFUSALS and not each.is_accepted]
         if self.strict and (unaccepted := [each for each in remarks.warnings if not each.is_accepted]):
-            raise StrictError.of([_with_way_past(each) if each in refusals else each for each in unaccepted])
+            raise StrictError.of([self._with_way_past(each) if each in refusals else each for each in unaccepted])
         if refusals:
-            raise RefusedError.of([_with_way_past(each) for each in refusals])
+            raise RefusedError.of([self._with_way_past(each) for each in refusals])
         return remarks
 
     def marked(self, finding: Problem) -> Problem:
         """The mark stays with an open checkpoint, so a later call on it need not accept the same thing again."""
         return replace(finding, hint=None, is_accepted=True) if finding.kind in self.accepted else finding
+
+    def _with_way_past(self, refusal: Problem) -> Problem:
+        advice = f"{refusal.hint}\n" if refusal.hint else ""
+        return replace(refusal, hint=f"{advice}To go on all the same: {self.spelling.format(refusal.kind)}")
 
 
 def sort_findings(findings: Iterable[Problem]) -> Remarks:
@@ -71,8 +77,3 @@ def sort_findings(findings: Iterable[Problem]) -> Remarks:
 
 def as_note(finding: Problem) -> str:
     return f"{str(finding).rstrip('.')}."
-
-
-def _with_way_past(refusal: Problem) -> Problem:
-    advice = f"{refusal.hint}\n" if refusal.hint else ""
-    return replace(refusal, hint=f"{advice}To go on all the same: --accept {refusal.kind}")
