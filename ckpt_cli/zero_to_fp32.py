@@ -1,15 +1,13 @@
-"""A drop-in for `deepspeed.utils.zero_to_fp32`, with the signatures, results and exceptions of 0.20.3."""
+"""A drop-in for `deepspeed.utils.zero_to_fp32`, with the arguments, results and exceptions of 0.20.3."""
 
 from __future__ import annotations
 
 from dataclasses import replace
 from typing import Any
 
-from ckpt_cli.api import open_checkpoint
-from ckpt_cli.core.checkpoint import Checkpoint, Role, Tensor
+from ckpt_cli.core.checkpoint import Checkpoint, Entry, Role, Tensor
 from ckpt_cli.core.dtypes import FLOAT32
-from ckpt_cli.core.errors import CkptError, Problem
-from ckpt_cli.core.folding import folded_text
+from ckpt_cli.core.errors import CkptError
 from ckpt_cli.core.formatting import parse_size
 from ckpt_cli.core.gate import Gate
 from ckpt_cli.core.io.remote import location_of
@@ -17,12 +15,14 @@ from ckpt_cli.core.io.retry import retrying
 from ckpt_cli.core.operations.export import Export, Output
 from ckpt_cli.core.publish.formats import OutputKind
 from ckpt_cli.core.publish.write import WriteOptions
-from ckpt_cli.core.runs.opening import PathLike
+from ckpt_cli.core.runs.opening import PathLike, open_checkpoint
 from ckpt_cli.core.transforms.cast import in_dtype
 from ckpt_cli.core.transforms.select import without_frozen
+from ckpt_cli.live.gating import Kinds, gate_of, tell
 from ckpt_cli.live.lazy import LazyTensor, lazy_state_dict
-from ckpt_cli.live.loading import read_state_dict, warn
+from ckpt_cli.live.loading import read_sound_state_dict, read_state_dict, require_whole
 from ckpt_cli.live.masters import is_engine
+from ckpt_cli.live.planning import LoadOptions, plan_load
 from ckpt_cli.live.usage import require_flags, require_having
 
 __all__ = [
@@ -37,20 +37,28 @@ _TURNS = 1000  # up to 10 s apart
 
 
 def get_fp32_state_dict_from_zero_checkpoint(
-    checkpoint_dir: PathLike, tag: str | None = None, exclude_frozen_parameters: bool = False, lazy_mode: bool = False
+    checkpoint_dir: PathLike,
+    tag: str | None = None,
+    exclude_frozen_parameters: bool = False,
+    lazy_mode: bool = False,
+    *,
+    allow_missing: bool = False,
+    trusted: bool = False,
+    accept: Kinds = (),
 ) -> dict[str, Any]:
     """The consolidated state dict on the CPU, in which tied names are one object.
 
     With `lazy_mode`, the trained parameters of a stage 3 checkpoint are read only when `.contiguous()` is called.
     """
-    require_flags(lazy_mode=lazy_mode)
-    checkpoint = _weights_of(checkpoint_dir, tag, exclude_frozen_parameters)
+    require_flags(lazy_mode=lazy_mode, trusted=trusted)
+    gate = gate_of(accept, allow_missing)
+    checkpoint = _weights_of(checkpoint_dir, tag, exclude_frozen_parameters, gate)
     if not lazy_mode:
-        return dict(read_state_dict(checkpoint, None, trusted=False))
+        return dict(read_sound_state_dict(checkpoint, None, trusted, gate))
     # Below stage 3, DeepSpeed returns real tensors even in this mode, and callers may use them as such.
     is_stage_3 = checkpoint.training is not None and checkpoint.training.zero_stage == 3
     trained = {name for name, tensor in checkpoint.tensors.items() if tensor.role is Role.TRAINABLE}
-    return lazy_state_dict(checkpoint, trained if is_stage_3 else ())
+    return lazy_state_dict(checkpoint, trained if is_stage_3 else (), trusted, gate)
 
 
 def convert_zero_checkpoint_to_fp32_state_dict(
@@ -60,6 +68,9 @@ def convert_zero_checkpoint_to_fp32_state_dict(
     safe_serialization: bool = False,
     tag: str | None = None,
     exclude_frozen_parameters: bool = False,
+    *,
+    allow_missing: bool = False,
+    accept: Kinds = (),
 ) -> None:
     """Write `pytorch_model.bin` or `model.safetensors`, or shards and their index, into `output_dir`. Needs no torch.
 
@@ -67,57 +78,69 @@ def convert_zero_checkpoint_to_fp32_state_dict(
     """
     require_flags("tag", safe_serialization=safe_serialization)
     limit = 2**63 if max_shard_size is None else parse_size(str(max_shard_size))
-    checkpoint, out = _weights_of(checkpoint_dir, tag, exclude_frozen_parameters), location_of(output_dir)
+    gate = gate_of(accept, allow_missing)
+    checkpoint, out = _weights_of(checkpoint_dir, tag, exclude_frozen_parameters, gate), location_of(output_dir)
     kind = OutputKind("safetensors" if safe_serialization else "torch", is_folder=True)
     export = Export(checkpoint, Output(out, kind, FLOAT32, {}, limit), WriteOptions(force=True))
     # Training scripts often call this on every rank, with one folder. The ranks then take turns.
     _, remarks = retrying(
-        lambda: export.publish(Gate()), lambda error: getattr(error, "kind", None) == "target-busy", _TURNS
+        lambda: export.publish(gate), lambda error: getattr(error, "kind", None) == "target-busy", _TURNS
     )
-    warn(remarks.warnings)
+    tell(remarks)
 
 
-def load_state_dict_from_zero_checkpoint(model: Any, checkpoint_dir: PathLike, tag: str | None = None) -> Any:
-    """Move `model` to the CPU, load the consolidated weights into it, and return it.
+def load_state_dict_from_zero_checkpoint(
+    model: Any,
+    checkpoint_dir: PathLike,
+    tag: str | None = None,
+    *,
+    strict: bool = True,
+    allow_missing: bool = False,
+    trusted: bool = False,
+    accept: Kinds = (),
+) -> Any:
+    """Move `model` to the CPU, load the whole of it, and return it. With `strict=False`, load what fits.
 
     At stage 3, call it inside `GatheredParameters`. To go on training with an engine, use `ckpt_cli.load_into`.
     """
     require_having("model", model, "load_state_dict")
-    state = get_fp32_state_dict_from_zero_checkpoint(checkpoint_dir, tag)
+    require_flags(strict=strict, trusted=trusted)
+    hint = "To load only what fits, pass strict=False. `ckpt_cli.load_into` can rename keys."
+    options = LoadOptions(gate_of(accept, allow_missing), trusted, strict=strict, partial_hint=hint)
     module = model.module if is_engine(model) else model  # an engine's own keys begin with `module.`
-    found = module.cpu().load_state_dict(state, strict=False)
-    if len(found.unexpected_keys) == len(state):
-        message = f"has no key of this {type(module).__name__}; it holds {folded_text(state)}"
-        raise CkptError("nothing-matched", message, checkpoint_dir, "`ckpt_cli.load_into` can rename keys.")
-    if found.missing_keys:
-        message = f"has no values for these keys of the model, which keep their own: {folded_text(found.missing_keys)}."
-        warn([Problem("missing-weights", message, str(checkpoint_dir))])
+    load = plan_load(module, _open_tag(checkpoint_dir, tag), options)
+    report, saved = load.report, load.report.checkpoint
+    if empty := [name for name in report.loaded if _is_not_gathered(load.state[name])]:
+        message = f"the model's {empty[0]} is partitioned by ZeRO-3, and has no room for its values"
+        raise CkptError("usage", message, hint="Call this inside `GatheredParameters`, or use `ckpt_cli.load_into`.")
+    state = read_state_dict(saved, None, trusted)  # the module's hooks may have a use for keys that it does not list
+    state.update({name: state[report.sources[name]] for name in report.loaded})
+    for key in report.shape_mismatch:
+        state.pop(key.name, None)
+    module.cpu().load_state_dict(state, strict=False)
     return model
 
 
-def _weights_of(checkpoint_dir: PathLike, tag: str | None, exclude_frozen: bool) -> Checkpoint:
-    """Only the tensors, in DeepSpeed's order. What it would leave out without a word is named in a warning."""
+def _is_not_gathered(tensor: Any) -> bool:
+    return hasattr(tensor, "ds_shape") and tensor.numel() != tensor.ds_numel
+
+
+def _weights_of(checkpoint_dir: PathLike, tag: str | None, exclude_frozen: bool, gate: Gate) -> Checkpoint:
+    """In DeepSpeed's order, and then the extra state, which it drops. What opening found has passed the gate."""
     require_flags(exclude_frozen_parameters=exclude_frozen)
     checkpoint = _open_tag(checkpoint_dir, tag)
-    path, warnings = str(checkpoint.location), [*checkpoint.warnings, *checkpoint.problems]
     checkpoint = in_dtype(without_frozen(checkpoint) if exclude_frozen else checkpoint, FLOAT32)
-    tensors = {name: each for name, each in checkpoint.tensors.items() if each.role is not Role.EXTRA_STATE}
-    if extra := [name for name in checkpoint.entries if name not in tensors and name not in checkpoint.absent]:
-        message = f"holds extra state, which is left out, as DeepSpeed leaves it out: {folded_text(extra)}."
-        warnings.append(Problem("extra-state-dropped", message, path, "`ckpt_cli.load_state_dict` keeps it."))
-    if absent := list(checkpoint.absent):
-        message = f"has no values for {folded_text(absent)} ({checkpoint.absent[absent[0]].reason})."
-        warnings.append(Problem("missing-weights", message, path))
-    if checkpoint.training is not None and checkpoint.training.excludes_frozen and not exclude_frozen:
-        warnings.append(Problem("frozen-not-saved", "was saved without its frozen parameters.", path))
-    warn(warnings)
-    entries = dict(sorted(tensors.items(), key=lambda item: _place(item[1])))
+    require_whole(checkpoint, gate, wants_frozen=not exclude_frozen)
+    present = (item for item in checkpoint.entries.items() if item[0] not in checkpoint.absent)
+    entries = dict(sorted(present, key=lambda item: _place(item[1])))
     return replace(checkpoint, entries=entries, module_versions=None, warnings=(), problems=())
 
 
-def _place(tensor: Tensor) -> tuple[bool, bool, bool, int]:
-    """Buffers, frozen parameters, each parameter group, and then the second names of ties."""
-    return bool(tensor.tied_to), tensor.role is not Role.BUFFER, tensor.role is not Role.FROZEN, tensor.group or 0
+def _place(entry: Entry) -> tuple[int, ...]:
+    """Buffers, frozen parameters, each parameter group, the second names of ties, and then extra state."""
+    if not isinstance(entry, Tensor) or entry.role is Role.EXTRA_STATE:
+        return (2,)
+    return bool(entry.tied_to), entry.role is not Role.BUFFER, entry.role is not Role.FROZEN, entry.group or 0
 
 
 def _open_tag(checkpoint_dir: PathLike, tag: str | None) -> Checkpoint:

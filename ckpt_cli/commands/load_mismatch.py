@@ -15,7 +15,7 @@ EXAMPLES = examples(
     "ckpt load-mismatch runs/a base/config.json",
     "ckpt load-mismatch last.ckpt models.py:build --auto-rename --min-coverage 0.95",
     "ckpt load-mismatch runs/a fresh/ --resize --fill --output start.safetensors",
-    exit_codes="0 it loads, 1 it does not, 2 could not be read.",
+    exit_codes="0 it loads, 1 it does not, 2 refused, or could not be read.",
 )
 
 
@@ -53,6 +53,7 @@ def load_mismatch(
     exclude: shared.Exclude = None,
     strip_prefix: shared.StripPrefix = None,
     rename: shared.Rename = None,
+    accept: shared.Accept = None,
     show_all: shared.ShowAll = False,
     report: shared.Report = None,
     force: shared.Force = False,
@@ -68,6 +69,7 @@ def load_mismatch(
     def command(output: Output) -> int:
         from ckpt_cli import api
         from ckpt_cli.commands.views.load_mismatch import mismatch_view
+        from ckpt_cli.core.gate import Gate
         from ckpt_cli.core.publish.write import WriteOptions
         from ckpt_cli.live.load_mismatch import MismatchOptions, load_mismatch_of
 
@@ -82,6 +84,7 @@ def load_mismatch(
             fill=fill,
             post_process=post_process,
             out=api.optional_location(out),
+            gate=Gate.of(accept),
         )
         mismatch = load_mismatch_of(checkpoint, model, options)
         inputs = [*mismatch.match.checkpoint.files, *mismatch.match.model.files]

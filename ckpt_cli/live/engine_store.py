@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from ckpt_cli.core.checkpoint import Checkpoint
+from ckpt_cli.core.checkpoint import Checkpoint, is_extra_state
 from ckpt_cli.core.dtypes import precision_named
 from ckpt_cli.core.errors import CkptError, UnsupportedError, some_of
 from ckpt_cli.core.frameworks.names import RESTORE_FOLDER, STEP_FILE, backup_name
@@ -20,8 +20,9 @@ from ckpt_cli.core.runs.levels import Level
 from ckpt_cli.live import stored
 from ckpt_cli.live.agreement import on_every_rank, on_first_rank
 from ckpt_cli.live.quantized import holds_quantized
-from ckpt_cli.live.resume import Plan, Resumed, load_planned, plan_for
+from ckpt_cli.live.resume import Plan, Resumed, Terms, load_planned, plan_for
 from ckpt_cli.live.save import transaction_for, write_pickle
+from ckpt_cli.live.trust import calls_in_saving
 
 
 class EngineStore:
@@ -36,7 +37,7 @@ class EngineStore:
         if engine.use_node_local_storage():
             raise UnsupportedError("node-local", "`Restorer` needs a folder that all ranks share", folder)
         self._path, self._engine, self._retries = folder / self.name, engine, retries
-        self.module = engine.module
+        self.module, self.optimizer = engine.module, engine.basic_optimizer
         # The engine saves its optimizer and its own scheduler.
         scheduler = None if parts.scheduler is engine.lr_scheduler else parts.scheduler
         self._parts = replace(parts, optimizer=None, scheduler=scheduler)
@@ -50,9 +51,12 @@ class EngineStore:
     def require_resumable(self, at_least: Level) -> None:
         engine = self._engine
         self._parts.states()
-        if packed := [name for name, value in self.module.state_dict().items() if holds_quantized(value)]:
+        state = self.module.state_dict()
+        if packed := [name for name, value in state.items() if holds_quantized(value)]:
             message = f"a save could not be checked, since torch's quantized tensors are in {some_of(packed)}"
             raise UnsupportedError("quantized", message, hint="Keep those frozen layers outside the engine's module.")
+        if not self._parts.trusted:
+            self._require_plain_values(state)
         if engine.basic_optimizer is None and at_least.reaches(Level.NO_OPTIMIZER):
             message = f"this engine has no optimizer, so its saves could never resume at level `{at_least}`"
             raise CkptError("below-level", message, hint='at_least="weights" accepts that.')
@@ -63,6 +67,19 @@ class EngineStore:
                 message = f"ZeRO-3 does not save what is neither frozen nor in the optimizer: {some_of(lost)}"
                 hint = "Call `requires_grad_(False)` on those parameters before `deepspeed.initialize`."
                 raise UnsupportedError("missing-weights", message, hint=hint)
+
+    def _require_plain_values(self, state: Mapping[str, Any]) -> None:
+        """DeepSpeed pickles these itself."""
+        engine = self._engine
+        saved = {name: value for name, value in state.items() if is_extra_state(name)}
+        saved["the scheduler's state"] = None if engine.lr_scheduler is None else engine.lr_scheduler.state_dict()
+        saved["the engine's config"] = engine.config
+        groups = getattr(self.optimizer, "param_groups", ())
+        saved["a parameter group"] = [[value for key, value in each.items() if key != "params"] for each in groups]
+        for name, value in saved.items():
+            if calls := calls_in_saving(value):
+                message = f"{name} holds {some_of(calls)}, which cannot be loaded again without running its code"
+                raise CkptError("holds-objects", message, hint="Store plain values, or pass trusted=True.")
 
     def as_read(self, table: Checkpoint) -> Checkpoint:
         return table
@@ -104,8 +121,8 @@ class EngineStore:
         is_damaged = any(problem.path == str(location) for problem in choice.finding.problems)
         return stored.outline_of(location) if location.is_file() and not is_damaged else {}
 
-    def plan(self, choice: Choice, at_least: Level, saved: Mapping[Any, Any]) -> Plan:
-        return plan_for(self._engine, choice, at_least, self._parts.scheduler_misfit(saved))
+    def plan(self, choice: Choice, terms: Terms, saved: Mapping[Any, Any]) -> Plan:
+        return plan_for(self._engine, choice, terms, self._parts.scheduler_misfit(saved))
 
     def moved(self, plan: Plan, path: Location) -> Plan:
         inner = path / plan.source.location.name

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
-from collections import OrderedDict
 from collections.abc import Collection
+from dataclasses import replace
 from typing import Any
 
 from ckpt_cli.core.checkpoint import Checkpoint, Tensor
+from ckpt_cli.core.gate import Gate
+from ckpt_cli.core.health.finite import damaged_in, not_finite
 from ckpt_cli.core.stream.engine import Stream, StreamOptions
-from ckpt_cli.live.loading import check_crcs
+from ckpt_cli.live.gating import pass_gate
+from ckpt_cli.live.loading import read_state_dict
 from ckpt_cli.live.tensors import import_torch, read_tensor
 
 
@@ -32,15 +35,17 @@ class LazyTensor:
         return f"LazyTensor(shape={list(self.shape)}, dtype={self.dtype})"
 
 
-def lazy_state_dict(checkpoint: Checkpoint, deferred: Collection[str]) -> OrderedDict[str, Any]:
-    """The names in `deferred` get a `LazyTensor`, and the others are read now."""
+def lazy_state_dict(checkpoint: Checkpoint, deferred: Collection[str], trusted: bool, gate: Gate) -> dict[str, Any]:
+    """The names in `deferred`, which are weights, get a `LazyTensor`. The others are read now."""
+    tensors = checkpoint.tensors
     # A CRC covers a rank's whole partition, so checking it for each tensor would read everything each time.
-    check_crcs(checkpoint, checkpoint.tensors.values())
-    state: OrderedDict[str, Any] = OrderedDict()
-    for name, tensor in checkpoint.tensors.items():
-        if tensor.tied_to in state:
-            state[name] = state[tensor.tied_to or name]
-        else:
-            lazy = LazyTensor(tensor, checkpoint.is_remote)
-            state[name] = lazy if name in deferred else lazy.contiguous()
-    return state
+    with Stream(remote=checkpoint.is_remote) as stream:
+        damaged = damaged_in(tensors, stream)
+    pass_gate(gate, [not_finite(damaged, checkpoint.location)] if damaged else [])
+    lazy = {name: each for name, each in tensors.items() if name in deferred and each.holds_numbers}
+    rest = {name: entry for name, entry in checkpoint.entries.items() if name not in lazy}
+    state = read_state_dict(replace(checkpoint, entries=rest), None, trusted)
+    for name, tensor in lazy.items():
+        first = tensor.tied_to or name
+        state[name] = state[first] if first in state else LazyTensor(tensor, checkpoint.is_remote)
+    return {name: state[name] for name in checkpoint.entries}

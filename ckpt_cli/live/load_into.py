@@ -6,19 +6,18 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from ckpt_cli.core.checkpoint import Checkpoint, Tensor, is_extra_state
-from ckpt_cli.core.errors import CkptError, Problem, UnsupportedError
-from ckpt_cli.core.folding import folded_text
+from ckpt_cli.core.checkpoint import Checkpoint
+from ckpt_cli.core.errors import CkptError
+from ckpt_cli.core.frameworks import quantized
 from ckpt_cli.core.keys import KeyRules
-from ckpt_cli.core.matching.match import match
 from ckpt_cli.core.matching.report import Match
 from ckpt_cli.core.runs.opening import PathLike
 from ckpt_cli.core.stream.engine import Stream
-from ckpt_cli.core.transforms.select import with_rules
-from ckpt_cli.live.loading import check_crcs, opened, read_entry, read_state_dict, require_chosen, warn
+from ckpt_cli.live.gating import Kinds, gate_of
+from ckpt_cli.live.loading import opened, read_entry, read_state_dict
 from ckpt_cli.live.masters import Masters, engine_around, is_engine
-from ckpt_cli.live.objects import holds_inert
-from ckpt_cli.live.tables import IN_MEMORY, table_of_module, table_of_state_dict
+from ckpt_cli.live.planning import LoadOptions, plan_load
+from ckpt_cli.live.tables import IN_MEMORY, table_of_state_dict
 from ckpt_cli.live.targets import Targets
 from ckpt_cli.live.tensors import import_torch
 from ckpt_cli.live.usage import require_flags, require_having
@@ -30,7 +29,7 @@ Transform = Callable[[Any], Any]
 def load_into(
     model: Any,
     path_or_dict: PathLike | Checkpoint | Mapping[str, Any],
-    strict: bool = False,
+    strict: bool | None = None,
     rename: Renames = (),
     post_process: Transform | None = None,
     *,
@@ -40,11 +39,13 @@ def load_into(
     exclude: Sequence[str] = (),
     auto_rename: bool = False,
     min_coverage: float = 0.0,
+    allow_missing: bool = False,
     trusted: bool = False,
+    accept: Kinds = (),
 ) -> Match:
-    """Copy what fits into `model`, and report the rest as `ckpt load-mismatch` does.
+    """Load the whole of `model`, or raise and leave it untouched. The report is that of `ckpt load-mismatch`.
 
-    The model is left untouched if nothing matches, if a CRC fails, or if `strict` or `min_coverage` is not met.
+    `strict=False` or a `min_coverage` asks for a partial load, of what fits.
     For a sharded model or an engine, call it on every rank.
     """
     import_torch("load_into")
@@ -55,53 +56,33 @@ def load_into(
         require_having("post_process", post_process, "__call__")
     if not 0 <= min_coverage <= 1:
         raise CkptError("usage", f"min_coverage={min_coverage} is not a share", hint="For 95%, give 0.95.")
+    keys = KeyRules(_listed(include), _listed(exclude), rename=_rules(rename))
+    options = LoadOptions(gate_of(accept, allow_missing), trusted, keys, auto_rename, strict, min_coverage)
     module = model.module if is_engine(model) else model  # an engine's own keys begin with `module.`
     if isinstance(path_or_dict, Mapping):
         inner = path_or_dict.get("state_dict")
-        checkpoint = table_of_state_dict(inner if isinstance(inner, Mapping) else path_or_dict, "the state dict")
-        require_chosen(checkpoint, tag, None if key == "state_dict" and inner is not None else key)
+        table = table_of_state_dict(inner if isinstance(inner, Mapping) else path_or_dict, "the state dict")
+        checkpoint = opened(quantized.recognise(table), tag, None if key == "state_dict" and inner is not None else key)
     else:
         checkpoint = opened(path_or_dict, tag, key)
     if post_process is not None:
         checkpoint = post_processed(checkpoint, post_process, trusted)
-    rules = KeyRules(_listed(include), _listed(exclude), rename=_rules(rename))
-    warn(rules.unused(checkpoint.entries))
-    state = module.state_dict(keep_vars=True)
-    report = match(with_rules(checkpoint, rules), table_of_module(module, type(module).__name__, state), auto_rename)
-    if not report.loaded or (strict and not report.loads) or report.coverage < min_coverage:
-        raise CkptError("mismatch" if report.loaded else "nothing-matched", str(report), checkpoint.location)
-    _refuse_other_ranks_experts(module, report)
+    load = plan_load(module, checkpoint, options)
 
-    saved = {name: report.checkpoint.entries[report.sources[name]] for name in report.loaded}
-    extra_state = _checked(saved, report.checkpoint, trusted)
-    engine = engine_around(model)
-    targets = Targets(module, state, None if engine is None else Masters(engine))
+    report, engine = load.report, engine_around(model)
+    targets = Targets(module, load.state, None if engine is None else Masters(engine))
     try:
         with Stream(remote=checkpoint.is_remote) as stream:
-            for name, entry in saved.items():
-                if name not in extra_state:
-                    targets.put(name, read_entry(entry, stream, trusted))
+            for name in report.loaded:
+                if name not in load.extra_state:
+                    targets.put(name, read_entry(report.checkpoint.entries[report.sources[name]], stream, trusted))
+        for name, value in load.extra_state.items():
+            targets.put_extra_state(name, value)
     except CkptError as error:
         hint = "The model now holds only a part of the checkpoint. Do not use it until it has been loaded again."
         raise type(error).of([replace(error.problems[0], hint=hint), *error.problems[1:]]) from None
-    for name, value in extra_state.items():
-        targets.put_extra_state(name, value)
     targets.finish()
-    tensors = [*module.named_parameters(), *module.named_buffers()]
-    if on_meta := [name for name, tensor in tensors if tensor.is_meta]:
-        message = f"has no values for {folded_text(on_meta)}, which are still on the meta device."
-        warn([Problem("no-values", message, str(checkpoint.location), "Give them values before the model runs.")])
     return report
-
-
-def _refuse_other_ranks_experts(module: Any, report: Match) -> None:
-    """Every rank numbers its own experts from 0, so by name all ranks would get the first ones."""
-    is_split = any(getattr(each, "ep_size", 1) > 1 for each in module.modules() if hasattr(each, "deepspeed_moe"))
-    sides = (report.loaded, report.unexpected_keys)
-    if is_split and all(any("deepspeed_experts." in name for name in names) for names in sides):
-        message = "holds all the experts, and each rank of this model has only some of them"
-        hint = 'Use `ckpt_cli.resume`, or load the rest with exclude="*deepspeed_experts*".'
-        raise UnsupportedError("expert-parallel", message, report.checkpoint.location, hint)
 
 
 def post_processed(checkpoint: Checkpoint, transform: Transform, trusted: bool = False) -> Checkpoint:
@@ -110,7 +91,8 @@ def post_processed(checkpoint: Checkpoint, transform: Transform, trusted: bool =
     result = transform(state)
     entries = table_of_state_dict(state if result is None else result, "the result of the post-process").entries
     absent = {name: entry for name, entry in checkpoint.absent.items() if name not in entries}
-    return replace(checkpoint, entries={**entries, **absent}, layout=IN_MEMORY, module_versions=None)
+    table = replace(checkpoint, entries={**entries, **absent}, layout=IN_MEMORY, module_versions=None)
+    return quantized.recognise(table)
 
 
 def _listed(texts: str | Sequence[str]) -> list[str]:
@@ -119,15 +101,3 @@ def _listed(texts: str | Sequence[str]) -> list[str]:
 
 def _rules(rename: Renames | None) -> list[str]:
     return [f"{old}={new}" for old, new in rename.items()] if isinstance(rename, Mapping) else _listed(rename or ())
-
-
-def _checked(saved: Mapping[str, Any], checkpoint: Checkpoint, trusted: bool) -> dict[str, Any]:
-    """Compares the CRCs of all that will be loaded, before the model is touched. Returns the extra state."""
-    tensors = {name: entry for name, entry in saved.items() if isinstance(entry, Tensor) and not is_extra_state(name)}
-    check_crcs(checkpoint, tensors.values())
-    with Stream(remote=checkpoint.is_remote) as stream:
-        extra_state = {name: read_entry(entry, stream, trusted) for name, entry in saved.items() if name not in tensors}
-    if inert := [name for name, value in extra_state.items() if holds_inert(value)]:
-        message = f"the extra state {', '.join(inert)} holds objects, which were left inert."
-        warn([Problem("inert", message, str(checkpoint.location), "If you trust the file, pass trusted=True.")])
-    return extra_state

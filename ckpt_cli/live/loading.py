@@ -2,25 +2,29 @@
 
 from __future__ import annotations
 
-import inspect
-import traceback
-import warnings
 from collections import OrderedDict
-from collections.abc import Iterable
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 from ckpt_cli.core.checkpoint import Checkpoint, Entry, Tensor, Value
 from ckpt_cli.core.data.computed import cast
 from ckpt_cli.core.dtypes import DType, precision_named
-from ckpt_cli.core.errors import CkptError, Problem
+from ckpt_cli.core.errors import Problem
 from ckpt_cli.core.folding import folded_text
+from ckpt_cli.core.frameworks.peft import is_adapter_key
+from ckpt_cli.core.gate import Gate
+from ckpt_cli.core.health.finite import damaged_among, not_finite
+from ckpt_cli.core.kinds import INCOMPLETE
 from ckpt_cli.core.layouts.options import ReadOptions
-from ckpt_cli.core.runs.missing import diagnose_hollow
-from ckpt_cli.core.runs.opening import PathLike, open_checkpoint
+from ckpt_cli.core.runs import opening
+from ckpt_cli.core.runs.missing import frozen_not_saved, missing_weights, with_frozen_noted
+from ckpt_cli.core.runs.opening import PathLike
 from ckpt_cli.core.stream.engine import Stream
+from ckpt_cli.live.gating import Kinds, gate_of, pass_gate
 from ckpt_cli.live.objects import revive
-from ckpt_cli.live.tables import IN_MEMORY, Live
-from ckpt_cli.live.tensors import import_torch, read_tensor
+from ckpt_cli.live.tables import Live
+from ckpt_cli.live.tensors import import_torch, non_finite_in, read_tensor
 from ckpt_cli.live.usage import require_flags
 
 
@@ -32,12 +36,10 @@ def load_state_dict(
     dtype: Any = None,
     allow_missing: bool = False,
     trusted: bool = False,
+    accept: Kinds = (),
 ) -> OrderedDict[str, Any]:
     """The whole state dict on the CPU, with CRCs checked. Tied names share one tensor."""
-    require_flags(allow_missing=allow_missing, trusted=trusted)
-    checkpoint = opened(path, tag, key)
-    _require_whole(checkpoint, allow_missing)
-    return read_state_dict(checkpoint, dtype and precision_named(dtype), trusted)
+    return _loaded(path, tag, key, dtype, gate_of(accept, allow_missing), trusted)[1]
 
 
 def load_checkpoint(
@@ -48,51 +50,68 @@ def load_checkpoint(
     dtype: Any = None,
     allow_missing: bool = False,
     trusted: bool = False,
+    accept: Kinds = (),
 ) -> dict[Any, Any]:
     """The client state, with the weights under `state_dict`, as Lightning has it."""
-    require_flags(allow_missing=allow_missing, trusted=trusted)
+    checkpoint, state = _loaded(path, tag, key, dtype, gate_of(accept, allow_missing), trusted)
+    return {**read_client_state(checkpoint, trusted), "state_dict": state}
+
+
+def _loaded(
+    path: PathLike | Checkpoint, tag: str | None, key: str | None, dtype: Any, gate: Gate, trusted: bool
+) -> tuple[Checkpoint, OrderedDict[str, Any]]:
+    require_flags(trusted=trusted)
+    precision = None if dtype is None else precision_named(dtype)
     checkpoint = opened(path, tag, key)
-    _require_whole(checkpoint, allow_missing)
-    client_state = read_client_state(checkpoint, trusted)
-    return {**client_state, "state_dict": read_state_dict(checkpoint, dtype and precision_named(dtype), trusted)}
+    require_whole(checkpoint, gate)
+    return checkpoint, read_sound_state_dict(checkpoint, precision, trusted, gate)
 
 
 def opened(path: PathLike | Checkpoint, tag: str | None, key: str | None) -> Checkpoint:
+    """Its findings have not passed the gate yet."""
     import_torch("Loading a checkpoint")
     tag = None if tag is None else str(tag)  # as `save_checkpoint` does with a number
-    if isinstance(path, Checkpoint):
-        require_chosen(path, tag, key)
-    checkpoint = path if isinstance(path, Checkpoint) else open_checkpoint(path, ReadOptions(tag, key))
-    warn([*checkpoint.warnings, *checkpoint.problems])
-    return checkpoint
+    return opening.opened(path, ReadOptions(tag, key))
 
 
-def require_chosen(checkpoint: Checkpoint, tag: str | None, key: str | None) -> None:
-    """What is open already cannot be chosen from again, and must not pass for what was asked."""
-    save_folder = checkpoint.save_folder and checkpoint.save_folder.name
-    for name, asked, own in (("tag", tag, (checkpoint.tag, save_folder)), ("key", key, (checkpoint.key,))):
-        if asked and asked not in own:
-            message = f"is open already, so {name}={asked!r} cannot choose in it"
-            raise CkptError("usage", message, checkpoint.location, f"Give a path, or leave out `{name}`.")
+def require_whole(checkpoint: Checkpoint, gate: Gate, wants_frozen: bool = True) -> None:
+    """Passes the gate with all that is known before any value is read."""
+    frozen = frozen_not_saved(checkpoint)
+    if not wants_frozen or any(map(is_adapter_key, checkpoint.entries)):  # an adapter is whole without its base
+        checkpoint, frozen = with_frozen_noted(checkpoint), []
+    findings = [
+        replace(each, hint=f"{each.hint or ''} allow_missing=True takes what there is.".strip())
+        if each.kind in INCOMPLETE
+        else each
+        for each in [*checkpoint.warnings, *missing_weights(checkpoint), *frozen]
+    ]
+    pass_gate(gate, findings, checkpoint.problems)
 
 
-def warn(problems: Iterable[Problem]) -> None:
-    """Each warning points at the user's own line, however deep the call."""
-    depth = next(
-        depth
-        for depth, (frame, _) in enumerate(traceback.walk_stack(inspect.currentframe()), 1)
-        if frame.f_globals.get("__name__", "").partition(".")[0] != "ckpt_cli" or frame.f_back is None
-    )
-    for problem in problems:
-        warnings.warn(f"{problem} {problem.hint or ''}".strip(), stacklevel=depth)
+def read_sound_state_dict(
+    checkpoint: Checkpoint, dtype: DType | None, trusted: bool, gate: Gate
+) -> OrderedDict[str, Any]:
+    state = read_state_dict(checkpoint, dtype, trusted)
+    pass_gate(gate, _non_finite_findings(checkpoint, state))
+    return state
 
 
-def check_crcs(checkpoint: Checkpoint, tensors: Iterable[Tensor]) -> None:
-    """A pass of its own, for callers that must know before they use the first tensor."""
-    names = (file.location.name for file in checkpoint.files)
-    if checkpoint.layout != IN_MEMORY and not all(name.endswith((".safetensors", ".json")) for name in names):
-        with Stream(remote=checkpoint.is_remote) as stream:
-            stream.scan("Checking", [[tensor.data] for tensor in tensors], lambda *_: None)
+def _non_finite_findings(checkpoint: Checkpoint, state: Mapping[str, Any]) -> Iterator[Problem]:
+    """A tensor that was cast and holds Inf is read again, to tell whether the cast made it."""
+    tensors, torch = checkpoint.tensors, import_torch("Loading tensors")
+    numbers = (name for name, each in tensors.items() if each.holds_numbers and not each.tied_to)
+    found, overflowing = {name: non_finite_in(state[name]) for name in numbers}, []
+    with Stream(remote=checkpoint.is_remote) as stream:
+        for name, counts in found.items():
+            if counts.inf and state[name].dtype != getattr(torch, tensors[name].dtype.name):
+                found[name] = non_finite_in(read_entry(tensors[name], stream, trusted=False))
+                overflowing += [name] if found[name].inf < counts.inf else []
+    if damaged := damaged_among(found, tensors):
+        yield not_finite(damaged, checkpoint.location)
+    if overflowing:
+        message = f"has values that overflow to Inf in the cast, in {folded_text(overflowing)}"
+        hint = "float16 ends at 65,504. bfloat16 has nearly the range of float32."
+        yield Problem("overflow", message, str(checkpoint.location), hint, tuple(overflowing))
 
 
 def read_client_state(checkpoint: Checkpoint, trusted: bool) -> dict[Any, Any]:
@@ -121,15 +140,3 @@ def read_entry(entry: Entry, stream: Stream, trusted: bool, dtype: DType | None 
         return entry.node.value if isinstance(entry.node, Live) else revive(entry.node, stream, trusted)
     assert isinstance(entry, Tensor)
     return read_tensor(stream, cast(entry.data, dtype) if dtype and entry.holds_numbers else entry.data, entry.shape)
-
-
-def _require_whole(checkpoint: Checkpoint, allow_missing: bool) -> None:
-    path = str(checkpoint.location)
-    if checkpoint.training is not None and checkpoint.training.excludes_frozen:
-        warn([Problem("frozen-not-saved", "was saved with exclude_frozen_parameters, so lacks frozen weights.", path)])
-    if checkpoint.absent and not allow_missing:
-        reason = next(iter(checkpoint.absent.values())).reason
-        message = f"no values for {folded_text(checkpoint.absent)} ({reason})"
-        hint = "allow_missing=True loads the rest."
-        missing = Problem("missing-weights", message, path, hint, tuple(checkpoint.absent))
-        raise CkptError.of([diagnose_hollow(checkpoint) or missing])

@@ -19,6 +19,7 @@ from ckpt_cli.core.frameworks.huggingface import CONFIG
 from ckpt_cli.core.io.hub import input_location
 from ckpt_cli.core.io.location import Location
 from ckpt_cli.core.layouts.options import ReadOptions
+from ckpt_cli.core.matching.model import BuiltModel
 from ckpt_cli.core.runs.opening import open_checkpoint
 from ckpt_cli.live.tables import table_of_module
 from ckpt_cli.live.tensors import import_torch
@@ -29,6 +30,14 @@ _OWN_CODE = "Write a function that builds the model, and give it as file.py:func
 
 def open_model(spec: str, options: ReadOptions | None = None) -> Checkpoint:
     """Weights are read from their headers. A config or a factory is built on the meta device, and has no values."""
+    model = _opened(spec, options)
+    if isinstance(model, BuiltModel) and options is not None and (options.tag or options.key):
+        flag = "--model-tag" if options.tag else "--model-key"
+        raise CkptError("usage", f"holds no saves or sets of weights for {flag} to choose from", spec, "Leave it out.")
+    return model
+
+
+def _opened(spec: str, options: ReadOptions | None) -> Checkpoint:
     if _FUNCTION.fullmatch(spec) and not os.path.exists(spec):
         return _from_factory(spec)
     location = input_location(spec)

@@ -24,15 +24,17 @@ from ckpt_cli.core.stream.engine import StreamOptions
 from ckpt_cli.live import stored
 from ckpt_cli.live.agreement import on_every_rank, on_first_rank
 from ckpt_cli.live.buffers import Buffers
+from ckpt_cli.live.divergence import diverged_moments
 from ckpt_cli.live.engine_store import EngineStore
+from ckpt_cli.live.gating import Kinds, logger
 from ckpt_cli.live.masters import is_engine
-from ckpt_cli.live.resume import Resumed, logger
+from ckpt_cli.live.resume import Resumed, Terms, with_doubts
 from ckpt_cli.live.run_arguments import RunArguments
 from ckpt_cli.live.save import local_path, precision_of
 from ckpt_cli.live.tables import table_of_module, with_values
 from ckpt_cli.live.tensors import import_torch, non_finite_in
 from ckpt_cli.live.torch_store import TorchStore
-from ckpt_cli.live.usage import require_count, require_flags, require_having
+from ckpt_cli.live.usage import require_count, require_having
 
 
 class Restorer:
@@ -62,13 +64,16 @@ class Restorer:
         ignore_args: Sequence[str] = (),
         retries: int = 10,
         trusted: bool = False,
+        accept: Kinds = (),
     ) -> None:
         import_torch("Restorer")
         require_having("model", model, "state_dict", "named_parameters")
-        require_flags(trusted=trusted)
+        terms = Terms.of(at_least, accept, trusted)
         require_count("retries", retries, 0)
         if every is not None:
             require_count("every", every, 1)
+        if ignore_args and args is None:
+            raise CkptError("usage", "ignore_args has no effect without `args`", hint="Give both, or neither.")
         self.folder, self.every = local_path(folder), every
         self.global_step, self.resumed = 0, Resumed()
         self._arguments = RunArguments(self.folder, args, ignore_args)
@@ -77,10 +82,9 @@ class Restorer:
         store = EngineStore if is_engine(model) else TorchStore
         self._store: Any = store(self.folder, model, parts, precision, retries)
         self._buffers = Buffers(self._store.module)
-        floor = Level.named(at_least)
         # What could not be saved, or not be resumed, is refused now and not a thousand steps on.
-        on_every_rank(lambda: self._store.require_resumable(floor))
-        self._resume(floor)
+        on_every_rank(lambda: self._store.require_resumable(terms.at_least))
+        self._resume(terms)
         on_every_rank(self._require_finite_constants)
         on_first_rank(self._arguments.record)
         self._shapes = self._parameter_shapes()
@@ -103,7 +107,8 @@ class Restorer:
         )
 
     def _require_finite(self) -> None:
-        if bad := self._non_finite():
+        moments = diverged_moments(getattr(self._store.optimizer, "state", {}))
+        if bad := [*self._non_finite(), *(f"the optimizer's {name}" for name in moments)]:
             message = f"step {self.global_step:,} was not saved, since NaN or Inf is in {some_of(bad)}"
             raise CkptError("non-finite", message, self.folder, "The earlier saves are untouched.")
 
@@ -143,8 +148,8 @@ class Restorer:
                 self.global_step,
             )
 
-    def _resume(self, at_least: Level) -> None:
-        decided = on_first_rank(lambda: self._decide(at_least))
+    def _resume(self, terms: Terms) -> None:
+        decided = on_first_rank(lambda: self._decide(terms))
         if decided is None:
             return
         plan, resized = decided
@@ -155,7 +160,7 @@ class Restorer:
             self.global_step = self.resumed.global_steps or 0
             stored.set_random_state(record)
 
-    def _decide(self, at_least: Level) -> Any:
+    def _decide(self, terms: Terms) -> Any:
         """On rank 0. The folder is repaired only once it is certain that the run will resume."""
         primary = Location(str(self.folder / self._store.name))
         candidates = find_candidates(primary)
@@ -164,12 +169,12 @@ class Restorer:
             return None
         watch = watch_over(candidates)
         choice = Chooser(primary, candidates, StreamOptions(), adjust=_as_saved).choose()
-        choice.refuse_to_pass_unread()
+        choice.refuse_to_pass_unread()  # the repairs would set it aside, so this cannot be accepted
         record = self._store.record_of(choice)
         self._arguments.check(record.get("args"))
         resized = record.get("resized_buffers") or {}
         with self._buffers.trying(resized):
-            plan = self._store.plan(choice, at_least, record)
+            plan = self._store.plan(with_doubts(choice, candidates), terms, record)
         # The next save makes a backup of the primary, which must therefore be the sound one.
         repairs = plan_repairs(choice, candidates)
         carry_out(choice, repairs, watch, WriteOptions())

@@ -2,35 +2,36 @@
 
 from __future__ import annotations
 
-import logging
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from ckpt_cli.core.checkpoint import Checkpoint, Training
-from ckpt_cli.core.errors import CkptError, UnsupportedError
+from ckpt_cli.core.errors import CkptError, Problem, UnsupportedError
+from ckpt_cli.core.gate import Gate
 from ckpt_cli.core.io.location import Location
 from ckpt_cli.core.layouts import registry
 from ckpt_cli.core.layouts.deepspeed.read.records import DEEPSPEED_KEYS
 from ckpt_cli.core.layouts.layout import Source
 from ckpt_cli.core.layouts.options import ReadOptions
-from ckpt_cli.core.matching.match import match
+from ckpt_cli.core.matching.report import Match
 from ckpt_cli.core.runs.choose import Choice, Chooser, reason_against
+from ckpt_cli.core.runs.doubts import doubts_about
 from ckpt_cli.core.runs.levels import Level
-from ckpt_cli.core.runs.scan import find_candidates
+from ckpt_cli.core.runs.scan import Candidate, find_candidates
 from ckpt_cli.core.runs.tables import open_source
 from ckpt_cli.core.stream.engine import StreamOptions
 from ckpt_cli.live.agreement import each_for_itself, on_every_rank, on_first_rank, rank_and_size
-from ckpt_cli.live.engine_weights import load_weights
+from ckpt_cli.live.engine_weights import load_weights, match_engine
 from ckpt_cli.live.fit import optimizer_misfit, partition_misfit, scheduler_misfit
+from ckpt_cli.live.gating import Kinds, gate_of, logger
 from ckpt_cli.live.loading import read_client_state
 from ckpt_cli.live.masters import refresh_masters
 from ckpt_cli.live.save import local_path
-from ckpt_cli.live.tables import table_of_module
-from ckpt_cli.live.usage import require_having
-
-logger = logging.getLogger("ckpt_cli")
+from ckpt_cli.live.trust import require_harmless
+from ckpt_cli.live.usage import require_flags, require_having
+from ckpt_cli.live.values import read_extra_state, resume_findings
 
 
 @dataclass(frozen=True)
@@ -53,6 +54,24 @@ class Resumed:
 
 
 @dataclass(frozen=True)
+class Terms:
+    """What the caller will put up with."""
+
+    at_least: Level
+    gate: Gate
+    trusted: bool
+
+    @classmethod
+    def of(cls, at_least: str, accept: Kinds, trusted: bool) -> Terms:
+        require_flags(trusted=trusted)
+        gate = gate_of(accept)
+        if "non-finite" in gate.accepted:
+            hint = "`ckpt_cli.save` and `ckpt_cli.load_into` can accept it, for a look at such weights."
+            raise CkptError("usage", "non-finite cannot be accepted, as no run resumes from NaN or Inf", hint=hint)
+        return cls(Level.named(at_least), gate, bool(trusted))
+
+
+@dataclass(frozen=True)
 class Plan:
     """What rank 0 decided."""
 
@@ -63,6 +82,7 @@ class Plan:
     is_by_name: bool
     """Whether our own reader loads it. DeepSpeed's is used only where all of its assumptions hold."""
     is_strict: bool
+    trusted: bool
 
 
 class Ladder:
@@ -83,14 +103,22 @@ class Ladder:
             raise CkptError("below-level", message, path, f'Nothing was loaded. at_least="{self.level}" accepts that.')
 
 
-def resume(engine: Any, folder: str | os.PathLike[str], tag: str | None = None, at_least: str = "weights") -> Resumed:
+def resume(
+    engine: Any,
+    folder: str | os.PathLike[str],
+    tag: str | None = None,
+    at_least: str = "full",
+    *,
+    trusted: bool = False,
+    accept: Kinds = (),
+) -> Resumed:
     """Call it on every rank, on an engine that has not trained yet. All ranks return the same, or all raise."""
     require_having("engine", engine, "load_checkpoint")
-    floor, run = Level.named(at_least), Location(str(local_path(folder)))
+    terms, run = Terms.of(at_least, accept, trusted), Location(str(local_path(folder)))
 
     def decide() -> Plan | None:
         choice = choose_in(run, None if tag in (None, "") else str(tag))
-        return None if choice is None else plan_for(engine, choice, floor)
+        return None if choice is None else plan_for(engine, choice, terms)
 
     plan = on_first_rank(decide)
     return Resumed() if plan is None else load_planned(engine, plan)
@@ -103,16 +131,23 @@ def choose_in(run: Location, tag: str | None = None) -> Choice | None:
         raise CkptError("no-such-tag", f"has no tag '{tag}', nor any other", run, "Leave out `tag` to start fresh.")
     if not candidates:
         return None
-    choice = Chooser(run, candidates, StreamOptions()).choose()
-    choice.refuse_to_pass_unread()
-    return choice
+    return with_doubts(Chooser(run, candidates, StreamOptions()).choose(), candidates)
 
 
-def report_of(choice: Choice, ladder: Ladder) -> Resumed:
+def with_doubts(choice: Choice, candidates: Sequence[Candidate]) -> Choice:
+    """Its warnings become what `ckpt restore` would put before the gate."""
+    return replace(choice, finding=replace(choice.finding, warnings=doubts_about(choice, candidates)))
+
+
+def report_of(choice: Choice, ladder: Ladder, gate: Gate, findings: Sequence[Problem]) -> Resumed:
+    """Passes the gate, with the `findings` of fitting the choice to the model."""
+    remarks = gate.check([*choice.finding.warnings, *findings])
     skipped = {str(each.finding.candidate.path): each.reason for each in choice.skipped}
     for path, reason in skipped.items():
         logger.warning("Passed over %s: %s", path, reason)
-    for problem in choice.finding.warnings:
+    for note in remarks.notes:
+        logger.info("%s", note)
+    for problem in remarks.warnings:
         logger.warning("%s", problem)
     path = str(choice.candidate.path)
     if ladder.reasons:
@@ -121,7 +156,7 @@ def report_of(choice: Choice, ladder: Ladder) -> Resumed:
     return Resumed(ladder.level.value, path, choice.candidate.tag, choice.step, ladder.reasons, skipped)
 
 
-def plan_for(engine: Any, choice: Choice, at_least: Level, other_scheduler: str | None = None) -> Plan:
+def plan_for(engine: Any, choice: Choice, terms: Terms, other_scheduler: str | None = None) -> Plan:
     """`other_scheduler` says why a scheduler that the engine does not own cannot be restored."""
     finding, checkpoint, source = choice.finding, choice.finding.checkpoint, choice.candidate.source
     assert checkpoint is not None
@@ -145,13 +180,21 @@ def plan_for(engine: Any, choice: Choice, at_least: Level, other_scheduler: str 
             Level.NO_OPTIMIZER, misplaced or optimizer_misfit(engine.basic_optimizer, training.groups, states)
         )
     is_strict = not (training is not None and training.excludes_frozen)
+    report = None
     if is_split:  # each rank holds a part of the model under names of its own, which only DeepSpeed can fill
         _require_same_split(engine, checkpoint, training, misplaced)
     else:
-        is_strict = _match_keys(engine, checkpoint, ladder)
-    ladder.require(at_least, choice.candidate.path)
+        report = _match_keys(engine, checkpoint, ladder)
+        is_strict = report.loads_strictly
+    ladder.require(terms.at_least, choice.candidate.path)
     is_by_name = not is_split and not ladder.level.reaches(Level.NO_SCHEDULER)
-    return Plan(report_of(choice, ladder), ladder.level, source, finding.without_masters, is_by_name, is_strict)
+    findings = [] if report is None else resume_findings(report)
+    if not terms.trusted and report is not None and is_by_name:
+        findings += read_extra_state(report, trusted=False)[1]
+    elif not terms.trusted:
+        require_harmless(source.save_folder / source.name)
+    result = report_of(choice, ladder, terms.gate, findings)
+    return Plan(result, ladder.level, source, finding.without_masters, is_by_name, is_strict, terms.trusted)
 
 
 def _require_same_split(engine: Any, checkpoint: Checkpoint, training: Training | None, misplaced: str | None) -> None:
@@ -163,8 +206,7 @@ def _require_same_split(engine: Any, checkpoint: Checkpoint, training: Training 
         raise UnsupportedError("other-layout", f"cannot fill a split model: {misplaced}", checkpoint.location, hint)
 
 
-def _match_keys(engine: Any, checkpoint: Checkpoint, ladder: Ladder) -> bool:
-    """Whether a strict load would accept the keys."""
+def _match_keys(engine: Any, checkpoint: Checkpoint, ladder: Ladder) -> Match:
     state = engine.module.state_dict(keep_vars=True)
     if ladder.level.reaches(Level.NO_SCHEDULER):
         # DeepSpeed's own loader will do the work, and it also reads the empty and the sparse tensors.
@@ -172,7 +214,7 @@ def _match_keys(engine: Any, checkpoint: Checkpoint, ladder: Ladder) -> bool:
         state = {name: value for name, value in state.items() if name not in unread}
         entries = {name: entry for name, entry in checkpoint.entries.items() if name not in unread}
         checkpoint = replace(checkpoint, entries=entries)
-    report = match(checkpoint, table_of_module(engine.module, type(engine.module).__name__, state))
+    report = match_engine(engine, checkpoint, state)
     if not report.loaded:
         raise CkptError("nothing-matched", str(report), checkpoint.location)
     # A save with exclude_frozen_parameters leaves the frozen weights to the script. At stage 1 nothing records it.
@@ -182,7 +224,9 @@ def _match_keys(engine: Any, checkpoint: Checkpoint, ladder: Ladder) -> bool:
     lacks_only_frozen = may_lack_frozen and frozen == set(report.missing_keys)
     if not report.loads and not (lacks_only_frozen and not report.unexpected and not report.shape_mismatch):
         ladder.step_down(Level.PARTIAL, str(report))
-    return report.loads_strictly
+    if report.applied_renames or report.is_mapped or any(new != old for new, old in report.sources.items()):
+        ladder.step_down(Level.NO_OPTIMIZER, "its keys have other names, under which DeepSpeed would not find them")
+    return report
 
 
 def _is_empty_or_sparse(tensor: Any) -> bool:
@@ -228,8 +272,8 @@ def keep_schedule(groups: list[dict[str, Any]], fresh: list[dict[str, Any]]) -> 
 
 def _load_by_name(engine: Any, plan: Plan) -> dict[Any, Any]:
     checkpoint = each_for_itself(lambda: open_source(plan.source, ReadOptions(without_masters=plan.without_masters)))
-    client_state = each_for_itself(lambda: read_client_state(checkpoint, False)) if checkpoint.training else {}
-    load_weights(engine, checkpoint)
+    client_state = each_for_itself(lambda: read_client_state(checkpoint, plan.trusted)) if checkpoint.training else {}
+    load_weights(engine, checkpoint, plan.trusted)
     if plan.level is Level.NO_OPTIMIZER and checkpoint.training is not None:
         engine.global_steps = checkpoint.training.global_steps or 0
         engine.global_samples = checkpoint.training.global_samples or engine.global_steps * engine.train_batch_size()

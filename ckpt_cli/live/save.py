@@ -13,8 +13,10 @@ from pathlib import Path
 from typing import Any
 
 from ckpt_cli.core.checkpoint import is_extra_state
+from ckpt_cli.core.containers.nodes import TorchTensor, descendants
+from ckpt_cli.core.containers.torch_reader import read_torch
 from ckpt_cli.core.dtypes import precision_named
-from ckpt_cli.core.errors import CkptError, DamagedError
+from ckpt_cli.core.errors import CkptError, DamagedError, Problem, if_readable, some_of
 from ckpt_cli.core.frameworks import quantized
 from ckpt_cli.core.frameworks.names import backup_name
 from ckpt_cli.core.io.location import Location
@@ -22,11 +24,15 @@ from ckpt_cli.core.io.remote import location_of
 from ckpt_cli.core.io.retry import retrying
 from ckpt_cli.core.publish.transaction import Transaction
 from ckpt_cli.core.runs.state_files import check_file
+from ckpt_cli.core.stream.engine import Stream
+from ckpt_cli.live.divergence import diverged_in
+from ckpt_cli.live.gating import Kinds, gate_of, pass_gate
+from ckpt_cli.live.objects import revive
 from ckpt_cli.live.tables import table_of_state_dict
-from ckpt_cli.live.tensors import import_torch
+from ckpt_cli.live.tensors import import_torch, overflowed_in
 from ckpt_cli.live.usage import require_count, require_flags, require_having
 
-_NOT_WEIGHTS = re.compile(r"optim|^opt$|schedul|scaler|rng|random", re.IGNORECASE)
+_NOT_WEIGHTS = re.compile(r"(?<![a-z])(optim|schedul|scaler|rng|random)|^opt$", re.IGNORECASE)
 _LASTING_ERRNOS = {
     *(errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EEXIST),
     *(errno.EISDIR, errno.ENOTDIR, errno.ENAMETOOLONG, errno.EINVAL, errno.ELOOP, errno.EXDEV),
@@ -34,20 +40,39 @@ _LASTING_ERRNOS = {
 
 
 def save(
-    state: Any, path: str | os.PathLike[str], keep_backup: bool = True, retries: int = 10, dtype: Any = None
+    state: Any,
+    path: str | os.PathLike[str],
+    keep_backup: bool = True,
+    retries: int = 10,
+    dtype: Any = None,
+    *,
+    accept: Kinds = (),
 ) -> Path:
     """Write `state` to `path`, which holds the old file or the new one at every moment.
 
-    The previous `restore.pt` becomes `restore_backup.pt`. `dtype` casts the weights, and never an
-    optimizer's state. Transient I/O errors are retried with back-off; the last one is raised.
+    The previous `restore.pt` becomes `restore_backup.pt`. Weights that are not finite are refused. `dtype` casts the
+    weights, and never an optimizer's state. Transient I/O errors are retried with back-off; the last one is raised.
     """
     require_flags("dtype", keep_backup=keep_backup)
     require_count("retries", retries, 0)
-    target = local_path(path)
+    gate, target = gate_of(accept), local_path(path)
     if target.is_dir():
         raise CkptError("exists", "is a folder, and `save` writes a file", target, "Give the path of a file.")
+    if target.suffix.lower() == ".safetensors":
+        raise CkptError("usage", "names a safetensors file, and `save` writes torch's format", target, "End it in .pt.")
+    findings = []
+    if diverged := diverged_in(state):
+        message, hint = f"NaN or Inf is in {some_of(diverged)}", "Nothing was saved. The earlier saves are untouched."
+        findings.append(Problem("non-finite", message, str(target), hint, tuple(diverged)))
     if dtype is not None:
-        state = with_weights_as(state, precision_of(dtype))
+        state, overflows = with_weights_as(state, precision_of(dtype))
+        findings += overflows
+    pass_gate(gate, findings)
+    # However many unsound saves are accepted, the backup stays the last sound one.
+    return replace_file(state, target, keep_backup and not (findings and _has_diverged(target)), retries)
+
+
+def replace_file(state: Any, target: Path, keep_backup: bool, retries: int) -> Path:
     with transaction_for(target, retries) as transaction:
         new, previous = transaction.work / "new", transaction.work / "previous"
         write_pickle(state, new, retries)
@@ -118,14 +143,26 @@ def _looks_whole(path: Path) -> bool:
     return True
 
 
+def _has_diverged(path: Path) -> bool:
+    """For a file that would otherwise become the backup, beside a save that is not sound."""
+    with if_readable(), Stream() as stream:
+        saved = read_torch(Location(str(path)).open())
+        # Of a whole pickled module, only its tensors can be seen.
+        tensors = (each for each in descendants(saved) if isinstance(each, TorchTensor) and each.is_parameter)
+        parameters = {f"{index}.weight": each for index, each in enumerate(tensors)}
+        return bool(diverged_in(revive([saved, parameters], stream, trusted=False)))
+    return False
+
+
 def precision_of(dtype: Any) -> Any:
     return getattr(import_torch("save"), precision_named(dtype).name)
 
 
-def with_weights_as(state: Any, dtype: Any) -> Any:
-    """A copy of `state`. Adam's second moments would underflow in 16 bits, so an optimizer is left as it is."""
+def with_weights_as(state: Any, dtype: Any) -> tuple[Any, list[Problem]]:
+    """A copy of `state`, and a finding if it overflowed. Adam's second moments would underflow, so they stay."""
     torch = import_torch("save")
     cast: dict[tuple[object, ...], Any] = {}
+    overflowing: list[str] = []
 
     def convert(value: Any, name: str) -> Any:
         if isinstance(value, torch.Tensor):
@@ -134,8 +171,12 @@ def with_weights_as(state: Any, dtype: Any) -> Any:
                 return value
             view = (value.device, value.data_ptr(), value.dtype, value.shape, value.stride())
             if view not in cast:  # tied weights stay tied
-                cast[view] = _narrowed(value.detach(), dtype, name)
+                cast[view] = value.detach().to(dtype).cpu()
+                overflowing.extend([name] if overflowed_in(value, dtype).numel() else [])
             return cast[view]
+        if isinstance(value, torch.nn.Module):
+            message = f"dtype cannot cast a whole {type(value).__name__}"
+            raise CkptError("usage", message, hint="Save its `state_dict()`, or leave out `dtype`.")
         if isinstance(value, dict) and "param_groups" not in value:
             converted = copy.copy(value)  # which keeps a state dict's `_metadata`
             kept = _quantized_among(value)
@@ -145,18 +186,13 @@ def with_weights_as(state: Any, dtype: Any) -> Any:
             return converted
         return type(value)(convert(member, name) for member in value) if type(value) in (list, tuple) else value
 
-    return convert(state, "the tensor")
+    converted = convert(state, "the tensor")
+    message = f"{some_of(overflowing)} overflows to Inf as {dtype}"
+    hint = "Nothing was saved. float16 ends at 65,504; bfloat16 has nearly the range of float32."
+    return converted, [Problem("overflow", message, None, hint, tuple(overflowing))] if overflowing else []
 
 
 def _quantized_among(state: dict[Any, Any]) -> set[str]:
     """Codes that are packed into a floating dtype, and their scales, must keep every bit."""
     table = quantized.recognise(table_of_state_dict(state, "the state"))
     return {name for name, tensor in table.tensors.items() if tensor.is_quantized}
-
-
-def _narrowed(tensor: Any, dtype: Any, name: str) -> Any:
-    narrow = tensor.to(dtype)
-    if (narrow.isinf() & tensor.isfinite()).any():
-        hint = "float16 ends at 65,504. bfloat16 has nearly the range of float32."
-        raise CkptError("overflow", f"{name} overflows to Inf as {dtype}, so nothing was saved", hint=hint)
-    return narrow.cpu()

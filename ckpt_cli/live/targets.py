@@ -6,8 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from ckpt_cli.core.checkpoint import is_extra_state
-from ckpt_cli.core.errors import CkptError, Problem
-from ckpt_cli.live.loading import warn
+from ckpt_cli.core.errors import CkptError
 from ckpt_cli.live.masters import Masters, stripe_of
 from ckpt_cli.live.tensors import import_torch
 
@@ -18,7 +17,6 @@ class Targets:
     def __init__(self, module: Any, state: Mapping[str, Any], masters: Masters | None) -> None:
         self._module, self._state, self._torch = module, state, import_torch("load_into")
         self._homes: dict[int, list[tuple[dict[str, Any], str]]] = {}
-        self._first_names: dict[int, str] = {}
         self._masters = masters
         for each in module.modules():
             for holder in (each._parameters, each._buffers):
@@ -36,7 +34,7 @@ class Targets:
             value = value.reshape(())
         with self._torch.no_grad():
             if hasattr(target, "ds_shape"):
-                self._put_partitioned(name, target, value)
+                self._put_partitioned(target, value)
             elif hasattr(target, "device_mesh"):
                 from torch.distributed.tensor import distribute_tensor
 
@@ -48,7 +46,7 @@ class Targets:
             elif target.is_meta:  # copying to it would do nothing
                 self._assign(target, value)
             else:
-                self._copy(name, target, value)
+                self._copy(target, value)
             if self._masters is not None and isinstance(target, self._torch.nn.Parameter):
                 self._masters.take(target, value)
 
@@ -56,26 +54,22 @@ class Targets:
         if self._masters is not None:
             self._masters.finish()
 
-    def _put_partitioned(self, name: str, target: Any, value: Any) -> None:
+    def _put_partitioned(self, target: Any, value: Any) -> None:
         import deepspeed
 
         if target.ds_status.name != "AVAILABLE":
             with deepspeed.zero.GatheredParameters([target], modifier_rank=0):
-                self._copy(name, target, value)
+                self._copy(target, value)
             return
         # The caller has gathered it, and gatherings cannot nest. Without a `modifier_rank`, the caller's
         # block throws the gathered values away when it ends, so this rank's partition is set too.
-        self._copy(name, target, value)
+        self._copy(target, value)
         stripe = stripe_of(target, value)
         if target.ds_tensor.shape == stripe.shape:  # not while it is swapped out to NVMe
             target.ds_tensor.data.copy_(stripe)
             target.ds_secondary_tensor = None  # hpZ's copy, which is made anew at the next forward pass
 
-    def _copy(self, name: str, target: Any, value: Any) -> None:
-        first = self._first_names.setdefault(id(target), name)
-        if first != name and not self._torch.equal(target, value.to(target)):
-            message = f"{first} and {name} are tied in the model, but differ in the checkpoint; the second was kept."
-            warn([Problem("tie-differs", message)])
+    def _copy(self, target: Any, value: Any) -> None:
         # DeepSpeed's sanity checks refuse a change to a gathered parameter itself.
         (target.data if hasattr(target, "ds_shape") else target).copy_(value)
 

@@ -73,12 +73,40 @@ def read_tensor(stream: Stream, data: Data, shape: Shape) -> Any:
 
 
 def non_finite_in(tensor: Any) -> NonFinite:
-    """Counted where this rank's elements lie, so nothing leaves the device. Files give only dense ones to a reader."""
-    torch = import_torch("Reading a tensor")
-    own = getattr(tensor, "ds_tensor", tensor).data
-    if own.layout != torch.strided or hasattr(own, "__tensor_flatten__"):
-        return NonFinite()
-    own = own.float() if own.itemsize == 1 else own  # torch cannot test float8 itself
-    if own.isfinite().all():
+    """Counted where this rank's elements lie, so nothing leaves the device."""
+    own = _elements_of(tensor)
+    if not own.is_floating_point() or _extremes(own).isfinite().all():
         return NonFinite()
     return NonFinite(int(own.isnan().sum()), int(own.isinf().sum()), int(own.isneginf().sum()))
+
+
+def overflowed_in(tensor: Any, dtype: Any) -> Any:
+    """The finite elements that `dtype` cannot hold. Rounding to a floating dtype is no loss; a cut fraction is."""
+    torch, own = import_torch("Reading a tensor"), _elements_of(tensor)
+    if tensor.dtype == dtype or dtype.is_complex:
+        return own.new_empty(0)
+    if own.is_complex():
+        return own[own.imag != 0].abs()
+    if not dtype.is_floating_point:
+        return own[own.to(dtype).to(own.dtype) != own]
+
+    def is_beyond(values: Any) -> Any:  # float8 has no Inf, and a cast to it may stop at its largest number
+        return values.abs() > torch.finfo(dtype).max if dtype.itemsize == 1 else values.to(dtype).isinf()
+
+    own = own if own.is_floating_point() else own.double()
+    ends = _extremes(own)
+    return own[is_beyond(own) & own.isfinite()] if (is_beyond(ends) | ends.isnan()).any() else own.new_empty(0)
+
+
+def _elements_of(tensor: Any) -> Any:
+    """This rank's, in a dtype that torch can test. None of a tensor whose storage does not hold its numbers."""
+    torch = import_torch("Reading a tensor")
+    own = getattr(tensor, "ds_tensor", getattr(tensor, "_local_tensor", tensor)).data
+    if own.layout != torch.strided or own.is_meta or own.is_nested or hasattr(own, "__tensor_flatten__"):
+        return torch.empty(0, device="cpu")
+    return own.float() if own.is_floating_point() and own.itemsize == 1 else own
+
+
+def _extremes(tensor: Any) -> Any:
+    """One pass, without a temporary of the tensor's size. A NaN anywhere shows in both."""
+    return import_torch("Reading a tensor").stack(tensor.aminmax()) if tensor.numel() else tensor

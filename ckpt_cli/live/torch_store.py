@@ -12,6 +12,7 @@ from ckpt_cli.core.containers.nodes import TorchTensor
 from ckpt_cli.core.errors import CkptError, UnsupportedError, some_of
 from ckpt_cli.core.frameworks.names import RESTORE_FILE
 from ckpt_cli.core.io.location import Location
+from ckpt_cli.core.kinds import PARTS
 from ckpt_cli.core.matching.match import match
 from ckpt_cli.core.matching.report import Match
 from ckpt_cli.core.runs.choose import Choice, reason_against
@@ -20,11 +21,12 @@ from ckpt_cli.live import stored
 from ckpt_cli.live.agreement import on_every_rank, on_first_rank
 from ckpt_cli.live.fit import optimizer_misfit
 from ckpt_cli.live.quantized import as_plain, as_quantized
-from ckpt_cli.live.resume import Ladder, Resumed, keep_schedule, report_of
-from ckpt_cli.live.save import save, with_weights_as
+from ckpt_cli.live.resume import Ladder, Resumed, Terms, keep_schedule, report_of
+from ckpt_cli.live.save import replace_file, with_weights_as
 from ckpt_cli.live.tables import hollow_names, table_of_module, with_values
 from ckpt_cli.live.tensors import import_torch
 from ckpt_cli.live.usage import require_having
+from ckpt_cli.live.values import resume_findings
 
 
 class TorchStore:
@@ -32,7 +34,7 @@ class TorchStore:
 
     def __init__(self, folder: Path, model: Any, parts: stored.Parts, dtype: Any, retries: int) -> None:
         self._path, self._parts, self._dtype, self._retries = folder / self.name, parts, dtype, retries
-        self.module = _unwrapped(model)
+        self.module, self.optimizer = _unwrapped(model), parts.optimizer
         if any(
             hasattr(each, "device_mesh") or hasattr(each, "ds_id") or hasattr(each, "_fsdp_flattened")
             for each in self.module.parameters()
@@ -63,7 +65,11 @@ class TorchStore:
         for name in (weights.keys() - entries.keys()) | set(hollow_names(entries)):
             del weights[name]
         weights = self._parts.storable(weights, "model")
-        return as_plain(weights if self._dtype is None else with_weights_as(weights, self._dtype))
+        if self._dtype is not None:
+            weights, overflows = with_weights_as(weights, self._dtype)
+            if overflows:  # no run would resume from it, so it cannot be accepted
+                raise CkptError.of(overflows)
+        return as_plain(weights)
 
     def save(self, record: Mapping[str, Any]) -> None:
         def write() -> None:
@@ -73,14 +79,14 @@ class TorchStore:
                 raise CkptError("no-tensors", "was not saved, since the model has no weights yet", self._path, hint)
             state = {**record, "model": weights, **self._parts.states(), "parameters": self._optimized_names()}
             state["buffer_names"] = [name for name, tensor in tensors.items() if tensor.role is Role.BUFFER]
-            save(state, self._path, retries=self._retries)
+            replace_file(state, self._path, True, self._retries)
 
         on_first_rank(write)
 
     def record_of(self, choice: Choice) -> dict[Any, Any]:
         return stored.outline_of(choice.candidate.path)
 
-    def plan(self, choice: Choice, at_least: Level, saved: Mapping[Any, Any]) -> Resumed:
+    def plan(self, choice: Choice, terms: Terms, saved: Mapping[Any, Any]) -> Resumed:
         checkpoint, ladder = choice.finding.checkpoint, Ladder()
         assert checkpoint is not None
         if not isinstance(saved.get("model"), dict):
@@ -95,8 +101,12 @@ class TorchStore:
         if not report.loaded:
             raise CkptError("nothing-matched", str(report), checkpoint.location)
         ladder.step_down(Level.PARTIAL, None if report.loads_strictly else str(report))
-        ladder.require(at_least, checkpoint.location)
-        return report_of(choice, ladder)
+        ladder.require(terms.at_least, checkpoint.location)
+        # It is the whole of this model, whatever the names of the folders around it suggest.
+        warnings = [each for each in choice.finding.warnings if each.kind not in PARTS]
+        choice = replace(choice, finding=replace(choice.finding, warnings=warnings))
+        report = replace(report, checkpoint=replace(report.checkpoint, location=checkpoint.location))
+        return report_of(choice, ladder, terms.gate, resume_findings(report))
 
     def moved(self, plan: Resumed, path: Location) -> Resumed:
         return replace(plan, path=str(path))

@@ -60,6 +60,10 @@ class Edit:
         return bool(self.old and self.new) and INDEX.findall(self.old) != INDEX.findall(self.new)
 
 
+def without_wrappers(name: str) -> str:
+    return _WRAPPER.sub("", name)
+
+
 def _dotted(segments: str) -> str:
     return f"{segments}." if segments else ""
 

@@ -14,8 +14,8 @@ from ckpt_cli.core.frameworks.names import ADAPTER_FILES
 from ckpt_cli.core.frameworks.peft.config import ADAPTER_CONFIG, AdapterConfig, find_config
 from ckpt_cli.core.frameworks.peft.keys import PREFIX, adapter_names, in_adapter_file, is_adapter_key, rooted
 from ckpt_cli.core.frameworks.peft.layers import Adapter, adapter_of
-from ckpt_cli.core.gate import Gate
-from ckpt_cli.core.health.adapters import without_alpha
+from ckpt_cli.core.gate import Gate, Remarks
+from ckpt_cli.core.health.adapters import untrained, without_alpha, zero_layers
 from ckpt_cli.core.io.location import Location
 from ckpt_cli.core.matching.adapter import Fit
 from ckpt_cli.core.matching.match import match
@@ -77,11 +77,13 @@ def adapter_match(checkpoint: Checkpoint, base: Checkpoint, auto_rename: bool) -
     if is_file and name == "default":
         notes.append("Its keys have `.default` in them, which not every loader takes; --format peft drops that.")
     model = BuiltModel(base.location, base.layout, entries, base.files, notes=base.notes, warnings=base.warnings)
-    checkpoint = amended(checkpoint, notes=notes, warnings=without_alpha(adapter.config))
+    checkpoint = amended(
+        checkpoint, notes=notes, warnings=[*without_alpha(adapter.config), *untrained(adapter, zero_layers(adapter))]
+    )
     return _explained(match(checkpoint, model, auto_rename))
 
 
-def write_adapter(found: Match, out: Location, write: WriteOptions) -> None:
+def write_adapter(found: Match, out: Location, write: WriteOptions, gate: Gate) -> Remarks:
     """Under the names that PEFT looks for. A folder also gets the adapter's config."""
     table, kind = replace(found.checkpoint, warnings=(), problems=()), OutputKind.of(out)
     side_files = {}
@@ -90,7 +92,7 @@ def write_adapter(found: Match, out: Location, write: WriteOptions) -> None:
             OutputKind.of(out, "peft"),
             {ADAPTER_CONFIG: find_config(folders_around(table), None, config_around(table, None)).location},
         )
-    Export(table, Output(out, kind, FLOAT32, side_files), write).publish(Gate())
+    return Export(table, Output(out, kind, FLOAT32, side_files), write).publish(gate)[1]
 
 
 def _in_file(adapter: Adapter, key: str) -> str:

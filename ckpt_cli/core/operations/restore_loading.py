@@ -99,14 +99,26 @@ def resuming_call(finding: Finding, level: Level, path: Location, is_pointed_at:
         # Trainer makes its engine inside `train`, and passes none of these arguments on.
         source = f"ckpt_cli.open_checkpoint({str(path)!r}{', without_masters=True' if finding.without_masters else ''})"
         why = "# Trainer resumes DeepSpeed only in full, so this starts anew from the weights."
-        return [why, f"ckpt_cli.load_into(trainer.model, {source})", "trainer.train()"]
+        return [why, f"ckpt_cli.load_into(trainer.model, {source}{_asking(finding, level)})", "trainer.train()"]
     if arguments is not None:
         return ["engine.load_checkpoint(", *(f"    {name}={value!r}," for name, value in arguments.items()), ")"]
     if level is not Level.PARTIAL and not finding.is_slimmed:
         return []
     if checkpoint is not None and checkpoint.training is not None and not finding.is_slimmed:
         return [f'ckpt_cli.resume(engine, {str(path)!r}, at_least="partial")']
-    return [f"ckpt_cli.load_into(model, {str(path)!r})"]
+    return [f"ckpt_cli.load_into(model, {str(path)!r}{_asking(finding, level)})"]
+
+
+def _asking(finding: Finding, level: Level) -> str:
+    """The arguments with which `load_into` takes less than the whole model."""
+    checkpoint = finding.checkpoint
+    assert checkpoint is not None
+    if checkpoint.training is None and any(map(is_adapter_key, checkpoint.entries)):
+        return ", strict=False, auto_rename=True"  # an adapter's file lacks the base, and the adapter's name
+    if level is Level.PARTIAL:
+        return ", strict=False"
+    lacks_frozen = checkpoint.training is not None and checkpoint.training.excludes_frozen
+    return ", allow_missing=True" if lacks_frozen or checkpoint.absent else ""
 
 
 def load_arguments(finding: Finding, level: Level, path: Location) -> dict[str, Any] | None:

@@ -35,9 +35,11 @@ def comparable(a: Checkpoint, b: Checkpoint) -> tuple[Checkpoint, Checkpoint]:
     return _with_ties_of(a, b, config_a), _with_ties_of(b, a, config_b)
 
 
-def match_across(checkpoint: Checkpoint, model: Checkpoint, auto_rename: bool = False) -> Match:
-    """As `match`, with what `from_pretrained` would do to the names first."""
-    config = config_of(model) or config_of(checkpoint)
+def match_across(
+    checkpoint: Checkpoint, model: Checkpoint, auto_rename: bool = False, config: ModelConfig | None = None
+) -> Match:
+    """As `match`, with what `from_pretrained` would do to the names first. `config` is that of a live model."""
+    config = config or config_of(model) or config_of(checkpoint)
     model = _without_unloaded(model, checkpoint, config_of(model))
     named = named_like(checkpoint, model, config)
     one, other = (_with_refusal_noted(a, b, config) for a, b in ((named, model), (model, named)))
