@@ -22,6 +22,10 @@ class Cast(Data):
     def fan_in(self) -> int:
         return self.source.fan_in
 
+    @property
+    def sources(self) -> Sequence[Data]:
+        return [self.source] if self.dtype.itemsize > self.source.dtype.itemsize else []
+
     def request(self, start: int, stop: int, out: memoryview, batch: Batch) -> None:
         from ckpt_cli.core.data.casts import cast_into
 
@@ -83,6 +87,10 @@ class Replicas(Data):
     @property
     def spread(self) -> int:
         return self.copies[0].spread
+
+    @property
+    def sources(self) -> Sequence[Data]:
+        return self.copies
 
     def request(self, start: int, stop: int, out: memoryview, batch: Batch) -> None:
         self.copies[0].request(start, stop, out, batch)

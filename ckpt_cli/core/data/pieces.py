@@ -56,6 +56,11 @@ class Data(ABC):
         """How many elements are read for each that it gives; much of that wants small batches."""
         return 1
 
+    @property
+    def sources(self) -> Sequence[Data]:
+        """The data whose elements it gives in some order. None are named where their values cannot be had back."""
+        return ()
+
     def for_rounding(self) -> Data:
         """What to cast to 16 bits. Computed data may answer so that its own rounding does not count twice."""
         return self
@@ -118,6 +123,10 @@ class _Slice(Data):
     def spread(self) -> int:
         return self.whole.spread
 
+    @property
+    def sources(self) -> Sequence[Data]:
+        return [self.whole]
+
     def request(self, start: int, stop: int, out: memoryview, batch: Batch) -> None:
         self.whole.request(self.first + start, self.first + stop, out, batch)
 
@@ -137,6 +146,10 @@ class _Chain(Data):
     @property
     def spread(self) -> int:
         return self._spread
+
+    @property
+    def sources(self) -> Sequence[Data]:
+        return self.parts
 
     def request(self, start: int, stop: int, out: memoryview, batch: Batch) -> None:
         size, index, position = self.dtype.itemsize, bisect_right(self.starts, start) - 1, start
@@ -170,6 +183,10 @@ class Stripes(Data):
     @property
     def spread(self) -> int:
         return len(self.ranks)
+
+    @property
+    def sources(self) -> Sequence[Data]:
+        return self.ranks
 
     def request(self, start: int, stop: int, out: memoryview, batch: Batch) -> None:
         size, width, offset, ranks = self.dtype.itemsize, self.width, self.offset, self.ranks

@@ -123,6 +123,10 @@ class _Tiled(Data):
         scattered = 1 if first.strides[-1] <= 1 else first.shape[-1]
         return max(len(self.tiles) * first.source.spread, scattered)
 
+    @property
+    def sources(self) -> Sequence[Data]:
+        return [tile.source.slice(tile.offset, tile.offset + reach(tile.shape, tile.strides)) for tile in self.tiles]
+
     def request(self, start: int, stop: int, out: memoryview, batch: Batch) -> None:
         import numpy as np
 

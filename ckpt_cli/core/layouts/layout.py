@@ -63,6 +63,8 @@ class Layout(ABC):
 
     slimmed_name: ClassVar[str] = "slimmed.pt"
     """The file that `prune` leaves in its folder."""
+    optimizer_keys: ClassVar[Sequence[str]] = ()
+    """Under these its torch files hold the optimizer's state, in a form that is not torch's own."""
 
     @abstractmethod
     def owns(self, name: str) -> bool:
@@ -77,7 +79,14 @@ class Layout(ABC):
 
     def owns_below(self, path: str) -> bool:
         """Whether the file at this path, below a folder that is known to be of this layout, is the checkpoint's."""
-        return self.owns(path.rpartition("/")[2])
+        return "/" not in path and self.owns(path)  # a folder further in may hold another save
+
+    def left_out_of(self, checkpoint: Checkpoint, path: str) -> Mapping[str, Any] | None:
+        """What the file at this path holds that is neither in the table nor the optimizer's.
+
+        None leaves it to `prune` to look, which it can in torch and safetensors files.
+        """
+        return None
 
     def recognises(self, folder: Location, files: Sequence[str], folders: Sequence[str]) -> bool:
         """Whether `folder`, which holds these, is a checkpoint of this layout."""

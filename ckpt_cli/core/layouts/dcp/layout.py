@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any, ClassVar
 
@@ -34,6 +34,11 @@ class Dcp(Layout):
             message = "is Megatron's, but lacks its metadata.json, which is written last"
             raise DamagedError("missing-metadata", message, source.location, COPY_AGAIN)
         return nested_table(stored, options)
+
+    def left_out_of(self, checkpoint: Checkpoint, path: str) -> Mapping[str, Any] | None:
+        """Every item is in the table or in its client state. A file that `.metadata` does not name holds no item."""
+        is_listed = any(file.location.path.endswith(path) for file in checkpoint.files)
+        return {} if self.owns(path) and is_listed else None
 
     def archives(self, checkpoint: Checkpoint) -> Iterator[ZipDirectory]:
         """Each chunk is a torch file inside another file."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, ClassVar
 
@@ -32,9 +32,13 @@ class DeepSpeed(Layout):
     has_tags = True
     slimmed_name = "slimmed_tag.pt"  # so that its folder is still known for a tag
     inner_folders = (UNIVERSAL_FOLDER, SWAP_FOLDER)
+    optimizer_keys = ("optimizer", "optimizer_state_dict")
 
     def owns(self, name: str) -> bool:
         return is_tag_file(name) or name == self.slimmed_name
+
+    def left_out_of(self, checkpoint: Checkpoint, path: str) -> Mapping[str, Any] | None:
+        return {} if self.is_inner(path.partition("/")[0]) else None  # those hold masters and moments
 
     def read(self, source: Source, options: ReadOptions) -> Checkpoint:
         files = self._files(source, options)

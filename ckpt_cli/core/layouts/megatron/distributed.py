@@ -24,7 +24,7 @@ from ckpt_cli.core.errors import CkptError, DamagedError, Problem, UnsupportedEr
 from ckpt_cli.core.folding import folded_text
 from ckpt_cli.core.io.location import COPY_AGAIN, File, Location
 from ckpt_cli.core.layouts.dcp.layout import Dcp, nested_table
-from ckpt_cli.core.layouts.dcp.stored import Stored
+from ckpt_cli.core.layouts.dcp.stored import METADATA, Stored
 from ckpt_cli.core.layouts.layout import Source
 from ckpt_cli.core.layouts.megatron.records import (
     FRAMEWORK,
@@ -55,6 +55,17 @@ class MegatronDistributed(Dcp):
 
     def owns_below(self, path: str) -> bool:
         return path in (_MARK, _COMMON) or super().owns_below(path)
+
+    def left_out_of(self, checkpoint: Checkpoint, path: str) -> Mapping[str, Any] | None:
+        if path != METADATA:
+            return super().left_out_of(checkpoint, path)
+        stored = Stored(checkpoint.location)
+        return {
+            name: stored.tensor(name) if stored.is_tensor(name) else stored.value(name)
+            for name in stored.names
+            if not _OPTIMIZER.match(name) and name != _COMMON_ITEM
+            if "_extra_state" in name or not stored.is_tensor(name)
+        }
 
     def counters(self, source: Source) -> Any:
         common = source.location / _COMMON

@@ -40,6 +40,7 @@ _Copies = dict[str, dict[int, list[Slice]]]
 class MegatronRanks(Layout):
     titles: ClassVar = {"megatron-ranks": "Megatron mp_rank files"}
     instead_of_resizing = "Megatron's tools/checkpoint/convert.py changes its parallel sizes."
+    optimizer_keys = ("optimizer",)
 
     def owns(self, name: str) -> bool:
         return bool(RANK_FOLDER.fullmatch(name))
@@ -47,6 +48,9 @@ class MegatronRanks(Layout):
     def owns_below(self, path: str) -> bool:
         folder, _, name = path.partition("/")
         return self.owns(folder) and name in (*MODEL_FILES, _OPTIMIZER_FILE)
+
+    def left_out_of(self, checkpoint: Checkpoint, path: str) -> Mapping[str, Any] | None:
+        return {} if path.endswith(f"/{_OPTIMIZER_FILE}") else None
 
     def is_inner(self, name: str) -> bool:
         return self.owns(name)
