@@ -337,7 +337,7 @@ def prune(
     keep_last: int,
     keep_every: int | None = None,
     keep: Sequence[str] = (),
-    dtype: object = "fp32",
+    dtype: object = None,
     delete: bool = False,
     apply: bool = False,
     jobs: int | None = None,
@@ -351,7 +351,7 @@ def prune(
 
     _require_whole(1, keep_last=keep_last or 0, keep_every=keep_every)
     policy, stream = Policy(keep_last, keep_every, _several(keep)), stream_options(jobs, readers, progress)
-    options = operation.PruneOptions(policy, precision_named(dtype), delete, apply, stream)
+    options = operation.PruneOptions(policy, None if dtype is None else precision_named(dtype), delete, apply, stream)
     return operation.prune(location_of(run), options)
 
 

@@ -10,6 +10,7 @@ import typer
 from ckpt_cli.commands import options as shared
 from ckpt_cli.commands.help import examples
 from ckpt_cli.commands.output import DONE, NO, Output
+from ckpt_cli.core.errors import CkptError
 
 EXAMPLES = examples(
     "ckpt prune runs/a --keep-last 2",
@@ -27,12 +28,14 @@ def prune(
         int | None, typer.Option(metavar="STEPS", help="Also keep those whose step is a multiple of this.")
     ] = None,
     keep: Annotated[list[str] | None, typer.Option(metavar="TAG", help="Also keep this one. Repeatable.")] = None,
-    dtype: Annotated[str, typer.Option(metavar="fp32|bf16|fp16", help="Round the slimmed weights to this.")] = "fp32",
-    delete: Annotated[bool, typer.Option("--delete", help="Delete the other checkpoints, weights and all.")] = False,
+    dtype: Annotated[
+        str | None, typer.Option(metavar="fp32|bf16|fp16", help="Round the slimmed weights to this.")
+    ] = None,
+    delete: Annotated[bool, typer.Option("--delete", help="Delete the earlier steps, weights and all.")] = False,
     apply: Annotated[bool, typer.Option("--apply", help="Do it. Without this, only the plan is shown.")] = False,
-    show_all: shared.ShowAll = False,
+    show_all: Annotated[bool, shared.showing("--all", help="List every file that goes, or is written.")] = False,
     report: shared.Report = None,
-    force: shared.Force = False,
+    force: Annotated[bool, shared.writing("--force", help="For --report: replace an existing one.")] = False,
     no_fsync: Annotated[bool, shared.writing("--no-fsync", help="For --report. Weights are always synced.")] = False,
     jobs: shared.Jobs = None,
     readers: shared.Readers = None,
@@ -46,6 +49,9 @@ def prune(
         from ckpt_cli import api
         from ckpt_cli.commands.views.prune import prune_view
 
+        if (force or no_fsync) and not report:
+            message = f"{'--force' if force else '--no-fsync'} is for --report, and changes nothing about pruning"
+            raise CkptError("usage", message, hint="Leave it out.")
         pruning = api.prune(**shared.keywords(context, "force", "no_fsync"), progress=output.progress)
         output.present("ckpt prune", pruning, partial(prune_view, pruning), ())
         return DONE if pruning.is_whole else NO

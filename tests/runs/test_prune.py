@@ -133,8 +133,9 @@ def test_plain_files_still_open_in_their_own_libraries(tmp_path):
     Net(tied=True).load_state_dict(after["state_dict"])
 
     run = whole_runs.trainer(tmp_path / "trainer")
+    before = set(os.listdir(run / "checkpoint-10"))
     prune(run, *ONE)
-    assert sorted(os.listdir(run / "checkpoint-10")) == ["config.json", "model.safetensors", "trainer_state.json"]
+    assert before ^ set(os.listdir(run / "checkpoint-10")) == {"optimizer.pt"}
     assert load_file(run / "checkpoint-10" / "model.safetensors")["w.weight"].unique().tolist() == [10]
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import json
 
+from ckpt_cli.core import limits
 from ckpt_cli.core.containers.sniff import Container, sniff
 from ckpt_cli.core.containers.torch_writer import METADATA_ENTRY
 from ckpt_cli.core.containers.zip_reader import read_directory
@@ -28,7 +29,10 @@ def read_metadata(file: File) -> dict[str, str]:
     """Empty for a file that others wrote. We put it first in a safetensors header, whose rest is not parsed."""
     container, raw = sniff(file), b""
     if container is Container.SAFETENSORS:
-        raw = file.read(8, min(int.from_bytes(file.read(0, 8), "little"), file.nbytes - 8, _LONGEST_NBYTES))
+        header_nbytes = min(int.from_bytes(file.read(0, 8), "little"), file.nbytes - 8)
+        raw = file.read(8, min(header_nbytes, _LONGEST_NBYTES))
+        if SLIMMED.encode() in raw:  # a slimmed file keeps its trainer's metadata, which may be long
+            raw = file.read(8, min(header_nbytes, limits.HEADER_NBYTES))
         raw = raw.removeprefix(_OPENING) if raw.startswith(_OPENING) else b""
     elif (
         container is Container.TORCH_ZIP

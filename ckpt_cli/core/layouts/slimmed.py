@@ -7,14 +7,14 @@ from collections.abc import Collection, Mapping
 from dataclasses import fields, replace
 from typing import Any, ClassVar
 
-from ckpt_cli.core.checkpoint import Absent, Checkpoint, Entry, Job, Role, Tensor, Training, Value
+from ckpt_cli.core.checkpoint import Absent, Checkpoint, Entry, Job, Role, Tensor, Training, Value, amended
 from ckpt_cli.core.containers.copies import has_crcs
 from ckpt_cli.core.containers.metadata import SLIMMED, read_metadata
 from ckpt_cli.core.containers.nodes import Ordered, TorchTensor
 from ckpt_cli.core.containers.torch_reader import read_torch
 from ckpt_cli.core.data.computed import Cast, widened
 from ckpt_cli.core.dtypes import BY_NAME
-from ckpt_cli.core.errors import UnsupportedError, if_readable
+from ckpt_cli.core.errors import Problem, UnsupportedError, if_readable
 from ckpt_cli.core.io.location import File, Listed, Location
 from ckpt_cli.core.layouts.files import table_of
 from ckpt_cli.core.layouts.layout import Layout, Source
@@ -23,6 +23,9 @@ from ckpt_cli.core.layouts.options import ReadOptions
 FORMAT = 1
 _ENDING_NBYTES = 1 << 16
 _OF_THE_OPTIMIZER = ("groups", "scheduler", "loss_scale", "optimizer_step")
+
+Rest = Mapping[str, Mapping[Any, Any]]
+"""By the path of each replaced file: what it held beside the weights, the client state and the optimizer's state."""
 
 
 class Slimmed(Layout):
@@ -36,7 +39,8 @@ class Slimmed(Layout):
         metadata, saved = _opened(file)
         record = saved["record"]
         if options.key is not None and options.key.strip(".") != record["key"]:
-            return table_of(saved["client_state"], file.location, "torch", [file], options.key)
+            table = table_of(saved["client_state"], file.location, "torch", [file], options.key)
+            return amended(table, warnings=_part_warnings(saved, options.key, file))
         trainer = record.get("trainer")
         return Checkpoint(
             source.location,
@@ -55,6 +59,26 @@ class Slimmed(Layout):
     def counters(self, source: Source) -> Any:
         saved = _opened(file_of(source).open())[1]
         return saved["client_state"] | {"global_step": saved["record"]["step"]}
+
+
+def _part_warnings(saved: Mapping[str, Any], key: str, file: File) -> list[Problem]:
+    """`client_state` is the first rank's."""
+    name, training = key.strip(".").partition(".")[0], saved["record"]["training"]
+    if any(name in map(str, held) for held in saved.get("rest", {}).values()):
+        hint = "The other ranks' values are in this file too, under `rest`. Join them with torch."
+        return [Problem("one-rank", f"has another `{name}` for each rank, and this is the first", str(file), hint)]
+    if "rest" not in saved and training and _model_file_count(Training(**training)) > 1:
+        return [Problem("one-shard", f"has only the first rank's `{name}`, which may be a part", str(file))]
+    return []
+
+
+def _model_file_count(training: Training) -> int:
+    replicas = training.world_size if training.zero_stage == 3 else 1
+    return replicas * training.tensor_parallel * training.pipeline_parallel
+
+
+def rest_of(source: Source) -> Rest:
+    return dict(_opened(file_of(source).open())[1].get("rest", {}))
 
 
 def file_of(source: Source) -> Location:
@@ -112,7 +136,7 @@ def stamps(files: Mapping[str, Listed]) -> dict[str, list[Any]]:
 
 
 def slimmed_content(
-    source: Source, checkpoint: Checkpoint, step: int | None, replaced: Mapping[str, Listed]
+    source: Source, checkpoint: Checkpoint, step: int | None, replaced: Mapping[str, Listed], rest: Rest
 ) -> dict[str, Any]:
     """A 16-bit tensor that consolidating widened is stored as it was."""
     state_dict = Ordered(state=checkpoint.module_versions)
@@ -140,7 +164,12 @@ def slimmed_content(
         "entries": facts,
         "replaced": {name: [*stamp, _ending(source, name)] for name, stamp in stamps(replaced).items()},
     }
-    return {"state_dict": state_dict, "client_state": dict(checkpoint.client_state), "record": record}
+    return {
+        "state_dict": state_dict,
+        "client_state": dict(checkpoint.client_state),
+        "rest": dict(rest),
+        "record": record,
+    }
 
 
 def _opened(file: File) -> tuple[dict[str, str], Any]:

@@ -101,7 +101,7 @@ def _last_of(sources: Sequence[Location], count: int, read: ReadOptions, notes: 
         raise CkptError(
             "usage", f"has only {counted(len(saves), 'checkpoint')}, and --last asks for {count}", sources[0]
         )
-    if unordered := [save.name for save in saves if save.step is None and len(saves) > count]:
+    if unordered := [save.name for save in saves if save.point is None and len(saves) > count]:
         message = f"records no step for {some_of(unordered)}, so the last {count} are not known"
         raise CkptError("ambiguous-path", message, sources[0], "Name each checkpoint, without --last.")
     return saves[-count:]

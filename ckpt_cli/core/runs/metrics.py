@@ -90,10 +90,7 @@ def _lightnings(saves: Sequence[Found]) -> Metrics:
     for save in saves:
         with if_readable():
             saved = counters_of(save.source) if save.source else None
-            callbacks = plain(saved.get("callbacks")) if isinstance(saved, Mapping) else None
-            states = callbacks.values() if isinstance(callbacks, dict) else ()
-            # Without a monitor, its "best" is only the last.
-            if monitors := [each for each in states if isinstance(each, dict) and each.get("monitor")]:
+            if monitors := list(monitors_in(saved).values()):
                 found[save.path] = integer((saved or {}).get("global_step")) or 0, monitors
     if not found:
         return Metrics()
@@ -104,6 +101,13 @@ def _lightnings(saves: Sequence[Found]) -> Metrics:
     scores: dict[Location, Any] = {path: monitors[0].get("current_score") for path, (_, monitors) in found.items()}
     name = str(next(iter(found.values()))[1][0]["monitor"])
     return Metrics(name=name, by_path={path: each for path, each in scores.items() if _is_number(each)}, best=best)
+
+
+def monitors_in(saved: Any) -> dict[str, dict[str, Any]]:
+    """The states of Lightning's callbacks that rank checkpoints. Without a monitor, the "best" is only the last."""
+    callbacks = plain(saved.get("callbacks")) if isinstance(saved, Mapping) else None
+    states = callbacks.items() if isinstance(callbacks, dict) else ()
+    return {key: each for key, each in states if isinstance(each, dict) and each.get("monitor")}
 
 
 def _beside(save: Location, recorded: Any) -> list[Location]:

@@ -29,6 +29,7 @@ from ckpt_cli.core.io.location import Listed, Location
 from ckpt_cli.core.layouts import registry
 from ckpt_cli.core.layouts.files import entry_point, is_sharded
 from ckpt_cli.core.layouts.layout import Source
+from ckpt_cli.core.runs.deleted import DELETED_FILE, read_deletion
 from ckpt_cli.core.runs.metrics import BEST, metrics_of
 from ckpt_cli.core.runs.tags import Latest, named_tag, tags_in, tracker_in
 
@@ -118,9 +119,25 @@ class Candidate:
 
 def scan(path: Location) -> list[Candidate]:
     """Empty if `path` is absent or holds nothing yet. One checkpoint, given by name, brings in its backups."""
+    return [each for each in _under(path) if not _was_deleted(each)]
+
+
+def _was_deleted(candidate: Candidate) -> bool:
+    """A tag's names were not listed, and a store is not asked for each: `prune` works only on disks."""
+    is_tag_on_disk = candidate.tag is not None and not candidate.path.is_remote
+    may_be = DELETED_FILE in candidate.names or (is_tag_on_disk and (candidate.own_path / DELETED_FILE).is_file())
+    deleted = read_deletion(candidate.own_path) if may_be else None
+    if deleted is None:
+        return False
+    # A trainer may have saved there again.
+    new = [path.rpartition("/")[2] for path in candidate.own_path.files() if path not in deleted.left]
+    return not (registry.layout_in(new) or any(map(_WEIGHTS_FILE.fullmatch, new)))
+
+
+def _under(path: Location) -> list[Candidate]:
     listed = path.describe()
     if listed is not None and (folder := whole_of(path) if listed.is_folder else folder_meant_by(path)):
-        return scan(folder)
+        return _under(folder)
     if listed is None or not listed.is_folder:
         return _generations_of(path, listed)
     listing = path.listing()
@@ -194,9 +211,11 @@ def around_tag(tag: Location) -> list[Candidate]:
     folder = tag.parent
     listing = folder.listing()
     if _is_checkpoint_name(folder.name) or _is_wrapper(folder, listing):
-        return _with_usual_names(_wrapped(folder, listing, folder.name, Generation.PRIMARY))
-    tags, latest = tags_in(folder, listing)
-    return [_bare(source, latest) for source in tags]
+        found = _with_usual_names(_wrapped(folder, listing, folder.name, Generation.PRIMARY))
+    else:
+        tags, latest = tags_in(folder, listing)
+        found = [_bare(source, latest) for source in tags]
+    return [each for each in found if not _was_deleted(each)]
 
 
 def _is_any_bin(name: str) -> bool:

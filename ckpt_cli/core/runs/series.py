@@ -18,7 +18,7 @@ from ckpt_cli.core.runs.in_progress import looks_unfinished
 from ckpt_cli.core.runs.pick import no_checkpoint
 from ckpt_cli.core.runs.scan import Candidate, Standing, find_candidates
 from ckpt_cli.core.runs.status import State, files_of, status_of
-from ckpt_cli.core.runs.steps import newest_first, position_of
+from ckpt_cli.core.runs.steps import Position, goes_by_epoch, newest_first, position_of
 
 _NUMBER = re.compile(r"\d+(\.\d+)?(e-?\d+)?")
 _ALIAS = re.compile(r"best|last|latest|final", re.IGNORECASE)
@@ -28,6 +28,9 @@ _ALIAS = re.compile(r"best|last|latest|final", re.IGNORECASE)
 class Save:
     candidate: Candidate
     step: int | None
+    epoch: int | None
+    point: tuple[int, int] | None
+    """Its place in the run: equal for two saves of one moment, and None if nothing records it."""
 
     @property
     def name(self) -> str:
@@ -53,7 +56,14 @@ def saves_of(run: Location) -> list[Save]:
         raise CkptError("several-runs", message, run, "Give the folder of one.")
     _refuse_several_series(found, run)
     positions = {each: position_of(each) for each in found}
-    return [Save(each, positions[each].step) for each in reversed(newest_first(positions))]
+    by_epoch = goes_by_epoch(positions)
+    return [_save(each, positions[each], by_epoch) for each in reversed(newest_first(positions))]
+
+
+def _save(candidate: Candidate, position: Position, by_epoch: bool) -> Save:
+    step, epoch = position.step, position.epoch
+    first, second = (epoch, step or 0) if by_epoch else (step, 0)
+    return Save(candidate, step, epoch, None if first is None else (first, second))
 
 
 def _refuse_several_series(found: Sequence[Candidate], run: Location) -> None:
@@ -71,8 +81,8 @@ def one_for_each_step(saves: Sequence[Save]) -> list[Save]:
     def preference(save: Save) -> tuple[bool, bool, bool]:
         return step_in_name(save.name) == save.step, save.candidate.is_wrapped, save.name != LIGHTNING_LAST
 
-    standing = {save.step: save for save in sorted(saves, key=preference)}
-    return [save for save in saves if save.step is None or standing[save.step] is save]
+    standing = {save.point: save for save in sorted(saves, key=preference)}
+    return [save for save in saves if save.step is None or standing[save.point] is save]
 
 
 def unfinished_among(some: Sequence[Save], saves: Sequence[Save], options: ReadOptions) -> list[Save]:

@@ -4,8 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import os
-from collections.abc import Callable, Sequence
+import shutil
+import stat
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from functools import reduce
+from operator import and_
 from pathlib import Path
 
 from ckpt_cli.core.checkpoint import Checkpoint
@@ -14,13 +18,12 @@ from ckpt_cli.core.folding import folded_text
 from ckpt_cli.core.health.finite import written_findings
 from ckpt_cli.core.health.verify import verify
 from ckpt_cli.core.io import page_cache
-from ckpt_cli.core.io.location import Location
+from ckpt_cli.core.io.location import File, Location
 from ckpt_cli.core.layouts import registry
 from ckpt_cli.core.layouts.files import read_file
-from ckpt_cli.core.operations.prune.slimming import EXACTLY, Change, Rewrite
+from ckpt_cli.core.operations.prune.change import EXACTLY, Change, Rewrite, entries_below, path_from
 from ckpt_cli.core.publish.guards import require_room
 from ckpt_cli.core.publish.transaction import Transaction
-from ckpt_cli.core.runs.tables import open_source
 from ckpt_cli.core.stream.engine import Stream, StreamOptions
 from ckpt_cli.core.stream.write_local import write_files
 
@@ -30,51 +33,82 @@ def carry_out(
 ) -> None:
     """`top` is the checkpoint's own folder or file. `last_look` runs before anything is replaced, and may raise."""
     require_room(transaction.work, change.needed_nbytes)
-    folders = [transaction.work / str(number) for number in range(len(change.rewrites))]
-    for rewrite, folder in zip(change.rewrites, folders, strict=True):
-        _write(rewrite, folder, stream)
-    for source in change.survivors if change.removals else ():
-        if problems := verify(open_source(source, EXACTLY), stream).problems:
+    for checkpoint in change.to_verify:
+        if problems := verify(checkpoint, stream).problems:
             raise DamagedError.of(problems)
+    moves = {}
+    for number, (place, content) in enumerate(change.notes.items()):
+        moves[place] = transaction.write(f"note-{number}", content)
+        with contextlib.suppress(CkptError):  # whose note it is matters less than that it is there
+            _take_over_status(moves[place], change.removals[-1:])
+    for number, rewrite in enumerate(change.rewrites):
+        moves[rewrite.place] = _written(rewrite, transaction.work / str(number), stream)
     last_look()
     for file in (*change.removals, *(file for each in change.rewrites for file in each.table.files)):
         file.ensure_unchanged()
-    for rewrite, folder in zip(change.rewrites, folders, strict=True):
-        transaction.move(folder / rewrite.content.name, Path(rewrite.place.path))
-    doomed = [Path(file.location.path) for file in change.removals]
-    if not change.rewrites and _is_all_of(top, set(doomed)):
+    if change.takes_all:
+        if entries_below(top).difference(path_from(top, file) for file in change.removals):
+            raise CkptError("source-changed", "has gained a file since it was looked at", top, "Run this again.")
         transaction.discard([Path(top.path)])  # in one step, so that no half of a checkpoint is ever seen
     else:
-        transaction.discard(doomed)
-        for folder in sorted({each for path in doomed for each in path.parents}, reverse=True):
-            if folder.is_relative_to(top.path):
+        doomed = [Path(file.location.path) for file in change.removals]
+        folders = sorted({each for path in doomed for each in path.parents if each.is_relative_to(top.path)})
+        with _keeping_times([Path(top.path), *folders] if top.is_folder() else []):
+            for place, path in moves.items():
+                transaction.move(path, Path(place.path))
+            transaction.discard(doomed)
+            for folder in reversed(folders):
                 with contextlib.suppress(OSError):  # it is not empty
                     folder.rmdir()
     transaction.clear()
 
 
-def _is_all_of(top: Location, doomed: set[Path]) -> bool:
-    below = (Path(folder, name) for folder, folders, files in os.walk(top.path) for name in (*folders, *files))
-    return all(path in doomed or (path.is_dir() and not path.is_symlink()) for path in below)
+@contextlib.contextmanager
+def _keeping_times(folders: Sequence[Path]) -> Iterator[None]:
+    """Trainer rotates its checkpoints by the times of their folders, and would take a slimmed one for the newest."""
+    before = {folder: folder.stat() for folder in folders}
+    try:
+        yield
+    finally:
+        for folder, status in before.items():
+            with contextlib.suppress(FileNotFoundError, PermissionError):
+                os.utime(folder, ns=(status.st_atime_ns, status.st_mtime_ns))
 
 
-def _write(rewrite: Rewrite, folder: Path, options: StreamOptions) -> None:
+def _written(rewrite: Rewrite, folder: Path, options: StreamOptions) -> Path:
     table, path = rewrite.table, folder / rewrite.content.name
+    folder.mkdir(mode=0o700)  # the weights may be private
     with Stream(options) as stream:
         stream.progress.begin("Writing", rewrite.content.nbytes)
         non_finite = write_files(stream, [rewrite.content], folder, fsync=True)
     if problems := written_findings(non_finite, table.entries):
         raise CkptError.of(problems)
-    # The checkpoint keeps its age and its permissions.
-    newest = max((os.stat(file.location.path) for file in table.files), key=lambda status: status.st_mtime_ns)
-    os.utime(path, ns=(newest.st_atime_ns, newest.st_mtime_ns))
-    os.chmod(path, newest.st_mode)
     page_cache.drop_file(path)
     if rewrite.source is None:
         copy = read_file(Location(str(path)), None)
     else:
         copy = registry.SLIMMED.read(replace(rewrite.source, location=Location(str(folder))), EXACTLY)
     _require_same(table, copy, options)
+    _take_over_status(path, table.files)
+    return path
+
+
+def _take_over_status(path: Path, replaced: Sequence[File]) -> None:
+    """It gets their owner, group and age, the attributes of the newest, and the permissions that all of them give."""
+    found = {file: os.stat(file.location.path) for file in replaced}
+    newest = max(found, key=lambda file: found[file].st_mtime_ns)
+    shutil.copystat(newest.location.path, path)
+    os.chmod(path, reduce(and_, (stat.S_IMODE(status.st_mode) for status in found.values())))
+    (owner, *others), own = {(status.st_uid, status.st_gid) for status in found.values()}, path.stat()
+    if others:
+        message = "has files of several owners or groups, and one file cannot keep them all"
+        raise CkptError("permission", message, newest.location.parent, "Give them the same owner and group.")
+    try:
+        if (own.st_uid, own.st_gid) != owner:
+            os.chown(path, *owner)
+    except PermissionError:
+        message = f"belongs to the user and group {owner[0]}:{owner[1]}, to whom this account cannot give a new file"
+        raise CkptError("permission", message, newest, "Run prune as that user.") from None
 
 
 def _require_same(table: Checkpoint, copy: Checkpoint, options: StreamOptions) -> None:

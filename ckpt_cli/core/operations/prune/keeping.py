@@ -3,23 +3,26 @@
 from __future__ import annotations
 
 import os
+import re
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import chain, islice
+from pathlib import Path
 
-from ckpt_cli.core.errors import DamagedError
+from ckpt_cli.core.errors import CkptError, DamagedError, if_readable
 from ckpt_cli.core.io.location import Location
+from ckpt_cli.core.operations.prune.lineage import Span
+from ckpt_cli.core.operations.prune.save_names import best_by_name, name_of
 from ckpt_cli.core.runs.examine import Finding, examine
-from ckpt_cli.core.runs.in_progress import last_change
 from ckpt_cli.core.runs.levels import Level
 from ckpt_cli.core.runs.metrics import BEST, metrics_of
 from ckpt_cli.core.runs.scan import named
 from ckpt_cli.core.runs.series import Save
-from ckpt_cli.core.runs.status import files_of
 from ckpt_cli.core.stream.engine import StreamOptions
 
-_COPYING_S = 60
-"""A copy of a run gives its checkpoints new times in any order, so a small lead means nothing."""
+_FOLDERS_ABOVE = 2
+_LONGEST_POINTER_NBYTES = 4096
 
 
 @dataclass(frozen=True)
@@ -32,29 +35,33 @@ class Policy:
 @dataclass(frozen=True)
 class Kept:
     reasons: dict[Save, list[str]]
-    verified: Sequence[Finding]
+    verified: Mapping[Save, Finding]
     """Those of the newest that were read in full, and are sound."""
     damaged: Sequence[Finding]
+    spans: Mapping[Save, Span]
 
 
 def keep(run: Location, saves: Sequence[Save], policy: Policy, stream: StreamOptions) -> Kept:
     """`saves` are oldest first."""
-    reasons: defaultdict[Save, list[str]] = defaultdict(list)
-    candidates = [save.candidate for save in saves]
-    wanted = {each for tag in policy.tags for each in named(candidates, tag, run)}
-    findings: dict[Save, Finding] = {}
-    # A higher step that an abandoned run left must not outrank the run that is going on.
-    changed = {save: last_change(files_of(save.candidate)) or 0 for save in saves}
-    later = [save for save in saves if changed[save] > changed[saves[-1]] + _COPYING_S]
-    for group, why in ((saves, "newest"), (later, "written last")):
-        for save, reason in _newest(group, policy.last, why, findings, stream):
-            reasons[save].append(reason)
-    verified = [each for each in findings.values() if each.is_intact and not each.is_slimmed]
+    if policy.every and all(save.step is None for save in saves):
+        raise CkptError("usage", "records no steps, so --keep-every would keep nothing", run, "Use --keep instead.")
+    wanted = {each for tag in policy.tags for each in named([save.candidate for save in saves], tag, run)}
+    newest = _Newest({save: Span.of(save) for save in saves}, policy.last, stream)
+    newest.keep_of(saves, "newest")
+    by_series = defaultdict(list)
+    for save in saves:
+        by_series[name_of(save).series].append(save)
+    for series in by_series.values() if len(by_series) > 1 else ():
+        if any(name_of(save).is_counted for save in series):
+            newest.keep_of(series, "newest of its series")
+    findings = newest.findings
+    verified = {save: each for save, each in findings.items() if each.is_intact and not each.is_slimmed}
     if not verified:
         causes = [problem for each in findings.values() for problem in (*each.problems, *each.limits)]
         message = "holds no whole checkpoint that verifies, so nothing is pruned"
         raise DamagedError("nothing-usable", message, run, more=causes)
-    best = _best(saves, list(reasons))
+    reasons = defaultdict(list, {save: [reason] for save, reason in newest.reasons.items()})
+    best = _recorded_best(saves, list(by_series.values()), list(newest.reasons))
     for save in saves:
         candidate = save.candidate
         is_pointed_at = candidate.is_latest and bool(
@@ -67,59 +74,94 @@ def keep(run: Location, saves: Sequence[Save], policy: Policy, stream: StreamOpt
         reasons[save] += ["--keep-every"] * bool(
             policy.every and save.step is not None and not save.step % policy.every
         )
-        reasons[save] += ["its step is not known"] * (save.step is None)
-    for save, link in _linked_to(saves, [save for save in saves if reasons[save]]):
-        reasons[save].append(f"{link} links to it")
+        reasons[save] += ["its step is not known"] * (save.point is None)
+    for save, reason in (*_best_by_names(list(by_series.values())), *_noted_as_best(saves), *_linked_to(run, saves)):
+        reasons[save].append(reason)
     damaged = [each for each in findings.values() if each.problems]
-    return Kept({save: list(dict.fromkeys(each)) for save, each in reasons.items() if each}, verified, damaged)
+    kept = {save: list(dict.fromkeys(each)) for save, each in reasons.items() if each}
+    return Kept(kept, verified, damaged, newest.spans)
 
 
-def _newest(
-    saves: Sequence[Save], count: int, why: str, findings: dict[Save, Finding], stream: StreamOptions
-) -> Iterator[tuple[Save, str]]:
-    """All that are at least as new as the last of the `count` newest steps that verify.
+class _Newest:
+    """Reads each checkpoint at most once."""
 
-    Only those count that resume as fully as any does, so a final save of the weights alone pushes out no other.
-    """
-    glances = (examine(save.candidate, None) for save in reversed(saves))
-    can_resume = any(each.is_intact and each.level is Level.FULL for each in glances)
-    steps: set[int | None] = set()
-    for save in reversed(saves):
-        if len(steps) >= count and save.step not in steps:
-            return
-        if save not in findings:
-            findings[save] = examine(save.candidate, stream)
-        found = findings[save]
-        if found.is_intact and not found.is_slimmed and (found.level is Level.FULL or not can_resume):
-            steps |= {save.step} - {None}
-            yield save, why
-        else:
-            yield save, f"{why}, but {'it does not verify' if found.problems else 'holds only weights'}"
+    def __init__(self, spans: Mapping[Save, Span], count: int, stream: StreamOptions) -> None:
+        self.spans, self._count, self._stream = spans, count, stream
+        self.findings: dict[Save, Finding] = {}
+        self.reasons: dict[Save, str] = {}
+
+    def keep_of(self, saves: Sequence[Save], why: str) -> None:
+        """A higher step that an abandoned run left must not outrank the run that came after it, nor that the next."""
+        while saves and (highest := self._keep_last(saves, why)):
+            lower = saves[: saves.index(highest)]
+            saves, why = [save for save in lower if self.spans[save].may_follow(self.spans[highest])], "written last"
+
+    def _keep_last(self, saves: Sequence[Save], why: str) -> Save | None:
+        """Keeps all that are at least as new as the last of the newest steps that verify, and gives the first.
+
+        Only those count that resume as fully as any does, so a final save of the weights alone pushes out no other.
+        """
+        glances = (examine(save.candidate, None) for save in reversed(saves))
+        can_resume = any(each.is_intact and each.level is Level.FULL for each in glances)
+        counted: dict[tuple[int, int] | None, Save] = {}
+        for save in reversed(saves):
+            if len(counted) >= self._count and save.point not in counted:
+                break
+            if save not in self.findings:
+                self.findings[save] = examine(save.candidate, self._stream)
+            found = self.findings[save]
+            if found.is_intact and not found.is_slimmed and (found.level is Level.FULL or not can_resume):
+                if save.point is not None:
+                    counted.setdefault(save.point, save)
+                self.reasons.setdefault(save, why)
+            else:
+                flaw = "it does not verify" if found.problems else "holds only weights"
+                self.reasons.setdefault(save, f"{why}, but {flaw}")
+        return next(iter(counted.values()), None)
 
 
-def _best(saves: Sequence[Save], newest: Sequence[Save]) -> dict[Location, str]:
+def _recorded_best(
+    saves: Sequence[Save], by_series: Sequence[Sequence[Save]], newest: Sequence[Save]
+) -> dict[Location, str]:
     """Also by the word of each kept checkpoint, since a resume from that one will look for its best."""
-    earlier = {
+    best = {
         path: f"best when {save.name} was saved"
         for save in newest
         for path in metrics_of([save.candidate]).best
         if path != save.candidate.path
     }
-    return earlier | dict.fromkeys(metrics_of([save.candidate for save in saves]).best, "best")
+    for group in (saves, *(by_series if len(by_series) > 1 else ())):
+        best |= dict.fromkeys(metrics_of([save.candidate for save in group]).best, "best")
+    return best
 
 
-def _linked_to(saves: Sequence[Save], kept: Sequence[Save]) -> Iterator[tuple[Save, str]]:
-    """A link in the run, or in a checkpoint that stays, keeps what it leads to."""
+def _best_by_names(by_series: Sequence[Sequence[Save]]) -> Iterator[tuple[Save, str]]:
+    for series in by_series:
+        if any(name_of(save).scores for save in series):
+            metrics = metrics_of([save.candidate for save in series])
+            yield from best_by_name(series, metrics.name if metrics.best else None)
+
+
+def _noted_as_best(saves: Sequence[Save]) -> Iterator[tuple[Save, str]]:
+    """A loop may write the name of its best checkpoint into a file such as `best.txt`."""
     home = saves[-1].candidate.path.parent
-    links = [home / name for name, listed in home.listing().items() if listed.is_link]
-    for save in kept:
-        for folder, folders, files in os.walk(save.candidate.own_path.path):
-            paths = (os.path.join(folder, name) for name in (*folders, *files))
-            links += map(Location, filter(os.path.islink, paths))
-    places = {save: save.candidate.own_path for save in saves}
-    real = {save: place.real_path() for save, place in places.items() if not os.path.islink(place.path)}
-    for link in links:
-        target = link.real_path()
-        for save, place in real.items():
-            if target.is_relative_to(place) and not link.parent.real_path().is_relative_to(place):
-                yield save, link.name
+    for name, listed in home.listing().items():
+        if BEST in name.lower() and not listed.is_folder and listed.nbytes <= _LONGEST_POINTER_NBYTES:
+            with if_readable():
+                words = set(re.split(r"""[\s/\\"',]+""", (home / name).read_whole().decode("utf-8-sig", "replace")))
+                yield from ((save, f"{name} names it") for save in saves if save.name in words)
+
+
+def _linked_to(run: Location, saves: Sequence[Save]) -> Iterator[tuple[Save, str]]:
+    """A link keeps what it leads to, if it lies anywhere in the run or in a folder just above the checkpoints."""
+    paths = {save: save.candidate.own_path for save in saves}
+    places = {path.real_path(): save for save, path in paths.items() if not os.path.islink(path.path)}
+    home, top = saves[-1].candidate.path.parent.real_path(), run.real_path()
+    inside = chain(os.walk(top), () if home.is_relative_to(top) else os.walk(home))
+    above = (each for folder in home.parents[:_FOLDERS_ABOVE] for each in islice(os.walk(folder), 1))
+    for folder, folders, files in chain(inside, above):
+        for link in filter(os.path.islink, (Path(folder, name) for name in (*folders, *files))):
+            target = Path(os.path.realpath(link))
+            for place in (target, *target.parents):
+                if place in places and not link.is_relative_to(place):
+                    yield places[place], f"{link.name} links to it"

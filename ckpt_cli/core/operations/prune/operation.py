@@ -12,11 +12,15 @@ from ckpt_cli.core.errors import CkptError, Problem, UnsupportedError
 from ckpt_cli.core.io.location import Location
 from ckpt_cli.core.io.retry import io_error
 from ckpt_cli.core.operations.prune.apply import carry_out
+from ckpt_cli.core.operations.prune.change import Change
+from ckpt_cli.core.operations.prune.deleting import begun_deletion, deletion
 from ckpt_cli.core.operations.prune.keeping import Kept, Policy, keep
-from ckpt_cli.core.operations.prune.slimming import Change, deletion, slimming
+from ckpt_cli.core.operations.prune.lineage import Lineage
+from ckpt_cli.core.operations.prune.slimming import slimming
 from ckpt_cli.core.publish.transaction import Transaction
 from ckpt_cli.core.records import json_fields
 from ckpt_cli.core.runs.apply import run_transaction
+from ckpt_cli.core.runs.examine import Finding
 from ckpt_cli.core.runs.in_progress import Watch, is_fresh
 from ckpt_cli.core.runs.series import Save, saves_of
 from ckpt_cli.core.runs.status import files_of
@@ -24,12 +28,14 @@ from ckpt_cli.core.stream.engine import StreamOptions
 
 _STOPPING = ("disk-full", "still-growing")
 """These would be the same for every later checkpoint."""
+_OWN_ADVICE = ("would-lose", "permission", "no-masters", "exists")
+"""The hints of other kinds name flags of other commands."""
 
 
 @dataclass(frozen=True)
 class PruneOptions:
     policy: Policy
-    dtype: DType = FLOAT32
+    dtype: DType | None = None
     delete: bool = False
     apply: bool = False
     stream: StreamOptions = field(default_factory=StreamOptions)
@@ -47,6 +53,10 @@ class Pruned:
     reasons: Sequence[str] = ()
     freed_bytes: int = 0
     problems: Sequence[Problem] = ()
+    removed: Sequence[str] = ()
+    """Every file that goes, or would."""
+    written: Sequence[str] = ()
+    """Every file that is new, or takes the place of one of its name."""
 
 
 @json_fields("run", "applied", "checkpoints", "freed_bytes", "needed_bytes", "notes", "warnings")
@@ -70,7 +80,7 @@ class Pruning:
 
 
 def prune(run: Location, options: PruneOptions) -> Pruning:
-    if options.delete and options.dtype is not FLOAT32:
+    if options.delete and options.dtype is not None:
         raise CkptError("usage", "--dtype is for slimming, and --delete leaves nothing", hint="Choose one of them.")
     if run.is_remote:
         message = "pruning needs locks, and renames that happen in one step, which a URL does not have"
@@ -89,6 +99,7 @@ def _prune(run: Location, saves: Sequence[Save], options: PruneOptions, transact
     fresh = [save.candidate.own_path for save in saves if is_fresh(files[save])]
     watch = Watch(fresh)
     kept = keep(run, saves, options.policy, options.stream)
+    lineage = Lineage(kept.verified, kept.spans)
     growing = watch.changed(fresh) if fresh and len(kept.reasons) < len(saves) else []
     found, needed = [], 0
     for save in saves:
@@ -96,18 +107,15 @@ def _prune(run: Location, saves: Sequence[Save], options: PruneOptions, transact
         reasons = [*kept.reasons.get(save, ()), *["being written"] * (top in growing)]
         row = Pruned(save.name, str(top), save.step, sum(each.nbytes for each in files[save].values()), "keep", reasons)
         try:
-            change = (
-                Change() if reasons else deletion(save.candidate) if options.delete else slimming(save, options.dtype)
-            )
-            freed = change.freed_nbytes
-            # What a killed prune began is finished, whatever that frees.
-            if freed > 0 or (change.removals and (options.delete or change.survivors)):
+            plan = None if reasons else _plan(save, options, kept, lineage)
+            if isinstance(plan, str):
+                row = replace(row, reasons=[plan])
+            elif plan is not None:
+                change, successors = plan
+                done = _row_of(change, row, "delete" if options.delete else "slim")
                 if transaction is not None:
-                    carry_out(change, top, transaction, options.stream, partial(_require_one_left, kept))
-                needed = max(needed, change.needed_nbytes)
-                row = replace(row, action="delete" if options.delete else "slim", freed_bytes=max(freed, 0))
-            elif not reasons:
-                row = replace(row, reasons=["slimmed already" if change.survivors else "there is nothing to free"])
+                    carry_out(change, top, transaction, options.stream, partial(_require_one_left, successors))
+                row, needed = done, max(needed, change.needed_nbytes)
         except (CkptError, OSError) as raised:
             error = raised if isinstance(raised, CkptError) else io_error(raised, "prune", top)
             if error.kind in _STOPPING:
@@ -117,18 +125,43 @@ def _prune(run: Location, saves: Sequence[Save], options: PruneOptions, transact
                 transaction.clear()
         found.append(row)
     warnings = [each.problems[0] for each in kept.damaged]
-    warnings += [replace(each.problems[0], hint=f"{each.name} was left as it is.") for each in found if each.problems]
+    warnings += [_why_left(each) for each in found if each.problems]
     return Pruning(str(run), options.apply, found, needed, warnings=warnings)
 
 
-def _require_one_left(kept: Kept) -> None:
+def _plan(save: Save, options: PruneOptions, kept: Kept, lineage: Lineage) -> tuple[Change, Sequence[Finding]] | str:
+    """The change, and the checkpoints that make it safe; or why there is none."""
+    verified = list(kept.verified.values())
+    if not options.delete:
+        change = slimming(save, options.dtype or FLOAT32)
+        if change.freed_nbytes > 0 or (change.is_begun and change.removals):
+            return change, verified
+        return "slimmed already" if change.is_begun else "there is nothing to free"
+    if begun := begun_deletion(save.candidate):
+        return begun, verified
+    later = lineage.successor_of(save)
+    return later if isinstance(later, str) else (deletion(save.candidate, later.candidate), [later])
+
+
+def _row_of(change: Change, row: Pruned, action: str) -> Pruned:
+    removed, written = sorted(map(str, change.removals)), sorted(map(str, change.written))
+    return replace(row, action=action, freed_bytes=max(change.freed_nbytes, 0), removed=removed, written=written)
+
+
+def _why_left(row: Pruned) -> Problem:
+    problem = row.problems[0]
+    advice = f" {problem.hint}" if problem.hint and problem.kind in _OWN_ADVICE else ""
+    return replace(problem, hint=f"{row.name} was left as it is.{advice}")
+
+
+def _require_one_left(successors: Sequence[Finding]) -> None:
     """A running job may rotate away, or save over, the checkpoints that made it safe to prune the others."""
-    for finding in kept.verified:
+    for finding in successors:
         try:
             for file in finding.checkpoint.files if finding.checkpoint else ():
                 file.ensure_unchanged()
         except CkptError:
             continue
         return
-    message = "and every other checkpoint that was verified has changed since, so pruning stopped"
-    raise CkptError("still-growing", message, kept.verified[0].candidate.path, "Run this again.")
+    message = "has changed since it was verified, and no other can stand in for it, so pruning stopped"
+    raise CkptError("still-growing", message, successors[0].candidate.path, "Run this again.")

@@ -1,0 +1,170 @@
+"""Whether a checkpoint is shown to be an earlier step of the same model and run as one that stays."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import PureWindowsPath
+from typing import Any
+
+from ckpt_cli.core.checkpoint import Checkpoint, Tensor
+from ckpt_cli.core.containers.metadata import AVERAGE_OF, MADE_FROM
+from ckpt_cli.core.containers.nodes import Instance
+from ckpt_cli.core.containers.plain import plain
+from ckpt_cli.core.containers.torch_reader import read_torch
+from ckpt_cli.core.errors import CkptError, if_readable, some_of
+from ckpt_cli.core.frameworks.names import is_save_file
+from ckpt_cli.core.operations.prune.change import sources_of
+from ckpt_cli.core.operations.prune.save_names import name_of
+from ckpt_cli.core.runs.examine import Finding, examine
+from ckpt_cli.core.runs.levels import Level
+from ckpt_cli.core.runs.metrics import metrics_of, monitors_in
+from ckpt_cli.core.runs.series import Save
+from ckpt_cli.core.runs.status import files_of
+from ckpt_cli.core.runs.steps import COPYING_S
+
+_SLICE = re.compile(r"@tp\d+$")
+_ARGUMENTS = ("args", "arguments", "opt", "opts", "config", "cfg", "hparams")
+_TRAINERS_ARGUMENTS = "training_args.bin"
+# Other arguments may change when a run is resumed.
+_OF_ONE_RUN = re.compile(r"(.*_)?(seed|fold(_id|_idx|_index)?|(run|exp|experiment|trial|wandb)_(id|name))")
+
+
+@dataclass(frozen=True)
+class Span:
+    """When the first and the last of a save's own files were written. An evaluation's results are none of them."""
+
+    first: float
+    last: float
+
+    @classmethod
+    def of(cls, save: Save) -> Span:
+        top, sources = save.candidate.own_path, sources_of(save.candidate)
+
+        def is_own(path: str) -> bool:
+            whole = str(top / path)
+            return is_save_file(path) or any(
+                whole == str(each.location) or each.layout.owns_below(whole.removeprefix(f"{each.location}/"))
+                for each in sources
+            )
+
+        times = [each.modified or 0 for path, each in files_of(save.candidate).items() if not path or is_own(path)]
+        return cls(min(times, default=math.inf), max(times, default=0))
+
+    def may_follow(self, other: Span) -> bool:
+        return self.last > other.first + COPYING_S
+
+
+class Lineage:
+    def __init__(self, verified: Mapping[Save, Finding], spans: Mapping[Save, Span]) -> None:
+        """`verified` stay whole. Only the series that has got furthest is the run, and any other is someone else's."""
+        self._spans = spans
+        ordered = sorted((save for save in verified if save.point), key=lambda save: save.point or (), reverse=True)
+        heads = sorted(ordered, key=lambda save: (verified[save].level is not Level.FULL, not name_of(save).is_counted))
+        self._series = name_of(heads[0]).series if heads else None
+        self._head = heads[0].name if heads else "a checkpoint that verifies"
+        self._later = [_Record(save, verified[save]) for save in ordered if name_of(save).series == self._series]
+
+    def successor_of(self, save: Save) -> Finding | str:
+        """The later step of its run, or why none is shown. Raises if it cannot be read."""
+        name = name_of(save)
+        if not name.is_counted:
+            return "its name is not a step's"
+        if name.series != self._series:
+            return f"its name is not of the series of {self._head}"
+        finding = examine(save.candidate, None)
+        if finding.checkpoint is None:
+            raise CkptError.of([*finding.problems, *finding.limits])
+        own, doubts = _Record(save, finding), []
+        for later in self._later:
+            doubt = next(self._doubts(own, later), None)
+            if doubt is None:
+                return later.finding
+            doubts.append(doubt)
+        return doubts[0]
+
+    def _doubts(self, own: _Record, later: _Record) -> Iterator[str]:
+        save, other = own.save, later.save
+        has_later_epoch = save.epoch is not None and other.epoch is not None and save.epoch > other.epoch
+        if (save.point or ()) >= (other.point or ()) or has_later_epoch:
+            yield f"it is not earlier than {other.name}"
+        if not _is_same_model(own.checkpoint, later.checkpoint):
+            yield f"it holds another model than {other.name}"
+        if own.checkpoint.metadata.keys() & {AVERAGE_OF, MADE_FROM} or (own.is_only_weights and later.can_resume):
+            yield "it is an export or an average, and no save of the trainer's"
+        if differing := [key for key, value in own.facts.items() if later.facts.get(key, value) != value]:
+            yield f"it is of another run than {other.name}, by its {some_of(differing, 2)}"
+        if any(save.name in ranked - later.rankings.get(key, ranked) for key, ranked in own.rankings.items()):
+            yield f"it is of another run than {other.name}, whose ranking lacks it"
+        if self._spans[save].may_follow(self._spans[other]):
+            yield f"it was written after {other.name}"
+
+
+@dataclass(frozen=True)
+class _Record:
+    """What a save records of the run that it is of."""
+
+    save: Save
+    finding: Finding
+
+    @property
+    def checkpoint(self) -> Checkpoint:
+        assert self.finding.checkpoint is not None
+        return self.finding.checkpoint
+
+    @property
+    def can_resume(self) -> bool:
+        return self.finding.level is Level.FULL
+
+    @property
+    def is_only_weights(self) -> bool:
+        """It is a file that never had an optimizer's state."""
+        is_file = not self.save.candidate.is_wrapped and self.save.candidate.tag is None
+        return is_file and any(each.kind == "no-optimizer-state" for each in self.finding.limits)
+
+    @cached_property
+    def facts(self) -> dict[str, str]:
+        """What stays the same all through a run, also if it is resumed. As text, so that NaN equals NaN."""
+        saved, candidate = self.checkpoint.client_state, self.save.candidate
+        holders = [saved, *map(saved.get, _ARGUMENTS)]
+        if _TRAINERS_ARGUMENTS in candidate.names:
+            with if_readable():
+                holders.append(read_torch((candidate.path / _TRAINERS_ARGUMENTS).open()))
+        facts = {}
+        for holder in holders:
+            members = holder.attributes if isinstance(holder, Instance) else holder
+            for key, value in members.items() if isinstance(members, Mapping) else ():
+                if _OF_ONE_RUN.fullmatch(str(key)) and isinstance(value, str | int):
+                    facts[str(key)] = repr(value)
+        facts |= _settings(saved.get("hyper_parameters"), "hyper_parameters")
+        return facts | {f"loss at step {step:,}": repr(loss) for step, loss in metrics_of([candidate]).losses}
+
+    @cached_property
+    def rankings(self) -> dict[str, set[str]]:
+        """Each of Lightning's callbacks lists all the files that it has saved and not removed."""
+        ranked = {key: each.get("best_k_models") for key, each in monitors_in(self.checkpoint.client_state).items()}
+        return {
+            key: {PureWindowsPath(path).name for path in each} for key, each in ranked.items() if isinstance(each, dict)
+        }
+
+
+def _settings(value: Any, name: str, depth: int = 4) -> dict[str, str]:
+    """The plain values among them. An object there, such as a module, changes as it is trained."""
+    if isinstance(value, Instance) and (value.assigned or value.class_name.startswith(("omegaconf", "argparse"))):
+        value = plain(value)
+    if isinstance(value, dict) and depth:
+        inner: Sequence[dict[str, str]] = [_settings(each, f"{name}.{key}", depth - 1) for key, each in value.items()]
+        return {key: text for each in inner for key, text in each.items()}
+    members = value if isinstance(value, list | tuple) else [value]
+    return {name: repr(list(members))} if all(isinstance(each, str | int | float | None) for each in members) else {}
+
+
+def _is_same_model(one: Checkpoint, other: Checkpoint) -> bool:
+    """By names and shapes. A tensor-parallel rank's slice does not have the shape of the whole."""
+    if {_SLICE.sub("", name) for name in one.entries} != {_SLICE.sub("", name) for name in other.entries}:
+        return False
+    pairs = ((tensor, other.entries.get(name)) for name, tensor in one.tensors.items())
+    return all(tensor.shape == each.shape for tensor, each in pairs if isinstance(each, Tensor))
