@@ -36,7 +36,7 @@ def average(
     tied: shared.Tied = None,
     base: shared.Base = None,
     new_keys: shared.NewKeys = None,
-    side_files: shared.SideFiles = None,
+    side_file: shared.SideFile = None,
     allow_missing: shared.AllowMissing = False,
     tag: shared.Tag = None,
     key: shared.Key = None,

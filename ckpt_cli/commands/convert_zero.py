@@ -53,7 +53,7 @@ def convert_zero(
     tied: shared.Tied = None,
     base: shared.Base = None,
     new_keys: shared.NewKeys = None,
-    side_files: shared.SideFiles = None,
+    side_file: shared.SideFile = None,
     merge_lora: Annotated[
         bool, typer.Option("--merge-lora", help="Add a LoRA adapter to its base, and write a plain model.")
     ] = False,

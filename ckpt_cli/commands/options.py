@@ -75,7 +75,7 @@ NewKeys = Annotated[
     list[str] | None,
     reading(metavar="GLOB", help="With --base: trained keys that the base lacks, such as a head. Repeatable."),
 ]
-SideFiles = Annotated[
+SideFile = Annotated[
     list[str] | None,
     writing("--side-file", metavar="GLOB", help="Also copy these files into a model's folder. Repeatable."),
 ]
