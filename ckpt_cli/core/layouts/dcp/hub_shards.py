@@ -5,6 +5,7 @@ Nothing records a tensor's whole shape, or the number of ranks. Without its last
 
 from __future__ import annotations
 
+import contextlib
 import re
 from collections.abc import Mapping, Sequence
 from itertools import product
@@ -19,7 +20,7 @@ from ckpt_cli.core.formatting import ranks_text
 from ckpt_cli.core.io.location import COPY_AGAIN, File, Location, corrupt
 from ckpt_cli.core.layouts.layout import Layout, Source
 from ckpt_cli.core.layouts.options import ReadOptions
-from ckpt_cli.core.layouts.other_steps import other_step_warnings, spans_of_slices
+from ckpt_cli.core.layouts.other_steps import nearby_steps, other_step_warnings, spans_of_slices
 from ckpt_cli.core.layouts.reading import read_each
 from ckpt_cli.core.layouts.slices import Slice, assembled
 
@@ -48,14 +49,7 @@ class HubShards(Layout):
             raise CkptError(
                 "usage", "has no keys to choose from", folder, "--include and --strip-prefix choose a part."
             )
-        names = [match for name in folder.listing() if (match := _SHARD.fullmatch(name))]
-        shards, problems = read_each({match[0]: folder / match[0] for match in names}, _read_shard)
-        if problems := problems or _missing_files(names, folder):
-            raise DamagedError.of(problems)
-        slices: dict[str, list[Slice]] = {}
-        for _, held in shards.values():
-            for name, each in held.items():
-                slices.setdefault(name, []).append(each)
+        names, files, slices = _read_shards(folder)
         tensors = {name: _tensor(name, each, folder) for name, each in slices.items()}
         world_size = max(int(match[1]) for match in names)
         split = [each for each in slices.values() if len(each) > 1]
@@ -69,11 +63,23 @@ class HubShards(Layout):
             hint = "If they had, the files are lost, and tensors are too short or absent."
             warnings.append(Problem("world-size-unknown", message, str(folder), hint))
         if not (_has_whole_norms(tensors, slices, world_size, folder) and is_on_every_rank):
+            _require_no_larger_step(tensors, world_size, folder)
             message = f"does not record its number of ranks, so it is whole only if the run had {world_size:,}"
             hint = "If it had more, the last ranks' files are lost, and tensors are too short or absent."
             warnings.append(Problem("world-size-unknown", message, str(folder), hint))
-        files = [file for file, _ in shards.values()]
         return Checkpoint(folder, "dcp-safetensors", tensors, files, warnings=warnings, job=Job(world_size=world_size))
+
+
+def _read_shards(folder: Location) -> tuple[list[re.Match[str]], list[File], dict[str, list[Slice]]]:
+    names = [match for name in folder.listing() if (match := _SHARD.fullmatch(name))]
+    shards, problems = read_each({match[0]: folder / match[0] for match in names}, _read_shard)
+    if problems := problems or _missing_files(names, folder):
+        raise DamagedError.of(problems)
+    slices: dict[str, list[Slice]] = {}
+    for _, held in shards.values():
+        for name, each in held.items():
+            slices.setdefault(name, []).append(each)
+    return names, [file for file, _ in shards.values()], slices
 
 
 def _read_shard(_: str, location: Location) -> tuple[File, dict[str, Slice]]:
@@ -121,6 +127,23 @@ def _require_every_slice(
                 raise DamagedError("missing-shard", message, folder, COPY_AGAIN, tensors=[name])
 
 
+def _require_no_larger_step(tensors: Mapping[str, Tensor], world_size: int, folder: Location) -> None:
+    """A run may go on with fewer ranks, but its model does not shrink with them."""
+    for other, _ in [] if folder.is_remote else nearby_steps(folder):
+        ranks, larger = 0, []
+        with contextlib.suppress(CkptError):  # the other step may be damaged, or being deleted
+            ranks = max((int(match[1]) for match in map(_SHARD.fullmatch, other.listing()) if match), default=0)
+            slices = _read_shards(other)[2] if ranks > world_size else {}
+            sizes = {name: _tensor(name, each, other).numel for name, each in slices.items()}
+            larger = [name for name, size in sizes.items() if name not in tensors or size > tensors[name].numel]
+        if larger:
+            message = (
+                f"lacks the files from shard-{world_size + 1:05} on: "
+                f"{other} has {ranks:,} ranks, and they hold more of {some_of(larger)}"
+            )
+            raise DamagedError("missing-rank", message, folder, COPY_AGAIN, tensors=larger)
+
+
 def _tensor(name: str, slices: Sequence[Slice], folder: Location) -> Tensor:
     filled = [each for each in slices if each.tensor.numel] or slices[:1]
     try:
@@ -149,4 +172,6 @@ def _has_whole_norms(
             f"{short[0]} has {tensors[short[0]].numel:,} elements, in a model that is {width:,} wide"
         )
         raise DamagedError("missing-rank", message, folder, COPY_AGAIN, tensors=short)
-    return world_size > 1 and any(len(slices[name]) == world_size for name in norms)
+    # A lost last stage of a pipeline takes the final norm with it.
+    has_last_stage = f"{embedding[1]}norm.weight" in tensors
+    return world_size > 1 and has_last_stage and any(len(slices[name]) == world_size for name in norms)
