@@ -89,6 +89,7 @@ def restore(
     def command(output: Output) -> int:
         from ckpt_cli import api
         from ckpt_cli.commands.views import restore as view
+        from ckpt_cli.core.operations.restore import require_path_to_suffice
 
         if print_path and as_json:
             raise CkptError("usage", "--print-path and --json both want stdout", hint="The JSON has a field `path`.")
@@ -97,6 +98,8 @@ def restore(
         flags["at_least"] = "full" if print_path and at_least is None else at_least
         flags |= {} if to else {"force": False, "no_fsync": False}  # they are the report's
         result = api.restore(**flags, progress=output.progress)
+        if print_path and result.arguments_fit:
+            require_path_to_suffice(result)
 
         def document(detail: Detail) -> Document:
             if detail.is_report or not print_path:

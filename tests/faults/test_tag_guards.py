@@ -199,15 +199,20 @@ def test_swap_files_whose_rank_is_not_known(tmp_path):
     assert ckpt("inspect", run, "--also", other, "--json").expect(2).kinds("error") == ["nvme-swap"]
 
 
-def warnings_of(folder, case, *damages):
+def converted(folder, case, *damages):
     run = corpus.copy_of(case, folder)
     for damage in damages:
         damage(run)
-    return ckpt("convert-zero", run, folder / "out.pt", "--json").expect(0).kinds("warnings")
+    return ckpt("convert-zero", run, folder / "out.pt", "--json").expect(0)
 
 
-def test_ranks_of_an_earlier_wider_save_are_ignored_with_a_warning(tmp_path):
-    assert warnings_of(tmp_path, "z1-bf16-w2", take("tp-z1-bf16-w2-tp2", "*mp_rank_01*")) == ["surplus-files"]
+def assert_noted(result, words):
+    assert result.kinds("warnings") == []
+    assert words in " ".join(result.json["notes"])
+
+
+def test_ranks_of_an_earlier_wider_save_are_ignored_with_a_note(tmp_path):
+    assert_noted(converted(tmp_path, "z1-bf16-w2", take("tp-z1-bf16-w2-tp2", "*mp_rank_01*")), "left over")
     corpus.assert_same_bits(torch.load(tmp_path / "out.pt"), corpus.expected("z1-bf16-w2"))
 
 
@@ -218,23 +223,23 @@ def test_steps_of_model_files_are_compared_even_if_no_weight_needs_them(tmp_path
 
 
 def test_16_bit_weights_without_an_optimizer_are_said_to_be_no_masters(tmp_path):
-    assert warnings_of(tmp_path, "z0-bf16-w2", put(MODEL, "optimizer", to=None)) == ["no-masters"]
+    assert_noted(converted(tmp_path, "z0-bf16-w2", put(MODEL, "optimizer", to=None)), "master")
 
 
 def test_a_lost_expert_optimizer_is_noticed_where_no_group_has_a_name(tmp_path):
     unnamed = put("expp*", *EXPERT_GROUPS, 1, "name", to="experts")
-    assert warnings_of(tmp_path, "moe-z0-bf16-w2-ep2", unnamed, drop("expp_rank_1*")) == ["no-masters"]
+    assert_noted(converted(tmp_path, "moe-z0-bf16-w2-ep2", unnamed, drop("expp_rank_1*")), "master")
 
 
 def test_a_trained_parameter_that_the_module_lacks_is_kept_with_a_warning(tmp_path):
     hide = put(MODEL, "module", to=lambda module: {key: each for key, each in module.items() if key != "norm.bias"})
-    assert warnings_of(tmp_path, "z2-bf16-w3", hide) == ["not-in-module"]
+    assert converted(tmp_path, "z2-bf16-w3", hide).kinds("warnings") == ["not-in-module"]
     corpus.assert_same_bits(torch.load(tmp_path / "out.pt"), corpus.expected("z2-bf16-w3"))
 
 
 def test_a_universal_pipeline_says_that_it_may_lack_frozen_weights(tmp_path):
     no_module = [put(MODEL, "module", to=None), put(MODEL, "buffer_names", to=[])]
-    assert warnings_of(tmp_path, "universal-z2-bf16-w3", *no_module) == ["frozen-not-saved"]
+    assert_noted(converted(tmp_path, "universal-z2-bf16-w3", *no_module), "holds no frozen parameters")
 
 
 @pytest.mark.parametrize(
@@ -245,4 +250,4 @@ def test_inf_is_damage_in_a_frozen_weight_but_not_in_a_buffer(name, value, is_da
     run = corpus.copy_of("z2-bf16-w3-frozen", tmp_path)
     put(MODEL, "buffer_names", to=["scale"])(run)
     put(MODEL, "module", name, to=torch.tensor([1, float(value)]))(run)
-    assert ckpt("inspect", run, "--verify", "--json").expect(0).kinds("warnings") == ["non-finite"] * is_damage
+    assert ckpt("inspect", run, "--verify", "--json").expect(is_damage).kinds("problems") == ["non-finite"] * is_damage

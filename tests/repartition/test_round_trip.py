@@ -40,7 +40,7 @@ def test_there_and_back(case, tmp_path):
     resize(corpus.source(case), there, size + source.training.expert_parallel, round_robin=shuffles)
     resize(there, back, size)
     if case not in FIXED:
-        resize(there, crossed, 2, 1 if stage == 3 else 3)
+        resize(there, crossed, 2, 1 if stage == 3 else 3, accept=["taken-as-frozen"] * (case == "z1-bf16-w2-frozen"))
 
     truth, stock = table(corpus.source(case)), stock_script(source.save_folder, source.tag)
     for out in tmp_path.iterdir():

@@ -107,7 +107,7 @@ def test_round_robin_is_found_in_the_files_when_the_config_is_only_a_path(tmp_pa
     run = corpus.copy_of("z2-bf16-w3-round-robin", tmp_path)
     resize(run, tmp_path / "known", 2)
     corpus.edit(corpus.only(run, "mp_rank*"), lambda saved: saved.update(ds_config="ds_config.json"))
-    result = resize(run, tmp_path / "out", 2)
+    result = resize(run, tmp_path / "out", 2, accept="config-unknown")
     assert [warning.kind for warning in result.warnings] == ["config-unknown"]
     known, found = (contents(tag_of(tmp_path / name)) for name in ("known", "out"))
     assert all(found[key] == value for key, value in known.items() if "ds_config" not in key)
@@ -123,15 +123,12 @@ def test_shards_on_several_nodes(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("case", "stage", "kind"),
-    [
-        ("z1-bf16-w2-frozen", 3, "taken-as-frozen"),
-        ("z3-bf16-w2-left-out", 3, "missing-weights"),
-        ("z3-bf16-w2-nvme", 3, "nvme-offload"),
-    ],
+    ("case", "words"), [("z3-bf16-w2-left-out", "down_proj.weight"), ("z3-bf16-w2-nvme", "has no swap files")]
 )
-def test_warnings(case, stage, kind, tmp_path):
-    assert [warning.kind for warning in resize(corpus.source(case), tmp_path / "out", 3, stage).warnings] == [kind]
+def test_what_is_worth_a_note(case, words, tmp_path):
+    result = resize(corpus.source(case), tmp_path / "out", 3)
+    assert not result.warnings
+    assert words in " ".join(result.notes)
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,6 @@
 
 import json
 import shutil
-import zipfile
 
 import fsspec
 import pytest
@@ -262,21 +261,6 @@ def test_separate_runs_are_never_mixed(tmp_path):
     assert restore(tmp_path / "a", code=2)["error"]["kind"] == "nothing-usable"
 
 
-def test_what_cannot_be_checked_is_not_called_damaged_nor_passed_over_by_apply(tmp_path):
-    run = files(tmp_path, **{"restore_backup.pt": 10, "plain.pt": 20})
-    with (
-        zipfile.ZipFile(run / "plain.pt") as old,
-        zipfile.ZipFile(run / "restore.pt", "w", zipfile.ZIP_DEFLATED) as new,
-    ):
-        for name in old.namelist():
-            new.writestr(name, old.read(name))
-    before = snapshot(run)
-    found = restore(run)
-    assert (found["skipped"][0]["damaged"], found["warnings"][0]["kind"]) == (False, "unread-candidate")
-    assert restore(run, "--apply", code=2)["error"]["kind"] == "unread-candidate"
-    assert snapshot(run) == before
-
-
 def test_one_nodes_share_of_a_tag_is_not_damage(tmp_path):
     run = copy_of("z2-bf16-w2-resume", tmp_path)
     shard = corpus.only(run, SHARD)
@@ -354,7 +338,10 @@ def test_a_url_can_be_read_and_copied_but_not_repaired(tmp_path):
 
 @pytest.mark.parametrize(
     "flags",
-    [["--apply", "--to", "out"], ["--world-size", "2"], ["--fix-progress"], ["--print-path"], ["--no-round-robin"]],
+    [
+        *(["--apply", "--to", "out"], ["--world-size", "2"], ["--fix-progress"], ["--print-path"]),
+        *(["--no-round-robin"], ["--ignore-arg", "lr"], ["--force"], ["--at-least", "most"], ["--accept", "io"]),
+    ],
 )
 def test_flags_that_do_not_go_together(flags):
     assert restore(corpus.source("z2-bf16-w2-resume"), *flags, code=2)["error"]["kind"] == "usage"

@@ -134,7 +134,8 @@ class Bench:
 
     def _convert(self):
         self.out.unlink(missing_ok=True)
-        return ckpt("convert-zero", self.run, self.out, "--no-fsync", "--allow-missing", *self.base, *self.flags)
+        accepted = ["--allow-missing", "--accept", "extra-state-dropped,world-size-unknown"]
+        return ckpt("convert-zero", self.run, self.out, "--no-fsync", *accepted, *self.base, *self.flags)
 
     def attempt(self, seed):
         """Raises AssertionError if this seed's damage is handled badly. Returns the exit code."""

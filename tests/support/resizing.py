@@ -6,6 +6,7 @@ import torch
 
 from ckpt_cli.core.containers.nodes import Global, Instance, TorchTensor
 from ckpt_cli.core.containers.torch_reader import read_torch
+from ckpt_cli.core.gate import Gate
 from ckpt_cli.core.io.location import Location
 from ckpt_cli.core.layouts.options import FOR_RESUME, ReadOptions, ResizeOptions
 from ckpt_cli.core.publish.write import WriteOptions
@@ -16,11 +17,13 @@ from ckpt_cli.core.runs.tables import open_source
 from ckpt_cli.core.stream.reader import Reader
 
 
-def resize(source, to, world_size=None, stage=None, write=None, also=(), **options):
+def resize(source, to, world_size=None, stage=None, write=None, also=(), accept=(), **options):
     candidate = replace(locate(Location(str(source))).pick, also=tuple(also))
     wanted = ResizeOptions(world_size, stage, **options)
     opened = open_source(candidate.source, replace(FOR_RESUME, also=candidate.also))
-    return resizing.resize(candidate, opened, Location(str(to)), wanted, write or WriteOptions(fsync=False))
+    return resizing.resize(
+        candidate, opened, Location(str(to)), wanted, write or WriteOptions(fsync=False), Gate.of(accept)
+    )
 
 
 def bytes_of(data):

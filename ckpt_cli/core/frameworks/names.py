@@ -11,6 +11,8 @@ STEP_FILE = "restore_ckpt.pt"
 TRAINER_STATE = "trainer_state.json"
 LIGHTNING_LAST = "last.ckpt"
 SET_ASIDE = ".ckpt-set-aside"
+SETTINGS_KEYS = ("hyper_parameters", "args", "hparams", "config")
+"""Where a save keeps its run's arguments."""
 
 LATEST_FILES = ("latest", "latest_universal")
 TRACKERS = {

@@ -103,6 +103,8 @@ def restore(run: Location, options: RestoreOptions) -> Restoration:
     if not candidates:
         absent = Problem("not-found", "no such file or folder", str(run))
         raise CkptError.of([no_checkpoint(run) if run.is_folder() else absent])
+    if options.also and not any(each.tag for each in candidates):
+        raise CkptError("usage", "--also is for DeepSpeed tags, and this run has none", run, "Leave out that flag.")
     candidates = [replace(each, also=tuple(options.also)) for each in candidates]
     adjust = partial(fitted_to, options.model) if options.model else lambda finding: finding
     chooser = Chooser(run, candidates, options.write.stream, options.copy is None, adjust)
@@ -116,7 +118,10 @@ def restore(run: Location, options: RestoreOptions) -> Restoration:
         repairs = plan_repairs(choice, everything)
         is_repairable = options.copy is None and not choice.finding.is_slimmed
         result = _described(choice, repairs.actions if is_repairable else ())
-        result = _passed(result, doubts_about(choice, candidates), options)
+        doubts = doubts_about(choice, candidates, run if options.tag is None else None)
+        if watch is not None and doubts:  # a save that is being written may be unreadable only for now
+            watch.require_still(each.finding.candidate.path for each in choice.skipped)
+        result = _passed(result, doubts, options.gate)
         if options.arguments is not None:
             checked = check_arguments(choice.finding, run, new_arguments, options.ignored_arguments)
             result = replace(result, args=checked)
@@ -140,6 +145,17 @@ def restore(run: Location, options: RestoreOptions) -> Restoration:
         chooser.doubt(choice.candidate)
 
 
+def require_path_to_suffice(result: Restoration) -> None:
+    """A trainer that is given a folder loads the tag that its `latest` names. Only accelerate names the tag itself."""
+    chosen, checkpoint = result.choice.candidate, result.choice.finding.checkpoint
+    assert checkpoint is not None
+    for each in result.actions if checkpoint.framework != "accelerate" else ():
+        if each.verb is Verb.REPOINT and not each.done and each.path.parent == chosen.path:
+            message = f"does not name {chosen.tag}, so a resume from {chosen.path} would not load that tag"
+            hint = f"Add {hints.arguments('--apply')} to point it there, or write a copy with --to DIR."
+            raise CkptError("bad-latest", message, each.path, hint)
+
+
 def watch_over(candidates: Sequence[Candidate]) -> Watch:
     pointers = [each.path.parent / name for each in candidates for name in POINTER_FILES]
     return Watch([*(each.path for each in candidates), *pointers])
@@ -154,7 +170,6 @@ def carry_out(choice: Choice, repairs: Repairs, watch: Watch, write: WriteOption
 
     def before_first() -> None:
         watch.require_still([*passed, *moved, chosen.path, *pointers])
-        choice.refuse_to_pass_unread()
         refuse_to_move_chosen(chosen, repairs.actions)
 
     apply_repairs(repairs.actions, chosen.path.parent, write.stream, before_first)
@@ -198,10 +213,8 @@ def _require_level(choice: Choice, wanted: Level | None) -> None:
         raise CkptError("below-level", message, choice.candidate.path, hint)
 
 
-def _passed(result: Restoration, doubts: Sequence[Problem], options: RestoreOptions) -> Restoration:
-    """`--apply` stops at an unread checkpoint by itself, once it knows that nothing is being written."""
-    gated = [each for each in doubts if not (options.apply and each.kind == "unread-candidate")]
-    remarks = options.gate.check(gated, [each for each in result.warnings if each not in doubts])
+def _passed(result: Restoration, doubts: Sequence[Problem], gate: Gate) -> Restoration:
+    remarks = gate.check(doubts, [each for each in result.warnings if each not in doubts])
     return replace(result, notes=[*result.notes, *remarks.notes], warnings=remarks.warnings)
 
 
@@ -240,6 +253,6 @@ def _with_copy(result: Restoration, copied: Copied) -> Restoration:
         world_size=resized.world_size if resized else result.world_size,
         zero_stage=resized.stage if resized else result.zero_stage,
         unchecked=copied.unchecked,
-        notes=[*result.notes, *copied.notes],
+        notes=list(dict.fromkeys([*result.notes, *copied.notes])),
         warnings=list(dict.fromkeys([*warnings, *(resized.warnings if resized else ())])),
     )

@@ -10,7 +10,7 @@ from ckpt_cli.core import limits
 from ckpt_cli.core.containers.plain import plain
 from ckpt_cli.core.containers.torch_reader import read_torch
 from ckpt_cli.core.errors import CkptError
-from ckpt_cli.core.frameworks.names import STEP_FILE
+from ckpt_cli.core.frameworks.names import SETTINGS_KEYS, STEP_FILE
 from ckpt_cli.core.io.location import Location
 from ckpt_cli.core.operations.diff.settings import SettingsDiff, compare_settings, read_arguments
 from ckpt_cli.core.records import Alias, json_fields
@@ -18,7 +18,6 @@ from ckpt_cli.core.runs.examine import Finding
 
 ARGUMENTS_FILE = "log/args.json"
 _FILES = (ARGUMENTS_FILE, "training_args.bin", "args.json", "hparams.yaml")
-_KEYS = ("hyper_parameters", "args", "hparams", "config")
 # What TrainingArguments works out at run time, and no user gives.
 _TRAINER_INTERNALS = ("_*", "distributed_state", "deepspeed_plugin", "hf_deepspeed_config")
 
@@ -77,7 +76,7 @@ def _saved_arguments(finding: Finding, run: Location) -> Iterator[tuple[str, Any
     if STEP_FILE in candidate.names and str(step_file := candidate.path / STEP_FILE) not in damaged:
         states[str(step_file)] = read_torch(step_file.open())
     for where, state in states.items():
-        for key in _KEYS if isinstance(state, dict) else ():
+        for key in SETTINGS_KEYS if isinstance(state, dict) else ():
             if isinstance(saved := plain(state.get(key), limits.JSON_VALUES), dict):
                 yield f"{where} ({key})", saved
     if checkpoint.training is not None and isinstance(checkpoint.training.config, dict):

@@ -100,6 +100,10 @@ def resuming_call(finding: Finding, level: Level, path: Location, is_pointed_at:
         source = f"ckpt_cli.open_checkpoint({str(path)!r}{', without_masters=True' if finding.without_masters else ''})"
         why = "# Trainer resumes DeepSpeed only in full, so this starts anew from the weights."
         return [why, f"ckpt_cli.load_into(trainer.model, {source}{_asking(finding, level)})", "trainer.train()"]
+    if arguments is not None and not level.reaches(Level.NO_SCHEDULER):
+        # Some releases of DeepSpeed keep their old masters here, and the first step undoes the load.
+        tag = f"{arguments['load_dir']!r}, tag={arguments['tag']!r}"
+        return [f'ckpt_cli.resume(engine, {tag}, at_least="{level}")']
     if arguments is not None:
         return ["engine.load_checkpoint(", *(f"    {name}={value!r}," for name, value in arguments.items()), ")"]
     if level is not Level.PARTIAL and not finding.is_slimmed:

@@ -6,6 +6,7 @@ from functools import partial
 
 from ckpt_cli.core.checkpoint import Checkpoint
 from ckpt_cli.core.containers.torch_writer import torch_file
+from ckpt_cli.core.errors import CkptError
 from ckpt_cli.core.layouts.deepspeed.read.ranks import RankSet, load_rank_sets
 from ckpt_cli.core.layouts.deepspeed.tag_files import SWAP_FOLDER, TagFiles, is_tag_file, model_file_name
 from ckpt_cli.core.layouts.deepspeed.write.advice import advise
@@ -27,6 +28,9 @@ def resized_tag(tag: TagFiles, name: str, checkpoint: Checkpoint, options: Resiz
         remedy = "DeepSpeed loads it at any world size with `checkpoint.load_universal`."
         raise remarks.refusal("universal", "is a universal checkpoint, which has no partitions", remedy)
     stage = training.zero_stage if options.stage is None else options.stage
+    if not stage and (options.round_robin, options.sub_group_size) != (None, None):
+        message = "stage 0 has neither round_robin_gradients nor sub_group_size"
+        raise CkptError("usage", message, hint="Leave out its flag.")
     plan = Resized(options.world_size or training.world_size, stage, notes=remarks.notes, warnings=remarks.warnings)
     sets, targets = load_rank_sets(tag), []
     for ranks in sets:
