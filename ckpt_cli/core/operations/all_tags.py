@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import hashlib
 import json
+import posixpath
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -19,6 +20,7 @@ from ckpt_cli.core.errors import (
     UnreachableError,
     if_readable,
 )
+from ckpt_cli.core.frameworks.model_files import is_known
 from ckpt_cli.core.frameworks.names import ADAPTER_FILES, MODEL_FILES
 from ckpt_cli.core.health.finite import damaged_at_ends, not_finite
 from ckpt_cli.core.io.location import Location
@@ -138,16 +140,19 @@ def _flags(options: ConvertOptions) -> dict[str, Any]:
 def _convert(
     save: Save, out: Location, options: ConvertOptions, flags: Any, notes: list[str], warnings: list[Problem]
 ) -> str:
-    candidate = save.candidate
+    candidate, is_folder = save.candidate, OutputKind.of(out, options.format).is_folder
     if candidate.source is None:
         assert candidate.trouble is not None
         raise DamagedError.of([candidate.trouble])
     # An output of the same save and flags is ours to write again, as when an adapter's alpha has been corrected.
     owner = _digest([identity_of(candidate.source), flags])
-    made_from, marks = f"{owner}-{_digest(_settings_around(candidate))}", _marks(out)
+    of_weights, marks = f"{owner}-{_digest(_files_around(candidate, _SETTINGS.search))}", _marks(out)
+    made_from = f"{of_weights}-{_digest(_files_around(candidate, is_known))}" if is_folder else of_weights
     is_ours = {str(mark).partition("-")[0] for mark in marks} == {owner}
     write = replace(options.write, force=options.write.force or is_ours, metadata={MADE_FROM: made_from})
-    if marks == {made_from} and _is_whole(candidate, out, replace(options, write=replace(write, dry_run=True))):
+    # A mark need not cover the side files, as those of earlier releases do not.
+    is_current = marks in ({made_from}, {of_weights})
+    if is_current and _is_whole(candidate, out, replace(options, write=replace(write, dry_run=True))):
         return "up-to-date"
     try:
         conversion = convert(candidate.own_path, out, replace(options, write=write))
@@ -174,11 +179,11 @@ def _digest(value: Any) -> str:
     return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:32]
 
 
-def _settings_around(candidate: Candidate) -> list[str]:
-    """The configs that decide an output's names and a merge's scale: its own, or else its run's."""
-    own = [candidate.own_path / name for name in sorted(files_of(candidate)) if _SETTINGS.search(name)]
+def _files_around(candidate: Candidate, is_meant: Callable[[str], object]) -> list[str]:
+    """Such as the configs that decide an output's names and a merge's scale: its own, or else its run's."""
+    own = [candidate.own_path / name for name in sorted(files_of(candidate)) if is_meant(posixpath.basename(name))]
     home = candidate.source.save_folder if candidate.source else candidate.path
-    files = own or [home / name for name in home.listing() if _SETTINGS.search(name)]
+    files = own or [home / name for name, each in home.listing().items() if is_meant(name) and not each.is_folder]
     return [hashlib.sha256(file.read_whole()).hexdigest() for file in files]
 
 
