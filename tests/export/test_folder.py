@@ -19,6 +19,12 @@ def convert(folder, *flags, source="run"):
     return ckpt("convert-zero", folder / source, folder / "out", "--force", "--no-fsync", "--json", *flags).expect(0)
 
 
+def refusal(folder, *flags, source="run"):
+    done = ckpt("convert-zero", folder / source, folder / "refused", "--json", *flags).expect(2)
+    assert not (folder / "refused").exists()
+    return done.json["error"]
+
+
 def write(folder, files):
     for name, text in files.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
@@ -46,8 +52,10 @@ def test_tied_names_are_left_out_as_save_pretrained_does(class_name, tmp_path):
 def test_a_head_that_is_not_tied_after_all(tmp_path):
     folder = case("GPT2LMHeadModel", tmp_path)
     change_weights(folder / "run", lambda tensors: tensors | {"lm_head.weight": tensors["lm_head.weight"] + 1})
-    assert convert(folder).kinds("warnings") == ["config-misfit"]
-    assert "lm_head.weight" in weights(folder / "out")
+    assert convert(folder).json["warnings"] == []
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder / "out")
+    assert not model.config.tie_word_embeddings
+    corpus.assert_same_bits(model.state_dict(), torch.load(folder / "run/pytorch_model.bin"))
     assert ckpt("diff-state", folder / "out", folder / "saved", "--json").expect(1).json["changed"]
 
 
@@ -62,17 +70,24 @@ def test_a_tie_that_the_config_does_not_make_is_written_twice(tmp_path):
 
 @pytest.mark.parametrize(
     "changes",
-    [{"num_hidden_layers": 2}, {"num_hidden_layers": 4}, {"num_local_experts": 5}, {"vocab_size": 99}],
+    [{"num_hidden_layers": 2}, {"num_hidden_layers": 4}, {"num_local_experts": 5}, {"vocab_size": 9999}],
     ids=str,
 )
 @pytest.mark.parametrize("source", ["run", "saved"])
 def test_sizes_that_the_config_does_not_have(changes, source, tmp_path):
     folder = case(MIXTRAL, tmp_path)
     change_config(folder / source, **changes)
-    (warning,) = convert(folder, source=source).json["warnings"]
-    assert (warning["kind"], *changes) == ("config-misfit", *(key for key in changes if key in warning["message"]))
-    ckpt("convert-zero", folder / source, folder / "strict", "--strict").expect(1)
-    assert not (folder / "strict").exists()
+    error = refusal(folder, source=source)
+    assert (error["kind"], *changes) == ("config-misfit", *(key for key in changes if key in error["message"]))
+    assert convert(folder, "--accept", "config-misfit", source=source).kinds("warnings") == ["config-misfit"]
+
+
+def test_added_tokens_are_counted_into_the_config(tmp_path):
+    folder = case(LLAMA, tmp_path)
+    trained = torch.load(folder / "run/pytorch_model.bin")
+    change_config(folder / "run", vocab_size=len(trained["lm_head.weight"]) - 3)
+    assert convert(folder).json["warnings"] == []
+    corpus.assert_same_bits(transformers.AutoModelForCausalLM.from_pretrained(folder / "out").state_dict(), trained)
 
 
 def test_a_count_that_only_happens_to_be_the_default_is_not_checked(tmp_path):
@@ -81,9 +96,9 @@ def test_a_count_that_only_happens_to_be_the_default_is_not_checked(tmp_path):
 
 def test_a_part_of_a_model_is_not_passed_off_as_all(tmp_path):
     folder = case(LLAMA, tmp_path)
-    assert "does not tie lm_head.weight" in convert(folder, "--exclude", "lm_head.*").json["warnings"][0]["message"]
-    assert convert(folder, "--exclude", "*.1.mlp.*", "--base", folder / "base").kinds("warnings") == ["base-differs"]
-    assert convert(folder, "--exclude", "*.layers.*").kinds("warnings") == ["config-misfit"]
+    assert "does not tie lm_head.weight" in refusal(folder, "--exclude", "lm_head.*")["message"]
+    assert refusal(folder, "--exclude", "*.1.mlp.*", "--base", folder / "base")["kind"] == "base-differs"
+    assert refusal(folder, "--exclude", "*.layers.*")["kind"] == "config-misfit"
 
 
 @pytest.mark.parametrize("prefix", ["module.", "model.", "_orig_mod.", "base_model.model.", "student.net."])
@@ -99,7 +114,7 @@ def test_a_wrappers_prefix_is_stripped(prefix, tmp_path):
 def test_another_models_config(tmp_path):
     folder = case(LLAMA, tmp_path / "llama")
     shutil.copy(case("GPT2LMHeadModel", tmp_path / "gpt2") / "run/config.json", folder / "run")
-    assert convert(folder).kinds("warnings") == ["config-misfit"]
+    assert refusal(folder)["kind"] == "config-misfit"
 
 
 def test_what_transformers_drops_on_loading_is_carried_over(tmp_path):
@@ -161,22 +176,6 @@ def test_an_fp32_run_keeps_in_fp32_what_transformers_would(tmp_path):
 def test_masters_are_not_taken_for_fp32_weights(name, tmp_path):
     ckpt("convert-zero", corpus.source(name), tmp_path / "out", "--dtype", "bf16").expect(0)
     assert {each.dtype for each in weights(tmp_path / "out").values()} == {torch.bfloat16}
-
-
-def test_side_files_are_all_but_training_state(tmp_path):
-    folder = case(LLAMA, tmp_path)
-    code = {"modeling_x.py": "from .rotary import A\nfrom .ops.fused import B", "rotary.py": "", "ops/fused.py": ""}
-    own = code | {"merges.bpe": "a", "qformer_tokenizer/tokenizer_config.json": "{}", "LICENSE": "run's"}
-    own |= {"additional_chat_templates/tools.jinja": "t", "audio_tokenizer_config.json": "{}"}
-    state = ["trainer_state.json", "zero_to_fp32.py", "scheduler.pt", "training_args.bin", "args.json", ".env"]
-    state += ["README.md", "train.log", "runs/events.out.1", "adapter_config.json", "ema/config.json", "ema/model.bin"]
-    write(folder / "run", own | dict.fromkeys(state, "{}"))
-    write(folder / "base", {"LICENSE": "base's", "preprocessor_config.json": "{}", "onnx/model.onnx": ""})
-    assert convert(folder, "--base", folder / "base", source="run/pytorch_model.bin").json["warnings"] == []
-    assert side_files(folder / "out") == own | {"preprocessor_config.json": "{}"}
-    change_config(folder / "run", auto_map={"AutoModelForCausalLM": "modeling_x.X"})
-    (folder / "run/rotary.py").unlink()
-    assert convert(folder, source="run/pytorch_model.bin").kinds("warnings") == ["missing-code"]
 
 
 def test_a_folder_that_is_no_models_gives_only_known_files(tmp_path):

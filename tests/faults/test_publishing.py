@@ -148,7 +148,7 @@ def test_a_lightning_folder_is_never_replaced_by_its_file(tmp_path):
 def test_a_folders_own_config_is_replaced_only_by_force(tmp_path):
     (tmp_path / "config.json").write_text("{}")
     source = corpus.source("hf-llama-z3")
-    assert ckpt("convert-zero", source, tmp_path, "--json").expect(0).kinds("warnings") == ["companion-kept"]
+    assert ckpt("convert-zero", source, tmp_path, "--json").expect(2).kinds("error") == ["exists"]
     assert (tmp_path / "config.json").read_text() == "{}"
     ckpt("convert-zero", source, tmp_path, "--force", "--strict").expect(0)
     assert "float32" in (tmp_path / "config.json").read_text()

@@ -156,6 +156,13 @@ def without_dtypes(settings: Any) -> Any:
     }
 
 
+def dtypes_in(settings: Any) -> set[str]:
+    if not isinstance(settings, dict):
+        return set()
+    inner = (dtypes_in(value) for key, value in settings.items() if key != "quantization_config")
+    return {each for key in _DTYPE_KEYS if isinstance(each := settings.get(key), str)}.union(*inner)
+
+
 def config_with_dtype(location: Location, dtype: DType, changes: Mapping[str, Any]) -> bytes:
     """transformers 5 loads a model in its config's dtype, so a stale one would round the weights again."""
     config = copy.deepcopy({**read_config(location).settings, **changes})

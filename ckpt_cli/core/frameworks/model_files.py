@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import posixpath
 import re
+import sys
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -14,7 +15,7 @@ from typing import Any
 from ckpt_cli.core.containers.settings import read_settings
 from ckpt_cli.core.errors import if_readable
 from ckpt_cli.core.frameworks import remote_code
-from ckpt_cli.core.frameworks.huggingface import CONFIG, SETTINGS_FAMILIES, TEMPLATES, TOKENIZER
+from ckpt_cli.core.frameworks.huggingface import CONFIG, SETTINGS_FAMILIES, TEMPLATES, TOKENIZER, ModelConfig
 from ckpt_cli.core.frameworks.names import MODEL_FILES, POINTER_FILES, is_save_file
 from ckpt_cli.core.frameworks.peft.config import ADAPTER_CONFIG
 from ckpt_cli.core.io.location import Listed, Location
@@ -34,12 +35,14 @@ _WITH_A_TOKENIZER = re.compile(
 )
 _IN_A_MODULE = re.compile(r"(router|lstm|cnn|wordembedding|(whitespace|phrase)tokenizer)_config\.json|idf\.json")
 _LICENCE = re.compile(
-    r"(?i:([a-z]+[-_ ]){0,3}(licen[cs]e|notice|copying|use_policy)s?([-_ ][a-z0-9]+)*)(\.[A-Z]{4,}|(\.\d+)*)"
+    # In capitals it is a licence among any words. In small letters it may be `license_plates.txt`.
+    r"(([A-Za-z]+[-_ ]){0,3}(LICEN[CS]E|NOTICE|COPYING|USE_POLICY)S?([-_ ][A-Za-z0-9]+)*(\.[A-Z]{3,}|(\.\d+)*)"
+    r"|(?i:((model|code|third.party)[-_ ])?(licen[cs]e|notice|copying|use_policy)s?([-_ ](model|code|mit|apache))?))"
     r"(?i:\.(txt|md|rst))?"
 )
-_FOR_TRAINING = re.compile(
-    r"zero_to_\w+\.py|(training_)?(args|arguments)\.\w+|hparams\.\w+|(ds|deepspeed|fsdp)_config.*|.*\.index\.json"
-)
+_FOR_TRAINING = re.compile(r"zero_to_\w+\.py|training_args\.bin|.*\.index\.json")
+_ARGUMENTS = re.compile(r"(\w+_)?(args|arguments|hparams)\.\w+|(ds|deepspeed|fsdp)_config.*")
+_OF_TRAINING = re.compile(r"(^|_)(train|training|eval|valid|validation|test)(_|$)")
 _KEY_FILE = re.compile(r"\..*|.*\.(env|pem|key|p12|pfx)|id_(rsa|ecdsa|ed25519).*|.*service.account.*", re.IGNORECASE)
 _NOT_A_LOADERS_KEY = re.compile(
     r"(^|_)(train|training|eval|valid|validation|val|test|data|datasets?|logs?|logging|output|cache|resume|script"
@@ -61,9 +64,21 @@ def model_files_in(folders: Sequence[Location], for_adapter: bool = False) -> Mo
     return _Search(folders).run(for_adapter)
 
 
+def config_in(folders: Sequence[Location]) -> Location | None:
+    """A trainer may keep its own settings under this name, and they give way to a model's config."""
+    found = [each / CONFIG for each in folders if (each / CONFIG).is_file()]
+    if len(found) > 1 and isinstance(_settings(found[0]), dict):
+        return next(filter(_is_a_models, found), found[0])
+    return next(iter(found), None)
+
+
+def _is_a_models(config: Location) -> bool:
+    return ModelConfig(config, _section(config)).is_a_models
+
+
 def is_known(name: str) -> bool:
     """Whether loaders look for this name in a model's folder."""
-    return any(each.fullmatch(name) for each in (*_FAMILIES, _ALONE)) or _is_licence(name)
+    return any(each.fullmatch(name) for each in (*_FAMILIES, _ALONE)) or is_licence(name)
 
 
 def is_trainers_own(name: str) -> bool:
@@ -77,7 +92,7 @@ def is_settings(name: str) -> bool:
     return re.fullmatch(pattern, posixpath.basename(name)) is not None
 
 
-def _is_licence(name: str) -> bool:
+def is_licence(name: str) -> bool:
     return bool(_LICENCE.fullmatch(name)) and not _looks_private(name)
 
 
@@ -122,7 +137,7 @@ class _Search:
         """Files whose references are still to be followed, each with the one of `folders` that it is in."""
 
     def run(self, for_adapter: bool) -> ModelFiles:
-        found = self._files.by_name
+        found, config = self._files.by_name, config_in(self._folders)
         for folder in self._folders:
             # A template belongs to its tokenizer, which may hold it inside. Only a processor's is apart from that.
             taken = [each for each in _FAMILIES if any(each.fullmatch(name.partition("/")[0]) for name in found)]
@@ -133,6 +148,7 @@ class _Search:
                 is_free = not any(family.fullmatch(name.partition("/")[0]) for family in taken)
                 # With a config.json beside it, an adapter would be taken for a whole model.
                 is_unwanted = for_adapter and (name == CONFIG or _QUANTIZATION.fullmatch(name))
+                is_unwanted = is_unwanted or (name == CONFIG and folder / name != config)
                 if (is_free or (is_own_template and name == "chat_template.json")) and not is_unwanted:
                     self._take(name, folder)
         for name, folder in self._unread:
@@ -242,6 +258,8 @@ class _Search:
         needs.modules = [posixpath.join(home, each) for each in needs.modules]
         needs.possible_modules = [posixpath.join(home, each) for each in needs.possible_modules]
         self._take_code(needs, folder, folder / name)
+        if name == CONFIG and not (needs.modules or _is_a_models(folder / name)):
+            return  # no loader that is known reads it, and a trainer's settings name its data
         for key, text in _references(settings):
             path = posixpath.normpath(posixpath.join(home, text))
             self._take_data(path, folder)
@@ -253,7 +271,8 @@ class _Search:
         last = posixpath.basename(name)
         is_named = "." in last and any(self._is_file(name, each) for each in self._folders)
         # A known name was taken, or else gave way to another folder's family.
-        if is_named and not (is_trainers_own(last) or is_known(name) or _looks_private(name)):
+        is_private = is_trainers_own(last) or _ARGUMENTS.fullmatch(last) or _looks_private(name)
+        if is_named and not (is_private or is_known(name) or _OF_TRAINING.search(words_of(name))):
             self._take_from_any(name, folder)
 
     def _take_code(self, needs: remote_code.Needs, folder: Location, named_by: Location) -> None:
@@ -261,7 +280,8 @@ class _Search:
             if not any(self._take_from_any(name, folder) for name in (f"{module}.py", f"{module}/__init__.py")):
                 self._files.missing_code.setdefault(f"{module}.py", named_by)
         # A script of the user's in another folder may have the name of an installed package.
-        for module in (*needs.modules, *needs.possible_modules):
+        likely = (each for each in needs.possible_modules if each not in sys.stdlib_module_names)
+        for module in (*needs.modules, *likely):
             parts = module.split("/")
             packages = ("/".join([*parts[:depth], "__init__.py"]) for depth in range(1, len(parts) + 1))
             for name in (f"{module}.py", *packages):

@@ -11,14 +11,12 @@ from ckpt_cli.core.checkpoint import Absent, Checkpoint, amended
 from ckpt_cli.core.containers.metadata import AVERAGE_OF
 from ckpt_cli.core.errors import CkptError, some_of
 from ckpt_cli.core.formatting import counted
-from ckpt_cli.core.frameworks.names import is_save_file
 from ckpt_cli.core.io.location import Location
 from ckpt_cli.core.keys import KeyRules, rekeyed
 from ckpt_cli.core.layouts.options import ReadOptions
 from ckpt_cli.core.operations.convert import Conversion
 from ckpt_cli.core.records import as_json, json_fields
 from ckpt_cli.core.runs.opening import locate_for, open_checkpoint, require_sliced, settled
-from ckpt_cli.core.runs.scan import is_resume_point
 from ckpt_cli.core.runs.series import Save, one_for_each_step, saves_of, unfinished_among
 from ckpt_cli.core.runs.steps import position_of
 from ckpt_cli.core.transforms.average import averaged
@@ -72,14 +70,7 @@ def mean_of(
     chosen = [with_rules(table, keys, reports_unused=False) for table in tables]
     table = _as_named_in(tables[newest], averaged(chosen, factors, chosen[newest]), keys)
     keys = keys.without_idle(tables[newest].entries, (name for each in tables for name in each.entries))
-    recorded = [replace(each, path=_name_in_run(one.location)) for each, one in zip(inputs, tables, strict=True)]
-    return replace(amended(table, notes=notes), metadata={AVERAGE_OF: json.dumps(as_json(recorded))}), keys, inputs
-
-
-def _name_in_run(location: Location) -> str:
-    """The output is made to be uploaded, so it names each input from the save's own folder on."""
-    is_inside_save = is_save_file(location.name) or is_resume_point(location.parent.name, is_folder=True)
-    return f"{location.parent.name}/{location.name}" if is_inside_save else location.name
+    return replace(amended(table, notes=notes), metadata={AVERAGE_OF: json.dumps(as_json(inputs))}), keys, inputs
 
 
 def _as_named_in(newest: Checkpoint, mean: Checkpoint, keys: KeyRules) -> Checkpoint:

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import hashlib
+import json
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
@@ -10,7 +12,8 @@ from ckpt_cli.core.checkpoint import Checkpoint, amended
 from ckpt_cli.core.containers.metadata import AVERAGE_OF
 from ckpt_cli.core.dtypes import DType
 from ckpt_cli.core.errors import CkptError, some_of
-from ckpt_cli.core.frameworks.names import OPTIMIZER
+from ckpt_cli.core.frameworks.names import MODEL_FILES, OPTIMIZER, is_save_file
+from ckpt_cli.core.frameworks.peft.config import ADAPTER_CONFIG
 from ckpt_cli.core.gate import Gate, Remarks
 from ckpt_cli.core.health.finite import written_findings
 from ckpt_cli.core.io.location import Location
@@ -19,6 +22,7 @@ from ckpt_cli.core.publish.formats import DEFAULT_SHARD_NBYTES, Content, OutputK
 from ckpt_cli.core.publish.private import Redaction
 from ckpt_cli.core.publish.side_files import side_files_for
 from ckpt_cli.core.publish.write import Published, WriteOptions, publish
+from ckpt_cli.core.runs.scan import is_resume_point
 
 
 @dataclass(frozen=True)
@@ -47,12 +51,13 @@ class Export:
         out, kind = output.location, output.kind
         if kind.is_folder:
             _refuse_another_save(out, table)
+            _refuse_other_kind(out, kind)
         sources = output.side_files if kind.is_folder else {}
         redaction = Redaction(table.location)
         side_files, kept = side_files_for(sources, output.dtype, output.settings, out, write.force, redaction)
         client_state = redaction.of_client_state(table.client_state) if kind.format == "lightning" else {}
         self.table = amended(table, notes=redaction.notes)
-        metadata = {key: value for key, value in table.metadata.items() if key == AVERAGE_OF} | dict(write.metadata)
+        metadata = _provenance(table) | dict(write.metadata)
         content = Content(table.entries, client_state, table.module_versions, side_files, metadata)
         self._bundle: Bundle
         self._bundle, dropped = bundle_of(content, kind, out, output.max_shard_nbytes)
@@ -88,3 +93,29 @@ def _refuse_another_save(out: Location, table: Checkpoint) -> None:
     if states and not (own and (own == out or (not own.is_remote and own.real_path() == out.real_path()))):
         message = f"is another checkpoint's folder, and its {some_of(states)} does not belong with these weights"
         raise CkptError("would-lose", message, out, "Choose another output.")
+
+
+def _refuse_other_kind(out: Location, kind: OutputKind) -> None:
+    """`from_pretrained` adds a folder's adapter to that folder's model, and neither replaces the other."""
+    names, is_adapter = out.listing() if out.is_folder() else {}, kind.format == "peft"
+    if others := [name for name in names if (MODEL_FILES.fullmatch(name) if is_adapter else name == ADAPTER_CONFIG)]:
+        new = "take for this adapter's base" if is_adapter else "add to these weights"
+        message = (
+            f"already holds {'a model' if is_adapter else 'an adapter'} ({some_of(others)}), which a loader would {new}"
+        )
+        raise CkptError("exists", message, out, "Move it away, or choose another output.")
+
+
+def _provenance(table: Checkpoint) -> dict[str, str]:
+    """An average's inputs, each named from its save's own folder on, since the output is made to be uploaded."""
+    try:
+        inputs = [each | {"path": _name_in_run(each["path"])} for each in json.loads(table.metadata[AVERAGE_OF])]
+    except (KeyError, TypeError, ValueError, RecursionError):  # no average, or the record is not ours
+        return {}
+    return {AVERAGE_OF: json.dumps(inputs)}
+
+
+def _name_in_run(path: str) -> str:
+    *_, folder, name = "", *re.split(r"[/\\]", path)
+    is_inside_save = is_save_file(name) or is_resume_point(folder, is_folder=True)
+    return f"{folder}/{name}" if folder and is_inside_save else name

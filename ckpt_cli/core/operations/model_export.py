@@ -56,6 +56,7 @@ def export_model(table: Checkpoint, out: Location, kind: OutputKind, side: SideF
     """`table` may have either naming. A computed tensor's `copy` says in which dtype the model held it."""
     if options.names not in (None, *NAMES):
         raise CkptError("usage", f"--names {options.names} is not known", hint=f"Choose from: {', '.join(NAMES)}.")
+    side = side.with_config_in(out) if kind.is_folder else side
     files, table = side.chosen(table, out) if kind.is_folder else (ModelFiles(), table)
     config = side.config() if kind.is_folder or options.names == "hub" else None
     is_transformers = config is not None and config.model_type is not None
@@ -179,8 +180,9 @@ class _Model:
             return table
         dropped = dropped_on_loading(base, architecture_of(config, base.entries) or architecture)
         held = {spelling for name in table.entries for spelling in architecture.spellings(name)}
-        names = [name for name in base.tensors if name in dropped and name not in held and keys.keeps(name)]
-        if not names:
+        offered = [name for name in base.tensors if name in dropped and name not in held]
+        table = _with_rules_used(table, KeyRules(exclude=keys.exclude), offered)
+        if not (names := list(filter(keys.keeps, offered))):
             return table
         if config.settings.get("quantization_config") != self._config.settings.get("quantization_config"):
             note = f"Did not take {folded_text(names, 3)} from {base.location}, which is quantized otherwise."
@@ -221,6 +223,12 @@ class _Model:
         note = f"Found no {some_of(spare)}, so load it as transformers' own class, without `trust_remote_code`."
         needed = {name: named_by for name, named_by in missing.items() if name not in spare}
         return amended(table, notes=[note] if spare else [], warnings=missing_code(needed))
+
+
+def _with_rules_used(table: Checkpoint, rules: KeyRules, names: list[str]) -> Checkpoint:
+    """A rule that matched none of the checkpoint's keys has had its effect if it matches one of `names`."""
+    every, idle = ({problem.message for problem in rules.unused(each)} for each in ((), names))
+    return replace(table, warnings=[each for each in table.warnings if each.message not in every - idle])
 
 
 def _version() -> str:

@@ -18,7 +18,7 @@ from ckpt_cli.core.frameworks.huggingface import (
     folders_around,
     read_config,
 )
-from ckpt_cli.core.frameworks.model_files import ModelFiles, is_known, is_trainers_own, model_files_in
+from ckpt_cli.core.frameworks.model_files import ModelFiles, config_in, is_known, is_trainers_own, model_files_in
 from ckpt_cli.core.frameworks.names import MODEL_FILES, POINTER_FILES, TRAINER_STATE, is_save_file
 from ckpt_cli.core.frameworks.peft.config import ADAPTER_CONFIG
 from ckpt_cli.core.io.location import Location
@@ -59,14 +59,33 @@ class SideFiles:
             if not matches:
                 hint = f"It is matched in {some_of(self.folders)}. A save's weights and its state never match."
                 problems.append(Problem("unused-rule", f"--side-file {glob} matches no file", hint=hint))
+        notes = self._left_behind(files, table, out)
+        return files, amended(table, notes=notes, warnings=[*problems, *self._not_averaged(files, table)])
+
+    def with_config_in(self, out: Location) -> SideFiles:
+        """Weights without a config are loaded by the one that their output folder holds, so they must fit it."""
+        is_due = config_in(self.folders) is None and out.is_folder() and (out / CONFIG).is_file()
+        return replace(self, folders=[*self.folders, out]) if is_due else self
+
+    def _not_averaged(self, files: ModelFiles, table: Checkpoint) -> list[Problem]:
         parts = [name for name in files.by_name if MODEL_FILES.fullmatch(name.rpartition("/")[2])]
-        if parts and AVERAGE_OF in table.metadata:
-            message = f"has more weights in {some_of(parts)}, which would be this save's and not the mean"
-            hint = "Average that part's files by themselves, and put the result in its place."
-            problems.append(Problem("missing-weights", message, table.path, hint))
-        left = dict.fromkeys(name for folder in self.folders for name in self._left_in(folder, files, table, out))
-        notes = [f"Left behind, as no loader reads them: {some_of(left, _MOST_NAMED)}. --side-file GLOB adds files."]
-        return files, amended(table, notes=notes if left else [], warnings=problems)
+        if not parts or AVERAGE_OF not in table.metadata:
+            return []
+        saves = {file.location.parent for file in table.files if not self.base or file not in self.base.files}
+        message = f"has more weights in {some_of(parts)}, which would be this save's and not the mean"
+        hint = "Average that part's files by themselves, and put the result in its place."
+        return [Problem("missing-weights", message, table.path, hint)] if len(saves) > 1 else []
+
+    def _left_behind(self, files: ModelFiles, table: Checkpoint, out: Location) -> list[str]:
+        folders = [each for each in self.folders if not _is_output(each, out)]
+        left = dict.fromkeys(name for folder in folders for name in self._left_in(folder, files, table, out))
+        if not left:
+            return []
+        note = f"Left behind, as no loader reads them: {some_of(left, _MOST_NAMED)}. --side-file GLOB adds files."
+        # An earlier export may have put them there.
+        there = out.listing() if len(folders) == len(self.folders) and out.is_folder() else {}
+        held = [name for name in left if name.rstrip("/") in there]
+        return [f"{note} The output already holds its own {some_of(held, _MOST_NAMED)}." if held else note]
 
     def _left_in(self, folder: Location, files: ModelFiles, table: Checkpoint, out: Location) -> Iterator[str]:
         """What the user might miss: so not the saves, nor all of a folder that has no part of the model."""
@@ -93,7 +112,7 @@ class SideFiles:
 
     def config(self) -> ModelConfig | None:
         """The one that a folder output gets. Raises if it cannot be read."""
-        found = next((each / CONFIG for each in self.folders if (each / CONFIG).is_file()), None)
+        found = config_in(self.folders)
         config = None if found is None else read_config(found)
         return config and replace(config, settings={**config.settings, **self.settings})
 

@@ -36,6 +36,10 @@ _LOADED = re.compile(
     r"(^|_)(model|pretrained|base|backbone|encoder|decoder|teacher|tower|vae|tokenizer|processor|vocab|config|ckpt"
     r"|checkpoint|weights|embeddings?|labels?)(_|$)"
 )
+_NAMES_A_PATH = re.compile(
+    r"(path|dir|directory|folder|file|root)s?$|(^|_)(data|datasets?|output|logs?|cache|save|resume|callbacks)(_|$)"
+)
+_FEWEST_WORDS = 50
 _HYPERPARAMETERS = ("hyper_parameters", "hparams", "module_arguments")
 _CODE = re.compile(r".*\.(py|jinja|md|sh)", re.IGNORECASE)
 _TEXT_SETTINGS = re.compile(r".*\.(ya?ml|toml|ini|cfg)", re.IGNORECASE)
@@ -100,7 +104,7 @@ class _Walk:
             raise UnsupportedError("limit", "a setting is nested too deeply to be written back", self._file) from None
 
     def _node(self, node: Any, names: Names) -> Any:
-        if self._file and names and _MODELS_OWN_TEXT.fullmatch(names[-1]):
+        if (self._file and names and _MODELS_OWN_TEXT.fullmatch(names[-1])) or _is_vocabulary(node):
             return node
         if is_secret(names, node, self._has_vocabulary) or (_is_opaque(node) and names_a_secret(names)):
             # A loader that gets no token goes on without one, whereas a mask would be sent as the token.
@@ -172,7 +176,7 @@ class _Walk:
             self._redaction.secrets.append(self._label(names))
         if key in _ORIGIN and (len(names) == 1 or not self._is_model(clean)):
             return clean if self._is_hub_id(clean) else _last_name(clean)
-        if not _PATH.fullmatch(clean) or key.endswith("_token"):
+        if key.endswith("_token") or not self._is_users_path(clean, names):
             return clean
         # Only these are given to the model's constructor, so only here does the user need to know.
         if self._file is None and not any(name in _HYPERPARAMETERS for name in names[:1]):
@@ -180,6 +184,14 @@ class _Walk:
         is_needed = self._is_model(clean) or (_LOADED.search(words_of(" ".join(names))) and not self._holds_run(clean))
         (self._redaction.kept if is_needed else self._redaction.cut).append(self._label(names))
         return clean if is_needed else _last_name(clean)
+
+    def _is_users_path(self, text: str, names: Names) -> bool:
+        """`/v1/chat/completions` is none, and neither is `org/name`."""
+        if not _PATH.fullmatch(text):
+            return re.fullmatch(r"[\w./-]*\w/\w[\w./-]*", text) is not None and self._holds_run(text)
+        top = re.match(r"(\w+:/)?/[^/]+", text)
+        is_near_run = top is None or self._holds_run(top[0])
+        return is_near_run or any(_NAMES_A_PATH.search(words_of(name)) for name in names)
 
     def _is_model(self, path: str) -> bool:
         return Location(posixpath.join(path, CONFIG)).is_file() and not self._holds_run(path)
@@ -199,6 +211,14 @@ class _Walk:
     def _label(self, names: Names) -> str:
         setting = masked_text(".".join(names))
         return f"{setting} of {self._file}" if self._file else setting
+
+
+def _is_vocabulary(node: Any) -> bool:
+    """Words with their ids, or one added token. Any word may be among them, such as "password"."""
+    if not isinstance(node, dict):
+        return False
+    is_token = isinstance(node.get("content"), str) and "lstrip" in node
+    return is_token or (len(node) >= _FEWEST_WORDS and all(type(each) is int for each in node.values()))
 
 
 def _is_opaque(node: Any) -> bool:

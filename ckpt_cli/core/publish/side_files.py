@@ -11,8 +11,15 @@ from ckpt_cli.core import limits
 from ckpt_cli.core.containers.copies import checked_copy
 from ckpt_cli.core.dtypes import DType
 from ckpt_cli.core.errors import CkptError, Problem, some_of
-from ckpt_cli.core.frameworks.huggingface import CONFIG, TEMPLATES, TOKENIZER, config_with_dtype, without_dtypes
-from ckpt_cli.core.frameworks.model_files import is_settings
+from ckpt_cli.core.frameworks.huggingface import (
+    CONFIG,
+    TEMPLATES,
+    TOKENIZER,
+    config_with_dtype,
+    dtypes_in,
+    without_dtypes,
+)
+from ckpt_cli.core.frameworks.model_files import is_known, is_licence, is_settings
 from ckpt_cli.core.io.audience import audience_of
 from ckpt_cli.core.io.location import Location
 from ckpt_cli.core.publish.private import Redaction
@@ -34,47 +41,70 @@ def side_files_for(
     files, warnings = [], []
     own: list[str] = []
     others: list[str] = []
+    replaced_config = False
     for name, source in sources.items():
         existing, is_large = out / name, source.open().nbytes > limits.TEXT_NBYTES
         is_there = existing.is_file()
         is_source = is_there and _is_same_place(existing, source)
-        content = None
+        whole = None
         if not is_large:
-            content = config_with_dtype(source, dtype, settings) if name == CONFIG else source.read_whole()
-            content = content if is_source else redaction.of_file(name, content)
+            whole = config_with_dtype(source, dtype, settings) if name == CONFIG else source.read_whole()
+        is_kept = is_there and (is_source or not force)
+        content = whole if whole is None or is_kept else redaction.of_file(name, whole)
         if is_there and _holds(existing, source, content):
             continue
-        if not is_there or (force and not is_source):
+        held = _small_content(existing) if is_there else None
+        is_alike = is_there and _is_alike(name, held, whole, redaction)
+        if not is_kept:
             file = checked_copy(name, source.open()) if content is None else OutputFile.of(name, content)
             files.append(replace(file, audience=audience_of([source])))
-            continue
-        old, new = (_parsed(name, each) for each in (_small_content(existing), content))
-        if old is None or without_dtypes(old) != without_dtypes(new):
+            replaced_config |= name == CONFIG and is_there and not _is_same_type(held, whole)
+        elif not is_alike and not is_licence(name):
             (own if is_source else others).append(name)
-        elif old != new:
+        elif name == CONFIG and not dtypes_in(_parsed(name, held)) <= dtypes_in(_parsed(name, whole)):
             message = f"keeps its own {name}, which gives another dtype than the {dtype.name} of these weights"
-            hint = "Write to a new folder. --force replaces that file too, unless it is the checkpoint's own."
+            hint = "Write to a new folder. --force replaces that file too, unless it is the one that was read."
             warnings.append(Problem("companion-kept", message, str(out), hint))
     if own:
-        message = f"is the checkpoint's own folder, and these weights need another {some_of(own)}"
+        message = f"holds the only {some_of(own)} that there is, and these weights need another"
         raise CkptError("exists", message, out, "Choose another output.")
     if others:
         message = f"already holds another {some_of(others)} than these weights need"
         raise CkptError("exists", message, out, "Pass --force to replace it, or choose another output.")
-    _refuse_other_tokenizer(sources, out)
+    _refuse_leftovers(sources, out, replaced_config)
     return files, warnings
 
 
-def _refuse_other_tokenizer(sources: Mapping[str, Location], out: Location) -> None:
-    """Nothing of the output's would replace these files, yet a loader would prefer them to its own."""
-    own = [source.parent for name, source in sources.items() if TOKENIZER.fullmatch(name)]
-    if not own or not out.is_folder() or _is_same_place(own[0], out):
+def _is_alike(name: str, held: bytes | None, due: bytes | None, redaction: Redaction) -> bool:
+    """Whether the two differ only in their layout, their dtypes, and what an export takes out."""
+    if held is None or due is None:
+        return False
+    one, other = (Redaction(redaction.run).of_file(name, each) for each in (held, due))
+    old, new = _parsed(name, one), _parsed(name, other)
+    return one == other or (old is not None and without_dtypes(old) == without_dtypes(new))
+
+
+def _is_same_type(held: bytes | None, due: bytes | None) -> bool:
+    configs = (_parsed(CONFIG, each) for each in (held, due))
+    one, other = (each.get("model_type") if isinstance(each, dict) else None for each in configs)
+    return one == other
+
+
+def _refuse_leftovers(sources: Mapping[str, Location], out: Location, was_other_model: bool) -> None:
+    """Nothing of the output's would replace these files, yet a loader would read them with it."""
+    tokenizer = [source.parent for name, source in sources.items() if TOKENIZER.fullmatch(name)]
+    has_tokenizer = bool(tokenizer) and out.is_folder() and not _is_same_place(tokenizer[0], out)
+    if not has_tokenizer and not was_other_model:
         return
+
+    def is_read(name: str) -> bool:
+        if was_other_model:
+            return is_known(name) and not is_licence(name)
+        return name in _OVERRIDING or bool(TEMPLATES.fullmatch(name))
+
     names = {name.partition("/")[0] for name in sources}
-    if stale := [
-        name for name in out.listing() if name not in names and (name in _OVERRIDING or TEMPLATES.fullmatch(name))
-    ]:
-        message = f"already holds {some_of(stale)}, which a loader would mix with this model's tokenizer"
+    if stale := [name for name in out.listing() if name not in names and is_read(name)]:
+        message = f"already holds {some_of(stale)}, which a loader would take for this model's"
         raise CkptError("exists", message, out, "Move it away, or choose another output.")
 
 
