@@ -358,7 +358,7 @@ def prune(
 def read_options(
     tag: str | None, key: str | None, also: Paths | None, tp_rules: PathLike | None, without_masters: bool
 ) -> ReadOptions:
-    return ReadOptions(tag, key, _locations(also), optional_location(tp_rules), without_masters)
+    return ReadOptions(tag, key, tuple(_locations(also)), optional_location(tp_rules), without_masters)
 
 
 def key_rules(*rules: Sequence[str] | None) -> KeyRules:
