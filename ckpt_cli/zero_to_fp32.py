@@ -81,7 +81,7 @@ def convert_zero_checkpoint_to_fp32_state_dict(
     gate = gate_of(accept, allow_missing)
     checkpoint, out = _weights_of(checkpoint_dir, tag, exclude_frozen_parameters, gate), location_of(output_dir)
     kind = OutputKind("safetensors" if safe_serialization else "torch", is_folder=True)
-    export = Export(checkpoint, Output(out, kind, FLOAT32, {}, limit), WriteOptions(force=True))
+    export = Export(checkpoint, Output(out, kind, FLOAT32, max_shard_nbytes=limit), WriteOptions(force=True))
     # Training scripts often call this on every rank, with one folder. The ranks then take turns.
     _, remarks = retrying(
         lambda: export.publish(gate), lambda error: getattr(error, "kind", None) == "target-busy", _TURNS

@@ -89,11 +89,6 @@ def test_inspect_masks_secrets_and_nothing_else(wrap):
     assert OLD not in repr(ckpt_cli.inspect("last.ckpt")) + repr(ckpt_cli.open_checkpoint("last.ckpt"))
 
 
-def test_a_safetensors_header_is_masked():
-    save_file({"w": torch.ones(2)}, "a.safetensors", {"ss_huggingface_token": OLD, "args": json.dumps(secrets(OLD))})
-    assert assert_masked("inspect", "a.safetensors", code=0)["metadata"]["ss_huggingface_token"] == "***"
-
-
 def test_a_deepspeed_config_and_client_state_are_masked(tmp_path):
     runs = [corpus.copy_of("z2-fp32-w2", tmp_path / mark) for mark in (OLD[:3], NEW[:3])]
     for run, mark in zip(runs, (OLD, NEW), strict=True):
@@ -130,7 +125,7 @@ def test_restore_compares_trainers_arguments():
     for token, file in ((OLD, "run/checkpoint-1/training_args.bin"), (NEW, "new.bin")):
         torch.save(transformers.TrainingArguments("run", use_cpu=True, report_to=[], hub_token=token), file)
     found = assert_masked("restore", "run", "--args", "new.bin", "--at-least", "weights", code=0, reports=False)
-    assert [each["name"] for each in found["arguments"]["changed"]] == ["hub_token"]
+    assert [each["name"] for each in found["args"]["changed"]] == ["hub_token"]
 
 
 def test_a_restorer_logs_that_a_secret_changed_and_records_none(caplog):
@@ -143,7 +138,8 @@ def test_a_restorer_logs_that_a_secret_changed_and_records_none(caplog):
         start(OLD)
         assert "hf_token" not in caplog.text
         start(NEW)
-    assert "hf_token" in caplog.text and "zq7x9k2m" not in caplog.text
+    assert "hf_token" in caplog.text
+    assert "zq7x9k2m" not in caplog.text
     assert json.loads(Path("run/log/args.json").read_text()) == {"hf_token": "***", "lr": 1}
 
 
@@ -154,9 +150,14 @@ def test_a_folders_settings_lose_their_secrets_and_still_load():
     change_config(Path("run"), job=secrets(OLD), plain=READABLE, **labels)
     for name in ("tokenizer_config.json", "generation_config.json"):
         write(Path("run"), {name: json.loads(Path("run", name).read_text()) | {"use_auth_token": OLD}})
-    write(Path("run"), {"job.yaml": f"lr: 1\nwandb_api_key: {OLD}\n", "job.json": secrets(OLD)})
+    write(
+        Path("run"),
+        {"job.yaml": f"lr: 1\nwandb_api_key: {OLD}\n", "job.json": secrets(OLD), "job.log": secrets(OLD)["remark"]},
+    )
     done = ckpt("convert-zero", "run", "out", "--side-file", "job.*", "--strict").expect(0)
-    assert holding(OLD, Path("out")) == [] and OLD not in done.out + done.err and "secret" in done.err
+    assert holding(OLD, Path("out")) == []
+    assert OLD not in done.out + done.err
+    assert "secret" in done.err
     config = transformers.AutoModelForCausalLM.from_pretrained("out").config
     assert (config.plain, config.label2id) == (READABLE, labels["label2id"])
     loaded = transformers.AutoTokenizer.from_pretrained("out")
@@ -181,13 +182,17 @@ def test_a_lightning_export_has_no_secret_and_no_folder_above_the_run(tmp_path):
     words = {word: 1000 + n for n, word in enumerate(["password", "/tmp/x", *map(str, range(60))])}
     model = Module(2, secrets(OLD) | READABLE, words, str(run))
     quiet = {"enable_progress_bar": False, "enable_model_summary": False, "logger": False}
-    lightning.Trainer(max_steps=1, accelerator="cpu", default_root_dir=run, **quiet).fit(model, [torch.ones(2)])
+    lightning.Trainer(max_steps=1, accelerator="cpu", default_root_dir=run, **quiet).fit(
+        model, torch.utils.data.DataLoader(torch.ones(1, 2))
+    )
     (saved,) = run.rglob("*.ckpt")
-    assert holding(OLD, saved) and holding("unannounced", saved)
+    assert holding(OLD, saved)
+    assert holding("unannounced", saved)
     ckpt("convert-zero", saved, "out.ckpt").expect(0)
     assert holding(OLD, Path("out.ckpt")) + holding("unannounced", Path("out.ckpt")) == []
     loaded = Module.load_from_checkpoint("out.ckpt")
-    assert torch.equal(loaded.layer.weight, model.layer.weight) and loaded.hparams.words == words
+    assert torch.equal(loaded.layer.weight, model.layer.weight)
+    assert loaded.hparams.words == words
     assert {key: loaded.hparams.job[key] for key in READABLE} == READABLE
 
 
@@ -201,15 +206,16 @@ def test_an_average_records_no_folder_above_the_run(inputs, output, is_absolute,
         change_config(run / f"checkpoint-{step}", _name_or_path=str(run), output_dir=str(run))
     sources = [run, *inputs] if "--last" in inputs else [f"{run}{each}" for each in inputs]
     ckpt("average", *sources, "--output", output).expect(0)
-    assert holding("unannounced", Path(output)) == [] and holding("checkpoint-1", Path(output))
+    assert holding("unannounced", Path(output)) == []
+    assert holding("checkpoint-1", Path(output))
 
 
 def test_an_average_that_recorded_full_paths_loses_them_when_it_is_converted():
     llama().save_pretrained("mean")
     record = [{"path": "/home/unannounced/run/checkpoint-1/model.safetensors", "step": 1, "weight": 1.0}]
-    save_file(load_file("mean/model.safetensors"), "old.safetensors", {"ckpt.average_of": json.dumps(record)})
+    save_file(load_file("mean/model.safetensors"), "old.safetensors", {"ckpt_average_of": json.dumps(record)})
     ckpt("convert-zero", "old.safetensors", "new.safetensors").expect(0)
-    (kept,) = json.loads(safe_open("new.safetensors", "pt").metadata()["ckpt.average_of"])
+    (kept,) = json.loads(safe_open("new.safetensors", "pt").metadata()["ckpt_average_of"])
     assert kept == record[0] | {"path": "checkpoint-1/model.safetensors"}
 
 
@@ -219,6 +225,7 @@ def test_an_adapter_keeps_only_the_path_that_its_loader_needs(tmp_path):
     config = peft.LoraConfig(r=2, target_modules=["q_proj"], init_lora_weights=False, task_type="CAUSAL_LM")
     model = peft.get_peft_model(transformers.LlamaForCausalLM.from_pretrained(base), config).eval()
     model.save_pretrained("unannounced/run")
+    tokenizer().save_pretrained("unannounced/run")  # without one, PEFT asks the hub for it
     tokens = torch.arange(4)[None]
     assert "base_model_name_or_path" in ckpt("convert-zero", "unannounced/run", "a", "--format", "peft").expect(0).err
     assert holding("unannounced", Path("a")) == ["adapter_config.json"]

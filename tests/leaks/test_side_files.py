@@ -72,7 +72,9 @@ def test_the_users_files_stay_behind_and_one_note_names_them(run, out):
     write(run, dict.fromkeys([*USERS_OWN, "zero_to_fp32.py", "zero_to_torch.py", "training_args.bin"], PRIVATE))
     (note,) = convert("--strict").json["notes"]
     assert names_in(out) == needed
-    assert ".env" in note and "--side-file" in note and "zero_to" not in note
+    assert ".env" in note
+    assert "--side-file" in note
+    assert "zero_to" not in note
     assert said_by(out) == "hello!"
     assert transformers.AutoTokenizer.from_pretrained(out).chat_template["tools"] == "tools"
 
@@ -160,7 +162,8 @@ def test_remote_code_comes_with_what_it_imports(home, run, out):
     assert names_in(out) == {*MODEL, *CODE}
     assert {name: (out / name).read_text() for name in CODE} == CODE
     model = transformers.AutoModelForCausalLM.from_pretrained(out, trust_remote_code=True)
-    assert model.scale == 7 and torch.equal(model.lm_head.weight, llama().lm_head.weight)
+    assert model.scale == 7
+    assert torch.equal(model.lm_head.weight, llama().lm_head.weight)
 
 
 @pytest.mark.parametrize("lost", CODE)

@@ -57,6 +57,8 @@ class ModelFiles:
     by_name: dict[str, Location] = field(default_factory=dict)
     missing_code: dict[str, Location] = field(default_factory=dict)
     """The modules that no folder has, each with the file that names it."""
+    added: set[str] = field(default_factory=set)
+    """The names that only `--side-file` asked for."""
 
 
 def model_files_in(folders: Sequence[Location], for_adapter: bool = False) -> ModelFiles:

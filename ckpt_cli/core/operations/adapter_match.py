@@ -10,6 +10,7 @@ from ckpt_cli.core.checkpoint import Checkpoint, Entry, Tensor, amended
 from ckpt_cli.core.data.tiles import Shape
 from ckpt_cli.core.dtypes import FLOAT32
 from ckpt_cli.core.frameworks.huggingface import config_of, folders_around
+from ckpt_cli.core.frameworks.model_files import ModelFiles
 from ckpt_cli.core.frameworks.names import ADAPTER_FILES
 from ckpt_cli.core.frameworks.peft.config import ADAPTER_CONFIG, AdapterConfig, find_config
 from ckpt_cli.core.frameworks.peft.keys import PREFIX, adapter_names, in_adapter_file, is_adapter_key, rooted
@@ -92,7 +93,7 @@ def write_adapter(found: Match, out: Location, write: WriteOptions, gate: Gate) 
             OutputKind.of(out, "peft"),
             {ADAPTER_CONFIG: find_config(folders_around(table), None, config_around(table, None)).location},
         )
-    return Export(table, Output(out, kind, FLOAT32, side_files), write).publish(gate)[1]
+    return Export(table, Output(out, kind, FLOAT32, ModelFiles(side_files)), write).publish(gate)[1]
 
 
 def _in_file(adapter: Adapter, key: str) -> str:

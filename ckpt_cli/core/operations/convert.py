@@ -192,7 +192,7 @@ def _export(
         adapter, config = chosen_adapter(checkpoint, options.adapter, options.adapter_config)
         files, checkpoint = side.chosen(checkpoint, out, for_adapter=True)
         checkpoint = amended(checkpoint, warnings=missing_code(files.missing_code))
-        side_files = files.by_name | {ADAPTER_CONFIG: config.location}
+        files.by_name[ADAPTER_CONFIG] = config.location
         vocabulary = base_vocabulary(options.base, config)
         transforms.append(partial(adapter_only, adapter=adapter, config=config, base_vocabulary=vocabulary))
     elif side.base is not None and not merge:
@@ -208,7 +208,7 @@ def _export(
     transforms += [without_frozen] if options.exclude_frozen else []
     table = transformed(checkpoint, [*transforms, partial(_whole, options=options)])
     if kind.format == "peft":
-        output = Output(out, kind, dtype, side_files)
+        output = Output(out, kind, dtype, files)
         return Export(in_dtype(table, dtype), output, options.write), None
     carried = None if options.exclude_frozen else options.keys
     model = ModelOptions(

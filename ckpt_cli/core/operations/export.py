@@ -12,6 +12,7 @@ from ckpt_cli.core.checkpoint import Checkpoint, amended
 from ckpt_cli.core.containers.metadata import AVERAGE_OF
 from ckpt_cli.core.dtypes import DType
 from ckpt_cli.core.errors import CkptError, some_of
+from ckpt_cli.core.frameworks.model_files import ModelFiles
 from ckpt_cli.core.frameworks.names import MODEL_FILES, OPTIMIZER, is_save_file
 from ckpt_cli.core.frameworks.peft.config import ADAPTER_CONFIG
 from ckpt_cli.core.gate import Gate, Remarks
@@ -31,7 +32,7 @@ class Output:
     kind: OutputKind
     dtype: DType
     """For the config."""
-    side_files: Mapping[str, Location] = field(default_factory=dict)
+    side_files: ModelFiles = field(default_factory=ModelFiles)
     max_shard_nbytes: int = DEFAULT_SHARD_NBYTES
     settings: Mapping[str, object] = field(default_factory=dict)
     """Other changes to the config."""
@@ -52,8 +53,8 @@ class Export:
         if kind.is_folder:
             _refuse_another_save(out, table)
             _refuse_other_kind(out, kind)
-        sources = output.side_files if kind.is_folder else {}
-        redaction = Redaction(table.location)
+        sources = output.side_files.by_name if kind.is_folder else {}
+        redaction = Redaction(table.location, output.side_files.added)
         side_files, kept = side_files_for(sources, output.dtype, output.settings, out, write.force, redaction)
         client_state = redaction.of_client_state(table.client_state) if kind.format == "lightning" else {}
         self.table = amended(table, notes=redaction.notes)

@@ -78,7 +78,7 @@ def export_model(table: Checkpoint, out: Location, kind: OutputKind, side: SideF
         table = _Model(config, side, options, files).finished(table, is_hub)
     stem = "diffusion_pytorch_model" if config is not None and config.is_diffusers else None
     dtype = options.dtype or _commonest_dtype(table)
-    output = Output(out, replace(kind, stem=stem), dtype, files.by_name, options.max_shard_nbytes, side.settings)
+    output = Output(out, replace(kind, stem=stem), dtype, files, options.max_shard_nbytes, side.settings)
     return Export(table, output, options.write)
 
 

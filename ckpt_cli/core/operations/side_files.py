@@ -55,6 +55,7 @@ class SideFiles:
 
         for glob in self.globs:
             matches = files_matching(glob, self.folders, may_take)
+            files.added |= matches.keys() - files.by_name.keys()
             files.by_name = matches | files.by_name
             if not matches:
                 hint = f"It is matched in {some_of(self.folders)}. A save's weights and its state never match."

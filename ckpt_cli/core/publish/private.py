@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import posixpath
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -42,7 +42,8 @@ _NAMES_A_PATH = re.compile(
 _FEWEST_WORDS = 50
 _HYPERPARAMETERS = ("hyper_parameters", "hparams", "module_arguments")
 _CODE = re.compile(r".*\.(py|jinja|md|sh)", re.IGNORECASE)
-_TEXT_SETTINGS = re.compile(r".*\.(ya?ml|toml|ini|cfg)", re.IGNORECASE)
+_TEXT_SETTINGS = re.compile(r".*\.(ya?ml|toml|ini|cfg|env)", re.IGNORECASE)
+_OTHER_TEXT = re.compile(r".*\.(txt|log|csv|jsonl|ipynb)", re.IGNORECASE)
 
 
 @dataclass
@@ -50,6 +51,8 @@ class Redaction:
     """One export's changes, each by the setting's name and never by its value."""
 
     run: Location
+    added: Collection[str] = ()
+    """Files that no loader reads. Others may be vocabularies, in which any word may stand."""
     secrets: list[str] = field(default_factory=list)
     cut: list[str] = field(default_factory=list)
     kept: list[str] = field(default_factory=list)
@@ -66,7 +69,7 @@ class Redaction:
 
     def of_file(self, name: str, content: bytes) -> bytes:
         """The same bytes, unless there is something to take out."""
-        if is_settings(name):
+        if is_settings(name) or (name in self.added and name.lower().endswith(".json")):
             try:
                 settings = json.loads(content)
             except (ValueError, RecursionError):
@@ -75,7 +78,7 @@ class Redaction:
             return (
                 content if json.dumps(clean) == json.dumps(settings) else (json.dumps(clean, indent=2) + "\n").encode()
             )
-        is_code = bool(_CODE.fullmatch(name))
+        is_code = bool(_CODE.fullmatch(name) or (name in self.added and _OTHER_TEXT.fullmatch(name)))
         return self._of_text(name, content, is_code) if is_code or _TEXT_SETTINGS.fullmatch(name) else content
 
     def _of_text(self, name: str, content: bytes, is_code: bool) -> bytes:

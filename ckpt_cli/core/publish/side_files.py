@@ -79,7 +79,7 @@ def _is_alike(name: str, held: bytes | None, due: bytes | None, redaction: Redac
     """Whether the two differ only in their layout, their dtypes, and what an export takes out."""
     if held is None or due is None:
         return False
-    one, other = (Redaction(redaction.run).of_file(name, each) for each in (held, due))
+    one, other = (Redaction(redaction.run, redaction.added).of_file(name, each) for each in (held, due))
     old, new = _parsed(name, one), _parsed(name, other)
     return one == other or (old is not None and without_dtypes(old) == without_dtypes(new))
 

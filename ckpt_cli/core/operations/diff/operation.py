@@ -14,7 +14,7 @@ from ckpt_cli.core.folding import folded_text
 from ckpt_cli.core.gate import Gate, sort_findings
 from ckpt_cli.core.io.hub import input_location
 from ckpt_cli.core.io.location import Location
-from ckpt_cli.core.io.secrets import Secret, is_secret
+from ckpt_cli.core.io.secrets import with_secrets_marked
 from ckpt_cli.core.keys import KeyRules
 from ckpt_cli.core.layouts.options import ReadOptions
 from ckpt_cli.core.operations.diff.report import ArgumentsDiff, StateDiff, Strictness
@@ -127,9 +127,7 @@ def _arguments(a: _Arguments, b: _Arguments, options: DiffOptions) -> ArgumentsD
 def _renamed(content: Any, keys: KeyRules) -> dict[str, Any]:
     kept = set(compare_settings(content, type(content)(), keys.exclude, keys.include).only_in_a)
     flat = {
-        ".".join(path): Value(Secret(value) if isinstance(value, str) and is_secret(path, value) else value)
-        for path, value in leaves(content)
-        if name_of(path) in kept
+        ".".join(path): Value(value) for path, value in leaves(with_secrets_marked(content)) if name_of(path) in kept
     }
     renamed = KeyRules(strip_prefix=keys.strip_prefix, rename=keys.rename).apply(flat)
     return {name: entry.node for name, entry in renamed.items() if isinstance(entry, Value)}

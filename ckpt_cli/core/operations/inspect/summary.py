@@ -90,6 +90,7 @@ class Inspection:
     root = Alias[Location]("_located.root")
     tag = Alias[str | None]("_located.pick.tag")
     latest = Alias[str | None]("_located.latest")
+    metadata = Alias[Mapping[str, str] | None]("checkpoint.metadata")
     layout = Alias[str | None]("checkpoint.layout")
     framework = Alias[str | None]("checkpoint.framework")
     key = Alias[str | None]("checkpoint.key")
@@ -161,10 +162,6 @@ class Inspection:
     @cached_property
     def ds_config(self) -> Any:
         return shown(self._table.training.config) if self._table.training else None
-
-    @cached_property
-    def metadata(self) -> Mapping[str, str] | None:
-        return shown(dict(self.checkpoint.metadata)) if self.checkpoint else None
 
     @cached_property
     def client_state(self) -> Any:
