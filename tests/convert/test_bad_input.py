@@ -118,13 +118,10 @@ def test_shards_of_two_steps_of_an_optimizer_that_does_not_count(tmp_path):
     assert refused(run).kinds("error") == ["mixed-steps"]
 
 
-def test_model_file_of_another_step_is_a_warning_and_fails_verification(tmp_path):
+def test_model_file_of_another_step(tmp_path):
     run = corpus.copy_of("z2-bf16-w2-three-tags", tmp_path)
     shutil.copy(run / "global_step9" / "mp_rank_00_model_states.pt", run / "global_step10")
-    assert ckpt("convert-zero", run, tmp_path / "out.pt", "--json").expect(0).kinds("warnings") == [
-        "masters-differ-from-copy"
-    ]
-    assert ckpt("inspect", run, "--verify", "--json").expect(1).kinds("problems") == ["masters-differ-from-copy"]
+    assert refused(run).kinds("error") == ["mixed-steps"]
 
 
 @pytest.mark.parametrize(("small", "large"), [("z2-bf16-w3", "z2-bf16-w4"), ("z3-fp32-w2", "z3-fp32-w4")])
@@ -132,7 +129,7 @@ def test_mixed_world_sizes_are_refused_but_surplus_shards_are_not(small, large, 
     run = corpus.copy_of(large, tmp_path)
     shutil.copytree(corpus.source(small), run, dirs_exist_ok=True)
     result = ckpt("convert-zero", run, tmp_path / "out.safetensors", "--json").expect(0)
-    assert result.kinds("warnings") == ["surplus-files"]
+    assert (result.kinds("warnings"), result.says("ignored")) == ([], True)
     corpus.assert_same_bits(load_file(tmp_path / "out.safetensors"), corpus.expected(small))
     shutil.copy(shard(corpus.source(large), 1), run / "global_step3")
     assert refused(run).kinds("error") == ["mixed-world-sizes"]
@@ -150,9 +147,7 @@ def test_mixed_world_sizes_are_refused_but_surplus_shards_are_not(small, large, 
 def test_a_save_of_another_kind_over_the_same_tag(old, new, tmp_path):
     run = corpus.copy_of(old, tmp_path)
     shutil.copytree(corpus.source(new), run, dirs_exist_ok=True)
-    assert ckpt("convert-zero", run, tmp_path / "out.safetensors", "--json").expect(0).kinds("warnings") == [
-        "surplus-files"
-    ]
+    assert ckpt("convert-zero", run, tmp_path / "out.safetensors", "--json").expect(0).says("ignored")
     corpus.assert_same_bits(load_file(tmp_path / "out.safetensors"), corpus.expected(new))
 
 
@@ -196,10 +191,9 @@ def test_a_tag_whose_shards_were_all_deleted_is_weights_only(case, tmp_path):
     ckpt("convert-zero", run, tmp_path / "own.safetensors", "--without-masters").expect(0)
     for path in list(run.rglob("*optim_states.pt")):
         path.unlink()
-    ckpt("convert-zero", run, out, "--strict").expect(1)
-    assert ckpt("convert-zero", run, out, "--json").expect(0).kinds("warnings") == ["weights-only"]
+    assert ckpt("convert-zero", run, out, "--json", "--strict").expect(0).says("not the fp32 masters")
     corpus.assert_same_bits(load_file(out), load_file(tmp_path / "own.safetensors"))
-    assert ckpt("inspect", run, "--verify", "--json").expect(0).kinds("warnings") == ["weights-only"]
+    assert ckpt("inspect", run, "--verify", "--json", "--strict").expect(0).says("not the fp32 masters")
     assert ckpt("restore", run, "--json").json["level"] == "weights"
 
 

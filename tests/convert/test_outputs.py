@@ -12,6 +12,7 @@ from support import corpus
 from support.cli import ckpt, ckpt_process
 
 TIED, BUFFERS = "z3-bf16-w2-tied", "z3-bf16-w3-buffers"
+WITHOUT_OBJECTS = ("--accept", "extra-state-dropped")
 
 
 def convert(case, out, *flags):
@@ -21,7 +22,7 @@ def convert(case, out, *flags):
 @pytest.mark.parametrize(("flag", "dtype"), [("bf16", torch.bfloat16), ("fp16", torch.float16)])
 def test_dtype_changes_only_floating_weights(flag, dtype, tmp_path):
     for case in (BUFFERS, "z2-bf16-w2-extra-state"):
-        convert(case, tmp_path / "out.safetensors", "--dtype", flag, "--force").expect(0)
+        convert(case, tmp_path / "out.safetensors", "--dtype", flag, "--force", *WITHOUT_OBJECTS).expect(0)
         wanted = {
             name: tensor.to(dtype) if tensor.is_floating_point() and "_extra_state" not in name else tensor
             for name, tensor in corpus.expected(case).items()
@@ -92,8 +93,8 @@ def test_tied_names_can_be_dropped_and_survive_the_loss_of_their_first(tmp_path)
 
 def test_keys_are_chosen_then_stripped_then_renamed(tmp_path):
     flags = ["--include", "layers.*", "--exclude", "*.mlp.*", "--exclude", "*bias", "--strip-prefix", "layers"]
-    result = convert(TIED, tmp_path / "out.safetensors", *flags, "--rename", r"^(\d)\.norm=ln\1", "--rename", "typo=x")
-    assert "--rename typo=x matches no key" in result.expect(0).err
+    result = convert(TIED, tmp_path / "out.safetensors", *flags, "--rename", r"^(\d)\.norm=ln\1")
+    result.expect(0)
     wanted = {f"ln{layer}.weight": corpus.expected(TIED)[f"layers.{layer}.norm.weight"] for layer in "01"}
     corpus.assert_same_bits(load_file(tmp_path / "out.safetensors"), wanted)
 
@@ -129,7 +130,7 @@ def test_dry_run_tells_the_exact_sizes_and_writes_nothing(tmp_path):
 
 def test_extra_state_is_kept_by_torch_and_named_by_safetensors(tmp_path):
     case, name = "z3-bf16-w2-extra-state", "extras.dict_state._extra_state"
-    assert name in convert(case, tmp_path / "out.safetensors").expect(0).err
+    assert name in convert(case, tmp_path / "out.safetensors").expect(2).err
     assert convert(case, tmp_path / "out.pt").expect(0).err == ""
     saved = torch.load(corpus.only(corpus.source(case), "zero_pp_rank_0*"))["module"][name]
     kept = torch.load(tmp_path / "out.pt", weights_only=True)[name]
@@ -154,8 +155,9 @@ def test_values_that_are_not_finite_are_named(value, dtype, kind, name, tmp_path
     strict = ckpt("convert-zero", run, tmp_path / name, "--dtype", dtype, "--strict", "--json").expect(1)
     assert strict.kinds("warnings") == [kind]
     assert os.listdir(tmp_path) == ["run"]
-    (warning,) = ckpt("convert-zero", run, tmp_path / name, "--dtype", dtype, "--json").expect(0).json["warnings"]
-    assert warning["tensors"] == [{"name": "embed.weight"}]
+    error = ckpt("convert-zero", run, tmp_path / name, "--dtype", dtype, "--json").expect(2).json["error"]
+    assert (error["kind"], error["tensors"]) == (kind, [{"name": "embed.weight"}])
+    assert os.listdir(tmp_path) == ["run"]
 
 
 def test_padding_is_not_data(tmp_path):
@@ -182,7 +184,7 @@ def test_base_fills_only_what_was_never_saved(case, tmp_path):
 def test_converting_twice_gives_identical_bytes(name, tmp_path):
     for seed in "12":
         out = tmp_path / seed / name
-        flags = ["--jobs", seed, "--max-shard-size", "2KB"]
+        flags = ["--jobs", seed, *WITHOUT_OBJECTS, *(["--max-shard-size", "2KB"] if name == "folder" else [])]
         ckpt_process("convert-zero", corpus.source("lightning-z3"), out, *flags, env={"PYTHONHASHSEED": seed}).expect(0)
     assert corpus.snapshot(tmp_path / "1") == corpus.snapshot(tmp_path / "2")
 

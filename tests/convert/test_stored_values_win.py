@@ -57,8 +57,8 @@ def test_base_weights_that_fit_no_module_are_named(tmp_path):
     save_file(whole | {"tower.weight": torch.ones(2)}, tmp_path / "base.safetensors")
     source = corpus.source("z2-bf16-w2-exclude-frozen")
     result = ckpt("convert-zero", source, tmp_path / "out.pt", "--base", tmp_path / "base.safetensors", "--json")
-    (warning,) = result.expect(0).json["warnings"]
-    assert (warning["kind"], names(warning["tensors"])) == ("base-unused", ["tower.weight"])
+    (problem,) = result.expect(2).json["error"]["problems"]
+    assert (problem["kind"], names(problem["tensors"])) == ("base-unused", ["tower.weight"])
 
 
 def test_weights_under_another_key_of_the_file_are_not_filled_over(base, tmp_path):

@@ -35,6 +35,10 @@ class Result:
         assert "a fault in ckpt itself" not in self.err, self.err
         return self
 
+    def says(self, words):
+        """Whether a note of the JSON has these words."""
+        return any(words in note for note in self.json["notes"])
+
     def kinds(self, field):
         """The kinds in a JSON list of problems; for "error", those of the failure."""
         found = self.json[field]

@@ -1,4 +1,4 @@
-"""The model that a script saves into Trainer's output folder when training ends, beside its `checkpoint-N`."""
+"""The model that a script saves into its output folder when training ends, beside the numbered checkpoints."""
 
 from __future__ import annotations
 
@@ -7,12 +7,16 @@ from dataclasses import replace
 from ckpt_cli.core import hints
 from ckpt_cli.core.checkpoint import Checkpoint
 from ckpt_cli.core.errors import Problem, if_readable
+from ckpt_cli.core.formatting import by_numbers
+from ckpt_cli.core.frameworks.names import step_in_name
 from ckpt_cli.core.layouts.options import ReadOptions
 from ckpt_cli.core.likeness import likeness
 from ckpt_cli.core.runs.metrics import metrics_of
 from ckpt_cli.core.runs.pick import Located, step_beside
 from ckpt_cli.core.runs.scan import Candidate
 from ckpt_cli.core.runs.tables import open_source
+
+_MOST_STEPS = 16
 
 
 def with_final_model(located: Located) -> Located:
@@ -45,6 +49,25 @@ def final_model_findings(located: Located, checkpoint: Checkpoint) -> list[Probl
     message = (
         f"holds a final model, {final.location.name}, whose weights are not those of its newest checkpoint, {name}"
     )
+    hint = f"Say which is meant: give the path {final.location}, or add {hints.arguments('--tag', name)}"
+    return [Problem("newer-checkpoint", message, str(located.root), hint)]
+
+
+def outgrown(located: Located, final: Checkpoint) -> list[Problem]:
+    """A run that was resumed after it had ended leaves a final model that is one of its earlier steps."""
+    steps = sorted(located.counted, key=lambda each: by_numbers(each.path.name))
+    if len(steps) < 2:
+        return []
+    name, step = steps[-1].path.name, step_beside(located.root)
+
+    def is_final(candidate: Candidate) -> bool:
+        table = _opened(candidate)
+        return table is not None and likeness(final.tensors, table.tensors).is_same
+
+    is_earlier = step is not None and step < (step_in_name(name) or 0)
+    if is_final(steps[-1]) or not (is_earlier or any(map(is_final, steps[:-1][-_MOST_STEPS:]))):
+        return []
+    message = f"holds a final model, {final.location.name}, that is of an earlier step than {name}"
     hint = f"Say which is meant: give the path {final.location}, or add {hints.arguments('--tag', name)}"
     return [Problem("newer-checkpoint", message, str(located.root), hint)]
 

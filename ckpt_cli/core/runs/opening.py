@@ -16,7 +16,7 @@ from ckpt_cli.core.io.hub import input_location
 from ckpt_cli.core.io.location import Location
 from ckpt_cli.core.kinds import PICKS, UNSOUND
 from ckpt_cli.core.layouts.options import ReadOptions
-from ckpt_cli.core.runs.final_model import final_model_findings, with_final_model
+from ckpt_cli.core.runs.final_model import final_model_findings, outgrown, with_final_model
 from ckpt_cli.core.runs.pick import Located, locate, other_roles, surprises
 from ckpt_cli.core.runs.status import State, status_of
 from ckpt_cli.core.runs.tables import open_source
@@ -108,7 +108,7 @@ def open_pick(located: Located, options: ReadOptions) -> Checkpoint:
     assert located.pick.source is not None
     checkpoint = open_source(located.pick.source, options)
     warnings = [*located.warnings, *surprises(located, located.pick, checkpoint), *checkpoint.warnings]
-    warnings += final_model_findings(located, checkpoint)
+    warnings += [*final_model_findings(located, checkpoint), *outgrown(located, checkpoint)]
     notes = [*located.notes, *other_roles(located, located.pick), *checkpoint.notes]
     return replace(checkpoint, notes=notes, warnings=warnings)
 

@@ -36,6 +36,8 @@ class Located:
     """They named its very tag or file, and not only the folder around it."""
     final: Candidate | None = None
     """A model that lies beside the run's `checkpoint-N` folders, and that may be meant instead."""
+    counted: Sequence[Candidate] = ()
+    """The `step_N` or `epoch_N` folders that lie beside the final model which was picked."""
     notes: list[str] = field(default_factory=list)
     warnings: list[Problem] = field(default_factory=list)
 
@@ -190,15 +192,15 @@ def _by_default(located: Located, found: Sequence[Candidate], folder: Location) 
     exports = [each for each in here if each.path.name in ENTRY_POINTS or (each.path == folder and each.is_wrapped)]
     if numbered := [each for each in here if each.number is not None]:
         return replace(_highest(located, numbered), final=_entry(exports) if exports else None)
+    counted = [each for each in here if each.is_wrapped and scan.COUNTED_FOLDER.fullmatch(each.primary)]
     if exports:
-        return _within(located, [_entry(exports)])
+        return replace(_within(located, [_entry(exports)]), counted=counted)
     tracker = next((each.tracker for each in here if each.tracker), None)
     if tracker is not None and tracker.problem is not None:
         return replace(located, trouble=tracker.problem, latest=tracker.tag)
     if tracker is not None and (steps := [each for each in here if each.path.name == tracker.tag]):
         located = _within(located, steps)
         return replace(located, notes=[f"Took {tracker.tag}, which {tracker.file.name} names.", *located.notes])
-    counted = [each for each in here if each.is_wrapped and scan.COUNTED_FOLDER.fullmatch(each.primary)]
     rest = [each for each in here if each not in counted and each.path != folder]
     if counted and not rest:
         return _highest(located, counted)
