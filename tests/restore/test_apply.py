@@ -229,3 +229,14 @@ def test_to_leaves_damage_behind_and_replaces_nothing_unasked(tmp_path):
     cut(out / "global_step10" / MODEL_FILE)
     restore(run, "--to", out, "--force")
     assert restore(out)["level"] == "weights"
+
+
+def test_megatron_bridge_is_not_sent_to_a_step_that_was_set_aside(tmp_path):
+    run = copy_of("trainers/megatron-dist", tmp_path)
+    torch.save({"step": torch.tensor(2)}, run / "latest_train_state.pt")
+    assert restore(run)["actions"] == []
+    cut(next((run / "iter_0000002").glob("*.distcp")))
+    assert restore(run, "--apply")["global_steps"] == 1
+    assert (run / "latest_checkpointed_iteration.txt").read_text() == "1"
+    assert (run / ".ckpt-set-aside" / "latest_train_state.pt").exists()
+    assert not (run / "latest_train_state.pt").exists()

@@ -20,6 +20,8 @@ TRACKERS = {
     "skyrl": "latest_ckpt_global_step.txt",
 }
 """These frameworks' `latest`. It holds the number of a step's folder, or "release"."""
+BRIDGE_STATE = "latest_train_state.pt"
+"""Megatron Bridge loads the step that is in this file, and reads the tracker only without it."""
 TRACKED_FOLDER = re.compile(r"global_step_(\d{1,18})|iter_(\d{1,18})|release")
 POINTER_FILES = (*LATEST_FILES, *dict.fromkeys(TRACKERS.values()))
 MAIN_ROLES = ("actor", "policy")

@@ -11,7 +11,7 @@ from ckpt_cli.core import hints
 from ckpt_cli.core.checkpoint import Checkpoint
 from ckpt_cli.core.errors import CkptError, DamagedError, Problem, UnsupportedError
 from ckpt_cli.core.frameworks.lightning_progress import progress_warnings
-from ckpt_cli.core.frameworks.names import POINTER_FILES
+from ckpt_cli.core.frameworks.names import BRIDGE_STATE, POINTER_FILES
 from ckpt_cli.core.gate import Gate
 from ckpt_cli.core.io.location import Location
 from ckpt_cli.core.operations.diff.settings import read_arguments
@@ -157,7 +157,7 @@ def require_path_to_suffice(result: Restoration) -> None:
 
 
 def watch_over(candidates: Sequence[Candidate]) -> Watch:
-    pointers = [each.path.parent / name for each in candidates for name in POINTER_FILES]
+    pointers = [each.path.parent / name for each in candidates for name in (*POINTER_FILES, BRIDGE_STATE)]
     return Watch([*(each.path for each in candidates), *pointers])
 
 

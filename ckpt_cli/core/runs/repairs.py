@@ -16,11 +16,22 @@ from pathlib import Path
 from ckpt_cli.core.containers.copies import files_below
 from ckpt_cli.core.errors import CkptError
 from ckpt_cli.core.frameworks import torchtitan
-from ckpt_cli.core.frameworks.names import LIGHTNING_LAST, SET_ASIDE, TRACKERS, Generation, pointer_name, tracked_as
+from ckpt_cli.core.frameworks.names import (
+    BRIDGE_STATE,
+    LIGHTNING_LAST,
+    SET_ASIDE,
+    TRACKERS,
+    Generation,
+    pointer_name,
+    tracked_as,
+)
 from ckpt_cli.core.io.location import Location
+from ckpt_cli.core.layouts import registry
+from ckpt_cli.core.layouts.layout import Source
 from ckpt_cli.core.records import Alias, json_fields
 from ckpt_cli.core.runs.choose import Choice
 from ckpt_cli.core.runs.scan import Candidate
+from ckpt_cli.core.runs.steps import saved_step
 from ckpt_cli.core.runs.tags import pointer_content
 
 
@@ -164,7 +175,12 @@ def _retrack(choice: Choice) -> list[Action]:
     if chosen.tracker is not None and chosen.tracker.file != chosen.path.parent:
         name = chosen.tracker.file.name
     step = tracked_as(chosen.primary)
-    return _pointing(chosen.path.parent / name, step) if chosen.tracker and name and step else []
+    if not (chosen.tracker and name and step):
+        return []
+    actions, state = _pointing(chosen.path.parent / name, step), chosen.path.parent / BRIDGE_STATE
+    if state.is_file() and str(saved_step(Source(registry.FILES, state, state.name, state.parent))) != step:
+        actions.append(_set_aside(state))
+    return actions
 
 
 def _pointing(pointer: Location, tag: str) -> list[Action]:
