@@ -13,7 +13,7 @@ from support.cli import ckpt
 
 
 def flags_for(facts):
-    return ["--allow-missing"] if facts.get("not_stored") or facts.get("not_saved_keys") else []
+    return ["--allow-missing"] if facts.get("not_stored") else []
 
 
 def under_expected_names(found, facts):
@@ -28,15 +28,9 @@ def test_converts_bit_for_bit(case, tmp_path):
     runs += [(["--tag", tag], about["expected"]) for tag, about in facts.get("tags", {}).items()]
     for tag, truth in runs:
         out = tmp_path / "out.safetensors"
-        result = ckpt(
-            "convert-zero", corpus.source(case), out, "--force", "--json", "--no-fsync", *tag, *flags_for(facts)
-        )
-        result.expect(0)
+        flags = [*flags_for(facts), *(["--accept", "extra-state-dropped"] if facts.get("non_tensor_keys") else [])]
+        ckpt("convert-zero", corpus.source(case), out, "--force", "--strict", "--no-fsync", *tag, *flags).expect(0)
         corpus.assert_same_bits(under_expected_names(load_file(out), facts), corpus.expected(case, truth))
-        allowed = {"extra-state-dropped"} if facts.get("non_tensor_keys") else set()
-        allowed |= {"missing-weights", "frozen-not-saved"} if flags_for(facts) else set()
-        allowed |= {"router-alias"} if case.startswith("autoep-z3") else set()
-        assert set(result.kinds("warnings")) <= allowed
 
 
 @pytest.mark.parametrize("case", corpus.cases())

@@ -88,7 +88,7 @@ def test_the_manuals_ci_job(name, tmp_path, monkeypatch):
 
 def test_inspect_strict(tmp_path):
     ckpt("inspect", corpus.source("z2-fp32-w2"), "--strict").expect(0)
-    warned = corpus.source("z2-bf16-w2-exclude-frozen")
+    warned = corpus.source("z3-bf16-w2-left-out")
     assert ckpt("inspect", warned, "--json").expect(0).json["warnings"]
     ckpt("inspect", warned, "--strict").expect(1)
 

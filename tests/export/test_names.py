@@ -223,4 +223,4 @@ def test_a_type_that_the_table_lacks(tmp_path):
         change_config(folder / name, model_type="mixtral9", architectures=["Mixtral9ForCausalLM"])
     assert ckpt("convert-zero", folder / "run", folder / "a", "--json").kinds("warnings") == ["unknown-model"]
     compared = ckpt("convert-zero", folder / "run", folder / "b", "--base", folder / "base", "--json")
-    assert compared.kinds("warnings") == ["base-differs"]
+    assert compared.kinds("error") == ["base-differs"]

@@ -79,7 +79,8 @@ def test_tensor_parallel_slices_are_never_taken_for_ulysses_partitions(tmp_path)
 @pytest.mark.parametrize("case", ["fast-z2-one-writer", "fast-z2-two-writers", "fast-z0-two-writers-legacy", "fast-z3"])
 def test_fast_writers_whole_files_are_exact(case, tmp_path):
     run = copy_of(case, tmp_path)
-    assert assert_exact(case, run) == ([] if case == "fast-z3" else ["fast-writer-names"])
+    assert assert_exact(case, run) == []
+    assert ckpt("restore", run, "--json").kinds("warnings") == ([] if case == "fast-z3" else ["fast-writer-names"])
     ckpt("inspect", run, "--verify").expect(0)
     for path in sorted(run.rglob("*.pt-*"), reverse=True):  # as the hint says
         path.replace(path.with_name(path.name.partition("-")[0]))
@@ -108,4 +109,5 @@ def test_files_of_two_engines_in_one_tag_are_reported(tmp_path):
     run = copy_of("fast-z2-one-writer", tmp_path)
     for path in list(run.rglob("*.pt-*")):
         shutil.copy(path, path.with_name(path.name.partition("-")[0]))
-    assert assert_exact("fast-z2-one-writer", run) == ["surplus-files"]
+    assert assert_exact("fast-z2-one-writer", run) == []
+    assert ckpt("inspect", run, "--json").says("ignored")

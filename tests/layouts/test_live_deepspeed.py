@@ -17,9 +17,10 @@ def trained(name, folder):
 
 
 def converted(folder):
-    result = ckpt("convert-zero", folder / "ckpt", folder / "out.safetensors", "--json").expect(0)
+    out = folder / "out.safetensors"
+    result = ckpt("convert-zero", folder / "ckpt", out, "--json", "--accept", "extra-state-dropped").expect(0)
     ckpt("inspect", folder / "ckpt", "--verify").expect(0)
-    return load_file(folder / "out.safetensors"), set(result.kinds("warnings")) - {"extra-state-dropped"}
+    return load_file(out), set(result.kinds("warnings")) - {"extra-state-dropped"}
 
 
 @pytest.mark.parametrize("name", live_cases.CASES)
@@ -51,4 +52,4 @@ def test_universal_equals_the_live_engine(name, tmp_path):
     (tmp_path / "ckpt" / "latest").unlink()
     found, warnings = converted(tmp_path)
     corpus.assert_same_bits(found, truth)
-    assert warnings == ({"frozen-not-saved"} if name.startswith("pipe") else set())
+    assert not warnings

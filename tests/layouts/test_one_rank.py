@@ -26,8 +26,8 @@ def test_a_file_that_records_it_is_refused(name, beside, tmp_path):
     source, out = saved(tmp_path / name, {"model": Net().state_dict(), **beside}), tmp_path / "out.safetensors"
     assert convert(source, out).expect(2).kinds("error") == ["one-rank"]
     assert ckpt("inspect", source, "--json").expect(0).kinds("warnings") == ["one-rank"]
-    convert(source, out, "--allow-missing", "--strict").expect(1)
     assert not out.exists()
+    assert convert(source, out, "--allow-missing").expect(0).kinds("warnings") == ["one-rank"]
 
 
 @pytest.mark.parametrize(
@@ -40,13 +40,13 @@ def test_deepspeeds_file_is_refused_even_away_from_its_tag(case, file, tmp_path)
 
 
 @pytest.mark.parametrize("name", ["consolidated.0{}.pth", "model-tp{}.safetensors", "rank_{}/model.pt"])
-def test_a_neighbour_of_another_rank_is_a_warning_and_stops_a_fill(name, tmp_path):
+def test_a_neighbour_of_another_rank_is_refused_and_never_filled(name, tmp_path):
     for rank in range(2):
         (tmp_path / name.format(rank)).parent.mkdir(exist_ok=True)
         source = saved(tmp_path / name.format(rank), dict(Net(depth=1).state_dict()))
-    assert convert(source, tmp_path / "out.pt").expect(0).kinds("warnings") == ["one-shard"]
+    assert convert(source, tmp_path / "out.pt").expect(2).kinds("error") == ["one-shard"]
     base = saved(tmp_path / "base.pt", Net())
-    assert convert(source, tmp_path / "filled.pt", "--base", base).expect(2).kinds("error") == ["one-shard"]
+    convert(source, tmp_path / "filled.pt", "--base", base, "--accept", "one-shard").expect(2)
 
 
 def test_whole_models_are_not_mistaken_for_ranks(tmp_path):

@@ -41,7 +41,7 @@ def converts(folder, facts, source, with_base):
         assert not with_base
         assert lost <= facts["frozen"]
         # Plain files, and stages 0 and 1, are the same as those of a model that never had these keys.
-        assert "frozen-not-saved" in warnings or is_plain or facts["stage"] < 2
+        assert result.says("frozen") or is_plain or facts["stage"] < 2
     return True
 
 

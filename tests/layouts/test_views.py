@@ -52,17 +52,19 @@ def test_views_of_a_trained_parameter_come_from_its_master(tmp_path):
 
 @pytest.mark.parametrize("name", ["decoder.weight", "head.weight_t", "norm.weight_t"])
 def test_stage_3_cannot_tell_a_view_from_a_tie_and_says_so(name, tmp_path):
-    _, warnings = converted(
-        "z3-bf16-w3", tmp_path, lambda s: s["module"].update({name: s["module"]["head.weight"].t()})
-    )
-    assert warnings == ["assumed-tie"]
+    run = corpus.copy_of("z3-bf16-w3", tmp_path)
+    model_file = corpus.only(run, "zero_pp_rank_0*model_states.pt")
+    corpus.edit(model_file, lambda saved: saved["module"].update({name: saved["module"]["head.weight"].t()}))
+    assert ckpt("convert-zero", run, tmp_path / "out.pt", "--json").expect(2).kinds("error") == ["assumed-tie"]
+    ckpt("convert-zero", run, tmp_path / "out.pt", "--exclude", name, "--strict").expect(0)
+    corpus.assert_same_bits(torch.load(tmp_path / "out.pt"), corpus.expected("z3-bf16-w3"))
 
 
 def test_autoeps_router_alias_is_no_missing_weight(tmp_path):
     case = "autoep-z3-bf16-w4-ep2"
     found, warnings = converted(case, tmp_path, lambda saved: None)
     corpus.assert_same_bits(found, corpus.expected(case))
-    assert warnings == ["router-alias"]
+    assert warnings == []
     assert resizing.resize(tmp_path / "run", tmp_path / "two", 2).warnings == []  # an engine makes the alias again
 
     lost = {"model.layers.0.mlp.shared_experts.gate.weight": torch.empty(0), "model.gate.gate.weight": torch.empty(0)}

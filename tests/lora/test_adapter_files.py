@@ -76,21 +76,23 @@ def test_head_of_prompt_tuning(tmp_path):
     assert torch.equal(logits_of(peft.PeftModel.from_pretrained(classifier(), tmp_path / "out")), logits_of(model))
 
 
-@pytest.mark.parametrize(("setting", "module"), [("target_modules", "k_proj"), ("modules_to_save", "lm_head")])
-def test_config_that_lists_more_than_the_weights_have(setting, module, tmp_path):
+@pytest.mark.parametrize(
+    ("setting", "module", "code"), [("target_modules", "no_such_proj", 0), ("modules_to_save", "lm_head", 2)]
+)
+def test_config_that_lists_more_than_the_weights_have(setting, module, code, tmp_path):
     path = save_adapter(adapted(llama()), tmp_path / "in") / "adapter_config.json"
     config = json.loads(path.read_text())
     path.write_text(json.dumps(config | {setting: [*(config[setting] or []), module]}))
-    (warning,) = exported(tmp_path / "in", tmp_path / "out").expect(0).json["warnings"]
-    assert warning["kind"] == "adapter-incomplete"
-    assert warning["message"].endswith(module)
+    result = exported(tmp_path / "in", tmp_path / "out").expect(code)
+    assert module in result.err
+    assert result.kinds("error") == ["adapter-incomplete"] if code else not result.kinds("warnings")
 
 
 def test_added_rows_that_are_nowhere(tmp_path):
     model = adapted(saved(llama(), tmp_path / "base"), tokens=27, target_modules=["embed_tokens"])
     model.peft_config["default"].save_pretrained(tmp_path)
     torch.save({name: each for name, each in model.state_dict().items() if "lora_" in name}, tmp_path / "state.pt")
-    assert exported(tmp_path / "state.pt", tmp_path / "out").expect(0).kinds("warnings") == ["adapter-incomplete"]
+    assert exported(tmp_path / "state.pt", tmp_path / "out").expect(2).kinds("error") == ["adapter-incomplete"]
 
 
 def test_inspect_shows_the_adapter(tmp_path):

@@ -202,13 +202,14 @@ def test_added_tokens_whose_rows_were_not_saved(tmp_path):
     edit_config(run, base_model_name_or_path=str(base))
     kind, text = refusal(run)
     assert (kind, "resized" in text) == ("missing-weights", True)
-    assert merge(run, tmp_path / "a", "--base", base).expect(0).kinds("warnings") == ["adapter-incomplete"]
+    assert refusal(run, "--base", base)[0] == "adapter-incomplete"
     (run / WEIGHTS).unlink()
     tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel({str(each): each for each in range(24)}, "0"))
-    for name, kinds in (("b", []), ("c", ["adapter-incomplete"])):
-        tokenizer.save(str(run / "tokenizer.json"))
-        assert merge(run, tmp_path / name).expect(0).kinds("warnings") == kinds
-        tokenizer.add_tokens(["<tool>"])
+    tokenizer.save(str(run / "tokenizer.json"))
+    merge(run, tmp_path / "a", "--strict").expect(0)
+    tokenizer.add_tokens(["<tool>"])
+    tokenizer.save(str(run / "tokenizer.json"))
+    assert refusal(run)[0] == "adapter-incomplete"
 
 
 @pytest.mark.parametrize("part", ["lora_A", "lora_B"])
@@ -227,8 +228,9 @@ def test_base_that_is_not_what_the_run_had(tmp_path):
     other = loaded(RUNS / "gpt2" / "base")
     other.transformer.h[0].mlp.c_fc.weight.data += 1
     other.save_pretrained(tmp_path / "other")
-    result = merge(RUNS / "gpt2" / "z3" / "whole", tmp_path / "out", "--base", tmp_path / "other").expect(0)
-    assert result.kinds("warnings") == ["base-differs"]
+    arguments = (RUNS / "gpt2" / "z3" / "whole", tmp_path / "out", "--base", tmp_path / "other")
+    assert merge(*arguments).expect(2).kinds("error") == ["base-differs"]
+    merge(*arguments, "--accept", "base-differs").expect(0)
     assert torch.equal(
         loaded(tmp_path / "out").transformer.h[0].mlp.c_fc.weight, other.transformer.h[0].mlp.c_fc.weight
     )
@@ -384,12 +386,12 @@ def test_says_what_rounding_lost(size, kinds, wide, tmp_path):
     model = adapted(copy.deepcopy(base).float(), target_modules=["up_proj"])
     layer = model.base_model.model.model.layers[0].mlp.up_proj
     layer.lora_B["default"].weight.data *= size * 20
-    result = merge(save_adapter(model, tmp_path / "adapter"), tmp_path / "out").expect(0)
+    result = merge(save_adapter(model, tmp_path / "adapter"), tmp_path / "out", "--accept", "update-rounded").expect(0)
     delta = layer.get_delta_weight("default").detach()
     written = load_file(tmp_path / "out" / "model.safetensors")["model.layers.0.mlp.up_proj.weight"].float()
     lost = ((written - layer.weight - delta).norm() / delta.norm()).item()
     assert result.json["merge"]["rounding_loss"] == pytest.approx(lost, rel=0.2)
-    assert (result.kinds("warnings"), "--dtype fp32" in result.err) == (kinds, bool(kinds))
+    assert result.kinds("warnings") == kinds
     exact = merge(tmp_path / "adapter", tmp_path / "exact", "--dtype", "fp32", "--strict", "--dry-run").expect(0)
     assert exact.json["merge"]["rounding_loss"] is None
 
@@ -450,7 +452,7 @@ Q = "base_model.model.model.layers.0.self_attn.q_proj"
 @pytest.mark.parametrize(
     ("changes", "kind", "words"),
     [
-        ({f"{Q}.lora_B.weight": None}, "adapter-incomplete", "layers.0.self_attn.q_proj"),
+        ({f"{Q}.lora_B.weight": None}, "adapter-unused", "layers.0.self_attn.q_proj"),
         ({f"{Q}.lora_E": torch.ones(2)}, "adapter-unused", "lora_E"),
         ({f"{Q}.lora_magnitude_vector": torch.ones(16)}, "bad-config", "use_dora off"),
         ({f"{Q}.lora_B.weight": torch.ones(16, 2, dtype=torch.int8)}, "unmergeable", "floating"),
@@ -584,25 +586,21 @@ def test_tied_head_whose_name_is_not_known(tmp_path):
     model = adapted(saved(tied(), tmp_path / "base"), target_modules=["embed_tokens"], task_type="CAUSAL_LM")
     adapter = save_adapter(model, tmp_path / "adapter")
     assert refusal(adapter, "--base", tmp_path / "base" / "model.safetensors")[0] == "unmergeable"
-    assert merge(adapter, tmp_path / "one.safetensors").expect(0).kinds("warnings") == ["merge-doubt"]
+    assert merge(adapter, tmp_path / "one.safetensors", "--strict").expect(0).says("tie_word_embeddings=False")
     plain = llama()
     plain.load_state_dict(load_file(tmp_path / "one.safetensors"))
     torch.testing.assert_close(logits_of(plain), logits_of(model))
 
 
-def test_warnings(adapter, tmp_path):
-    def warnings_of(source, *flags):
-        return merge(source, tmp_path / "out", "--dry-run", *flags).expect(0).kinds("warnings")
-
+def test_doubts(adapter, tmp_path):
     fresh = peft.get_peft_model(llama(), peft.LoraConfig(target_modules=["q_proj", "embed_tokens"]))
-    assert warnings_of(save_adapter(fresh, tmp_path / "fresh"), "--base", tmp_path / "base") == ["adapter-zero"]
-    merge(tmp_path / "fresh", tmp_path / "out", "--base", tmp_path / "base", "--strict").expect(1)
+    assert refusal(save_adapter(fresh, tmp_path / "fresh"), "--base", tmp_path / "base")[0] == "adapter-zero"
     edit_config(adapter, target_modules=["q_proj"])
-    assert warnings_of(adapter) == ["merge-doubt"]
+    assert refusal(adapter)[0] == "merge-doubt"
     edit_config(adapter, target_modules=["q_proj", "down_proj"], alpha_pattern={".*": 1, "q_proj": 2})
-    assert warnings_of(adapter) == []
+    merge(adapter, tmp_path / "out", "--dry-run", "--strict").expect(0)
     edit_config(adapter, peft_version=...)
-    assert warnings_of(adapter) == ["merge-doubt"]
+    assert refusal(adapter)[0] == "merge-doubt"
 
 
 def test_flags_and_sources_that_do_not_go_with_a_merge(adapter, tmp_path):

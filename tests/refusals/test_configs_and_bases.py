@@ -54,7 +54,7 @@ def test_a_lora_run_is_a_file_with_a_note_but_no_folder():
 @follows("base:_likely_rename")
 def test_a_base_that_names_the_frozen_part_otherwise():
     source, whole = corpus.source("z2-bf16-w2-exclude-frozen"), corpus.expected("z2-bf16-w3-frozen")
-    save_file({name.replace("layers.", "blocks."): each for name, each in whole.items()}, "base.safetensors")
+    save_file({name.replace("embed.", "wte."): each for name, each in whole.items()}, "base.safetensors")
     error = Job(source).run("--base", "base.safetensors").expect(2).json["error"]
     pasted(error["hint"]).expect(0)
     Job(source).run("--base", "renamed.safetensors", "--strict").expect(0)
@@ -77,7 +77,8 @@ def test_an_update_that_was_fused_already_is_not_added_twice():
     save_file(model.state_dict(), "fused/model.safetensors")
     model.peft_config["default"].save_pretrained("fused")
     assert Job("fused", "out").run("--merge-lora").expect(2).kinds("error") == ["base-differs"]
-    Job("fused", "out").run("--merge-lora", "--base", "base").expect(0)
+    Job("fused", "out").run("--merge-lora", "--base", "base").expect(2)
+    Job("fused", "out").run("--merge-lora", "--base", "base", "--accept", "base-differs").expect(0)
     found = logits_of(transformers.AutoModelForCausalLM.from_pretrained("out"))
     torch.testing.assert_close(found, wanted, atol=1e-5, rtol=1e-5)
 
@@ -91,4 +92,6 @@ def test_any_dtype_that_is_asked_for_settles_a_rounded_update(flag, dtype):
 def test_more_tokens_than_any_padding_are_not_cut_off():
     base = shutil.copytree(trainers.CASES / "megatron-dist-llama" / "base", "base")
     edit_json(f"{base}/config.json", vocab_size=3)
-    assert "base-differs" in Job(trainers.run_of("megatron-dist-llama"), "out").run("--base", base).expect(2).kinds("error")
+    assert "base-differs" in Job(trainers.run_of("megatron-dist-llama"), "out").run("--base", base).expect(2).kinds(
+        "error"
+    )

@@ -1,7 +1,6 @@
 """A pick is right, or it is refused."""
 
 import json
-import shutil
 from pathlib import Path
 
 import pytest
@@ -9,7 +8,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import ckpt_cli
-from support import corpus, trainers
+from support import corpus
 from support.cli import ckpt
 from support.hints import flag_in, follows
 from support.lora_models import llama
@@ -29,7 +28,11 @@ def exported(source, *flags):
 
 def trainer_run(final, final_step=None, best=None):
     """Checkpoints of steps 10 and 20, and beside them a final model with the weights of step `final`."""
-    for folder, seed, step in (("run/checkpoint-10", 10, 10), ("run/checkpoint-20", 20, 20), ("run", final, final_step)):
+    for folder, seed, step in (
+        ("run/checkpoint-10", 10, 10),
+        ("run/checkpoint-20", 20, 20),
+        ("run", final, final_step),
+    ):
         Path(folder).mkdir(parents=True, exist_ok=True)
         save_file(state(seed), f"{folder}/model.safetensors")
         if step:
@@ -110,13 +113,12 @@ def test_inspect_describes_several_models_without_a_choice():
     ckpt("inspect", SITUATIONS["several-models"]().source).expect(0)
 
 
-def test_one_shard_with_its_index_is_the_whole_model_and_without_it_is_refused():
-    model = llama()
-    model.save_pretrained("run", max_shard_size=4000)
+def test_one_shard_is_not_the_model():
+    llama().save_pretrained("run", max_shard_size=4000)
     shard = min(Path("run").glob("model-*.safetensors"))
-    corpus.assert_same_bits(exported(shard), model.state_dict())
+    assert Job(shard).run().expect(2).kinds("error") == ["one-shard"]
     Path("run/model.safetensors.index.json").unlink()
-    assert Job(shard, "part.safetensors").run().expect(2).kinds("error") == ["one-shard"]
+    assert Job(shard).run().expect(2).kinds("error") == ["one-shard"]
 
 
 @pytest.mark.parametrize(
@@ -130,12 +132,15 @@ def test_neighbours_that_are_no_other_parts_pass_in_silence(name, steps, seeds):
     corpus.assert_same_bits(exported(name.format(0)), state(1))
 
 
-def test_a_lost_last_rank_shows_against_a_step_that_had_it():
-    run = trainers.copy_of("hub-shards-tp", Path())
-    shutil.copytree(run / "step-2", run / "step-4")
-    for shard in list(run.glob("step-4/shard-0000[34]-*")):
-        shard.unlink()
-    assert Job(run).run("--accept", "world-size-unknown").expect(2).kinds("error") == ["missing-rank"]
+@pytest.mark.parametrize(("rows", "kind"), [(4, "missing-rank"), (8, "world-size-unknown")], ids=["lost", "resized"])
+def test_fewer_ranks_than_the_step_before(rows, kind):
+    for step, rank, own_rows in ((1, 0, 4), (1, 1, 4), (2, 0, rows)):
+        Path(f"run/step-{step}").mkdir(parents=True, exist_ok=True)
+        offsets = {"DCP_SHARDING_INFO": json.dumps({"fc.weight": {"saved_offsets": [4 * rank, 0]}})}
+        name = f"run/step-{step}/shard-{rank + 1:05}-model-00001-of-00001.safetensors"
+        save_file({"fc.weight": torch.rand(own_rows, 2)}, name, offsets)
+    assert Job("run").run().expect(2).kinds("error") == [kind]
+    Job("run").run("--accept", "world-size-unknown").expect(2 if kind == "missing-rank" else 0)
 
 
 @pytest.mark.parametrize("kind", ["newer-checkpoint", "several-models", "world-size-unknown", "wrong-rank"])

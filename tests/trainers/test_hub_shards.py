@@ -23,7 +23,7 @@ def test_converts_bit_for_bit_from_the_run_or_from_one_file(tmp_path):
 
 
 def test_it_says_so_where_a_lost_last_rank_would_not_show(tmp_path):
-    found, result = converted(run_of("hub-shards-tp"), tmp_path)
+    found, result = converted(run_of("hub-shards-tp"), tmp_path, "--accept", "world-size-unknown")
     corpus.assert_same_bits(found, truth("hub-shards-tp"))
     assert result.kinds("warnings") == ["world-size-unknown"]
 

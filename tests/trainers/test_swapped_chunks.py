@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 from support.cli import ckpt
-from support.trainers import assert_exact, converted, copy_of, refusal, swap, truth
+from support.trainers import assert_exact, copy_of, refusal, swap, truth
 
 CASE = "dcp-even"
 
@@ -30,7 +30,7 @@ def test_two_other_steps_show_which_is_wrong(run, tmp_path):
 def test_one_other_step_casts_doubt_on_both(run, tmp_path):
     shutil.rmtree(run / "step-1")
     for step in ("step-2", "step-3"):
-        assert converted(run / step, tmp_path)[1].kinds("warnings") == ["wrong-rank"]
+        assert refusal(run / step, tmp_path)["kind"] == "wrong-rank"
 
 
 def test_ranks_that_were_dealt_other_slices_are_no_damage(run, tmp_path):

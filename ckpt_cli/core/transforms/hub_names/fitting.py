@@ -22,6 +22,7 @@ from ckpt_cli.core.transforms.hub_names.rules import loading
 
 _INNER_WRAPPER = re.compile(rf"(?<![^.])(?:{'|'.join(each for each in WRAPPERS if each.startswith('_'))})\.")
 _DEEPEST_PREFIX = 5
+_WIDTHS = ("hidden_size", "d_model", "n_embd")
 _RERUN = "Run the same command with"
 
 
@@ -168,6 +169,7 @@ def _faults(part: Part, table: Checkpoint, architecture: Architecture) -> Iterat
             )
         ):
             yield f"{keys[0]} is {counts[keys[0]]}, but {part.path}{stack} has {len(held)}"
+    yield from _other_widths(part, table, architecture)
     found = {template(architecture.spelled(name)): (name, each) for name, each in table.tensors.items()}
     for inner, keys in part.record.get("sizes", {}).items() if part.has_own_settings else ():
         counts, own = counts_in(part, keys), template(part.path) + inner
@@ -176,6 +178,17 @@ def _faults(part: Part, table: Checkpoint, architecture: Architecture) -> Iterat
             yield f"{keys[0]} is {counts[keys[0]]:,}, but {name} is {shape_text(tensor.shape)}"
         elif own not in found and (name := f"{own}.weight") in part.record.get("ties", ()) and not part.path:
             yield from [] if name in architecture.ties([name]) else [f"it does not tie {name}, which is missing"]
+
+
+def _other_widths(part: Part, table: Checkpoint, architecture: Architecture) -> Iterator[str]:
+    """Whatever a stack of layers is made of, some tensor of it has the model's width along an axis."""
+    if not (part.has_own_settings and part.record.get("stacks")):
+        return
+    own = (each for name, each in table.tensors.items() if architecture.spelled(name).startswith(part.path))
+    sizes = {size for tensor in own for size in tensor.shape}
+    widths = {key: width for key in _WIDTHS if type(width := part.settings.get(key)) is int}
+    if sizes and widths and sizes.isdisjoint(widths.values()):
+        yield from (f"{key} is {width:,}, but no tensor is that wide" for key, width in widths.items())
 
 
 def base_misfits(table: Checkpoint, base: Checkpoint, architecture: Architecture | None) -> Iterator[Problem]:
