@@ -91,4 +91,4 @@ def load_mismatch(
         output.present("ckpt load-mismatch", mismatch, partial(mismatch_view, mismatch), inputs)
         return DONE if mismatch.passes else NO
 
-    Output(context.params).run(command)
+    Output(context.params, writes=out is not None).run(command)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from dataclasses import fields, is_dataclass, replace
+from dataclasses import dataclass, fields, is_dataclass, replace
 from typing import Any
 
 from ckpt_cli.core.checkpoint import Role, is_extra_state
@@ -13,9 +13,46 @@ from ckpt_cli.live.tables import table_of_state_dict, with_values
 from ckpt_cli.live.tensors import import_torch, non_finite_in
 
 
+@dataclass(frozen=True)
+class _Group:
+    """The tensors that lie side by side in one dict, list, dataclass or module."""
+
+    prefix: str
+    holder: Any
+    tensors: dict[str, Any]
+
+    @property
+    def is_module(self) -> bool:
+        is_state_dict = hasattr(self.holder, "_metadata") or hasattr(self.holder, "named_buffers")
+        return is_state_dict or any(name.rpartition(".")[2] in ("weight", "bias") for name in self.tensors)
+
+    @property
+    def matrices(self) -> set[Any]:
+        return {each.shape for each in self.tensors.values() if each.ndim > 1 and not each.is_nested}
+
+    @property
+    def size(self) -> int:
+        return sum(each.numel() for each in self.tensors.values() if each.ndim and each.is_floating_point())
+
+
 def diverged_in(state: Any) -> list[str]:
     """The dotted paths of the damaged tensors of every model and optimizer in `state`."""
-    return _Search().below([state] if import_torch("save").is_tensor(state) else state, "")[0]
+    torch = import_torch("save")
+    found, groups, parameter = [], [], torch.nn.Parameter
+    for prefix, holder, members in _holders([state] if torch.is_tensor(state) else state):
+        if _is_optimizer(members):
+            found += [prefix + name for name in diverged_moments(members["state"])]
+        elif tensors := {name: each for name, each in with_values(members).items() if torch.is_tensor(each)}:
+            groups.append(_Group(prefix, holder, tensors))
+    # Where nothing looks like a module's, the largest group is the model. An average has the model's shapes.
+    largest = sorted((each for each in groups if each.size), key=lambda each: each.size)[-1:]
+    models = {each.prefix: each for each in [each for each in groups if each.is_module] or largest}
+    shapes = {shape for each in models.values() for shape in each.matrices}
+    for group in groups:
+        is_model = group.prefix in models or not shapes.isdisjoint(group.matrices)
+        weights = {name: each for name, each in group.tensors.items() if is_model or isinstance(each, parameter)}
+        found += [group.prefix + name for name in _damaged(weights, group.holder)] if weights else []
+    return found
 
 
 def diverged_moments(states: Mapping[Any, Any]) -> Iterator[str]:
@@ -27,47 +64,38 @@ def diverged_moments(states: Mapping[Any, Any]) -> Iterator[str]:
                 yield f"state.{index}.{key}"
 
 
-class _Search:
-    def __init__(self) -> None:
-        self._torch = import_torch("save")
-        self._seen: dict[int, Any] = {}
+def _is_optimizer(members: Mapping[str, Any]) -> bool:
+    return "param_groups" in members and isinstance(members.get("state"), Mapping)
 
-    def below(self, value: Any, prefix: str) -> tuple[list[str], bool]:
-        """What is damaged, and whether `value` holds a state dict at all."""
-        if id(value) in self._seen or not (members := self._members(value)):
-            return [], False
-        self._seen[id(value)] = value
-        if "param_groups" in members and isinstance(members.get("state"), Mapping):
-            return [prefix + name for name in diverged_moments(members["state"])], False
-        inner = [self.below(each, f"{prefix}{key}.") for key, each in members.items() if not is_extra_state(key)]
-        holds_model = any(holds for _, holds in inner)
-        tensors = {key: each for key, each in with_values(members).items() if self._torch.is_tensor(each)}
-        # Loose tensors beside a state dict, and scalars by themselves, are the run's records.
-        is_state_dict = not holds_model and any(each.ndim and each.is_floating_point() for each in tensors.values())
-        if not is_state_dict:
-            tensors = {key: each for key, each in tensors.items() if self._is_weight(key, each)}
-        own = [prefix + name for name in self._damaged(tensors, value)]
-        is_model = is_state_dict and isinstance(value, Mapping | self._torch.nn.Module)
-        return [*own, *(name for names, _ in inner for name in names)], holds_model or is_model
 
-    def _is_weight(self, key: str, tensor: Any) -> bool:
-        return isinstance(tensor, self._torch.nn.Parameter) or key.endswith(("weight", "bias"))
+def _holders(state: Any) -> Iterator[tuple[str, Any, dict[str, Any]]]:
+    """Every container once, with its path and its members."""
+    pending, seen = [("", state)], set()
+    for prefix, holder in pending:
+        if id(holder) not in seen and (members := _members(holder)):
+            seen.add(id(holder))
+            yield prefix, holder, members
+            inner = members.keys() - ({"state", "param_groups"} if _is_optimizer(members) else set())
+            pending += [
+                (f"{prefix}{key}.", members[key]) for key in members if key in inner and not is_extra_state(key)
+            ]
 
-    def _members(self, value: Any) -> dict[str, Any]:
-        if isinstance(value, self._torch.nn.Module | self._torch.optim.Optimizer):
-            value = value.state_dict()
-        elif is_dataclass(value) and not isinstance(value, type):
-            value = {each.name: getattr(value, each.name, None) for each in fields(value)}
-        elif isinstance(value, list | tuple):
-            value = {index: each for index, each in enumerate(value) if not isinstance(each, int | float | str)}
-        return {str(key): each for key, each in value.items()} if isinstance(value, Mapping) else {}
 
-    def _damaged(self, tensors: dict[str, Any], holder: Any) -> list[str]:
-        if not tensors:
-            return []
-        entries = quantized.recognise(table_of_state_dict(tensors, "the state")).tensors
-        if isinstance(holder, self._torch.nn.Module):
-            buffers = dict(holder.named_buffers()).keys() & entries.keys()
-            entries |= {name: replace(entries[name], role=Role.BUFFER) for name in buffers}
-        numbers = (name for name, each in entries.items() if each.holds_numbers and not each.tied_to)
-        return damaged_among({name: non_finite_in(tensors[name]) for name in numbers}, entries)
+def _members(value: Any) -> dict[str, Any]:
+    torch = import_torch("save")
+    if isinstance(value, torch.nn.Module | torch.optim.Optimizer):
+        value = value.state_dict()
+    elif is_dataclass(value) and not isinstance(value, type):
+        value = {each.name: getattr(value, each.name, None) for each in fields(value)}
+    elif isinstance(value, list | tuple):
+        value = {index: each for index, each in enumerate(value) if not isinstance(each, int | float | str)}
+    return {str(key): each for key, each in value.items()} if isinstance(value, Mapping) else {}
+
+
+def _damaged(tensors: dict[str, Any], holder: Any) -> list[str]:
+    entries = quantized.recognise(table_of_state_dict(tensors, "the state")).tensors
+    if hasattr(holder, "named_buffers"):
+        buffers = dict(holder.named_buffers()).keys() & entries.keys()
+        entries |= {name: replace(entries[name], role=Role.BUFFER) for name in buffers}
+    numbers = (name for name, each in entries.items() if each.holds_numbers and not each.tied_to)
+    return damaged_among({name: non_finite_in(tensors[name]) for name in numbers}, entries)

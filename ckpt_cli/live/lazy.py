@@ -11,7 +11,7 @@ from ckpt_cli.core.gate import Gate
 from ckpt_cli.core.health.finite import damaged_in, not_finite
 from ckpt_cli.core.stream.engine import Stream, StreamOptions
 from ckpt_cli.live.gating import pass_gate
-from ckpt_cli.live.loading import read_state_dict
+from ckpt_cli.live.loading import left_inert, read_state_dict
 from ckpt_cli.live.tensors import import_torch, read_tensor
 
 
@@ -45,6 +45,7 @@ def lazy_state_dict(checkpoint: Checkpoint, deferred: Collection[str], trusted: 
     lazy = {name: each for name, each in tensors.items() if name in deferred and each.holds_numbers}
     rest = {name: entry for name, entry in checkpoint.entries.items() if name not in lazy}
     state = read_state_dict(replace(checkpoint, entries=rest), None, trusted)
+    pass_gate(gate, left_inert(state, checkpoint))
     for name, tensor in lazy.items():
         first = tensor.tied_to or name
         state[name] = state[first] if first in state else LazyTensor(tensor, checkpoint.is_remote)

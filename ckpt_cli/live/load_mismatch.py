@@ -26,7 +26,7 @@ from ckpt_cli.core.operations.side_files import SideFiles
 from ckpt_cli.core.publish.formats import OutputKind
 from ckpt_cli.core.publish.write import WriteOptions
 from ckpt_cli.core.records import Alias, json_fields, named
-from ckpt_cli.core.runs.opening import PathLike, open_checkpoint
+from ckpt_cli.core.runs.opening import PathLike, open_checkpoint, require_sliced
 from ckpt_cli.core.stream.engine import Stream
 from ckpt_cli.core.transforms.adapt import Adapted, adapt
 from ckpt_cli.core.transforms.hub_names.aligning import match_across
@@ -135,6 +135,7 @@ def load_mismatch_of(path: PathLike, model: str, options: MismatchOptions) -> Mi
         with users_code(options.post_process):
             checkpoint = post_processed(checkpoint, transform)
     table = open_model(model, options.read_model)
+    require_sliced([checkpoint, table], options.read)
     disordered = renaming_is_not_enough(checkpoint, table)
     checkpoint = with_rules(amended(checkpoint, warnings=disordered), options.keys)
     found = adapter_match(checkpoint, table, options.auto_rename) or match_across(

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
-from ckpt_cli.core.checkpoint import Checkpoint, Entry, Tensor, Value
+from ckpt_cli.core.checkpoint import Checkpoint, Entry, Tensor, Value, is_extra_state
 from ckpt_cli.core.data.computed import cast
 from ckpt_cli.core.dtypes import DType, precision_named
 from ckpt_cli.core.errors import Problem
@@ -22,7 +22,7 @@ from ckpt_cli.core.runs.missing import frozen_not_saved, missing_weights, with_f
 from ckpt_cli.core.runs.opening import PathLike
 from ckpt_cli.core.stream.engine import Stream
 from ckpt_cli.live.gating import Kinds, gate_of, pass_gate
-from ckpt_cli.live.objects import revive
+from ckpt_cli.live.objects import holds_inert, revive
 from ckpt_cli.live.tables import Live
 from ckpt_cli.live.tensors import import_torch, non_finite_in, read_tensor
 from ckpt_cli.live.usage import require_flags
@@ -92,8 +92,17 @@ def read_sound_state_dict(
     checkpoint: Checkpoint, dtype: DType | None, trusted: bool, gate: Gate
 ) -> OrderedDict[str, Any]:
     state = read_state_dict(checkpoint, dtype, trusted)
-    pass_gate(gate, _non_finite_findings(checkpoint, state))
+    pass_gate(gate, [*_non_finite_findings(checkpoint, state), *left_inert(state, checkpoint)])
     return state
+
+
+def left_inert(state: Mapping[str, Any], checkpoint: Checkpoint) -> list[Problem]:
+    """Only extra state goes to a module. What else a file has beside its weights is the caller's to look at."""
+    if not (names := [name for name, value in state.items() if is_extra_state(name) and holds_inert(value)]):
+        return []
+    message = f"the extra state {folded_text(names)} holds objects, in whose place a module would get inert records"
+    hint = "If you trust the file, pass trusted=True."
+    return [Problem("inert", message, str(checkpoint.location), hint, tuple(names))]
 
 
 def _non_finite_findings(checkpoint: Checkpoint, state: Mapping[str, Any]) -> Iterator[Problem]:

@@ -58,7 +58,8 @@ def plan_load(module: Any, checkpoint: Checkpoint, options: LoadOptions) -> Load
         if options.auto_rename and (nonsense := renaming_is_not_enough(checkpoint, model)):
             raise CkptError.of(nonsense)
     chosen = with_rules(checkpoint, options.keys)
-    pass_gate(gate, chosen.warnings, chosen.problems)
+    # The model shows which frozen weights are lacking, if any.
+    pass_gate(gate, [each for each in chosen.warnings if each.kind != "frozen-not-saved"], chosen.problems)
     report = match_module(chosen, model, config, options.auto_rename)
     if not report.loaded:
         raise CkptError("nothing-matched", str(report), checkpoint.location)

@@ -19,10 +19,12 @@ from ckpt_cli.core.dtypes import precision_named
 from ckpt_cli.core.errors import CkptError, DamagedError, Problem, if_readable, some_of
 from ckpt_cli.core.frameworks import quantized
 from ckpt_cli.core.frameworks.names import backup_name
+from ckpt_cli.core.health.finite import damaged_at_ends
 from ckpt_cli.core.io.location import Location
 from ckpt_cli.core.io.remote import location_of
 from ckpt_cli.core.io.retry import retrying
 from ckpt_cli.core.publish.transaction import Transaction
+from ckpt_cli.core.runs.opening import open_checkpoint
 from ckpt_cli.core.runs.state_files import check_file
 from ckpt_cli.core.stream.engine import Stream
 from ckpt_cli.live.divergence import diverged_in
@@ -68,8 +70,9 @@ def save(
         state, overflows = with_weights_as(state, precision_of(dtype))
         findings += overflows
     pass_gate(gate, findings)
-    # However many unsound saves are accepted, the backup stays the last sound one.
-    return replace_file(state, target, keep_backup and not (findings and _has_diverged(target)), retries)
+    # The backup stays the last sound save, whatever was accepted since, or written by others.
+    is_suspect = keep_backup and target.is_file() and (findings or _shows_nan(target))
+    return replace_file(state, target, keep_backup and not (is_suspect and _has_diverged(target)), retries)
 
 
 def replace_file(state: Any, target: Path, keep_backup: bool, retries: int) -> Path:
@@ -143,8 +146,15 @@ def _looks_whole(path: Path) -> bool:
     return True
 
 
+def _shows_nan(path: Path) -> bool:
+    """At a glance, which every save can afford."""
+    with if_readable():
+        return bool(damaged_at_ends(open_checkpoint(path).tensors))
+    return False
+
+
 def _has_diverged(path: Path) -> bool:
-    """For a file that would otherwise become the backup, beside a save that is not sound."""
+    """Reads all of it."""
     with if_readable(), Stream() as stream:
         saved = read_torch(Location(str(path)).open())
         # Of a whole pickled module, only its tensors can be seen.

@@ -95,8 +95,9 @@ def _calls_in(stream: IO[bytes], pickles: int = 1) -> list[str]:
 def _loaded_files(tag: str) -> Iterator[str]:
     # DeepSpeed takes the path for a pattern when it looks for the model files.
     for folder in dict.fromkeys([tag, *glob.glob(tag)]):
-        for pattern in ("*_states.pt", "zero/*.pt", "zero/*/*.pt", "zero/*/.*.pt"):
-            yield from filter(os.path.isfile, sorted(glob.glob(os.path.join(glob.escape(folder), pattern))))
+        for pattern in ("*_states.pt", "zero/**/*.pt", "zero/**/.*.pt"):
+            found = glob.glob(os.path.join(glob.escape(folder), pattern), recursive=True)
+            yield from filter(os.path.isfile, sorted(found))
 
 
 def _calls_in_file(path: str) -> list[str]:

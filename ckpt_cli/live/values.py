@@ -13,8 +13,7 @@ from ckpt_cli.core.health.finite import is_damage, not_finite
 from ckpt_cli.core.matching.report import Match
 from ckpt_cli.core.matching.ties import differing_ties
 from ckpt_cli.core.stream.engine import Stream
-from ckpt_cli.live.loading import read_entry
-from ckpt_cli.live.objects import holds_inert
+from ckpt_cli.live.loading import left_inert, read_entry
 from ckpt_cli.live.tensors import import_torch, non_finite_in, overflowed_in, read_tensor
 
 
@@ -74,11 +73,7 @@ def read_extra_state(report: Match, trusted: bool) -> tuple[dict[str, Any], list
             for name, entry in saved.items()
             if is_extra_state(name) or not isinstance(entry, Tensor)
         }
-    if not (inert := [name for name, value in extra_state.items() if holds_inert(value)]):
-        return extra_state, []
-    message = f"the extra state {folded_text(inert)} holds objects, in whose place the module would get inert records"
-    hint = "If you trust the file, pass trusted=True."
-    return extra_state, [Problem("inert", message, str(checkpoint.location), hint, tuple(inert))]
+    return extra_state, left_inert(extra_state, checkpoint)
 
 
 def _require_same_codes(report: Match, saved: dict[str, Tensor]) -> None:
