@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from argparse import Namespace
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, fields, is_dataclass, replace
+from types import SimpleNamespace
 from typing import Any
 
 from ckpt_cli.core.checkpoint import Role, is_extra_state
@@ -87,6 +89,8 @@ def _members(value: Any) -> dict[str, Any]:
         value = value.state_dict()
     elif is_dataclass(value) and not isinstance(value, type):
         value = {each.name: getattr(value, each.name, None) for each in fields(value)}
+    elif isinstance(value, Namespace | SimpleNamespace):
+        value = vars(value)
     elif isinstance(value, list | tuple):
         value = {index: each for index, each in enumerate(value) if not isinstance(each, int | float | str)}
     return {str(key): each for key, each in value.items()} if isinstance(value, Mapping) else {}

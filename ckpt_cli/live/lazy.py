@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import OrderedDict
 from collections.abc import Collection
 from dataclasses import replace
 from typing import Any
@@ -49,4 +50,4 @@ def lazy_state_dict(checkpoint: Checkpoint, deferred: Collection[str], trusted: 
     for name, tensor in lazy.items():
         first = tensor.tied_to or name
         state[name] = state[first] if first in state else LazyTensor(tensor, checkpoint.is_remote)
-    return {name: state[name] for name in checkpoint.entries}
+    return OrderedDict((name, state[name]) for name in checkpoint.entries)

@@ -9,6 +9,7 @@ from typing import Any
 from ckpt_cli.core.checkpoint import Checkpoint
 from ckpt_cli.core.errors import CkptError, Problem, UnsupportedError
 from ckpt_cli.core.folding import folded_text
+from ckpt_cli.core.frameworks.peft import is_adapter_key
 from ckpt_cli.core.gate import Gate
 from ckpt_cli.core.keys import KeyRules
 from ckpt_cli.core.matching.edits import without_wrappers
@@ -92,7 +93,9 @@ def _lacking(report: Match, left_out: Collection[str], options: LoadOptions) -> 
     differing: list[Key | OtherShape] = [key for key in report.missing if key.name not in left_out]
     differing += [*report.unexpected, *report.shape_mismatch]
     differing = [key for key in differing if not key.cause.is_harmless]
-    if any(key.cause.kind not in _WITHOUT_VALUES for key in differing):
+    # An adapter's file lacks its base, as a save without frozen parameters does.
+    base = {key.name for key in report.missing if key.cause.kind == "adapter" and not is_adapter_key(key.name)}
+    if any(key.cause.kind not in _WITHOUT_VALUES and key.name not in base for key in differing):
         raise CkptError("mismatch", str(report), path, options.partial_hint, tensors=[key.name for key in differing])
     hollow = diagnose_hollow(report.checkpoint)
     for cause in dict.fromkeys(key.cause for key in differing):

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from ckpt_cli.core.checkpoint import is_extra_state
-from ckpt_cli.core.containers.nodes import TorchTensor, descendants
+from ckpt_cli.core.containers.nodes import Instance, TorchTensor, descendants
 from ckpt_cli.core.containers.torch_reader import read_torch
 from ckpt_cli.core.dtypes import precision_named
 from ckpt_cli.core.errors import CkptError, DamagedError, Problem, if_readable, some_of
@@ -156,11 +156,11 @@ def _shows_nan(path: Path) -> bool:
 def _has_diverged(path: Path) -> bool:
     """Reads all of it."""
     with if_readable(), Stream() as stream:
-        saved = read_torch(Location(str(path)).open())
-        # Of a whole pickled module, only its tensors can be seen.
-        tensors = (each for each in descendants(saved) if isinstance(each, TorchTensor) and each.is_parameter)
-        parameters = {f"{index}.weight": each for index, each in enumerate(tensors)}
-        return bool(diverged_in(revive([saved, parameters], stream, trusted=False)))
+        nodes = list(descendants(saved := read_torch(Location(str(path)).open())))
+        # Objects stay inert and parameters come back as plain tensors, so both are laid out beside the state.
+        objects = [each.attributes for each in nodes if isinstance(each, Instance)]
+        parameters = [{"weight": each} for each in nodes if isinstance(each, TorchTensor) and each.is_parameter]
+        return bool(diverged_in(revive([saved, objects, parameters], stream, trusted=False)))
     return False
 
 

@@ -51,9 +51,9 @@ def test_restorer_resumes_in_full_from_the_resized_copy(folder, stage, zero):
 def test_resume_resumes_in_full_from_the_resized_copy(folder, monkeypatch):
     monkeypatch.chdir(folder)
     saved = run_ranks(runs.train_and_save, 3, (2,), 2, folder=folder)[0]["states"][2]
-    (found,) = run_ranks(runs.resume_and_step, 1, world_size=1, folder=folder)
-    follow(found["result"].reasons["full"])
+    (refused,) = run_ranks(runs.resume_and_step, 1, world_size=1, folder=folder)
+    follow(refused["message"])
     (folder / "run").rename("old")
-    (folder / re.search(r"and resume from (.*)", found["result"].reasons["full"])[1]).rename("run")
+    (folder / re.search(r"and resume from (.*)", refused["message"])[1]).rename("run")
     (found,) = run_ranks(runs.resume_and_step, 1, world_size=1, folder=folder)
     assert (found["result"].level, found["loaded"]) == ("full", saved)

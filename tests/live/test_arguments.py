@@ -23,12 +23,17 @@ SLIPS = {
     "model is of the type": lambda: load_into(RUN, MODEL),
     "post_process is of the type str": lambda: load_into(MODEL, RUN, False, (), "best"),
     "min_coverage=95": lambda: load_into(MODEL, RUN, min_coverage=95),
-    "tag='best' cannot choose": lambda: load_into(MODEL, MODEL.state_dict(), tag="best"),
-    "key='ema' cannot choose": lambda: load_into(MODEL, MODEL.state_dict(), key="ema"),
+    "`tag` cannot take effect": lambda: load_into(MODEL, MODEL.state_dict(), tag="best"),
+    "`key` cannot take effect": lambda: load_into(MODEL, MODEL.state_dict(), key="ema"),
     "is open already": lambda: load_state_dict(ckpt_cli.open_checkpoint(RUN), "best"),
     "trusted must be": lambda: load_checkpoint(RUN, trusted="no"),
     "trusted must be True": lambda: ckpt_cli.tensor_to_object(ckpt_cli.object_to_tensor(1), trusted="false"),
     "dtype=torch.float16": lambda: save({}, "a.pt", torch.float16),
+    "cannot cast a whole Linear": lambda: save(MODEL, "a.pt", dtype="bf16"),
+    "names a safetensors file": lambda: save(MODEL.state_dict(), "a.safetensors"),
+    "is not a kind of refusal": lambda: load_state_dict(RUN, accept="truncated"),
+    "no run resumes from NaN": lambda: Restorer("run", MODEL, accept="non-finite"),
+    "ignore_args has no effect": lambda: Restorer("run", MODEL, ignore_args=["lr"]),
     "retries must be": lambda: save({}, "a.pt", True, "bf16"),
     "the path is of the type dict": lambda: save("a.pt", {}),
     "engine is of the type Linear": lambda: resume(MODEL, "run"),
@@ -71,8 +76,8 @@ def test_what_stays_on_the_meta_device_is_named_at_the_callers_line(tmp_path):
     with torch.device("meta"):
         model = Net()
         model.register_buffer("angles", torch.ones(2), persistent=False)
-    with pytest.warns(UserWarning, match="angles, which are still on the meta device") as caught:
-        load_into(model, saved(tmp_path / "a.pt", Net()), strict=True)
+    with pytest.warns(UserWarning, match="angles, which would stay on the meta device") as caught:
+        load_into(model, saved(tmp_path / "a.pt", Net()), strict=False)
     assert caught[0].filename == __file__
 
 

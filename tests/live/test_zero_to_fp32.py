@@ -6,6 +6,7 @@ import os
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor, TimeoutError
+from functools import partial
 
 import pytest
 import torch
@@ -36,7 +37,7 @@ def as_fp32(state):
 def test_signatures(name):
     def signature(module):
         parameters = inspect.signature(getattr(module, name)).parameters.values()
-        return [(each.name, each.kind, each.default) for each in parameters]
+        return [(each.name, each.kind, each.default) for each in parameters if each.kind != each.KEYWORD_ONLY]
 
     assert signature(ours) == signature(stock)
 
@@ -127,24 +128,58 @@ def test_loading_into_a_model():
         model = model_of(best)
         assert module.load_state_dict_from_zero_checkpoint(model, TAGS, "best") is model
         corpus.assert_same_bits(model.state_dict(), best)
-    with pytest.warns(UserWarning, match="keep their own: new_head"):
-        ours.load_state_dict_from_zero_checkpoint(model_of(best | {"new_head": torch.ones(1)}), TAGS)
-    with pytest.raises(CkptError, match="has no key of this Linear"):
-        ours.load_state_dict_from_zero_checkpoint(nn.Linear(2, 2), TAGS)
+    model = model_of(best | {"new_head": torch.ones(1)})
+    with pytest.raises(CkptError, match="new_head"):
+        ours.load_state_dict_from_zero_checkpoint(model, TAGS, "best")
+    assert not any(each.any() for each in model.buffers())
+    ours.load_state_dict_from_zero_checkpoint(model, TAGS, "best", strict=False)
+    corpus.assert_same_bits(model.state_dict(), best | {"new_head": torch.zeros(1)})
+    with pytest.raises(CkptError, match="Nothing loads"):
+        ours.load_state_dict_from_zero_checkpoint(nn.Linear(2, 2), TAGS, strict=False)
 
 
 @pytest.mark.parametrize(
-    ("case", "words"),
-    [
-        ("z2-bf16-w2-extra-state", "extra state"),
-        ("z3-bf16-w2-left-out", "has no values for"),
-        ("z3-bf16-w2-exclude-frozen", "without its frozen parameters"),
-    ],
+    ("case", "kind"), [("z3-bf16-w2-left-out", "missing-weights"), ("z3-bf16-w2-exclude-frozen", "frozen-not-saved")]
 )
-def test_what_deepspeed_drops_without_a_word_is_named(case, words):
-    with pytest.warns(UserWarning, match=words):
-        found = ours.get_fp32_state_dict_from_zero_checkpoint(corpus.source(case))
-    corpus.assert_same_bits(found, as_fp32(stock.get_fp32_state_dict_from_zero_checkpoint(corpus.source(case))))
+def test_what_deepspeed_drops_without_a_word_is_refused(tmp_path, case, kind):
+    run, get = corpus.source(case), ours.get_fp32_state_dict_from_zero_checkpoint
+    convert = partial(ours.convert_zero_checkpoint_to_fp32_state_dict, output_dir=tmp_path / "out")
+    for call in (get, partial(get, lazy_mode=True), convert):
+        with pytest.raises(CkptError, match="allow_missing=True") as raised:
+            call(run)
+        assert (raised.value.kind, (tmp_path / "out").exists()) == (kind, False)
+    with pytest.warns(UserWarning, match="no values|frozen"):
+        found, _ = get(run, allow_missing=True), convert(run, allow_missing=True)
+    wanted = as_fp32(stock.get_fp32_state_dict_from_zero_checkpoint(run))
+    corpus.assert_same_bits(found, wanted)
+    corpus.assert_same_bits(torch.load(tmp_path / "out" / "pytorch_model.bin"), wanted)
+
+
+def test_extra_state_is_kept(tmp_path):
+    run = corpus.source("z2-bf16-w2-extra-state")
+    found = ours.get_fp32_state_dict_from_zero_checkpoint(run)
+    wanted = as_fp32(stock.get_fp32_state_dict_from_zero_checkpoint(run))
+    corpus.assert_same_bits({name: found.pop(name) for name in wanted}, wanted)
+    own = torch.load(corpus.only(run, "*model_states.pt"), weights_only=False)["module"]
+    assert list(found) == [name for name in own if name.endswith("_extra_state")] != []
+    with pytest.raises(CkptError) as raised:
+        ours.convert_zero_checkpoint_to_fp32_state_dict(run, tmp_path / "out", safe_serialization=True)
+    assert raised.value.kind == "extra-state-dropped"
+
+
+def test_diverged_weights_are_refused(tmp_path):
+    run = corpus.copy_of("z3-fp32-w2", tmp_path)
+    shard = corpus.only(run, "*pp_rank_0_*optim_states.pt")
+    corpus.edit(shard, lambda saved: saved["optimizer_state_dict"]["fp32_flat_groups"][0].data[5:9].fill_(torch.nan))
+    for call in (
+        partial(ours.get_fp32_state_dict_from_zero_checkpoint, run),
+        partial(ours.get_fp32_state_dict_from_zero_checkpoint, run, lazy_mode=True),
+        partial(ours.convert_zero_checkpoint_to_fp32_state_dict, run, tmp_path / "out"),
+        partial(ours.load_state_dict_from_zero_checkpoint, model_of(corpus.expected("z3-fp32-w2")), run),
+    ):
+        with pytest.raises(CkptError) as raised:
+            call()
+        assert (raised.value.kind, (tmp_path / "out").exists()) == ("non-finite", False)
 
 
 def test_lazy_tensors_come_only_from_files_that_were_checked(tmp_path):

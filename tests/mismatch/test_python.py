@@ -38,7 +38,8 @@ def test_missing_values_are_refused(tmp_path):
     path = saved(tmp_path / "a.pt", Net().state_dict() | {"embed.weight": torch.empty(0)})
     with pytest.raises(CkptError, match="hollow"):
         ckpt_cli.load_state_dict(path)
-    assert "embed.weight" not in ckpt_cli.load_state_dict(path, allow_missing=True)
+    with pytest.warns(UserWarning, match="hollow"):
+        assert "embed.weight" not in ckpt_cli.load_state_dict(path, allow_missing=True)
 
 
 def test_load_checkpoint_of_a_lightning_run():
@@ -86,10 +87,10 @@ def test_objects_as_tensors(tmp_path):
 
 
 @pytest.mark.parametrize("form", ["dict", "a.pt", "a.safetensors"])
-def test_load_into_skips_other_shapes(tmp_path, form):
+def test_a_partial_load_skips_other_shapes(tmp_path, form):
     state, model = Net(depth=4).state_dict(), Net(vocabulary=9)
     wanted = {name: state[name] if "layers" in name else t.clone() for name, t in model.state_dict().items()}
-    report = ckpt_cli.load_into(model, state if form == "dict" else saved(tmp_path / form, state))
+    report = ckpt_cli.load_into(model, state if form == "dict" else saved(tmp_path / form, state), strict=False)
     corpus.assert_same_bits(model.state_dict(), wanted)
     assert [key.name for key in report.shape_mismatch] == ["embed.weight", "lm_head.weight"]
     assert (report.loads, report.missing_keys, len(report.unexpected_keys)) == (False, [], 12)
@@ -98,16 +99,16 @@ def test_load_into_skips_other_shapes(tmp_path, form):
 @pytest.mark.parametrize(
     "options",
     [
-        {"rename": r"^module\.="},
-        {"rename": {r"^module\.": ""}},
+        {"rename": r"^policy\.="},
+        {"rename": {r"^policy\.": ""}},
         {"auto_rename": True},
         {"post_process": lambda state: {name[7:]: tensor for name, tensor in state.items()}},
     ],
 )
 def test_renaming(tmp_path, options):
     source, model = Net(), Net()
-    path = saved(tmp_path / "a.pt", nn.ModuleDict({"module": source}))
-    with pytest.raises(CkptError, match=r"(?s)Nothing loads.*rename=r'\^module"):
+    path = saved(tmp_path / "a.pt", nn.ModuleDict({"policy": source}))
+    with pytest.raises(CkptError, match=r"(?s)Nothing loads.*rename=r'\^policy"):
         ckpt_cli.load_into(model, path)
     assert ckpt_cli.load_into(model, path, strict=True, **options).loads_strictly
     corpus.assert_same_bits(model.state_dict(), source.state_dict())
@@ -116,7 +117,7 @@ def test_renaming(tmp_path, options):
 def test_a_refusal_leaves_the_model_untouched(tmp_path):
     model = Net()
     before = {name: tensor.clone() for name, tensor in model.state_dict().items()}
-    for options in ({"strict": True}, {"min_coverage": 0.99}):
+    for options in ({}, {"strict": True}, {"min_coverage": 0.99}):
         with pytest.raises(CkptError, match="Transposed"):
             ckpt_cli.load_into(model, transpose_up(Net().state_dict()), **options)
     path = saved(tmp_path / "a.pt", Net())
@@ -131,15 +132,10 @@ def test_extra_state_is_restored(tmp_path):
     model = nn.Sequential(Stateful(), Stateful(torch.zeros(1)), Stateful())
     source = nn.Sequential(Stateful({"n": [1, 2]}), Stateful(torch.ones(5)), Stateful(argparse.Namespace(a=1)))
     with pytest.warns(UserWarning, match="2._extra_state holds objects"):
-        ckpt_cli.load_into(model, saved(tmp_path / "a.pt", source), strict=True)
+        ckpt_cli.load_into(model, saved(tmp_path / "a.pt", source), accept="inert")
     assert (model[0].kept, model[1].kept.tolist()) == ({"n": [1, 2]}, [1] * 5)
     ckpt_cli.load_into(model, tmp_path / "a.pt", trusted=True)
     assert model[2].kept == argparse.Namespace(a=1)
-
-
-def test_a_tie_that_the_checkpoint_does_not_have():
-    with pytest.warns(UserWarning, match="tied in the model, but differ"):
-        ckpt_cli.load_into(Net(tied=True), Net().state_dict())
 
 
 def test_a_model_whose_state_dict_is_made_by_hooks():

@@ -75,13 +75,15 @@ def test_adapters(tmp_path):
     import peft
 
     base = folder_of(llama(), tmp_path / "base")
-    model = peft.get_peft_model(llama(), peft.LoraConfig(r=8, target_modules=["q_proj", "v_proj"]))
+    model = peft.get_peft_model(
+        llama(), peft.LoraConfig(r=8, target_modules=["q_proj", "v_proj"], init_lora_weights=False)
+    )
     model.save_pretrained(tmp_path / "adapter")
     result = ckpt("load-mismatch", tmp_path / "adapter", base, "--auto-rename", "--json").expect(0)
     assert (result.kinds("causes"), result.json["suggested_renames"]) == ([], [])
     result = ckpt("load-mismatch", saved(tmp_path / "whole.pt", model), base, "--auto-rename", "--json").expect(1)
     assert (result.kinds("causes"), result.json["coverage"]) == (["adapter"], 1)
-    report = ckpt_cli.load_into(model, tmp_path / "adapter", auto_rename=True)
+    report = ckpt_cli.load_into(model, tmp_path / "adapter", auto_rename=True, strict=False)
     assert (len(report.loaded), report.unexpected) == (8, [])
 
 

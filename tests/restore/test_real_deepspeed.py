@@ -10,6 +10,8 @@ from support.cli import ckpt
 from support.crashed_runs import MODEL_FILE, SHARD, cut
 from support.ranks import RanksFailedError, run_ranks
 
+WEIGHTS, NO_OPTIMIZER = {"at_least": "weights"}, {"at_least": "no-optimizer"}
+
 
 @pytest.fixture(scope="module")
 def trained(tmp_path_factory):
@@ -115,6 +117,9 @@ def test_with_its_shards_lost_stage_2_resumes_from_the_model_file(tmp_path, trai
     for shard in (tmp_path / "run").glob(f"*/{SHARD}"):
         shard.unlink()
     for found in run_ranks(runs.resume_and_step, 2, folder=tmp_path):
+        assert (found["error"], found["untouched"]) == ("below-level", True)
+        assert 'at_least="weights"' in found["message"]
+    for found in run_ranks(runs.resume_and_step, 2, None, WEIGHTS, folder=tmp_path):
         assert (found["result"].level, found["result"].tag, found["start"]) == ("weights", "global_step4", 0)
         assert "rank 1 is missing" in found["result"].reasons["no-optimizer"]
         assert_holds(found, {**saved, "masters": saved["weights"]})
@@ -124,7 +129,7 @@ def test_with_a_model_file_lost_stage_3_resumes_from_its_masters(tmp_path, train
     saved = trained(tmp_path, 3)[0]["states"][4]
     for model_file in (tmp_path / "run").glob("*/zero_pp_rank_1_*model_states.pt"):
         model_file.unlink()
-    for found in run_ranks(runs.resume_and_step, 3, folder=tmp_path):
+    for found in run_ranks(runs.resume_and_step, 3, None, WEIGHTS, folder=tmp_path):
         assert found["result"].level == "weights"
         assert_holds(found, saved)
 
@@ -132,7 +137,7 @@ def test_with_a_model_file_lost_stage_3_resumes_from_its_masters(tmp_path, train
 @pytest.mark.parametrize(("stage", "new_stage", "world_size"), [(2, 2, 3), (3, 3, 1), (3, 1, 2)])
 def test_at_another_world_size_or_stage_the_masters_still_load(tmp_path, trained, stage, new_stage, world_size):
     saved = trained(tmp_path, stage)[0]["states"][4]
-    for found in run_ranks(runs.resume_and_step, new_stage, world_size=world_size, folder=tmp_path):
+    for found in run_ranks(runs.resume_and_step, new_stage, None, NO_OPTIMIZER, world_size=world_size, folder=tmp_path):
         assert (found["result"].level, found["start"]) == ("no-optimizer", 4)
         assert "--world-size" in found["result"].reasons["full"]
         assert_holds(found, saved)
@@ -149,7 +154,9 @@ def test_at_another_world_size_or_stage_the_masters_still_load(tmp_path, trained
 )
 def test_masters_find_their_places_in_any_layout(tmp_path, trained, stage, settings):
     saved = trained(tmp_path, 2)[0]["states"][4]
-    for found in run_ranks(runs.resume_and_step, stage, {**settings, "optimizer": "SGD"}, folder=tmp_path):
+    for found in run_ranks(
+        runs.resume_and_step, stage, {**settings, "optimizer": "SGD"}, NO_OPTIMIZER, folder=tmp_path
+    ):
         assert found["result"].level == "no-optimizer"
         assert_holds(found, saved, with_masters=False)
 
@@ -179,7 +186,7 @@ def test_no_checkpoint_yet_is_a_fresh_start(tmp_path):
 @pytest.mark.parametrize(
     ("settings", "options", "broken_rank", "kind"),
     [
-        ({"classes": 3}, None, None, "below-level"),
+        ({"classes": 3}, WEIGHTS, None, "below-level"),
         (None, None, None, "nothing-usable"),
         (None, None, 1, "not-found"),
     ],

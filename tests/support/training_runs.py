@@ -157,7 +157,7 @@ def pipeline_run(optimizer="AdamW", seed=0, until=4):
     config = {"train_micro_batch_size_per_gpu": 2, "gradient_accumulation_steps": 1}
     basic = getattr(torch.optim, optimizer)(model.parameters(), 0.05)
     engine = deepspeed.initialize(model=model, optimizer=basic, config=config)[0]
-    level, weights = resume(engine, "run").level, {}
+    level, weights = resume(engine, "run", at_least="no-optimizer").level, {}
     while True:
         weights[engine.global_steps] = [each.tolist() for each in model.parameters()]
         if engine.global_steps == 2 and level is None:
@@ -271,3 +271,39 @@ def restorer_at(folder, stage, settings, options):
         train(engine, restorer.global_step + 1)
         restorer.step()
     return restorer.resumed.level, weights_of(engine)["weights"]
+
+
+def resume_in_each(folders, options=None):
+    """For each folder, the level at which a new engine resumes from it, or else the kind of the refusal."""
+    from ckpt_cli import CkptError, resume
+
+    found = []
+    for folder in folders:
+        engine = make_engine(2, seed=1)
+        fresh = weights_of(engine)
+        try:
+            found.append(resume(engine, folder, **options or {}).level)
+        except CkptError as error:
+            found.append(error.kind if weights_of(engine) == fresh else "a changed engine")
+    return found
+
+
+def restorer_with_objects():
+    """What `Restorer` makes of a scheduler whose state holds an object: by default, then in two trusting starts."""
+    from fractions import Fraction
+
+    from ckpt_cli import CkptError, Restorer
+
+    found = []
+    for trusted in (False, True, True):
+        engine = make_engine(2)
+        engine.lr_scheduler.share = Fraction(len(found), 7)
+        try:
+            restorer = Restorer("run", engine, every=1, trusted=trusted)
+        except CkptError as error:
+            found.append(error.kind)
+            continue
+        found.append((restorer.resumed.level, engine.lr_scheduler.share.numerator))
+        train(engine, engine.global_steps + 1)
+        restorer.step()
+    return found

@@ -117,10 +117,10 @@ def _asking(finding: Finding, level: Level) -> str:
     """The arguments with which `load_into` takes less than the whole model."""
     checkpoint = finding.checkpoint
     assert checkpoint is not None
-    if checkpoint.training is None and any(map(is_adapter_key, checkpoint.entries)):
-        return ", strict=False, auto_rename=True"  # an adapter's file lacks the base, and the adapter's name
     if level is Level.PARTIAL:
         return ", strict=False"
+    if checkpoint.training is None and any(map(is_adapter_key, checkpoint.entries)):
+        return ", allow_missing=True, auto_rename=True"  # an adapter's file lacks the base, and the adapter's name
     lacks_frozen = checkpoint.training is not None and checkpoint.training.excludes_frozen
     return ", allow_missing=True" if lacks_frozen or checkpoint.absent else ""
 
