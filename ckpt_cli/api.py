@@ -35,7 +35,7 @@ def open_checkpoint(
     without_masters: bool = False,
     accept: Sequence[str] = (),
 ) -> Checkpoint:
-    """The table of any checkpoint that `ckpt` reads. Only headers and pickles are read, and no code is run."""
+    """The table of any checkpoint that `ckpt` reads. No tensor is read whole, and no code is run."""
     gate, read = Gate.of(accept), read_options(tag, key, also, tp_rules, without_masters)
     checkpoint = opening.open_checkpoint(path, read)
     opening.require_sliced([checkpoint], read)

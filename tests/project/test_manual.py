@@ -11,12 +11,12 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from ckpt_cli.core.kinds import ProblemKind
+from ckpt_cli.core.kinds import NOTES, REFUSALS, WARNINGS, ProblemKind
 from support import corpus
 from support.cli import ckpt
 from support.ranks import free_port
 
-PAGES = [corpus.ROOT / "README.md", *sorted((corpus.ROOT / "docs").glob("*.md"))]
+PAGES = [corpus.ROOT / "README.md", corpus.ROOT / "CHANGELOG.md", *sorted((corpus.ROOT / "docs").glob("*.md"))]
 RUNS = {
     "deepspeed": "z2-bf16-w2-three-tags",
     "crashed": "z2-bf16-w2-three-tags",
@@ -96,9 +96,15 @@ def test_links(page):
         target = page.parent / path if path else page
         titles = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
         assert not anchor or anchor in [re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles]
-    assert page.name == "README.md" or f"docs/{page.name}" in PAGES[0].read_text()
+    assert page.name == "README.md" or f"({page.relative_to(corpus.ROOT)})" in PAGES[0].read_text()
 
 
 def test_every_kind_of_problem_is_explained_once():
     rows = re.findall(r"^\| (`.*?) \| \S", (corpus.ROOT / "docs/problems.md").read_text(), re.MULTILINE)
     assert sorted(kind for row in rows for kind in re.findall(r"`(.*?)`", row)) == sorted(get_args(ProblemKind))
+
+
+@pytest.mark.parametrize(("title", "kinds"), [("Refusals", REFUSALS), ("Warnings", WARNINGS), ("Notes", NOTES)])
+def test_each_kind_is_listed_under_its_class(title, kinds):
+    section = (corpus.ROOT / "docs/problems.md").read_text().partition(f"\n## {title}\n")[2].partition("\n## ")[0]
+    assert set(re.findall(r"^\| `(.*?)`", section, re.MULTILINE)) == kinds
