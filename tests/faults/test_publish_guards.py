@@ -2,6 +2,7 @@
 
 import errno
 import fcntl
+import json
 import os
 from dataclasses import replace
 
@@ -19,6 +20,7 @@ from ckpt_cli.core.publish.write import WriteOptions, publish
 from ckpt_cli.core.stream.output import OutputFile
 from support import corpus, stores
 from support.cli import ckpt
+from support.crashed_runs import trainer_checkpoint
 from support.faults import at_operation
 
 RUN = corpus.source("z2-bf16-w3")
@@ -124,3 +126,40 @@ def test_a_worker_stops_when_its_work_cannot_become_an_output(workers, kind, tmp
     with pytest.raises(CkptError) as caught:
         publish(bundle, Location(str(tmp_path / "out.pt")), [], WriteOptions(workers=workers))
     assert (caught.value.kind, os.listdir(tmp_path)) == (kind, [])
+
+
+def test_a_file_in_a_store_is_not_replaced_without_force():
+    store = stores.small_store("close")
+    store.put("a/model.safetensors", b"theirs")
+    assert error_of("convert-zero", RUN, f"{store.root}/a/model.safetensors")["kind"] == "exists"
+    assert list(store.contents("a").values()) == [b"theirs"]
+
+
+def test_a_rename_that_fails_among_several_puts_the_old_files_back_and_is_reported(tmp_path, monkeypatch):
+    def fail():
+        raise OSError(errno.EROFS, os.strerror(errno.EROFS))
+
+    out = tmp_path / "out"
+    ckpt("restore", trainer_checkpoint(tmp_path / "checkpoint-1", 1), "--to", out).expect(0)
+    (out / "notes.txt").write_text("mine")
+    before, later = corpus.snapshot(out), trainer_checkpoint(tmp_path / "checkpoint-2", 2)
+    at_operation(monkeypatch, 2, fail, ["replace"])
+    assert error_of("restore", later, "--to", out, "--force")["kind"] == "io"
+    assert corpus.snapshot(out) == before
+
+
+def test_the_config_that_was_read_is_not_mended_in_place(tmp_path):
+    run = corpus.copy_of("hf-gpt2-tied-z2", tmp_path)
+    ckpt("convert-zero", run, out := tmp_path / "out").expect(0)
+    config = json.loads((out / "config.json").read_text())
+    (out / "config.json").write_text(json.dumps(config | {"vocab_size": config["vocab_size"] - 1}))
+    before = corpus.snapshot(out)
+    error = error_of("convert-zero", out, out, "--format", "torch", "--force")
+    assert (error["kind"], "the only config.json" in error["message"], corpus.snapshot(out)) == ("exists", True, before)
+
+
+def test_settings_too_deep_to_look_through_for_secrets_are_not_published(tmp_path):
+    ckpt("convert-zero", corpus.source("hf-gpt2-tied-z2"), model := tmp_path / "model").expect(0)
+    (model / "generation_config.json").write_text('{"a":' * 600 + "1" + "}" * 600)
+    assert error_of("convert-zero", model, tmp_path / "out")["kind"] == "limit"
+    assert not (tmp_path / "out").exists()

@@ -4,10 +4,14 @@ import errno
 import os
 import shutil
 import types
+from pathlib import Path
 
 import pytest
 import torch
+from safetensors.torch import save_file
 
+import ckpt_cli
+from ckpt_cli.core.io.location import File
 from ckpt_cli.core.runs import in_progress
 from support import corpus
 from support.cli import ckpt
@@ -104,3 +108,30 @@ def test_a_shard_that_holds_weights_is_not_left_out_of_a_copy(tmp_path):
     shard = corpus.only(run, SHARD)
     corpus.flip_bit(shard, corpus.entry_offset(shard, "data/1"))
     assert refusal(run, "--to", tmp_path / "out")["kind"] == "damaged-copy"
+
+
+def test_force_in_python_needs_a_copy_to_replace(tmp_path):
+    with pytest.raises(ckpt_cli.CkptError, match="are for --to"):
+        ckpt_cli.restore(tags(tmp_path), force=True)
+
+
+def test_a_save_that_changes_while_it_is_read_is_said_to_be_growing(tmp_path, monkeypatch):
+    run, real = files(tmp_path, **{"step=10.ckpt": 10, "step=20.ckpt": 20}), File.ensure_unchanged
+
+    def grown(file):
+        if file.location.name == "step=20.ckpt":
+            with open(file.location.path, "ab") as growing:
+                growing.write(b"more")
+        real(file)
+
+    monkeypatch.setattr(File, "ensure_unchanged", grown)
+    assert ckpt("restore", run, "--apply", "--json").expect(2).kinds("error") == ["still-growing"]
+
+
+def test_a_tag_that_fits_a_model_in_part_is_copied_only_if_deepspeed_can_read_it(tmp_path):
+    run, model = corpus.copy_of("z3-bf16-w2-resume", tmp_path), tmp_path / "model.safetensors"
+    save_file({**corpus.expected("z3-bf16-w2-resume"), "new_head.weight": torch.ones(2, 3)}, model)
+    copied = ckpt("restore", run, "--model", model, "--to", tmp_path / "whole", "--json").expect(0).json
+    assert corpus.snapshot(Path(copied["path"])) == corpus.snapshot(Path(copied["source"]))
+    corpus.only(run, "zero_pp_rank_1_mp_rank_00_model_states.pt").unlink()
+    assert refusal(run, "--model", model, "--to", tmp_path / "out")["kind"] == "damaged-copy"

@@ -155,7 +155,7 @@ def _sound_files(finding: Finding) -> tuple[dict[str, File], list[str]]:
             files[f"{candidate.tag if candidate.is_wrapped else candidate.primary}/{file.location.name}"] = file
     needed = {str(file) for file in checkpoint.files}
     damaged = {problem.path for problem in finding.problems}
-    if damaged & needed or not (finding.loads_in_deepspeed or finding.is_slimmed):
+    if damaged & needed or (damaged and not (finding.loads_in_deepspeed or finding.is_slimmed)):
         hint = f"{convert_command(checkpoint)} saves its weights, which are sound."
         raise CkptError(
             "damaged-copy", "cannot be copied, since a file of its weights is damaged", candidate.path, hint
