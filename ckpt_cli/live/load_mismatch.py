@@ -161,13 +161,14 @@ def load_mismatch_of(path: PathLike, model: str, options: MismatchOptions) -> Mi
     if found.is_adapter:
         written = write_adapter(found, options.out, options.write, options.gate)
     else:
-        written = _write(found, adapted, options.out, options)
+        written = _write(found, table, adapted, options.out, options)
     remarks = Remarks([*remarks.notes, *written.notes], [*remarks.warnings, *written.warnings])
     return replace(mismatch, written=options.out, remarks=remarks)
 
 
-def _write(found: Match, adapted: Adapted, out: Location, options: MismatchOptions) -> Remarks:
-    checkpoint, model = found.checkpoint, found.model
+def _write(found: Match, model: Checkpoint, adapted: Adapted, out: Location, options: MismatchOptions) -> Remarks:
+    """`model` is as it was opened, so with the tensors that were not compared."""
+    checkpoint = found.checkpoint
     entries = {
         name: Value(to_nodes(entry.node.value)) if isinstance(entry, Value) and isinstance(entry.node, Live) else entry
         for name, entry in adapted.entries.items()
