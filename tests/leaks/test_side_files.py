@@ -312,3 +312,14 @@ def test_all_tags_follows_side_files_and_knows_a_mark_that_does_not_cover_them(r
     for name in ("config.json", "notes.txt"):
         shutil.copy(step / name, out / "1")
     assert states() == ["up-to-date"]
+
+
+def test_all_tags_reads_its_mark_from_shards_and_from_no_side_file(run):
+    step = Path("job/checkpoint-1")
+    llama().save_pretrained(step)
+    write(step, {"trainer_state.json": {"global_step": 1}})
+    torch.save({}, step / "voices.pt")
+    for state in ("written", "up-to-date"):
+        done = ckpt_cli.convert("job", "out/{step}", all_tags=True, max_shard_size="1KB", side_file="voices.pt")
+        assert [each.state for each in done.outputs] == [state]
+    assert {"voices.pt", "model.safetensors.index.json"} <= names_in(Path("out/1"))

@@ -169,7 +169,7 @@ def _convert(
 def _marks(out: Location) -> set[str | None]:
     marks = set()
     for name in out.files():
-        if not name or MODEL_FILES.fullmatch(name) or ADAPTER_FILES.fullmatch(name):
+        if not name or (_SUFFIX.search(name) and (MODEL_FILES.fullmatch(name) or ADAPTER_FILES.fullmatch(name))):
             with if_readable():
                 marks.add(read_metadata((out / name if name else out).open()).get(MADE_FROM))
     return marks
