@@ -129,11 +129,11 @@ class _Walk:
             self._fill(self._copies[identity], names)
         elif isinstance(node, dict):
             copy = self._copies[identity] = Ordered(state=node.state) if isinstance(node, Ordered) else {}
-            for (key, member), inner in zip(node.items(), member_names(node, names), strict=True):
+            for (key, member), inner in zip(node.items(), _member_names(node, names), strict=True):
                 if not self._is_found_by_loader(key, member):
                     copy[self._key(key, names, copy)] = self._node(member, inner)
         else:
-            members = (self._node(each, inner) for each, inner in zip(node, member_names(node, names), strict=True))
+            members = (self._node(each, inner) for each, inner in zip(node, _member_names(node, names), strict=True))
             if isinstance(node, tuple):
                 self._copies[identity] = tuple(members)
             else:
@@ -214,6 +214,17 @@ class _Walk:
     def _label(self, names: Names) -> str:
         setting = masked_text(".".join(names))
         return f"{setting} of {self._file}" if self._file else setting
+
+
+def _member_names(container: Any, names: Names) -> list[Names]:
+    """OmegaConf wraps each value in an object, and a flag among them names the one that follows."""
+
+    def bare(member: Any) -> Any:
+        return member.attributes.get("_val") if isinstance(member, Instance) else member
+
+    if isinstance(container, dict):
+        return member_names({key: bare(member) for key, member in container.items()}, names)
+    return member_names([bare(member) for member in container], names)
 
 
 def _is_vocabulary(node: Any) -> bool:
