@@ -22,6 +22,8 @@ from support.ranks import run_ranks
 SAMPLES = Path(__file__).parent / "ea8fd22"
 CORRECTED = {}
 """For an invocation or a call: the start of each difference that is a correction."""
+SAFER_DEFAULTS = {("load_into", "strict"): None, ("resume", "at_least"): "full"}
+"""Defaults that gave a wrong model without an error. CHANGELOG.md has the upgrade step of each."""
 # Words for people, and a fact of the machine.
 MAY_CHANGE = {"message", "hint", "notes", "verdict", "reason", "description", "summary", "free_bytes"}
 MAY_GROW = {"warnings", "problems", "verdicts"}
@@ -84,7 +86,8 @@ def test_every_released_call_still_binds(name):
             place, kept = new.pop(parameter["name"])
             assert kept["kind"] in (parameter["kind"], "POSITIONAL_OR_KEYWORD"), kept
             assert parameter["kind"] == "KEYWORD_ONLY" or place == index, kept
-            assert "default" not in parameter or kept["default"] == parameter["default"], kept
+            default = SAFER_DEFAULTS.get((name, parameter["name"]), parameter.get("default"))
+            assert "default" not in parameter or kept["default"] == default, kept
         assert all("default" in each or each["kind"].startswith("VAR") for _, each in new.values()), new
 
 

@@ -236,7 +236,7 @@ CALLS = {
     "diff arguments": lambda: ckpt_cli.diff("a.json", "b.yaml"),
     "load_state_dict": lambda: ckpt_cli.load_state_dict("nested.pt", key="ema", dtype=torch.bfloat16),
     "load_checkpoint": lambda: ckpt_cli.load_checkpoint("nested.pt"),
-    "load_into": lambda: ckpt_cli.load_into(small_model(), "wider.safetensors"),
+    "load_into": lambda: ckpt_cli.load_into(small_model(), "wider.safetensors", strict=False),
     "load_into, renamed": lambda: ckpt_cli.load_into(small_model(), "prefixed.safetensors", True, {r"^module\.": ""}),
     "load_into, strict": lambda: _raised(lambda: ckpt_cli.load_into(small_model(), "wider.safetensors", True)),
     "save": lambda: ckpt_cli.save({"step": 1}, "saved.pt", False, 0),
