@@ -194,7 +194,8 @@ def _only_convertible(choice: Choice) -> CkptError:
     path = choice.candidate.path
     assert choice.finding.checkpoint is not None
     convert = convert_command(choice.finding.checkpoint)
-    hint = f"Its weights are sound: {convert} saves them, and `ckpt_cli.resume` loads them."
+    resume = f'`ckpt_cli.resume` loads them with at_least="{choice.level}"'
+    hint = f"Its weights are sound: {convert} saves them, and {resume}."
     if choice.finding.is_slimmed:
         message = "was slimmed to its weights, so no trainer can resume from it, and nothing was changed"
         return CkptError("slimmed", message, path, hint)
