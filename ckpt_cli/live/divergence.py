@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from argparse import Namespace
+from collections import UserDict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, fields, is_dataclass, replace
 from types import SimpleNamespace
@@ -25,12 +26,12 @@ class _Group:
 
     @property
     def is_module(self) -> bool:
-        is_state_dict = hasattr(self.holder, "_metadata") or hasattr(self.holder, "named_buffers")
+        is_state_dict = not {"_metadata", "_parameters"}.isdisjoint(getattr(self.holder, "__dict__", ()))
         return is_state_dict or any(name.rpartition(".")[2] in ("weight", "bias") for name in self.tensors)
 
     @property
     def matrices(self) -> set[Any]:
-        return {each.shape for each in self.tensors.values() if each.ndim > 1 and not each.is_nested}
+        return {each.shape for each in self.tensors.values() if each.ndim > 1}
 
     @property
     def size(self) -> int:
@@ -44,7 +45,7 @@ def diverged_in(state: Any) -> list[str]:
     for prefix, holder, members in _holders([state] if torch.is_tensor(state) else state):
         if _is_optimizer(members):
             found += [prefix + name for name in diverged_moments(members["state"])]
-        elif tensors := {name: each for name, each in with_values(members).items() if torch.is_tensor(each)}:
+        elif tensors := {name: each for name, each in with_values(members).items() if _has_shape(each)}:
             groups.append(_Group(prefix, holder, tensors))
     # Where nothing looks like a module's, the largest group is the model. An average has the model's shapes.
     largest = sorted((each for each in groups if each.size), key=lambda each: each.size)[-1:]
@@ -64,6 +65,10 @@ def diverged_moments(states: Mapping[Any, Any]) -> Iterator[str]:
         for key, value in state.items() if isinstance(state, Mapping) else ():
             if torch.is_tensor(value) and non_finite_in(value).nan:
                 yield f"state.{index}.{key}"
+
+
+def _has_shape(value: Any) -> bool:
+    return import_torch("save").is_tensor(value) and not value.is_nested
 
 
 def _is_optimizer(members: Mapping[str, Any]) -> bool:
@@ -93,12 +98,13 @@ def _members(value: Any) -> dict[str, Any]:
         value = vars(value)
     elif isinstance(value, list | tuple):
         value = {index: each for index, each in enumerate(value) if not isinstance(each, int | float | str)}
-    return {str(key): each for key, each in value.items()} if isinstance(value, Mapping) else {}
+    # Other mappings are configs, such as OmegaConf's, which compute their values and may raise.
+    return {str(key): each for key, each in value.items()} if isinstance(value, dict | UserDict) else {}
 
 
 def _damaged(tensors: dict[str, Any], holder: Any) -> list[str]:
     entries = quantized.recognise(table_of_state_dict(tensors, "the state")).tensors
-    if hasattr(holder, "named_buffers"):
+    if isinstance(holder, import_torch("save").nn.Module):
         buffers = dict(holder.named_buffers()).keys() & entries.keys()
         entries |= {name: replace(entries[name], role=Role.BUFFER) for name in buffers}
     numbers = (name for name, each in entries.items() if each.holds_numbers and not each.tied_to)

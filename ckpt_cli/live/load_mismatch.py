@@ -17,6 +17,7 @@ from ckpt_cli.core.io.location import Location
 from ckpt_cli.core.keys import KeyRules
 from ckpt_cli.core.kinds import PARTS
 from ckpt_cli.core.layouts.options import ReadOptions
+from ckpt_cli.core.matching.codes import require_same_codes
 from ckpt_cli.core.matching.report import MATCH_FIELDS, Match
 from ckpt_cli.core.matching.ties import differing_ties, read_the_same
 from ckpt_cli.core.matching.unused import trained_unused
@@ -151,6 +152,7 @@ def load_mismatch_of(path: PathLike, model: str, options: MismatchOptions) -> Mi
     is_refused = bool(unwritten or (disordered and mismatch.has_matches and options.post_process is None))
     if is_refused or not (mismatch.passes or options.out):  # the answer is no, so there is nothing to refuse
         return replace(mismatch, remarks=sort_findings([*findings, *damage, *unwritten]), is_refused=is_refused)
+    require_same_codes(found, [*found.loaded, *(adapted.resized if adapted else ())])
     with Stream(options.write.stream, found.checkpoint.is_remote) as stream:
         findings += differing_ties(found, partial(read_the_same, stream))
     # A part of a model can be compared, but not written as if it were whole.

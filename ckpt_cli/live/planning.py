@@ -96,7 +96,7 @@ def _lacking(report: Match, left_out: Collection[str], options: LoadOptions) -> 
     # An adapter's file lacks its base, as a save without frozen parameters does.
     base = {key.name for key in report.missing if key.cause.kind == "adapter" and not is_adapter_key(key.name)}
     if any(key.cause.kind not in _WITHOUT_VALUES and key.name not in base for key in differing):
-        raise CkptError("mismatch", str(report), path, options.partial_hint, tensors=[key.name for key in differing])
+        raise CkptError("mismatch", str(report), path, options.partial_hint)
     hollow = diagnose_hollow(report.checkpoint)
     for cause in dict.fromkeys(key.cause for key in differing):
         names = tuple(key.name for key in differing if key.cause == cause)

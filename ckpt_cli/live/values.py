@@ -7,9 +7,10 @@ from functools import partial
 from typing import Any
 
 from ckpt_cli.core.checkpoint import Role, Tensor, is_extra_state
-from ckpt_cli.core.errors import Problem, UnsupportedError
+from ckpt_cli.core.errors import Problem
 from ckpt_cli.core.folding import folded_text
 from ckpt_cli.core.health.finite import is_damage, not_finite
+from ckpt_cli.core.matching.codes import require_same_codes
 from ckpt_cli.core.matching.report import Match
 from ckpt_cli.core.matching.ties import differing_ties
 from ckpt_cli.core.stream.engine import Stream
@@ -22,7 +23,7 @@ def value_findings(report: Match, names: Iterable[str]) -> list[Problem]:
     checkpoint, wanted, torch = report.checkpoint, report.model.tensors, import_torch("Loading")
     sources = {name: report.sources[name] for name in names if name in wanted and not is_extra_state(name)}
     saved = {name: checkpoint.tensors[source] for name, source in sources.items()}
-    _require_same_codes(report, saved)
+    require_same_codes(report, saved)
     damaged, overflowing, seen = [], [], set()
     with Stream(remote=checkpoint.is_remote) as stream:
         for name, tensor in saved.items():
@@ -74,15 +75,6 @@ def read_extra_state(report: Match, trusted: bool) -> tuple[dict[str, Any], list
             if is_extra_state(name) or not isinstance(entry, Tensor)
         }
     return extra_state, left_inert(extra_state, checkpoint)
-
-
-def _require_same_codes(report: Match, saved: dict[str, Tensor]) -> None:
-    """Scales may be cast. Codes that are cast, and never scaled, are not the weights."""
-    codes = {name: each for name, each in saved.items() if each.is_quantized and each.dtype.itemsize == 1}
-    if plain := [name for name, each in codes.items() if report.model.tensors[name].dtype.itemsize > 1]:
-        message = f"holds quantized codes where the model has plain weights: {folded_text(plain)}"
-        hint = "Quantize the model in the same way before loading."
-        raise UnsupportedError("quantized", message, report.checkpoint.location, hint, tensors=plain)
 
 
 def _whole(stream: Stream, tensor: Tensor) -> Any:

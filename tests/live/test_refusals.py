@@ -179,9 +179,12 @@ def test_a_trainers_names_load_into_transformers_model(case):
     torch.testing.assert_close(model(wanted["tokens"]).logits, wanted["logits"], atol=1e-5, rtol=1e-5)
 
 
-def test_float8_codes_are_not_copied_into_plain_weights():
+def test_float8_codes_are_not_taken_for_plain_weights(tmp_path):
     state = {"up.weight": torch.ones(4, 4).to(torch.float8_e4m3fn), "up.weight_scale": torch.tensor(0.01)}
-    assert refusal(nn.ModuleDict({"up": nn.Linear(4, 4, bias=False)}), state, strict=False).kind == "quantized"
+    model = nn.ModuleDict({"up": nn.Linear(4, 4, bias=False)})
+    assert refusal(model, state, strict=False).kind == "quantized"
+    sides = saved(tmp_path / "a.safetensors", state), saved(tmp_path / "model.pt", model)
+    assert ckpt("load-mismatch", *sides, "--exclude", "*scale", "--json").expect(2).kinds("error") == ["quantized"]
 
 
 def test_an_adapter_loads_over_a_base_once_that_is_said(tmp_path):
@@ -276,6 +279,29 @@ def test_metrics_may_be_nan_in_a_sound_save(tmp_path):
         save(state | {"class_weight": torch.ones(4), "global_step": step}, tmp_path / "restore.pt")
     assert torch.load(tmp_path / "restore_backup.pt")["global_step"] == 2
     assert ckpt("restore", tmp_path, "--json").expect(0).json["global_steps"] == 3
+
+
+def test_the_search_for_nan_stumbles_over_nothing_that_torch_can_save(tmp_path):
+    warnings.simplefilter("ignore")  # torch calls several of these experimental
+    state = {
+        "int8": torch.ao.quantization.quantize_dynamic(nn.Sequential(nn.Linear(2, 2))).state_dict(),
+        "lazy": nn.LazyLinear(2),
+        "odd": {
+            "weight": torch.eye(2).to_sparse(),
+            "rows": torch.eye(2).to_sparse_csr(),
+            "meta": torch.empty(2, 2, device="meta"),
+            "nested": torch.nested.nested_tensor([torch.ones(1), torch.ones(2)]),
+            "complex": torch.ones(2, dtype=torch.complex64),
+            "float8": torch.ones(2).to(torch.float8_e4m3fn),
+            "codes": torch.quantize_per_tensor(torch.ones(2), 0.1, 0, torch.qint8),
+            "empty": torch.empty(0),
+            3: None,
+        },
+    }
+    state["itself"] = state
+    for _ in range(2):
+        save(state, tmp_path / "a.pt")
+    assert torch.load(tmp_path / "a_backup.pt", weights_only=False).keys() == state.keys()
 
 
 def test_restorer_saves_no_diverged_moments(tmp_path):

@@ -18,6 +18,7 @@ from ckpt_cli import CkptError, DamagedError
 from ckpt_cli import zero_to_fp32 as ours
 from ckpt_cli.core.publish.transaction import Transaction
 from support import corpus
+from support.small_models import model_of
 
 CASES = ["z2-bf16-w3-tied", "z2-bf16-w3-frozen", "z2-bf16-w3-buffers", "z3-bf16-w4-frozen-tied", "z3-bf16-w3-groups"]
 TAGS = corpus.source("z2-bf16-w2-three-tags")
@@ -107,19 +108,6 @@ def test_a_conversion_waits_for_another_into_the_same_folder(tmp_path):
         waiting.result()
     written = torch.load(tmp_path / "out" / "pytorch_model.bin")
     corpus.assert_same_bits(written, corpus.expected("z2-bf16-w2-three-tags"))
-
-
-def model_of(state):
-    model = nn.Module()
-    for name, tensor in state.items():
-        *path, leaf = name.split(".")
-        owner = model
-        for part in path:
-            if not hasattr(owner, part):
-                owner.add_module(part, nn.Module())
-            owner = getattr(owner, part)
-        owner.register_buffer(leaf, torch.zeros_like(tensor))
-    return model
 
 
 def test_loading_into_a_model():

@@ -58,6 +58,19 @@ def saved(path, state):
     return path
 
 
+def model_of(state):
+    model = nn.Module()
+    for name, tensor in state.items():
+        *path, leaf = name.split(".")
+        owner = model
+        for part in path:
+            if not hasattr(owner, part):
+                owner.add_module(part, nn.Module())
+            owner = getattr(owner, part)
+        owner.register_buffer(leaf, torch.zeros_like(tensor))
+    return model
+
+
 def names(listed):
     return [each["name"] for each in listed]
 
