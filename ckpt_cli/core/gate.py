@@ -76,4 +76,4 @@ def sort_findings(findings: Iterable[Problem]) -> Remarks:
 
 
 def as_note(finding: Problem) -> str:
-    return f"{str(finding).rstrip('.')}."
+    return " ".join(f"{each.rstrip('.')}." for each in (str(finding), finding.hint) if each)

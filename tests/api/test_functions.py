@@ -33,8 +33,8 @@ CALLS = {
         "run", verify=True, stats=True, tag="best", exclude="*bias"
     ),
     "inspect run": lambda: ckpt_cli.inspect("run"),
-    "convert-zero run out -t best --dtype bf16 --max-shard-size 600 --force --exclude x": lambda: ckpt_cli.convert(
-        "run", "out", tag="best", dtype="bf16", max_shard_size=600, force=True, exclude=["x"]
+    "convert-zero run out -t best --dtype bf16 --max-shard-size 600 --force --exclude head.*": lambda: ckpt_cli.convert(
+        "run", "out", tag="best", dtype="bf16", max_shard_size=600, force=True, exclude=["head.*"]
     ),
     "diff-state run run --tag-a best --tag global_step9 --metadata": lambda: ckpt_cli.diff(
         "run", "run", tag_a="best", tag="global_step9", metadata=True

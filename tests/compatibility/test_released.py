@@ -20,7 +20,12 @@ from support.cli import ckpt
 from support.ranks import run_ranks
 
 SAMPLES = Path(__file__).parent / "ea8fd22"
-CORRECTED = {}
+CORRECTED = {
+    # No key has that prefix, and a rule that matches nothing is an error.
+    "inspect z3 --include *.bias --strip-prefix blocks. --rename bias=b -q": (".code", ".json"),
+    # One file of all that a partly frozen run saved is a right result.
+    "convert-zero frozen out.safetensors --strict": (".code", ".json.error", ".json.warnings"),
+}
 """For an invocation or a call: the start of each difference that is a correction."""
 SAFER_DEFAULTS = {("load_into", "strict"): None, ("resume", "at_least"): "full"}
 """Defaults that gave a wrong model without an error. CHANGELOG.md has the upgrade step of each."""

@@ -13,9 +13,9 @@ INF, NAN = float("inf"), float("nan")
 def verdicts(run, folder, *resize):
     """Whether each command calls it damage."""
     return [
-        "non-finite" in ckpt("inspect", run, "--verify", "--json").expect(0).kinds("warnings"),
-        "non-finite" in ckpt("inspect", run, "--stats", "--json").expect(0).kinds("warnings"),
-        ckpt("convert-zero", run, folder / "out.pt", "--strict").code != 0,
+        "non-finite" in ckpt("inspect", run, "--verify", "--json").kinds("problems"),
+        "non-finite" in ckpt("inspect", run, "--stats", "--json").kinds("problems"),
+        ckpt("convert-zero", run, folder / "out.pt").code != 0,
         ckpt("restore", run).code != 0,
         ckpt("restore", run, "--to", folder / "copy", *resize).code != 0,
     ]

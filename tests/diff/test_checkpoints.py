@@ -151,7 +151,7 @@ def test_what_has_no_values_is_never_called_equal(run, state):
 
 
 def test_nothing_to_compare(run, state):
-    assert run(state, state, "--include", "nothing", "--json").expect(2).kinds("error") == ["nothing-to-compare"]
+    assert run(state, state, "--exclude", "*", "--json").expect(2).kinds("error") == ["nothing-to-compare"]
     assert kinds(run(state, {"x": torch.ones(9)}, "--json").expect(1)) == ["disjoint"]
     assert run(state, state, "--optimizer", "--json").expect(2).kinds("error") == ["nothing-to-compare"]
     assert run(state, state, "--atol", "nan", "--json").expect(2).kinds("error") == ["usage"]

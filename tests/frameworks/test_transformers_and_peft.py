@@ -72,7 +72,7 @@ def test_adapter_from_a_trainer_checkpoint(tmp_path):
         load_file(tmp_path / "adapter" / "adapter_model.safetensors").keys()
         == peft.get_peft_model_state_dict(model).keys()
     )
-    assert "--format peft" in ckpt("convert-zero", corpus.source(LORA), tmp_path / "whole").expect(0).err
+    assert "--format peft" in ckpt("convert-zero", corpus.source(LORA), tmp_path / "whole").expect(2).err
 
     llama().save_pretrained(tmp_path / "base")
     ckpt("convert-zero", corpus.source(LORA), tmp_path / "full.pt", "--base", tmp_path / "base", "--strict").expect(0)
@@ -133,7 +133,7 @@ def test_adapters_that_need_more_than_the_weights(tmp_path):
     assert convert("--adapter", "second", "--adapter-config", tmp_path / "vera").expect(2).kinds("error") == [
         "peft-method"
     ]
-    convert("--adapter", "second", "--adapter-config", tmp_path / "lora").expect(0)
+    convert("--adapter", "second", "--adapter-config", tmp_path / "lora", "--accept", "adapter-zero").expect(0)
     wanted = peft.get_peft_model_state_dict(model, adapter_name="second")
     corpus.assert_same_bits(load_file(tmp_path / "out" / "adapter_model.safetensors"), wanted)
 

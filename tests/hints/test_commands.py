@@ -25,14 +25,14 @@ def on_two_nodes(run):
 
 
 @follows("missing:fill_hint")
-@pytest.mark.parametrize(("case", "code"), [("z3-bf16-w2-left-out", 2), ("z2-bf16-w2-exclude-frozen", 0)])
-def test_base_gives_the_trained_model(case, code, folder):
+@pytest.mark.parametrize("case", ["z3-bf16-w2-left-out", "z2-bf16-w2-exclude-frozen"])
+def test_base_gives_the_trained_model(case, folder):
     run, trained = corpus.copy_of(case, folder), corpus.expected(case)
     also = on_two_nodes(run)
     whole = corpus.expected("z2-bf16-w3-frozen")
     base = {name: torch.full_like(each, 7) for name, each in (whole | trained).items()}
     save_file(base, folder / "base.safetensors")
-    hint = hint_of("convert-zero", run, folder / "x.pt", *also, code=code, field="error" if code else "warnings")
+    hint = hint_of("convert-zero", run, folder / "model", *also)
     pasted(hint, "--strict", OUT=folder / "out.safetensors", MODEL=folder / "base.safetensors").expect(0)
     untrained = {name: base[name] for name in corpus.facts(case)["not_stored"]}
     corpus.assert_same_bits(load_file(folder / "out.safetensors"), trained | untrained)
@@ -72,7 +72,7 @@ def test_a_key_is_chosen_and_its_names_are_listed(folder):
 @follows("operation:_require_comparable")
 def test_the_names_are_listed_when_nothing_is_left_to_compare(folder):
     path = saved(folder / "a.pt", Net())
-    hint = hint_of("diff-state", path, path, "--include", "nothing")
+    hint = hint_of("diff-state", path, path, "--exclude", "*")
     assert names(pasted(hint, "--json").expect(0).json["tensors"]) == list(Net().state_dict())
 
 
@@ -80,7 +80,7 @@ def test_the_names_are_listed_when_nothing_is_left_to_compare(folder):
 def test_verify_compares_every_master(folder):
     run = corpus.copy_of("z2-bf16-w3", folder)
     corpus.edit(corpus.only(run, "mp_rank_00*"), lambda file: file["module"]["embed.weight"].add_(1))
-    hint = hint_of("convert-zero", run, folder / "out.pt", *on_two_nodes(run), code=0, field="warnings")
+    hint = hint_of("convert-zero", run, folder / "out.pt", *on_two_nodes(run))
     assert pasted(hint, "--json").expect(1).kinds("problems") == ["masters-differ-from-copy"]
 
 
@@ -97,12 +97,12 @@ def test_an_intact_tag_is_offered(folder):
 def test_the_other_model_and_the_newer_checkpoint_can_be_named(folder):
     case = "situations/accelerate-two-models"
     run = corpus.copy_of(case, folder / "two")
-    flag = flag_in(hint_of("convert-zero", run, folder / "a.pt", code=0, field="warnings"), "--tag")
+    flag = flag_in(hint_of("convert-zero", run, folder / "a.pt"), "--tag")
     ckpt("convert-zero", run, folder / "a.safetensors", *flag, "--strict").expect(0)
     corpus.assert_same_bits(load_file(folder / "a.safetensors"), corpus.expected(case, "student.safetensors"))
 
     run = crashed_runs.finished_and_resumed(folder)
-    flag = flag_in(hint_of("convert-zero", run, folder / "b.pt", code=0, field="warnings"), "--tag")
+    flag = flag_in(hint_of("convert-zero", run, folder / "b.pt"), "--tag")
     ckpt("convert-zero", run, folder / "b.safetensors", *flag, "--strict").expect(0)
     corpus.assert_same_bits(load_file(folder / "b.safetensors"), corpus.expected("hf-llama-z3"))
 

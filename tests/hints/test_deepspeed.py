@@ -80,9 +80,8 @@ def test_a_tag_that_lacks_a_shard(folder):
 def test_a_tag_without_any_shard(folder):
     run = corpus.copy_of("z2-bf16-w3", folder)
     other = moved_away(run, "*optim_states.pt")
-    hint = ckpt("inspect", run, "--json").expect(0).json["warnings"][0]["hint"]
-    assert_gives(corpus.expected("z2-bf16-w3"), run, *filled(hint, "--also", other), "--strict")
-    assert_gives(rounded("z2-bf16-w3"), run, *re.findall(r"(--\S+) says", hint), "--strict")
+    (note,) = ckpt("inspect", run, "--json").expect(0).json["notes"]
+    assert_gives(corpus.expected("z2-bf16-w3"), run, *filled(note, "--also", other), "--strict")
 
 
 @follows("layout:why_unchecked")

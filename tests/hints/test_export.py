@@ -13,15 +13,15 @@ from support.hub_models import case, change_weights, weights
 
 
 def flags_in_hint(run, out, pattern):
-    (warning,) = ckpt("convert-zero", run, out, "--json").expect(0).json["warnings"]
-    assert warning["kind"] == "config-misfit"
-    return words(re.search(pattern, warning["hint"])[1])
+    (problem,) = ckpt("convert-zero", run, out, "--json").expect(2).json["error"]["problems"]
+    assert problem["kind"] == "config-misfit"
+    return words(re.search(pattern, problem["hint"])[1])
 
 
 @follows("fitting:_strays")
-def test_a_value_head_is_left_out(folder):
+def test_a_head_of_the_runs_own_is_left_out(folder):
     case("MixtralForCausalLM", folder)
-    head = {"v_head.summary.weight": torch.ones(1, 32)}
+    head = {"reward.summary.weight": torch.ones(1, 32)}
     change_weights(folder / "run", lambda tensors: {f"pretrained_model.{k}": v for k, v in tensors.items()} | head)
     flags = flags_in_hint(folder / "run", folder / "first", r"with (.*) if")
     ckpt("convert-zero", folder / "run", folder / "out", "--strict", *flags).expect(0)

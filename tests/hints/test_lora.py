@@ -37,8 +37,9 @@ def test_output_of_verls_merger_without_alpha(folder):
     model = adapted(base)
     config = save_adapter(model, folder / "hf" / "lora_adapter") / "adapter_config.json"
     config.write_text(json.dumps(json.loads(config.read_text()) | {"lora_alpha": 0}))
-    for command in (["inspect"], ["load-mismatch", folder / "hf"], ["convert-zero", folder / "x", "--format", "peft"]):
-        assert ckpt(command[0], config.parent, *command[1:], "--json").kinds("warnings") == ["adapter-zero"]
+    assert ckpt("inspect", config.parent, "--json").kinds("warnings") == ["adapter-zero"]
+    for command in (["load-mismatch", folder / "hf"], ["convert-zero", folder / "x", "--format", "peft"]):
+        assert ckpt(command[0], config.parent, *command[1:], "--json").expect(2).kinds("error") == ["adapter-zero"]
 
     hint = ckpt("convert-zero", folder / "hf", folder / "out", "--merge-lora", "--json").expect(2).json["error"]["hint"]
     assert "--adapter-config" in pasted(hint, "--json", OUT=folder / "out").expect(2).json["error"]["hint"]

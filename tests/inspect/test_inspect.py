@@ -99,7 +99,7 @@ def test_statistics_agree_with_torch(tmp_path):
     tensors = {"wide": wide, "huge": torch.tensor([3e38, -3e38, 1e38]), "half": torch.randn(99).bfloat16()}
     tensors |= {"counts": torch.arange(-5, 9), "mask": torch.eye(3).bool()}
     torch.save(tensors | {"empty": torch.empty(0, 3)}, tmp_path / "in.pt")
-    found = {each["name"]: each["stats"] for each in report(tmp_path / "in.pt", "--stats")["tensors"]}
+    found = {each["name"]: each["stats"] for each in report(tmp_path / "in.pt", "--stats", code=1)["tensors"]}
     for name, tensor in tensors.items():
         values = tensor.double()[tensor.isfinite()]
         wanted = {key: getattr(values, key)().item() for key in ("min", "max", "mean", "std")}
@@ -176,8 +176,8 @@ def test_text_from_a_checkpoint_stays_text(tmp_path):
     name = "[bold red]x[/]\x1b]0;title\x07\u202e:smile:\ud800"
     torch.save({"model": {name: torch.tensor([float("nan")])}, name: name}, tmp_path / "in.pt")
     for result in (
-        ckpt("inspect", tmp_path / "in.pt", "--tensors", "--stats").expect(0),
-        ckpt("convert-zero", tmp_path / "in.pt", tmp_path / "out.pt").expect(0),
+        ckpt("inspect", tmp_path / "in.pt", "--tensors", "--stats").expect(1),
+        ckpt("convert-zero", tmp_path / "in.pt", tmp_path / "out.pt").expect(2),
     ):
         shown = result.out + result.err
         assert not {"\x1b", "\x07", "\u202e"} & set(shown)

@@ -83,7 +83,7 @@ def test_a_lone_model_file_gives_its_own_copy_and_says_so(tmp_path):
     lone.write_bytes(corpus.only(corpus.source("z2-bf16-w3"), lone.name).read_bytes())
     (tmp_path / "notes.txt").write_text("not a tag folder")
     result = ckpt("convert-zero", lone, tmp_path / "out.pt", "--key", "module", "--json").expect(0)
-    assert result.kinds("warnings") == ["no-masters"]
+    assert result.says("not the fp32 masters")
     corpus.assert_same_bits(
         torch.load(tmp_path / "out.pt"), {k: v.float() for k, v in torch.load(lone)["module"].items()}
     )

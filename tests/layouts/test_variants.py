@@ -147,11 +147,11 @@ def stage_0_with_equal_norms(tmp_path, groups):
     return tmp_path / "run", masters
 
 
-def test_equal_copies_are_told_apart_by_order_with_a_warning(tmp_path):
+def test_equal_copies_are_told_apart_by_order_with_a_note(tmp_path):
     run, masters = stage_0_with_equal_norms(tmp_path, [[3], [0, 1, 2]])
     found, warnings = converted(run)
     corpus.assert_same_bits(found, masters)
-    assert warnings == ["named-by-order"]
+    assert (warnings, ckpt("inspect", run, "--json").says("order")) == ([], True)
 
 
 @pytest.mark.parametrize("groups", [[[0, 2], [1, 3]], [[3], [0, 2]]])

@@ -12,7 +12,7 @@ from support import corpus, trainers
 from support.cli import ckpt
 from support.hints import follows, pasted
 from support.lora_models import adapted, llama, logits_of, saved
-from support.refusals import SITUATIONS, Job, a_model, edit_json, edit_weights
+from support.refusals import SITUATIONS, Job, a_model, edit_weights
 
 
 def assert_loads_as(folder, model):
@@ -87,11 +87,3 @@ def test_an_update_that_was_fused_already_is_not_added_twice():
 def test_any_dtype_that_is_asked_for_settles_a_rounded_update(flag, dtype):
     SITUATIONS["update-rounded"]().run("--dtype", flag, "--strict").expect(0)
     assert transformers.AutoModelForCausalLM.from_pretrained("out").dtype == dtype
-
-
-def test_more_tokens_than_any_padding_are_not_cut_off():
-    base = shutil.copytree(trainers.CASES / "megatron-dist-llama" / "base", "base")
-    edit_json(f"{base}/config.json", vocab_size=3)
-    assert "base-differs" in Job(trainers.run_of("megatron-dist-llama"), "out").run("--base", base).expect(2).kinds(
-        "error"
-    )

@@ -33,7 +33,8 @@ def test_real_checkpoints_give_torchs_mean_and_a_model_that_loads(tmp_path):
     older, newer = ckpt_cli.load_state_dict(run / "checkpoint-5"), corpus.expected("hf-llama-z3")
     mean = {name: torch.stack([older[name], newer[name]]).double().mean(0).float() for name in newer}
     corpus.assert_same_bits(transformers.AutoModelForCausalLM.from_pretrained(out).state_dict(), mean)
-    assert json.loads(safe_open(out / "model.safetensors", "pt").metadata()["ckpt_average_of"]) == inputs
+    recorded = json.loads(safe_open(out / "model.safetensors", "pt").metadata()["ckpt_average_of"])
+    assert recorded == [each | {"path": each["path"].removeprefix(f"{run}/")} for each in inputs]
 
 
 @pytest.mark.parametrize("weights", [[1, 1, 1], [1, 1, 2], [0.3, -0.1, 0.9]])

@@ -10,6 +10,8 @@ from support import corpus
 from support.cli import ckpt
 
 CASES = corpus.CORPUS / "trainers"
+EITHER_MAY_BE_MIXED = ("--accept", "mixed-steps")
+"""Two steps that have the same file cast doubt on each other."""
 
 
 def run_of(case):

@@ -98,8 +98,9 @@ def test_another_steps_file_is_refused_and_casts_doubt_on_that_step(case, tmp_pa
     shutil.copy(rank_file(run, 1, step=2), rank_file(run, 1, step=4))
     problem = refusal(run, tmp_path)
     assert (problem["kind"], problem["path"]) == ("mixed-steps", str(rank_file(run, 1)))
-    assert converted(rank_file(run, 1, step=2), tmp_path)[1].kinds("warnings") == ["mixed-steps"]
-    assert ckpt("restore", run, "--json").json["global_steps"] == 2
+    assert refusal(rank_file(run, 1, step=2), tmp_path)["kind"] == "mixed-steps"
+    assert ckpt("restore", run, "--json").expect(2).kinds("error") == ["mixed-steps"]
+    assert ckpt("restore", run, "--json", "--accept", "mixed-steps").json["global_steps"] == 2
 
 
 def test_a_step_that_changed_nothing_is_no_damage(tmp_path):

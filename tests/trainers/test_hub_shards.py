@@ -6,7 +6,17 @@ import pytest
 
 from support import corpus
 from support.cli import ckpt
-from support.trainers import assert_exact, converted, copy_of, refusal, run_of, swap, truncate, truth
+from support.trainers import (
+    EITHER_MAY_BE_MIXED,
+    assert_exact,
+    converted,
+    copy_of,
+    refusal,
+    run_of,
+    swap,
+    truncate,
+    truth,
+)
 
 
 def shard(run, rank, step=4):
@@ -43,7 +53,7 @@ def test_a_damaged_rank_is_refused_and_restore_goes_back(damage, kind, tmp_path,
     run = copy_of("hub-shards", tmp_path)
     damage(run)
     assert refusal(run, tmp_path)["kind"] == kind
-    assert ckpt("restore", run, "--json").json["global_steps"] == 2
+    assert ckpt("restore", run, "--json", *EITHER_MAY_BE_MIXED).json["global_steps"] == 2
 
 
 def test_swapped_files_do_no_harm_since_each_holds_its_offsets(tmp_path):

@@ -10,6 +10,7 @@ from support import corpus
 from support.cli import ckpt
 from support.trainers import (
     CASES,
+    EITHER_MAY_BE_MIXED,
     assert_exact,
     assert_same_logits,
     converted,
@@ -115,7 +116,7 @@ def test_a_damaged_rank_is_named_and_restore_goes_back(case, damage, kind, tmp_p
     assert any(name.partition("/")[0] in problem["path"] + problem["message"] for name in RANK_FILES[case])
     assert f"--tag {OLDER}" in problem["hint"]
     assert kind in ckpt("inspect", run, "--json").expect(1).kinds("problems")
-    report = ckpt("restore", run, "--apply", "--json").expect(0).json
+    report = ckpt("restore", run, "--apply", "--json", *EITHER_MAY_BE_MIXED).expect(0).json
     assert (report["global_steps"], report["level"], (run / TRACKER).read_text()) == (1, "full", "1")
     corpus.assert_same_bits(converted(run, tmp_path)[0], truth(case, "-1"))
 

@@ -8,7 +8,7 @@ import torch
 
 from support import corpus
 from support.cli import ckpt
-from support.trainers import assert_exact, copy_of, refusal, run_of, swap, truncate, truth
+from support.trainers import EITHER_MAY_BE_MIXED, assert_exact, copy_of, refusal, run_of, swap, truncate, truth
 
 CASE = "torchtitan-llama"
 
@@ -48,7 +48,7 @@ def test_the_step_the_mesh_and_the_level(case, ranks, mesh, level):
 def test_a_damaged_rank_is_refused_and_restore_goes_back(damage, kind, run, tmp_path):
     damage(run / "step-2/__1_0.distcp")
     assert refusal(run, tmp_path)["kind"] == kind
-    report = ckpt("restore", run, "--apply", "--json").expect(0).json
+    report = ckpt("restore", run, "--apply", "--json", *EITHER_MAY_BE_MIXED).expect(0).json
     assert (report["global_steps"], report["level"]) == (1, "full")
     assert sorted(os.listdir(run)) == [".ckpt-set-aside", "step-1"]
     assert_exact(run, truth(CASE, "-1"), tmp_path)

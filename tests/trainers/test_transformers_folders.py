@@ -92,10 +92,10 @@ def test_another_models_config_is_refused(settings, words, tmp_path):
     assert words in problem["message"]
 
 
-def test_cutting_more_than_padding_is_a_warning(tmp_path):
+def test_cutting_more_than_padding_is_refused(tmp_path):
     base = base_with("megatron-dist-llama", tmp_path, vocab_size=16)
     result = ckpt("convert-zero", run_of("megatron-dist-llama"), tmp_path / "out", "--base", base, "--json")
-    assert result.expect(0).kinds("warnings") == ["base-differs"]
+    assert result.expect(2).kinds("error") == ["base-differs"]
 
 
 @pytest.mark.parametrize(("case", "family"), [("megatron-dist-llama", "gemma"), ("torchtitan-llama", "mistral")])

@@ -51,7 +51,7 @@ def frozen_not_saved(checkpoint: Checkpoint) -> list[Problem]:
 def with_frozen_noted(checkpoint: Checkpoint) -> Checkpoint:
     """For a job that gives or shows all that was saved, and promises no whole model."""
     found = [*frozen_not_saved(checkpoint), *(each for each in checkpoint.warnings if each.kind == "frozen-not-saved")]
-    notes = [f"{as_note(each)} {each.hint or ''}".strip() for each in dict.fromkeys(found)]
+    notes = [as_note(each) for each in dict.fromkeys(found)]
     return amended(
         replace(checkpoint, warnings=[each for each in checkpoint.warnings if each not in found]), notes=notes
     )

@@ -60,8 +60,7 @@ class DeepSpeed(Layout):
         # People delete the shards to free the disk. Below stage 3 the model file still holds every weight.
         checkpoint = read_tag(files, replace(options, without_masters=True))
         message = "has no optimizer shards, so the weights are the model file's own, and not the fp32 masters"
-        also, own = hints.arguments("--also", "FOLDER"), hints.arguments("--without-masters")
-        hint = f"If the shards are elsewhere, add {also}. {own} says that this is meant."
+        hint = f"If the shards are elsewhere, add {hints.arguments('--also', 'FOLDER')}."
         warning = Problem("weights-only", message, str(source.location), hint)
         return replace(checkpoint, warnings=[*checkpoint.warnings, warning])
 

@@ -70,7 +70,7 @@ def inspect(path: PathLike, options: InspectOptions) -> Inspection:
     found += [] if options.verify else disagreements_of_counts(checkpoint)
     problems = [*checkpoint.problems, *(each for each in found if each.kind in UNSOUND)]
     # To describe one of several models misleads nobody.
-    notes = [*checkpoint.notes, *(f"{as_note(each)} {each.hint}." for each in found if each.kind == "several-models")]
+    notes = [*checkpoint.notes, *(as_note(each) for each in found if each.kind == "several-models")]
     found = [each for each in found if each.kind not in (*UNSOUND, "several-models")]
     found += [*_hollow_exports(checkpoint, located.root), *progress_warnings(checkpoint)]
     nbytes = _where_the_bytes_are(checkpoint)
