@@ -10,7 +10,6 @@ import typer
 from ckpt_cli.commands import options as shared
 from ckpt_cli.commands.help import examples
 from ckpt_cli.commands.output import DONE, NO, Output
-from ckpt_cli.core.errors import CkptError
 
 EXAMPLES = examples(
     "ckpt prune runs/a --keep-last 2",
@@ -49,11 +48,8 @@ def prune(
         from ckpt_cli import api
         from ckpt_cli.commands.views.prune import prune_view
 
-        if (force or no_fsync) and not report:
-            message = f"{'--force' if force else '--no-fsync'} is for --report, and changes nothing about pruning"
-            raise CkptError("usage", message, hint="Leave it out.")
         pruning = api.prune(**shared.keywords(context, "force", "no_fsync"), progress=output.progress)
         output.present("ckpt prune", pruning, partial(prune_view, pruning), ())
         return DONE if pruning.is_whole else NO
 
-    Output(context.params).run(command)
+    Output(context.params, writes=False).run(command)

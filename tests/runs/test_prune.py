@@ -18,11 +18,11 @@ from support import corpus, resized_runs, whole_runs
 from support.cli import ckpt
 from support.crashed_runs import SHARD, cut
 from support.faults import disk_full_at, killed_at
+from support.pruning import ONE, actions, prune, weights
 from support.ranks import run_ranks
 from support.resizing import table
 from support.small_models import Net
-
-ONE = ("--keep-last", 1, "--apply")
+from support.whole_runs import twice
 
 
 @pytest.fixture(autouse=True)
@@ -30,33 +30,8 @@ def quick_looks(monkeypatch):
     monkeypatch.setattr(in_progress, "LOOKS_APART_S", 0.05)
 
 
-def prune(run, *flags, code=0):
-    return ckpt("prune", run, *flags, "--json").expect(code).json
-
-
-def actions(report):
-    return [each["action"] for each in report["checkpoints"]]
-
-
 def nbytes(run):
     return sum(path.stat().st_size for path in run.rglob("*") if path.is_file())
-
-
-def weights(path):
-    opened = ckpt_cli.open_checkpoint(path)
-    return {name: (each.dtype.name, opened.read(name, verify=True).tobytes()) for name, each in opened.tensors.items()}
-
-
-def twice(case, folder):
-    """A run in which the corpus case is the older of two checkpoints."""
-    source, run = corpus.source(case), folder / "run"
-    source = source.parent if (source.parent / "latest").is_file() else source
-    whole = sorted(source.glob("checkpoint-*"))[-1:] or [source]
-    for step in (1, 2):
-        shutil.copytree(whole[0], run / f"checkpoint-{step}")
-        (run / f"checkpoint-{step}" / "trainer_state.json").write_text(f'{{"global_step": {step}}}')
-        torch.save({}, run / f"checkpoint-{step}" / "scheduler.pt")
-    return whole_runs.aged(run)
 
 
 def test_the_plan_changes_nothing_and_promises_what_is_freed(tmp_path):

@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import time
+import warnings
 
 import torch
 
@@ -83,4 +84,41 @@ def plain_files(folder, steps):
         optimizer = {"state": {0: {"exp_avg": torch.zeros(999)}}, "param_groups": [{"lr": 0.1}]}
         content = {"model": {"w.weight": torch.full((2, 2), float(step))}, "optimizer": optimizer, "step": step}
         torch.save(content, folder / "run" / name)
+    return aged(folder / "run")
+
+
+def twice(case, folder):
+    """A run in which the corpus case is the older of two checkpoints."""
+    source, run = corpus.source(case), folder / "run"
+    source = source.parent if (source.parent / "latest").is_file() else source
+    whole = sorted(source.glob("checkpoint-*"))[-1:] or [source]
+    for step in (1, 2):
+        shutil.copytree(whole[0], run / f"checkpoint-{step}")
+        (run / f"checkpoint-{step}" / "trainer_state.json").write_text(f'{{"global_step": {step}}}')
+        torch.save({}, run / f"checkpoint-{step}" / "scheduler.pt")
+    return aged(run)
+
+
+def save_dcp(content, folder):
+    import torch.distributed.checkpoint as dcp  # slow to import
+
+    with warnings.catch_warnings(action="ignore"):
+        dcp.save(content, checkpoint_id=folder, no_dist=True)
+    return folder
+
+
+def trained(seed, width=32):
+    """A model and its optimizer, as a hand-written loop saves them."""
+    torch.manual_seed(seed)
+    model = torch.nn.Linear(width, 32)
+    optimizer = torch.optim.Adam(model.parameters())
+    model(torch.rand(width)).square().sum().backward()
+    optimizer.step()
+    return {"model": model.state_dict(), "optimizer": optimizer.state_dict()}
+
+
+def distributed(folder, steps=(1, 2, 3)):
+    """A hand-written loop's distributed checkpoints, each with an average of the weights."""
+    for step in steps:
+        save_dcp(trained(step) | {"ema": trained(-step)["model"], "step": step}, folder / "run" / f"step-{step}")
     return aged(folder / "run")

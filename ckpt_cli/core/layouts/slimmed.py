@@ -77,8 +77,10 @@ def _model_file_count(training: Training) -> int:
     return replicas * training.tensor_parallel * training.pipeline_parallel
 
 
-def rest_of(source: Source) -> Rest:
-    return dict(_opened(file_of(source).open())[1].get("rest", {}))
+def rest_of(source: Source) -> Rest | None:
+    """None if it was slimmed by a release that kept only the first rank's client state."""
+    rest: Rest | None = _opened(file_of(source).open())[1].get("rest")
+    return rest
 
 
 def file_of(source: Source) -> Location:
@@ -136,7 +138,7 @@ def stamps(files: Mapping[str, Listed]) -> dict[str, list[Any]]:
 
 
 def slimmed_content(
-    source: Source, checkpoint: Checkpoint, step: int | None, replaced: Mapping[str, Listed], rest: Rest
+    source: Source, checkpoint: Checkpoint, step: int | None, replaced: Mapping[str, Listed], rest: Rest | None
 ) -> dict[str, Any]:
     """A 16-bit tensor that consolidating widened is stored as it was."""
     state_dict = Ordered(state=checkpoint.module_versions)
@@ -164,12 +166,8 @@ def slimmed_content(
         "entries": facts,
         "replaced": {name: [*stamp, _ending(source, name)] for name, stamp in stamps(replaced).items()},
     }
-    return {
-        "state_dict": state_dict,
-        "client_state": dict(checkpoint.client_state),
-        "rest": dict(rest),
-        "record": record,
-    }
+    content = {"state_dict": state_dict, "client_state": dict(checkpoint.client_state), "record": record}
+    return content if rest is None else content | {"rest": dict(rest)}
 
 
 def _opened(file: File) -> tuple[dict[str, str], Any]:

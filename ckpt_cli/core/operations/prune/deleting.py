@@ -9,7 +9,15 @@ from dataclasses import replace
 
 from ckpt_cli.core.errors import if_readable
 from ckpt_cli.core.frameworks import verl
-from ckpt_cli.core.frameworks.names import DATA_POSITION, LATEST_FILES, MAIN_ROLES, OTHER_ROLES, is_save_file
+from ckpt_cli.core.frameworks.names import (
+    ADAPTER_FILES,
+    DATA_POSITION,
+    LATEST_FILES,
+    MAIN_ROLES,
+    MODEL_FILES,
+    OTHER_ROLES,
+    is_save_file,
+)
 from ckpt_cli.core.io.location import Location
 from ckpt_cli.core.layouts import slimmed
 from ckpt_cli.core.layouts.options import FOR_RESUME
@@ -25,6 +33,7 @@ _IN_EVERY_CHECKPOINT = re.compile(
     r"|(tokenizer|spiece|sentencepiece\.bpe)\.model|chat_template\.(jinja|json)|zero_to_(fp32|torch)\.py"
 )
 _MODEL_CARD = "README.md"
+_CONFIGS = {MODEL_FILES: "config.json", ADAPTER_FILES: "adapter_config.json"}
 
 
 def deletion(candidate: Candidate, later: Candidate) -> Change:
@@ -73,13 +82,24 @@ def _beside_weights(candidate: Candidate, later: Candidate) -> Iterator[Location
         return
     yield from (file for _, files in optimizers_of(candidate) for file in files)
     names = sorted(name for name in candidate.names if is_save_file(name) or _IN_EVERY_CHECKPOINT.fullmatch(name))
-    yield from (candidate.path / name for name in (*names, *LATEST_FILES))
+    added = _added_weights(candidate, later)
+    yield from (candidate.path / name for name in (*names, *LATEST_FILES) if name not in added)
     # PEFT writes the same card into each checkpoint. Any other is someone's notes.
     own, other = candidate.path / _MODEL_CARD, later.path / _MODEL_CARD
     if own.is_file() and other.is_file() and filecmp.cmp(own.path, other.path, shallow=False):
         yield own
     if candidate.role:
         yield from _around_roles(candidate)
+
+
+def _added_weights(candidate: Candidate, later: Candidate) -> set[str]:
+    """A trainer writes the same kinds of file in each step. Weights of another kind are someone's export."""
+    added: set[str] = set()
+    for kind, config in _CONFIGS.items() if later.is_wrapped else ():
+        names = set(filter(kind.fullmatch, candidate.names))
+        if not any(map(kind.fullmatch, later.names)) and not all(name.endswith(".json") for name in names):
+            added |= {*names, config}
+    return added
 
 
 def _around_roles(candidate: Candidate) -> Iterator[Location]:

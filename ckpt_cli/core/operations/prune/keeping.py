@@ -6,13 +6,14 @@ import os
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain, islice
 from pathlib import Path
 
 from ckpt_cli.core.errors import CkptError, DamagedError, if_readable
 from ckpt_cli.core.io.location import Location
-from ckpt_cli.core.operations.prune.lineage import Span
+from ckpt_cli.core.kinds import UNSOUND
+from ckpt_cli.core.operations.prune.lineage import Span, runs_among
 from ckpt_cli.core.operations.prune.save_names import best_by_name, name_of
 from ckpt_cli.core.runs.examine import Finding, examine
 from ckpt_cli.core.runs.levels import Level
@@ -60,6 +61,9 @@ def keep(run: Location, saves: Sequence[Save], policy: Policy, stream: StreamOpt
         causes = [problem for each in findings.values() for problem in (*each.problems, *each.limits)]
         message = "holds no whole checkpoint that verifies, so nothing is pruned"
         raise DamagedError("nothing-usable", message, run, more=causes)
+    # Another model or run under the same names must still resume. Nothing is deleted on the word of these.
+    for one_run in runs if len(runs := runs_among(saves)) > 1 else ():
+        newest.keep_of(one_run, "newest of its model and run")
     reasons = defaultdict(list, {save: [reason] for save, reason in newest.reasons.items()})
     best = _recorded_best(saves, list(by_series.values()), list(newest.reasons))
     for save in saves:
@@ -108,7 +112,7 @@ class _Newest:
             if len(counted) >= self._count and save.point not in counted:
                 break
             if save not in self.findings:
-                self.findings[save] = examine(save.candidate, self._stream)
+                self.findings[save] = self._verified(save)
             found = self.findings[save]
             if found.is_intact and not found.is_slimmed and (found.level is Level.FULL or not can_resume):
                 if save.point is not None:
@@ -118,6 +122,11 @@ class _Newest:
                 flaw = "it does not verify" if found.problems else "holds only weights"
                 self.reasons.setdefault(save, f"{why}, but {flaw}")
         return next(iter(counted.values()), None)
+
+    def _verified(self, save: Save) -> Finding:
+        """What a reader may accept at its own risk is damage here, since other checkpoints go on the word of this one."""
+        found = examine(save.candidate, self._stream)
+        return replace(found, problems=[*found.problems, *(each for each in found.warnings if each.kind in UNSOUND)])
 
 
 def _recorded_best(

@@ -16,7 +16,7 @@ from ckpt_cli.core.containers.nodes import Instance
 from ckpt_cli.core.containers.plain import plain
 from ckpt_cli.core.containers.torch_reader import read_torch
 from ckpt_cli.core.errors import CkptError, if_readable, some_of
-from ckpt_cli.core.frameworks.names import is_save_file
+from ckpt_cli.core.frameworks.names import CLOSING_FILES, is_save_file
 from ckpt_cli.core.operations.prune.change import sources_of
 from ckpt_cli.core.operations.prune.save_names import name_of
 from ckpt_cli.core.runs.examine import Finding, examine
@@ -62,7 +62,8 @@ class Lineage:
     def __init__(self, verified: Mapping[Save, Finding], spans: Mapping[Save, Span]) -> None:
         """`verified` stay whole. Only the series that has got furthest is the run, and any other is someone else's."""
         self._spans = spans
-        ordered = sorted((save for save in verified if save.point), key=lambda save: save.point or (), reverse=True)
+        counted = (save for save in verified if save.point)
+        ordered = sorted(counted, key=lambda save: (save.point, save.candidate.is_wrapped), reverse=True)
         heads = sorted(ordered, key=lambda save: (verified[save].level is not Level.FULL, not name_of(save).is_counted))
         self._series = name_of(heads[0]).series if heads else None
         self._head = heads[0].name if heads else "a checkpoint that verifies"
@@ -91,16 +92,29 @@ class Lineage:
         has_later_epoch = save.epoch is not None and other.epoch is not None and save.epoch > other.epoch
         if (save.point or ()) >= (other.point or ()) or has_later_epoch:
             yield f"it is not earlier than {other.name}"
-        if not _is_same_model(own.checkpoint, later.checkpoint):
-            yield f"it holds another model than {other.name}"
+        yield from own.differences_from(later)
         if own.checkpoint.metadata.keys() & {AVERAGE_OF, MADE_FROM} or (own.is_only_weights and later.can_resume):
             yield "it is an export or an average, and no save of the trainer's"
-        if differing := [key for key, value in own.facts.items() if later.facts.get(key, value) != value]:
-            yield f"it is of another run than {other.name}, by its {some_of(differing, 2)}"
         if any(save.name in ranked - later.rankings.get(key, ranked) for key, ranked in own.rankings.items()):
             yield f"it is of another run than {other.name}, whose ranking lacks it"
         if self._spans[save].may_follow(self._spans[other]):
             yield f"it was written after {other.name}"
+
+
+def runs_among(saves: Sequence[Save]) -> list[list[Save]]:
+    """Those that are whole and can be read, in groups whose records do not contradict each other. All oldest first."""
+    runs: list[tuple[_Record, list[Save]]] = []
+    for save in reversed(saves):
+        finding = examine(save.candidate, None)
+        if finding.checkpoint is None or finding.is_slimmed:
+            continue
+        own = _Record(save, finding)
+        members = next((members for newest, members in runs if not any(own.differences_from(newest))), None)
+        if members is None:
+            runs.append((own, [save]))
+        else:
+            members.insert(0, save)
+    return [members for _, members in runs]
 
 
 @dataclass(frozen=True)
@@ -121,9 +135,28 @@ class _Record:
 
     @property
     def is_only_weights(self) -> bool:
-        """It is a file that never had an optimizer's state."""
-        is_file = not self.save.candidate.is_wrapped and self.save.candidate.tag is None
-        return is_file and any(each.kind == "no-optimizer-state" for each in self.finding.limits)
+        """It never had an optimizer's state, nor anything else that marks a trainer's save."""
+        is_marked = self.save.candidate.tag is not None or not self.save.candidate.names.isdisjoint(CLOSING_FILES)
+        return not is_marked and any(each.kind == "no-optimizer-state" for each in self.finding.limits)
+
+    def differences_from(self, later: _Record) -> Iterator[str]:
+        """What shows that the two are not of one model and run."""
+        name = later.save.name
+        has_more_models = len(self.save.candidate.other_models) > len(later.save.candidate.other_models)
+        if has_more_models or not _is_same_model(self.checkpoint, later.checkpoint):
+            yield f"it holds another model than {name}"
+        if shared := self.losses.keys() & later.losses.keys():
+            # A log is carried through every resume, so it outweighs a name or a seed that a restart has changed.
+            differing = [f"loss at step {at:,}" for at in sorted(shared) if self.losses[at] != later.losses[at]]
+        else:
+            differing = [key for key, value in self.facts.items() if later.facts.get(key, value) != value]
+        if differing:
+            yield f"it is of another run than {name}, by its {some_of(differing, 2)}"
+
+    @cached_property
+    def losses(self) -> dict[int, str]:
+        """As text, so that NaN equals NaN."""
+        return {step: repr(loss) for step, loss in metrics_of([self.save.candidate]).losses}
 
     @cached_property
     def facts(self) -> dict[str, str]:
@@ -139,8 +172,7 @@ class _Record:
             for key, value in members.items() if isinstance(members, Mapping) else ():
                 if _OF_ONE_RUN.fullmatch(str(key)) and isinstance(value, str | int):
                     facts[str(key)] = repr(value)
-        facts |= _settings(saved.get("hyper_parameters"), "hyper_parameters")
-        return facts | {f"loss at step {step:,}": repr(loss) for step, loss in metrics_of([candidate]).losses}
+        return facts | _settings(saved.get("hyper_parameters"), "hyper_parameters")
 
     @cached_property
     def rankings(self) -> dict[str, set[str]]:

@@ -18,7 +18,7 @@ from ckpt_cli.core.dtypes import FLOAT32, DType
 from ckpt_cli.core.errors import CkptError, Problem
 from ckpt_cli.core.frameworks import torchtitan
 from ckpt_cli.core.frameworks.optimizers import without_optimizers
-from ckpt_cli.core.health.spot_check import spot_check
+from ckpt_cli.core.health.spot_check import disagreements
 from ckpt_cli.core.io.location import Location
 from ckpt_cli.core.layouts import slimmed
 from ckpt_cli.core.layouts.dcp.stored import METADATA
@@ -42,7 +42,14 @@ from ckpt_cli.core.runs.tables import open_source
 from ckpt_cli.core.transforms.hub_names.saving import kept_in_fp32
 
 # Any other finding leaves some doubt of the weights, which only the files that would go can settle.
-_HARMLESS = ("weights-only", "frozen-not-saved", "router-alias", "fast-writer-names", "named-by-order")
+_HARMLESS = (
+    "weights-only",
+    "frozen-not-saved",
+    "router-alias",
+    "fast-writer-names",
+    "named-by-order",
+    "step-counts-differ",
+)
 _INDEX = "model.safetensors.index.json"
 
 
@@ -90,7 +97,7 @@ def slimming(save: Save, dtype: DType) -> Change:
 
 
 def _require_exact(checkpoint: Checkpoint, dtype: DType) -> None:
-    doubts = [each for each in (*checkpoint.warnings, *spot_check(checkpoint)) if each.kind not in _HARMLESS]
+    doubts = [each for each in (*checkpoint.warnings, *disagreements(checkpoint)) if each.kind not in _HARMLESS]
     doubts += checkpoint.problems
     if not all(each.is_untrained for each in checkpoint.absent.values()):
         doubts += missing_weights(checkpoint)
@@ -137,7 +144,7 @@ def _in_one_file(
     table: Checkpoint,
     step: int | None,
     replaced: Mapping[str, Any],
-    rest: slimmed.Rest,
+    rest: slimmed.Rest | None,
     metadata: Mapping[str, str],
 ) -> Rewrite:
     client_state = without_optimizers(dict(table.client_state))
