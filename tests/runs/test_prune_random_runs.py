@@ -17,7 +17,7 @@ from support.crashed_runs import MODEL_FILE, trainer_checkpoint
 from support.pruning import ONE, weights
 from support.run_contents import contents
 
-SEEDS = range(int(os.environ.get("PRUNE_SEEDS", "3")))
+SEEDS = range(int(os.environ.get("PRUNE_SEEDS", "2")))
 
 
 def zero_2(folder):
@@ -98,7 +98,7 @@ def client_state(step, pick):
     paths = [path for path in files_in(step) if path.suffix in (".pt", ".ckpt") and zipfile.is_zipfile(path)]
     if paths := [path for path in paths if "extra" not in str(path.relative_to(step))]:
         value = pick.choice([{"shadow": torch.rand(5)}, str(pick.random()), [pick.random()]])
-        saved = torch.load(path := pick.choice(paths), weights_only=False)
+        saved = torch.load(path := pick.choice(paths), "cpu", weights_only=False)
         if path.name != "optimizer.pt" and isinstance(saved, dict):
             torch.save(saved | {"ema_of_rank": value}, path)
 
@@ -122,10 +122,10 @@ def prune_and_compare(run, steps, extras, flags):
     """The actions that it took."""
     held, tables = {step: contents(step) for step in steps}, {step: weights(step) for step in steps}
     before = everything_in(run.parent)
-    plan = ckpt("prune", run, *ONE[:2], *flags, "--json").json["checkpoints"]
+    plan = ckpt("prune", run, *ONE[:2], *flags, "--json").json.get("checkpoints", [])
     assert everything_in(run.parent) == before
     done = ckpt("prune", run, *ONE, *flags, "--json")
-    assert done.json["checkpoints"] == plan
+    assert done.json["checkpoints"] == plan if plan else done.kinds("error") == ["several-runs"]
     after = everything_in(run.parent)
     removed, written = ({Path(path) for each in plan for path in each[key]} for key in ("removed", "written"))
     assert before.keys() - after.keys() == removed

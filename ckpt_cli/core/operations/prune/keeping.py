@@ -124,7 +124,7 @@ class _Newest:
         return next(iter(counted.values()), None)
 
     def _verified(self, save: Save) -> Finding:
-        """What a reader may accept at its own risk is damage here, since other checkpoints go on the word of this one."""
+        """What a reader may accept at its own risk is damage here, since others go on the word of this one."""
         found = examine(save.candidate, self._stream)
         return replace(found, problems=[*found.problems, *(each for each in found.warnings if each.kind in UNSOUND)])
 

@@ -23,6 +23,7 @@ from ckpt_cli.core.runs.examine import Finding, examine
 from ckpt_cli.core.runs.levels import Level
 from ckpt_cli.core.runs.metrics import metrics_of, monitors_in
 from ckpt_cli.core.runs.series import Save
+from ckpt_cli.core.runs.state_files import has_optimizer
 from ckpt_cli.core.runs.status import files_of
 from ckpt_cli.core.runs.steps import COPYING_S
 
@@ -136,8 +137,9 @@ class _Record:
     @property
     def is_only_weights(self) -> bool:
         """It never had an optimizer's state, nor anything else that marks a trainer's save."""
-        is_marked = self.save.candidate.tag is not None or not self.save.candidate.names.isdisjoint(CLOSING_FILES)
-        return not is_marked and any(each.kind == "no-optimizer-state" for each in self.finding.limits)
+        candidate = self.save.candidate
+        is_marked = self.finding.is_slimmed or candidate.tag or not candidate.names.isdisjoint(CLOSING_FILES)
+        return not is_marked and not has_optimizer(candidate, self.checkpoint)
 
     def differences_from(self, later: _Record) -> Iterator[str]:
         """What shows that the two are not of one model and run."""
