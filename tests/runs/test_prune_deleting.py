@@ -76,6 +76,19 @@ def test_another_model_or_run_under_the_same_names_stays_whole(other, flags, tmp
     assert actions(prune(run, *ONE, *flags)) == ["keep", "delete" if flags else "slim", "keep"]
 
 
+def test_no_fold_is_taken_for_the_run(tmp_path):
+    run = files(tmp_path, {f"fold{fold}-step={step}.ckpt": step for fold in (0, 1) for step in (1, 2 + fold)})
+    assert deleted(run) == []
+    assert actions(prune(run, *ONE)) == ["slim", "slim", "keep", "keep"]
+
+
+def test_the_only_step_with_the_frozen_weights_stays(tmp_path):
+    run = whole_runs.twice("z3-bf16-w3-frozen", tmp_path)
+    for path in run.glob("checkpoint-2/*/*model_states.pt"):
+        corpus.edit(path, lambda saved: saved.update(frozen_param_fragments=None, frozen_param_shapes=None))
+    assert deleted(aged(run)) == []
+
+
 def test_a_teacher_with_a_higher_step_does_not_take_the_runs_place(tmp_path):
     teacher = {"model": trained(0, width=8)["model"], "global_step": 900}
     run = files(tmp_path, {"step=1.ckpt": 1, "step=2.ckpt": 2, "step=900.ckpt": teacher})

@@ -67,6 +67,9 @@ class Lineage:
         ordered = sorted(counted, key=lambda save: (save.point, save.candidate.is_wrapped), reverse=True)
         heads = sorted(ordered, key=lambda save: (verified[save].level is not Level.FULL, not name_of(save).is_counted))
         self._series = name_of(heads[0]).series if heads else None
+        # Of `fold0` and `fold1`, neither is more the run than the other.
+        series = {name_of(save).series for save in spans}
+        self._is_one_of_several = sum(_words(each) == _words(self._series or ()) for each in series) > 1
         self._head = heads[0].name if heads else "a checkpoint that verifies"
         self._later = [_Record(save, verified[save]) for save in ordered if name_of(save).series == self._series]
 
@@ -77,6 +80,8 @@ class Lineage:
             return "its name is not a step's"
         if name.series != self._series:
             return f"its name is not of the series of {self._head}"
+        if self._is_one_of_several:
+            return "its name is that of one of several folds or trials"
         finding = examine(save.candidate, None)
         if finding.checkpoint is None:
             raise CkptError.of([*finding.problems, *finding.limits])
@@ -146,7 +151,7 @@ class _Record:
         name = later.save.name
         has_more_models = len(self.save.candidate.other_models) > len(later.save.candidate.other_models)
         if has_more_models or not _is_same_model(self.checkpoint, later.checkpoint):
-            yield f"it holds another model than {name}"
+            yield f"it holds other weights than {name}"
         if shared := self.losses.keys() & later.losses.keys():
             # A log is carried through every resume, so it outweighs a name or a seed that a restart has changed.
             differing = [f"loss at step {at:,}" for at in sorted(shared) if self.losses[at] != later.losses[at]]
@@ -185,6 +190,10 @@ class _Record:
         }
 
 
+def _words(series: Sequence[str]) -> list[str]:
+    return ["#" if word[0].isdigit() else word for word in series]
+
+
 def _settings(value: Any, name: str, depth: int = 4) -> dict[str, str]:
     """The plain values among them. An object there, such as a module, changes as it is trained."""
     if isinstance(value, Instance) and (value.assigned or value.class_name.startswith(("omegaconf", "argparse"))):
@@ -199,6 +208,8 @@ def _settings(value: Any, name: str, depth: int = 4) -> dict[str, str]:
 def _is_same_model(one: Checkpoint, other: Checkpoint) -> bool:
     """By names and shapes. A tensor-parallel rank's slice does not have the shape of the whole."""
     if {_SLICE.sub("", name) for name in one.entries} != {_SLICE.sub("", name) for name in other.entries}:
+        return False
+    if not one.tensors.keys().isdisjoint(other.absent):  # this may be the only save with the frozen weights
         return False
     pairs = ((tensor, other.entries.get(name)) for name, tensor in one.tensors.items())
     return all(tensor.shape == each.shape for tensor, each in pairs if isinstance(each, Tensor))
