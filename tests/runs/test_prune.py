@@ -1,6 +1,7 @@
 """`ckpt prune`: what it keeps, what a slimmed checkpoint still does, and that nothing is ever lost."""
 
 import os
+import pickle
 import shutil
 import threading
 
@@ -326,7 +327,9 @@ def test_a_later_format_is_refused(tmp_path):
     run = whole_runs.tags(tmp_path, (1, 2))
     prune(run, *ONE)
     path = run / "global_step1" / "slimmed_tag.pt"
-    path.write_bytes(path.read_bytes().replace(b'"ckpt_slimmed": "1"', b'"ckpt_slimmed": "2"'))
+    later = path.read_bytes().replace(b'"ckpt_slimmed": "1"', b'"ckpt_slimmed": "2"')
+    path.write_bytes(later)
+    corpus.rezip(path, {"data.pkl": pickle.dumps({"another": "form"}, 2)})
     assert ckpt("inspect", path.parent, "--json").expect(2).kinds("error") == ["newer-format"]
 
 

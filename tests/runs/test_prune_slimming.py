@@ -176,6 +176,33 @@ def test_sharded_tensors_beside_the_model_are_left(tmp_path):
     assert "sharded or special tensors" in left_alone(run)["message"]
 
 
+def test_masters_without_names_are_not_slimmed_away_unasked(tmp_path):
+    case, step = "megatron-dist-buckets", "iter_0000001"
+    run = trainers.copy_of("megatron-dist", tmp_path)
+    shutil.rmtree(run / step)
+    shutil.copytree(trainers.run_of(case) / step, run / step)
+    before = corpus.snapshot(aged(run) / step)
+    assert "--dtype bf16 accepts that" in ckpt("prune", run, "--keep-last", "1", "--apply", "--json").out
+    assert corpus.snapshot(run / step) == before
+    ckpt("prune", run, "--keep-last", "1", "--dtype", "bf16", "--apply").expect(0)
+    assert [each.name for each in (run / step).iterdir()] == ["slimmed.pt"]
+    trainers.assert_exact(run / step, trainers.truth(case), tmp_path)
+
+
+def test_a_data_file_that_the_index_does_not_name_is_left(tmp_path):
+    run = whole_runs.distributed(tmp_path, (1, 2))
+    shutil.copy(run / "step-2" / "__0_0.distcp", run / "step-1" / "__7_0.distcp")
+    assert left_alone(run)["path"].endswith("__7_0.distcp")
+
+
+@pytest.mark.parametrize("flags", [(), ("--delete",)])
+def test_a_link_to_a_file_beside_it_is_not_followed(flags, tmp_path):
+    step = whole_runs.trainer(tmp_path, (1, 2)) / "checkpoint-1"
+    (step / "model.safetensors").rename(step / "mine")
+    (step / "model.safetensors").symlink_to("mine")
+    assert left_alone(step.parent, *flags)["kind"] == "unsafe-path"
+
+
 def zero_2(folder):
     """Two tags, whose model files have a copy of the masters."""
     run = corpus.copy_of("z2-bf16-w2-three-tags", folder)

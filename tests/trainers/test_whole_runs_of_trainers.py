@@ -72,19 +72,6 @@ def test_an_average_becomes_a_folder_for_transformers(case, tmp_path):
     assert_same_logits(case, tmp_path / "out")
 
 
-def test_masters_without_names_are_not_slimmed_away_unasked(tmp_path):
-    case, step = "megatron-dist-buckets", "iter_0000001"
-    run = copy_of("megatron-dist", tmp_path)
-    shutil.rmtree(run / step)
-    shutil.copytree(run_of(case) / step, run / step)
-    before = corpus.snapshot(aged(run) / step)
-    assert "--dtype bf16 accepts that" in ckpt("prune", run, "--keep-last", "1", "--apply", "--json").out
-    assert corpus.snapshot(run / step) == before
-    ckpt("prune", run, "--keep-last", "1", "--dtype", "bf16", "--apply").expect(0)
-    assert [each.name for each in (run / step).iterdir()] == ["slimmed.pt"]
-    assert_exact(run / step, truth(case), tmp_path)
-
-
 @pytest.mark.parametrize("case", ["megatron-dist", "megatron-ranks"])
 def test_a_prune_that_died_among_its_removals_is_finished_by_the_next(case, tmp_path):
     (step, name), original = OLDER[case], aged(copy_of(case, tmp_path))

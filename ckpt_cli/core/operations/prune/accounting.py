@@ -116,7 +116,7 @@ class _Weights:
         for piece in _pieces([*(each.data for each in tensors), *(each.copy for each in tensors if each.copy), *inner]):
             spans[_place(piece.blob)].append((piece.offset, piece.offset + piece.nbytes))
         self._spans = {place: _joined(each) for place, each in spans.items()}
-        self._checksums: set[object] = set()
+        self._given: set[object] = set()
         self._firsts: dict[Any, TorchTensor] = {}
 
     def removed_from(self, value: Any, key: Any, depth: int = _DEEPEST) -> Any:
@@ -140,11 +140,11 @@ class _Weights:
         (piece,) = _pieces([tensor.data])
         spans = self._spans.get(_place(piece.blob), [])
         index = bisect_right(spans, piece.offset, key=lambda span: span[0])
-        checksum = (key, _identity(piece), tensor.dtype, tensor.shape, tensor.strides)
+        mark = (key, _identity(piece), tensor.dtype, tensor.shape, tensor.strides)
         if index and spans[index - 1][1] >= piece.offset + piece.nbytes:
-            self._checksums.add(checksum)
+            self._given.add(mark)
             self._firsts.setdefault(key, tensor)
-        return checksum in self._checksums or (key in self._firsts and _are_equal(tensor, self._firsts[key]))
+        return mark in self._given or (key in self._firsts and _are_equal(tensor, self._firsts[key]))
 
 
 def _by_itself(tensor: TorchTensor) -> TorchTensor:

@@ -81,10 +81,9 @@ def own_files(locations: Iterable[Location], candidate: Candidate) -> list[File]
     """Raises if one is reached through a link, since what lies there may be anyone's."""
     top, files = candidate.path.parent.real_path() / candidate.path.name, []
     for each in locations:
-        if each.real_path() != Path(os.path.normpath(top / os.path.relpath(each.path, candidate.path.path))):
+        # No real path has ".." in it, so this also stops one that leads out of the checkpoint.
+        if each.real_path() != top / os.path.relpath(each.path, candidate.path.path):
             raise CkptError("unsafe-path", "is reached through a link, and prune follows none", each)
-        if not each.real_path().is_relative_to(top):
-            raise CkptError("unsafe-path", f"lies outside {candidate.path.name}", each)
         files.append(each.open())
     return files
 

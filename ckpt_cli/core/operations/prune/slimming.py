@@ -56,7 +56,6 @@ _INDEX = "model.safetensors.index.json"
 def slimming(save: Save, dtype: DType) -> Change:
     """Raises if anything but the optimizer's state would be lost."""
     candidate, change = save.candidate, Change()
-    finding = examine(candidate, None)
     for source in sources_of(candidate):
         checkpoint = open_source(source, EXACTLY)
         _require_exact(checkpoint, dtype)
@@ -85,8 +84,7 @@ def slimming(save: Save, dtype: DType) -> Change:
             # The model's own copy goes too, so it must hold nothing that the masters do not.
             copied = {name: tensor for name, tensor in checkpoint.tensors.items() if tensor.copy}
             change.to_verify.append(replace(checkpoint, entries=copied, files=()))
-    is_without_shards = finding.without_masters and all(each.kind == "missing-rank" for each in finding.problems)
-    if finding.checkpoint is None or (finding.without_masters and not is_without_shards):  # as with two saves in a tag
+    if (finding := examine(candidate, None)).checkpoint is None:
         raise CkptError.of([*finding.problems, *finding.limits])
     for place, parts in optimizers_of(candidate):
         change.removals += own_files(parts, candidate)
