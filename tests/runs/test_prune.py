@@ -327,9 +327,9 @@ def test_a_later_format_is_refused(tmp_path):
     run = whole_runs.tags(tmp_path, (1, 2))
     prune(run, *ONE)
     path = run / "global_step1" / "slimmed_tag.pt"
-    later = path.read_bytes().replace(b'"ckpt_slimmed": "1"', b'"ckpt_slimmed": "2"')
-    path.write_bytes(later)
-    corpus.rezip(path, {"data.pkl": pickle.dumps({"another": "form"}, 2)})
+    corpus.rezip(
+        path, {"data.pkl": pickle.dumps({"another": "form"}, 2), "ckpt_metadata.json": '{"ckpt_slimmed": "2"}'}
+    )
     assert ckpt("inspect", path.parent, "--json").expect(2).kinds("error") == ["newer-format"]
 
 

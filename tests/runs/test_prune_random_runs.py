@@ -61,7 +61,8 @@ def nested_save(step, pick):
 
 
 def other_model(step, pick):
-    save_file({"v.weight": torch.rand(2, 8)}, somewhere_in(step, pick) / "extra_head.safetensors")
+    name = "extra_head" if step.is_dir() else "extra_final"  # a second series of plain files has the run refused
+    save_file({"v.weight": torch.rand(2, 8)}, somewhere_in(step, pick) / f"{name}.safetensors")
 
 
 def other_model_beside(step, pick):
@@ -103,11 +104,10 @@ def client_state(step, pick):
             torch.save(saved | {"ema_of_rank": value}, path)
 
 
-EXTRAS = (nested_save, other_model, other_model_beside, junk, link_to_it, link_out_of_it, metadata, client_state)
+EXTRAS = (nested_save, other_model, other_model_beside, junk, link_out_of_it, metadata, client_state)
 
 
-def shuffle_times(run, pick):
-    spread = pick.choice([0, 30, 100_000])
+def shuffle_times(run, pick, spread):
     for path in (run, *sorted(run.rglob("*"))):
         os.utime(path, (time.time() - 7200 - spread * pick.random(),) * 2, follow_symlinks=False)
 
@@ -122,10 +122,10 @@ def prune_and_compare(run, steps, extras, flags):
     """The actions that it took."""
     held, tables = {step: contents(step) for step in steps}, {step: weights(step) for step in steps}
     before = everything_in(run.parent)
-    plan = ckpt("prune", run, *ONE[:2], *flags, "--json").json.get("checkpoints", [])
+    plan = ckpt("prune", run, *ONE[:2], *flags, "--json").json["checkpoints"]
     assert everything_in(run.parent) == before
     done = ckpt("prune", run, *ONE, *flags, "--json")
-    assert done.json["checkpoints"] == plan if plan else done.kinds("error") == ["several-runs"]
+    assert done.json["checkpoints"] == plan
     after = everything_in(run.parent)
     removed, written = ({Path(path) for each in plan for path in each[key]} for key in ("removed", "written"))
     assert before.keys() - after.keys() == removed
@@ -153,11 +153,13 @@ def test_nothing_else_is_lost(layout, action, tmp_path):
         run = shutil.copytree(original, tmp_path / str(seed) / "run")
         steps = sorted(path for path in run.iterdir() if not path.name.startswith("latest"))
         own = everything_in(run).keys()
-        for add in pick.choices(EXTRAS, k=5):
+        # A link to a step, or times that lie far apart, often keep every step whole.
+        extras, spread = ((*EXTRAS, link_to_it), pick.choice([30, 100_000])) if seed % 2 else (EXTRAS, 30)
+        for add in pick.choices(extras, k=6):
             add(pick.choice([*steps, steps[0]]), pick)
-        shuffle_times(run, pick)
-        extras = everything_in(run.parent).keys() - own
-        taken += prune_and_compare(run, steps, extras, ["--delete"] * (action == "delete"))
+        shuffle_times(run, pick, spread)
+        added = everything_in(run.parent).keys() - own
+        taken += prune_and_compare(run, steps, added, ["--delete"] * (action == "delete"))
     assert action in taken, "no seed had anything pruned, so nothing was shown"
 
 

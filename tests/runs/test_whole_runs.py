@@ -59,8 +59,8 @@ def test_a_latest_that_is_older_than_a_checkpoint_is_followed_with_a_warning(tmp
 
 def test_several_models_in_one_save(tmp_path):
     run = corpus.copy_of(TWO_MODELS, tmp_path)
-    report("convert-zero", run, tmp_path / "out.safetensors", "--strict", code=1)
-    assert ckpt("convert-zero", run, tmp_path / "out.safetensors", "--json").kinds("warnings") == ["several-models"]
+    assert ckpt("convert-zero", run, tmp_path / "out.safetensors", "--json").kinds("error") == ["several-models"]
+    report("convert-zero", run, tmp_path / "out.safetensors", "--tag", "pytorch_model_1")
     corpus.assert_same_bits(load_file(tmp_path / "out.safetensors"), corpus.expected(TWO_MODELS, "critic.safetensors"))
     report("restore", run, "--to", tmp_path / "copy")
     assert corpus.snapshot(tmp_path / "copy") == corpus.snapshot(run / "checkpoint-2")
