@@ -55,7 +55,7 @@ def somewhere_in(step, pick):
 
 def nested_save(step, pick):
     place = somewhere_in(step, pick) / f"extra_{pick.choice(['ema', 'teacher', 'ref'])}"
-    if not place.exists():
+    if step.is_dir() and not place.exists():
         makers = [lambda: trainer_checkpoint(place, 7), lambda: whole_runs.save_dcp(whole_runs.trained(7), place)]
         pick.choice(makers)()
 

@@ -192,7 +192,9 @@ def test_masters_without_names_are_not_slimmed_away_unasked(tmp_path):
 def test_a_data_file_that_the_index_does_not_name_is_left(tmp_path):
     run = whole_runs.distributed(tmp_path, (1, 2))
     shutil.copy(run / "step-2" / "__0_0.distcp", run / "step-1" / "__7_0.distcp")
-    assert left_alone(run)["path"].endswith("__7_0.distcp")
+    problem = left_alone(run)
+    assert (problem["kind"], os.path.basename(problem["path"])) == ("would-lose", "__7_0.distcp")
+    assert "what it holds is not known" in problem["message"]
 
 
 @pytest.mark.parametrize("flags", [(), ("--delete",)])

@@ -12,6 +12,7 @@ from support import corpus
 from support.cli import ckpt
 from support.crashed_runs import MODEL_FILE, SHARD, cut, finished_and_resumed, state, tags, trainer_checkpoint
 from support.small_models import names, saved
+from support.whole_runs import plain_files
 
 TWO_MODELS = "situations/accelerate-two-models"
 
@@ -67,6 +68,14 @@ def test_several_models_in_one_save(tmp_path):
     corpus.flip_master_bit(run / "checkpoint-2" / "pytorch_model" / SHARD)
     assert "crc-mismatch" in ckpt("inspect", run, "--verify", "--json").expect(1).kinds("problems")
     assert ckpt("restore", run, "--json").json.get("level") != "full"
+
+
+def test_a_teachers_folder_is_not_taken_for_a_run_of_plain_files(tmp_path):
+    run = plain_files(tmp_path, {"ckpt_1.pt": 1, "ckpt_2.pt": 2})
+    trainer_checkpoint(run / "teacher", 7)
+    for words in (("restore", run), ("prune", run, "--keep-last", 1), ("convert-zero", run, tmp_path / "out.pt")):
+        assert report(*words, code=2)["error"]["kind"] == "ambiguous-path"
+    assert report("restore", run / "ckpt_2.pt")["path"] == str(run / "ckpt_2.pt")
 
 
 def test_naming_one_tag_opens_only_it_and_those_that_look_wrong(tmp_path, monkeypatch):

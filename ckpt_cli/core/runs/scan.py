@@ -40,6 +40,7 @@ COUNTED_FOLDER = re.compile(r"(checkpoint|ckpt|step|iter|epoch|global_step(?=_))
 _WEIGHTS_FILE = re.compile(
     r"(?!\.|training_args|optimizer|scheduler|scaler|rng_state|restore_ckpt).*\.(pt|pth|pth\.tar|safetensors|bin|ckpt)"
 )
+_COUNTED_FILE = re.compile(r".*(checkpoint|ckpt|step|iter|epoch)[-_=]?\d.*\.(pt|pth|pth\.tar)")
 _PASSAGE = re.compile(r"checkpoints|lightning_logs|version_\d+")
 # Where the weights lie if their folder has none: verl's hub weights or Megatron files, and torchtitan's hub shards.
 _FURTHER_IN = ("huggingface", "model/huggingface", "model/dist_ckpt", "dist_ckpt", "sharded")
@@ -315,8 +316,11 @@ def _in_run(run: Location, listing: Listing, depth: int) -> list[Candidate]:
     for name in filter(_PASSAGE.fullmatch, folders if not found and depth < _DEEPEST_SEARCH else ()):
         found += _in_run(run / name, (run / name).listing(), depth + 1)
     saves = [] if found or is_sharded(rest) else [name for name in folders if _is_save_folder(run / name)]
-    if len({primary_of(name)[0] for name in saves}) > 1:
-        problem = Problem("ambiguous-path", f"holds several runs: {some_of(saves)}", str(run), "Give the path of one.")
+    # A folder of any name, such as a teacher's, is no more the run than a loop's own files beside it.
+    counted = [each.primary for each in loose if saves and _COUNTED_FILE.fullmatch(each.primary)]
+    if counted or len({primary_of(name)[0] for name in saves}) > 1:
+        message = f"holds several runs: {some_of([*saves, *counted])}"
+        problem = Problem("ambiguous-path", message, str(run), "Give the path of one.")
         found = [Candidate(run, run.name, Generation.PRIMARY, None, problem, is_unread=True)]
     elif len(saves) == 1 and primary_of(saves[0])[1] is Generation.PRIMARY and depth < _DEEPEST_SEARCH:
         found = _in_run(run / saves[0], (run / saves[0]).listing(), depth + 1)
