@@ -58,6 +58,8 @@ def test_the_reported_arguments_load_a_tag_that_lost_a_shard(tmp_path, trained):
     found = ckpt("restore", tmp_path / "run", "--tag", "global_step4", "--json").expect(0).json
     resumed, _ = run_ranks(runs.stock_resume, 2, found["load_checkpoint"], 0, folder=tmp_path)
     assert resumed["state"]["weights"] == resumed["state"]["masters"] == saved["weights"]
+    call = ckpt("restore", tmp_path / "run", "--tag", "global_step4").out.partition("Load it with\n")[2].strip()
+    assert run_ranks(runs.resume_by_call, 2, call, folder=tmp_path)[0]["weights"] == saved["weights"]
 
 
 @pytest.mark.parametrize("stage", [0, 3])

@@ -126,6 +126,18 @@ def stock_resume(stage, arguments=None, until=7):
     return {"start": start, "state": state, "losses": train(engine, until)}
 
 
+def resume_by_call(stage, call):
+    """Runs the call that `restore` printed, then one step at lr 0."""
+    import ckpt_cli
+
+    engine = make_engine(stage, seed=1)
+    exec(call, {"engine": engine, "ckpt_cli": ckpt_cli})
+    for group in engine.optimizer.param_groups:
+        group["lr"] = 0.0
+    train(engine, engine.global_steps + 1)
+    return weights_of(engine)
+
+
 def resume_and_step(stage, settings=None, options=None, until=None, broken_rank=None):
     """Resumes a differently seeded engine, then trains on; without `until`, for one step at lr 0."""
     import ckpt_cli
