@@ -15,13 +15,7 @@ if TYPE_CHECKING:
     from ckpt_cli.api import open_checkpoint as open_checkpoint
     from ckpt_cli.api import prune as prune
     from ckpt_cli.api import restore as restore
-    from ckpt_cli.core.checkpoint import Absent as Absent
-    from ckpt_cli.core.checkpoint import Checkpoint as Checkpoint
-    from ckpt_cli.core.checkpoint import Job as Job
-    from ckpt_cli.core.checkpoint import Role as Role
-    from ckpt_cli.core.checkpoint import Tensor as Tensor
-    from ckpt_cli.core.checkpoint import Training as Training
-    from ckpt_cli.core.checkpoint import Value as Value
+    from ckpt_cli.core.adapters.finding import MergeSummary as MergeSummary
     from ckpt_cli.core.containers.nodes import Global as Global
     from ckpt_cli.core.containers.nodes import Instance as Instance
     from ckpt_cli.core.dtypes import DType as DType
@@ -42,7 +36,6 @@ if TYPE_CHECKING:
     from ckpt_cli.core.matching.report import Match as Match
     from ckpt_cli.core.matching.report import OtherDtype as OtherDtype
     from ckpt_cli.core.matching.report import OtherShape as OtherShape
-    from ckpt_cli.core.operations.adapters import MergeSummary as MergeSummary
     from ckpt_cli.core.operations.all_tags import RunConversion as RunConversion
     from ckpt_cli.core.operations.all_tags import TagOutput as TagOutput
     from ckpt_cli.core.operations.average import AveragedInput as AveragedInput
@@ -90,6 +83,13 @@ if TYPE_CHECKING:
     from ckpt_cli.core.runs.status import State as State
     from ckpt_cli.core.runs.status import Status as Status
     from ckpt_cli.core.stream.engine import Progress as Progress
+    from ckpt_cli.core.table.checkpoint import Absent as Absent
+    from ckpt_cli.core.table.checkpoint import Checkpoint as Checkpoint
+    from ckpt_cli.core.table.checkpoint import Job as Job
+    from ckpt_cli.core.table.checkpoint import Role as Role
+    from ckpt_cli.core.table.checkpoint import Tensor as Tensor
+    from ckpt_cli.core.table.checkpoint import Training as Training
+    from ckpt_cli.core.table.checkpoint import Value as Value
     from ckpt_cli.live.lazy import LazyTensor as LazyTensor
     from ckpt_cli.live.load_into import load_into as load_into
     from ckpt_cli.live.loading import load_checkpoint as load_checkpoint

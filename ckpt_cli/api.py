@@ -10,17 +10,17 @@ import os
 from collections.abc import Callable, Sequence
 
 import ckpt_cli
-from ckpt_cli.core.checkpoint import Checkpoint
 from ckpt_cli.core.errors import CkptError
-from ckpt_cli.core.gate import Gate
 from ckpt_cli.core.io.hub import input_location
 from ckpt_cli.core.io.location import Location
 from ckpt_cli.core.io.remote import location_of
-from ckpt_cli.core.keys import KeyRules
 from ckpt_cli.core.layouts.options import ReadOptions, ResizeOptions
 from ckpt_cli.core.runs import opening
 from ckpt_cli.core.runs.opening import PathLike
 from ckpt_cli.core.stream.engine import NoProgress, Progress, StreamOptions
+from ckpt_cli.core.table.checkpoint import Checkpoint
+from ckpt_cli.core.table.gate import Gate
+from ckpt_cli.core.table.keys import KeyRules
 
 Paths = PathLike | Sequence[PathLike]
 

@@ -5,19 +5,19 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any
 
-from ckpt_cli.core.checkpoint import Checkpoint, Entry, Role, Tensor
 from ckpt_cli.core.dtypes import FLOAT32
 from ckpt_cli.core.errors import CkptError
 from ckpt_cli.core.formatting import parse_size
-from ckpt_cli.core.gate import Gate
 from ckpt_cli.core.io.remote import location_of
 from ckpt_cli.core.io.retry import retrying
 from ckpt_cli.core.operations.export import Export, Output
-from ckpt_cli.core.publish.formats import OutputKind
 from ckpt_cli.core.publish.write import WriteOptions
 from ckpt_cli.core.runs.opening import PathLike, open_checkpoint
+from ckpt_cli.core.table.checkpoint import Checkpoint, Entry, Role, Tensor
+from ckpt_cli.core.table.gate import Gate
+from ckpt_cli.core.table.select import without_frozen
 from ckpt_cli.core.transforms.cast import in_dtype
-from ckpt_cli.core.transforms.select import without_frozen
+from ckpt_cli.core.writers.formats import OutputKind
 from ckpt_cli.live.gating import Kinds, gate_of, tell
 from ckpt_cli.live.lazy import LazyTensor, lazy_state_dict
 from ckpt_cli.live.loading import read_sound_state_dict, read_state_dict, require_whole

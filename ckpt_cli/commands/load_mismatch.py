@@ -69,8 +69,8 @@ def load_mismatch(
     def command(output: Output) -> int:
         from ckpt_cli import api
         from ckpt_cli.commands.views.load_mismatch import mismatch_view
-        from ckpt_cli.core.gate import Gate
         from ckpt_cli.core.publish.write import WriteOptions
+        from ckpt_cli.core.table.gate import Gate
         from ckpt_cli.live.load_mismatch import MismatchOptions, load_mismatch_of
 
         options = MismatchOptions(

@@ -9,9 +9,9 @@ from dataclasses import dataclass, fields, is_dataclass, replace
 from types import SimpleNamespace
 from typing import Any
 
-from ckpt_cli.core.checkpoint import Role, is_extra_state
-from ckpt_cli.core.frameworks import quantized
 from ckpt_cli.core.health.finite import damaged_among
+from ckpt_cli.core.models import quantized
+from ckpt_cli.core.table.checkpoint import Role, is_extra_state
 from ckpt_cli.live.tables import table_of_state_dict, with_values
 from ckpt_cli.live.tensors import import_torch, non_finite_in
 

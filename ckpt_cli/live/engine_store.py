@@ -8,15 +8,15 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from ckpt_cli.core.checkpoint import Checkpoint, is_extra_state
 from ckpt_cli.core.dtypes import precision_named
 from ckpt_cli.core.errors import CkptError, UnsupportedError, some_of
-from ckpt_cli.core.frameworks.names import RESTORE_FOLDER, STEP_FILE, backup_name
 from ckpt_cli.core.hints import command
 from ckpt_cli.core.io.location import Location
 from ckpt_cli.core.publish.transaction import Transaction
 from ckpt_cli.core.runs.choose import Choice
 from ckpt_cli.core.runs.levels import Level
+from ckpt_cli.core.table.checkpoint import Checkpoint, is_extra_state
+from ckpt_cli.core.trainers.names import RESTORE_FOLDER, STEP_FILE, backup_name
 from ckpt_cli.live import stored
 from ckpt_cli.live.agreement import on_every_rank, on_first_rank
 from ckpt_cli.live.quantized import holds_quantized

@@ -5,9 +5,9 @@ from __future__ import annotations
 from functools import partial
 from typing import Any
 
-from ckpt_cli.core.checkpoint import Checkpoint, Entry
 from ckpt_cli.core.matching.report import Match
 from ckpt_cli.core.stream.engine import Stream, StreamOptions
+from ckpt_cli.core.table.checkpoint import Checkpoint, Entry
 from ckpt_cli.live.agreement import each_for_itself, on_every_rank
 from ckpt_cli.live.loading import read_entry
 from ckpt_cli.live.masters import Masters

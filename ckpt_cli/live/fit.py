@@ -11,11 +11,11 @@ import warnings
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
-from ckpt_cli.core.checkpoint import Checkpoint, Training
 from ckpt_cli.core.errors import some_of
-from ckpt_cli.core.frameworks.names import RESTORE_FOLDER, primary_of
 from ckpt_cli.core.hints import command
 from ckpt_cli.core.layouts.deepspeed.read.records import ModelFile
+from ckpt_cli.core.table.checkpoint import Checkpoint, Training
+from ckpt_cli.core.trainers.names import RESTORE_FOLDER, primary_of
 from ckpt_cli.live.tensors import import_torch
 
 # Switches that torch fills in when a saved group lacks them.

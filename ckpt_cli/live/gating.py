@@ -10,8 +10,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from ckpt_cli.core.errors import Problem
-from ckpt_cli.core.gate import Gate, Remarks
 from ckpt_cli.core.kinds import INCOMPLETE
+from ckpt_cli.core.table.gate import Gate, Remarks
 from ckpt_cli.live.usage import require_flags
 
 Kinds = str | Sequence[str]

@@ -7,10 +7,10 @@ from collections.abc import Collection
 from dataclasses import replace
 from typing import Any
 
-from ckpt_cli.core.checkpoint import Checkpoint, Tensor
-from ckpt_cli.core.gate import Gate
 from ckpt_cli.core.health.finite import damaged_in, not_finite
 from ckpt_cli.core.stream.engine import Stream, StreamOptions
+from ckpt_cli.core.table.checkpoint import Checkpoint, Tensor
+from ckpt_cli.core.table.gate import Gate
 from ckpt_cli.live.gating import pass_gate
 from ckpt_cli.live.loading import left_inert, read_state_dict
 from ckpt_cli.live.tensors import import_torch, read_tensor

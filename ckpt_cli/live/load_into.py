@@ -6,13 +6,13 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from ckpt_cli.core.checkpoint import Checkpoint
 from ckpt_cli.core.errors import CkptError
-from ckpt_cli.core.frameworks import quantized
-from ckpt_cli.core.keys import KeyRules
 from ckpt_cli.core.matching.report import Match
+from ckpt_cli.core.models import quantized
 from ckpt_cli.core.runs.opening import PathLike
 from ckpt_cli.core.stream.engine import Stream
+from ckpt_cli.core.table.checkpoint import Checkpoint
+from ckpt_cli.core.table.keys import KeyRules
 from ckpt_cli.live.gating import Kinds, gate_of
 from ckpt_cli.live.loading import opened, read_entry, read_state_dict
 from ckpt_cli.live.masters import Masters, engine_around, is_engine

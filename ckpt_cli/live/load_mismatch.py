@@ -7,32 +7,32 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
-from ckpt_cli.core.checkpoint import Checkpoint, Value, amended
 from ckpt_cli.core.errors import CkptError, Problem
 from ckpt_cli.core.folding import folded_text
 from ckpt_cli.core.formatting import counted, share_text
-from ckpt_cli.core.frameworks.huggingface import folders_around
-from ckpt_cli.core.gate import Gate, Remarks, sort_findings
 from ckpt_cli.core.io.location import Location
-from ckpt_cli.core.keys import KeyRules
 from ckpt_cli.core.kinds import PARTS
 from ckpt_cli.core.layouts.options import ReadOptions
 from ckpt_cli.core.matching.codes import require_same_codes
 from ckpt_cli.core.matching.report import MATCH_FIELDS, Match
 from ckpt_cli.core.matching.ties import differing_ties, read_the_same
 from ckpt_cli.core.matching.unused import trained_unused
+from ckpt_cli.core.models.hub_names.aligning import match_across
+from ckpt_cli.core.models.side_files import SideFiles
+from ckpt_cli.core.models.trainer_names.comparing import renaming_is_not_enough
 from ckpt_cli.core.operations.adapter_match import adapter_match, write_adapter
 from ckpt_cli.core.operations.model_export import ModelOptions, export_model
-from ckpt_cli.core.operations.side_files import SideFiles
-from ckpt_cli.core.publish.formats import OutputKind
 from ckpt_cli.core.publish.write import WriteOptions
 from ckpt_cli.core.records import Alias, json_fields, named
 from ckpt_cli.core.runs.opening import PathLike, open_checkpoint, require_sliced
 from ckpt_cli.core.stream.engine import Stream
+from ckpt_cli.core.table.checkpoint import Checkpoint, Value, amended
+from ckpt_cli.core.table.gate import Gate, Remarks, sort_findings
+from ckpt_cli.core.table.keys import KeyRules
+from ckpt_cli.core.table.select import with_rules
+from ckpt_cli.core.trainers.huggingface import folders_around
 from ckpt_cli.core.transforms.adapt import Adapted, adapt
-from ckpt_cli.core.transforms.hub_names.aligning import match_across
-from ckpt_cli.core.transforms.select import with_rules
-from ckpt_cli.core.transforms.trainer_names.comparing import renaming_is_not_enough
+from ckpt_cli.core.writers.formats import OutputKind
 from ckpt_cli.live.load_into import post_processed
 from ckpt_cli.live.models import function_named, open_model, users_code
 from ckpt_cli.live.objects import to_nodes

@@ -7,13 +7,11 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
-from ckpt_cli.core.checkpoint import Checkpoint, Entry, Tensor, Value, is_extra_state
+from ckpt_cli.core.adapters.peft import is_adapter_key
 from ckpt_cli.core.data.computed import cast
 from ckpt_cli.core.dtypes import DType, precision_named
 from ckpt_cli.core.errors import Problem
 from ckpt_cli.core.folding import folded_text
-from ckpt_cli.core.frameworks.peft import is_adapter_key
-from ckpt_cli.core.gate import Gate
 from ckpt_cli.core.health.finite import damaged_among, not_finite
 from ckpt_cli.core.kinds import INCOMPLETE
 from ckpt_cli.core.layouts.options import ReadOptions
@@ -21,6 +19,8 @@ from ckpt_cli.core.runs import opening
 from ckpt_cli.core.runs.missing import frozen_not_saved, missing_weights, with_frozen_noted
 from ckpt_cli.core.runs.opening import PathLike
 from ckpt_cli.core.stream.engine import Stream
+from ckpt_cli.core.table.checkpoint import Checkpoint, Entry, Tensor, Value, is_extra_state
+from ckpt_cli.core.table.gate import Gate
 from ckpt_cli.live.gating import Kinds, gate_of, pass_gate
 from ckpt_cli.live.objects import holds_inert, revive
 from ckpt_cli.live.tables import Live

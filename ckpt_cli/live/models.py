@@ -12,15 +12,15 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from ckpt_cli.core.checkpoint import Checkpoint
 from ckpt_cli.core.containers.settings import read_settings
 from ckpt_cli.core.errors import CkptError, missing_extra
-from ckpt_cli.core.frameworks.huggingface import CONFIG
 from ckpt_cli.core.io.hub import input_location
 from ckpt_cli.core.io.location import Location
 from ckpt_cli.core.layouts.options import ReadOptions
 from ckpt_cli.core.matching.model import BuiltModel
+from ckpt_cli.core.models.config import CONFIG
 from ckpt_cli.core.runs.opening import open_checkpoint
+from ckpt_cli.core.table.checkpoint import Checkpoint
 from ckpt_cli.live.tables import table_of_module
 from ckpt_cli.live.tensors import import_torch
 

@@ -6,16 +6,17 @@ from dataclasses import replace
 from itertools import takewhile
 from typing import Any
 
-from ckpt_cli.core.checkpoint import Checkpoint
-from ckpt_cli.core.frameworks.huggingface import ModelConfig, config_of
 from ckpt_cli.core.io.location import Location
-from ckpt_cli.core.keys import KeyRules
 from ckpt_cli.core.matching.match import match
 from ckpt_cli.core.matching.model import BuiltModel
 from ckpt_cli.core.matching.report import Match
-from ckpt_cli.core.transforms.hub_names.aligning import match_across
-from ckpt_cli.core.transforms.select import with_rules
-from ckpt_cli.core.transforms.trainer_names import as_transformers, has_trainers_names
+from ckpt_cli.core.models.config import ModelConfig
+from ckpt_cli.core.models.hub_names.aligning import match_across
+from ckpt_cli.core.models.trainer_names import as_transformers, has_trainers_names
+from ckpt_cli.core.table.checkpoint import Checkpoint
+from ckpt_cli.core.table.keys import KeyRules
+from ckpt_cli.core.table.select import with_rules
+from ckpt_cli.core.trainers.huggingface import config_of
 
 
 def config_of_module(module: Any) -> ModelConfig | None:

@@ -6,17 +6,17 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from ckpt_cli.core.checkpoint import Checkpoint
+from ckpt_cli.core.adapters.peft import is_adapter_key
 from ckpt_cli.core.errors import CkptError, Problem, UnsupportedError
 from ckpt_cli.core.folding import folded_text
-from ckpt_cli.core.frameworks.peft import is_adapter_key
-from ckpt_cli.core.gate import Gate
-from ckpt_cli.core.keys import KeyRules
 from ckpt_cli.core.matching.edits import without_wrappers
 from ckpt_cli.core.matching.report import Key, Match, OtherShape
+from ckpt_cli.core.models.trainer_names.comparing import renaming_is_not_enough
 from ckpt_cli.core.runs.missing import diagnose_hollow
-from ckpt_cli.core.transforms.select import with_rules
-from ckpt_cli.core.transforms.trainer_names.comparing import renaming_is_not_enough
+from ckpt_cli.core.table.checkpoint import Checkpoint
+from ckpt_cli.core.table.gate import Gate
+from ckpt_cli.core.table.keys import KeyRules
+from ckpt_cli.core.table.select import with_rules
 from ckpt_cli.live.gating import pass_gate
 from ckpt_cli.live.naming import config_of_module, match_module, without_trainers_names
 from ckpt_cli.live.tables import IN_MEMORY, table_of_module

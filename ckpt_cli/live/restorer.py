@@ -8,11 +8,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from ckpt_cli.core.checkpoint import Role
 from ckpt_cli.core.errors import CkptError, some_of
-from ckpt_cli.core.frameworks import quantized
 from ckpt_cli.core.health.finite import damaged_among
 from ckpt_cli.core.io.location import Location
+from ckpt_cli.core.models import quantized
 from ckpt_cli.core.operations.restore import carry_out, watch_over
 from ckpt_cli.core.publish.write import WriteOptions
 from ckpt_cli.core.runs.choose import Chooser
@@ -21,6 +20,7 @@ from ckpt_cli.core.runs.levels import Level
 from ckpt_cli.core.runs.repairs import plan_repairs
 from ckpt_cli.core.runs.scan import find_candidates
 from ckpt_cli.core.stream.engine import StreamOptions
+from ckpt_cli.core.table.checkpoint import Role
 from ckpt_cli.live import stored
 from ckpt_cli.live.agreement import on_every_rank, on_first_rank
 from ckpt_cli.live.buffers import Buffers

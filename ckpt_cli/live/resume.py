@@ -7,9 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from ckpt_cli.core.checkpoint import Checkpoint, Training
 from ckpt_cli.core.errors import CkptError, Problem, UnsupportedError
-from ckpt_cli.core.gate import Gate
 from ckpt_cli.core.io.location import Location
 from ckpt_cli.core.layouts import registry
 from ckpt_cli.core.layouts.deepspeed.read.records import DEEPSPEED_KEYS
@@ -22,6 +20,8 @@ from ckpt_cli.core.runs.levels import Level
 from ckpt_cli.core.runs.scan import Candidate, find_candidates
 from ckpt_cli.core.runs.tables import open_source
 from ckpt_cli.core.stream.engine import StreamOptions
+from ckpt_cli.core.table.checkpoint import Checkpoint, Training
+from ckpt_cli.core.table.gate import Gate
 from ckpt_cli.live.agreement import each_for_itself, on_every_rank, on_first_rank, rank_and_size
 from ckpt_cli.live.engine_weights import load_weights, match_engine
 from ckpt_cli.live.fit import optimizer_misfit, partition_misfit, scheduler_misfit

@@ -12,21 +12,21 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from ckpt_cli.core.checkpoint import is_extra_state
 from ckpt_cli.core.containers.nodes import Instance, TorchTensor, descendants
 from ckpt_cli.core.containers.torch_reader import read_torch
 from ckpt_cli.core.dtypes import precision_named
 from ckpt_cli.core.errors import CkptError, DamagedError, Problem, if_readable, some_of
-from ckpt_cli.core.frameworks import quantized
-from ckpt_cli.core.frameworks.names import backup_name
 from ckpt_cli.core.health.finite import damaged_at_ends
 from ckpt_cli.core.io.location import Location
 from ckpt_cli.core.io.remote import location_of
 from ckpt_cli.core.io.retry import retrying
+from ckpt_cli.core.models import quantized
 from ckpt_cli.core.publish.transaction import Transaction
 from ckpt_cli.core.runs.opening import open_checkpoint
 from ckpt_cli.core.runs.state_files import check_file
 from ckpt_cli.core.stream.engine import Stream
+from ckpt_cli.core.table.checkpoint import is_extra_state
+from ckpt_cli.core.trainers.names import backup_name
 from ckpt_cli.live.divergence import diverged_in
 from ckpt_cli.live.gating import Kinds, gate_of, pass_gate
 from ckpt_cli.live.objects import revive

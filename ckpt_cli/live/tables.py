@@ -8,12 +8,12 @@ from dataclasses import dataclass
 from math import prod
 from typing import Any
 
-from ckpt_cli.core.checkpoint import Absent, Checkpoint, Entry, Role, Tensor, Value, is_extra_state
 from ckpt_cli.core.containers.nodes import TorchTensor
 from ckpt_cli.core.errors import CkptError
 from ckpt_cli.core.io.location import Location
 from ckpt_cli.core.layouts.state_dict import HOLLOW, entries_of
 from ckpt_cli.core.matching.model import BuiltModel, Conventions, NoValues
+from ckpt_cli.core.table.checkpoint import Absent, Checkpoint, Entry, Role, Tensor, Value, is_extra_state
 from ckpt_cli.live.tensors import data_of, dtype_of, has_known_dtype, import_torch
 
 IN_MEMORY = "memory"

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from ckpt_cli.core.checkpoint import is_extra_state
 from ckpt_cli.core.errors import CkptError
+from ckpt_cli.core.table.checkpoint import is_extra_state
 from ckpt_cli.live.masters import Masters, stripe_of
 from ckpt_cli.live.tensors import import_torch
 

@@ -7,16 +7,16 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from ckpt_cli.core.checkpoint import Checkpoint, Role, is_extra_state
 from ckpt_cli.core.containers.nodes import TorchTensor
 from ckpt_cli.core.errors import CkptError, UnsupportedError, some_of
-from ckpt_cli.core.frameworks.names import RESTORE_FILE
 from ckpt_cli.core.io.location import Location
 from ckpt_cli.core.kinds import PARTS
 from ckpt_cli.core.matching.match import match
 from ckpt_cli.core.matching.report import Match
 from ckpt_cli.core.runs.choose import Choice, reason_against
 from ckpt_cli.core.runs.levels import Level
+from ckpt_cli.core.table.checkpoint import Checkpoint, Role, is_extra_state
+from ckpt_cli.core.trainers.names import RESTORE_FILE
 from ckpt_cli.live import stored
 from ckpt_cli.live.agreement import on_every_rank, on_first_rank
 from ckpt_cli.live.fit import optimizer_misfit

@@ -6,7 +6,6 @@ from collections.abc import Iterable
 from functools import partial
 from typing import Any
 
-from ckpt_cli.core.checkpoint import Role, Tensor, is_extra_state
 from ckpt_cli.core.errors import Problem
 from ckpt_cli.core.folding import folded_text
 from ckpt_cli.core.health.finite import is_damage, not_finite
@@ -14,6 +13,7 @@ from ckpt_cli.core.matching.codes import require_same_codes
 from ckpt_cli.core.matching.report import Match
 from ckpt_cli.core.matching.ties import differing_ties
 from ckpt_cli.core.stream.engine import Stream
+from ckpt_cli.core.table.checkpoint import Role, Tensor, is_extra_state
 from ckpt_cli.live.loading import left_inert, read_entry
 from ckpt_cli.live.tensors import import_torch, non_finite_in, overflowed_in, read_tensor
 

@@ -1,4 +1,4 @@
-"""Writes ckpt_cli/core/transforms/hub_names/table.json from the installed transformers. It takes some minutes.
+"""Writes ckpt_cli/core/models/hub_names/table.json from the installed transformers. It takes some minutes.
 
     HF_HUB_OFFLINE=1 PYTHONPATH=scripts python -m hub_names.derive [PACKAGE...]
 
@@ -25,7 +25,7 @@ from transformers.models.auto import modeling_auto
 
 from hub_names.models import LAYER_FIELD, default_configs, model_classes, on_meta, quiet, sub_configs, with_few_layers
 
-TABLE = Path(__file__).parents[2] / "ckpt_cli/core/transforms/hub_names/table.json"
+TABLE = Path(__file__).parents[2] / "ckpt_cli/core/models/hub_names/table.json"
 _SIZE_FIELD = re.compile(r"vocab_size|(num|n|moe_num)_(local_|routed_)?experts")
 _AUTO = ("", "FOR_CAUSAL_LM_", "FOR_BACKBONE_", "FOR_SEQ_TO_SEQ_CAUSAL_LM_", "FOR_IMAGE_TEXT_TO_TEXT_")
 _AUTO += ("FOR_TEXT_ENCODING_", "FOR_MASKED_LM_", "FOR_DEPTH_ESTIMATION_", "FOR_KEYPOINT_DETECTION_")

@@ -13,9 +13,9 @@ from safetensors.torch import load_file
 from transformers.conversion_mapping import _build_checkpoint_conversion_mapping
 
 import ckpt_cli
-from ckpt_cli.core.frameworks.huggingface import config_of
-from ckpt_cli.core.transforms.hub_names import naming_of, to_state_dict
-from ckpt_cli.core.transforms.hub_names.architecture import derived
+from ckpt_cli.core.models.hub_names import naming_of, to_state_dict
+from ckpt_cli.core.models.hub_names.architecture import derived
+from ckpt_cli.core.trainers.huggingface import config_of
 from support import corpus
 from support.cli import ckpt
 from support.hub_models import case, change_config, change_weights, weights

@@ -204,7 +204,6 @@ def test_a_class_that_transformers_has_needs_no_code(run, out):
         (["run/notes.txt"], {"notes.txt"}),
         (["*.env"], {"prod.env"}),
     ],
-    ids=str,
 )
 def test_side_file_adds_files(globs, added, run, out):
     write(run, dict.fromkeys(USERS_OWN, PRIVATE))

@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ckpt_cli.core.keys import KeyRules
 from ckpt_cli.core.matching.renames import infer_renames, sure_pairs
+from ckpt_cli.core.table.keys import KeyRules
 from support.small_models import Net
 
 SHAPES = {name: tuple(tensor.shape) for name, tensor in Net(depth=4).state_dict().items()}

@@ -13,9 +13,9 @@ PACKAGE = corpus.ROOT / "ckpt_cli"
 LAYERS = [
     "core.records",
     *("core.kinds", "core.errors", "core.hints", "core.limits", "core.formatting", "core.dtypes", "core.folding"),
-    *("core.io", "core.data", "core.stream", "core.containers", "core.checkpoint", "core.keys"),
-    *("core.gate", "core.likeness", "core.layouts"),
-    *("core.frameworks", "core.health", "core.publish", "core.runs", "core.matching", "core.transforms"),
+    *("core.io", "core.data", "core.stream", "core.containers", "core.models.config", "core.table", "core.layouts"),
+    *("core.adapters.peft", "core.trainers", "core.models.quantized", "core.health", "core.publish", "core.runs"),
+    *("core.matching", "core.models", "core.adapters", "core.transforms", "core.writers"),
     *("core.operations", "live", "api", "zero_to_fp32", "commands", "__main__"),
 ]
 FRAMEWORKS = {"torch", "deepspeed", "transformers", "peft", "lightning"}
@@ -44,8 +44,7 @@ GRAPH = {
 
 
 def layer(module):
-    (index,) = (index for index, name in enumerate(LAYERS) if f"{module}.".startswith(f"{name}."))
-    return index
+    return LAYERS.index(max((name for name in LAYERS if f"{module}.".startswith(f"{name}.")), key=len))
 
 
 def test_imports_run_one_way():

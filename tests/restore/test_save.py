@@ -13,9 +13,9 @@ import pytest
 import torch
 
 from ckpt_cli import CkptError, DamagedError, Restorer, save
-from ckpt_cli.core.frameworks.names import backup_name, primary_of
 from ckpt_cli.core.io.location import Location
 from ckpt_cli.core.operations.restore import RestoreOptions, restore
+from ckpt_cli.core.trainers.names import backup_name, primary_of
 from support.cli import ckpt
 from support.corpus import assert_same_bits, edit, snapshot
 from support.crashed_runs import cut, state

@@ -6,7 +6,6 @@ import torch
 
 from ckpt_cli.core.containers.nodes import Global, Instance, TorchTensor
 from ckpt_cli.core.containers.torch_reader import read_torch
-from ckpt_cli.core.gate import Gate
 from ckpt_cli.core.io.location import Location
 from ckpt_cli.core.layouts.options import FOR_RESUME, ReadOptions, ResizeOptions
 from ckpt_cli.core.publish.write import WriteOptions
@@ -15,6 +14,7 @@ from ckpt_cli.core.runs.opening import open_checkpoint
 from ckpt_cli.core.runs.pick import locate
 from ckpt_cli.core.runs.tables import open_source
 from ckpt_cli.core.stream.reader import Reader
+from ckpt_cli.core.table.gate import Gate
 
 
 def resize(source, to, world_size=None, stage=None, write=None, also=(), accept=(), **options):

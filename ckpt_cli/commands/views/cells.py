@@ -6,10 +6,10 @@ import json
 from typing import Any
 from unicodedata import normalize
 
-from ckpt_cli.core.checkpoint import Checkpoint
 from ckpt_cli.core.data.tiles import Shape
 from ckpt_cli.core.formatting import shape_text
 from ckpt_cli.core.layouts.registry import describe
+from ckpt_cli.core.table.checkpoint import Checkpoint
 
 
 def number(value: float | None) -> str:

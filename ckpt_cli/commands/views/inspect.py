@@ -27,7 +27,6 @@ from ckpt_cli.commands.document import (
 from ckpt_cli.commands.views.cells import number
 from ckpt_cli.commands.views.run import run_view
 from ckpt_cli.commands.views.tensor_tree import tree_rows
-from ckpt_cli.core.checkpoint import Absent, Checkpoint, Entry, Role, Tensor, count_parameters
 from ckpt_cli.core.containers.metadata import AVERAGE_OF
 from ckpt_cli.core.errors import some_of
 from ckpt_cli.core.folding import fold, folded_text
@@ -35,6 +34,7 @@ from ckpt_cli.core.formatting import counted, shape_text, size_text
 from ckpt_cli.core.layouts.registry import describe
 from ckpt_cli.core.operations.inspect.statistics import Statistics
 from ckpt_cli.core.operations.inspect.summary import TIED, Inspection, OptimizerSummary
+from ckpt_cli.core.table.checkpoint import Absent, Checkpoint, Entry, Role, Tensor, count_parameters
 
 _MOST_UNPOOLED = 60
 _MOST_TREE_ROWS = 400

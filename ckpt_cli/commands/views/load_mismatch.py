@@ -6,11 +6,11 @@ from collections import Counter
 
 from ckpt_cli.commands.document import Code, Detail, Document, Facts, Heading, Paragraph, Tone, Verdict
 from ckpt_cli.commands.views.cells import described, shape
-from ckpt_cli.core.checkpoint import Checkpoint
 from ckpt_cli.core.formatting import counted, share_text
 from ckpt_cli.core.matching.model import BuiltModel
 from ckpt_cli.core.matching.renames import Rename
 from ckpt_cli.core.matching.report import RENAMES, Group, Match
+from ckpt_cli.core.table.checkpoint import Checkpoint
 from ckpt_cli.live.load_mismatch import Mismatch
 from ckpt_cli.live.tables import IN_MEMORY
 

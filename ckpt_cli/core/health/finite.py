@@ -7,12 +7,12 @@ import threading
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
-from ckpt_cli.core.checkpoint import Entry, Role, Tensor
 from ckpt_cli.core.errors import Problem, some_of
 from ckpt_cli.core.folding import folded_text
 from ckpt_cli.core.stream.engine import Stream
 from ckpt_cli.core.stream.output import NonFinite
 from ckpt_cli.core.stream.samples import samples
+from ckpt_cli.core.table.checkpoint import Entry, Role, Tensor
 
 _WEIGHT = re.compile(r"weight|_embedding_[AB]$|(?<![^.])lora_")
 _MOST_SAMPLED = 128

@@ -7,7 +7,6 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ckpt_cli.core.checkpoint import Checkpoint
 from ckpt_cli.core.data.computed import cast
 from ckpt_cli.core.data.pieces import Piece
 from ckpt_cli.core.dtypes import UINT8
@@ -16,6 +15,7 @@ from ckpt_cli.core.health.finite import NonFiniteCounter, damaged_among
 from ckpt_cli.core.layouts import registry
 from ckpt_cli.core.records import json_fields
 from ckpt_cli.core.stream.engine import Stream, StreamOptions
+from ckpt_cli.core.table.checkpoint import Checkpoint
 
 _ENTRIES_AT_ONCE = 50_000
 

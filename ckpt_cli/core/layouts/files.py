@@ -8,7 +8,6 @@ from dataclasses import replace
 from typing import Any, ClassVar
 
 from ckpt_cli.core import limits
-from ckpt_cli.core.checkpoint import Checkpoint, Role, amended
 from ckpt_cli.core.containers.metadata import read_metadata
 from ckpt_cli.core.containers.safetensors_file import parse_json, read_safetensors
 from ckpt_cli.core.containers.sniff import Container, not_a_checkpoint, sniff
@@ -22,6 +21,7 @@ from ckpt_cli.core.layouts.one_rank import one_rank_warnings
 from ckpt_cli.core.layouts.options import ReadOptions
 from ckpt_cli.core.layouts.reading import read_each
 from ckpt_cli.core.layouts.state_dict import entries_of, entry_of
+from ckpt_cli.core.table.checkpoint import Checkpoint, Role, amended
 
 # In the order that transformers, peft and diffusers look for them.
 ENTRY_POINTS = (

@@ -7,11 +7,11 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from ckpt_cli.core.checkpoint import Checkpoint
 from ckpt_cli.core.containers.zip_reader import ZipDirectory, is_one_archive, read_directory
 from ckpt_cli.core.errors import Problem, UnsupportedError
 from ckpt_cli.core.io.location import File, Location
 from ckpt_cli.core.layouts.options import ReadOptions, ResizeOptions
+from ckpt_cli.core.table.checkpoint import Checkpoint
 
 if TYPE_CHECKING:
     from ckpt_cli.core.stream.output import OutputFile

@@ -10,12 +10,12 @@ from math import prod
 from typing import Any
 
 from ckpt_cli.core import hints
-from ckpt_cli.core.checkpoint import is_extra_state
 from ckpt_cli.core.containers.nodes import Instance, TorchTensor
 from ckpt_cli.core.data.tiles import Shape
 from ckpt_cli.core.dtypes import UINT8
 from ckpt_cli.core.errors import CkptError, UnsupportedError, some_of
 from ckpt_cli.core.layouts.state_dict import unread_tensor
+from ckpt_cli.core.table.checkpoint import is_extra_state
 
 EVERY_MODEL = "*"
 """As a key, it takes all of a file's models, each under its own key."""

@@ -6,13 +6,13 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from ckpt_cli.core.checkpoint import Checkpoint
 from ckpt_cli.core.containers.nodes import Instance
 from ckpt_cli.core.containers.plain import integer
 from ckpt_cli.core.errors import Problem, if_readable
 from ckpt_cli.core.formatting import by_numbers
 from ckpt_cli.core.io.location import Location
-from ckpt_cli.core.likeness import differing
+from ckpt_cli.core.table.checkpoint import Checkpoint
+from ckpt_cli.core.table.likeness import differing
 
 # As DeepSpeed, Megatron, GPT-NeoX and NeMo record how a model is cut.
 _SIZES = re.compile(

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Collection, Mapping
 
-from ckpt_cli.core.checkpoint import Checkpoint
 from ckpt_cli.core.formatting import counted
 from ckpt_cli.core.io.location import Listed, Location
 from ckpt_cli.core.layouts.dcp.hub_shards import HubShards
@@ -16,6 +15,7 @@ from ckpt_cli.core.layouts.layout import Layout
 from ckpt_cli.core.layouts.megatron.distributed import MegatronDistributed
 from ckpt_cli.core.layouts.megatron.ranks import MegatronRanks
 from ckpt_cli.core.layouts.slimmed import Slimmed
+from ckpt_cli.core.table.checkpoint import Checkpoint
 
 TAGS = DeepSpeed()
 """What a folder that `latest` names is taken for, even if it is empty."""

@@ -7,7 +7,6 @@ from collections.abc import Collection, Mapping
 from dataclasses import fields, replace
 from typing import Any, ClassVar
 
-from ckpt_cli.core.checkpoint import Absent, Checkpoint, Entry, Job, Role, Tensor, Training, Value, amended
 from ckpt_cli.core.containers.copies import has_crcs
 from ckpt_cli.core.containers.metadata import SLIMMED, read_metadata
 from ckpt_cli.core.containers.nodes import Ordered, TorchTensor
@@ -19,6 +18,7 @@ from ckpt_cli.core.io.location import File, Listed, Location
 from ckpt_cli.core.layouts.files import table_of
 from ckpt_cli.core.layouts.layout import Layout, Source
 from ckpt_cli.core.layouts.options import ReadOptions
+from ckpt_cli.core.table.checkpoint import Absent, Checkpoint, Entry, Job, Role, Tensor, Training, Value, amended
 
 FORMAT = 1
 _ENDING_NBYTES = 1 << 16

@@ -6,9 +6,9 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from ckpt_cli.core.checkpoint import Absent, Entry, Role, Tensor, Value, is_extra_state
 from ckpt_cli.core.containers.nodes import Instance, TorchTensor
 from ckpt_cli.core.errors import UnsupportedError
+from ckpt_cli.core.table.checkpoint import Absent, Entry, Role, Tensor, Value, is_extra_state
 
 HOLLOW = Absent("it was saved with shape [0], as ZeRO-3 leaves a parameter that was not gathered", is_hollow=True)
 _PARAMETER_ENDINGS = ("weight", "bias", "embedding", "lora_A", "lora_B", "_embedding_A", "_embedding_B")

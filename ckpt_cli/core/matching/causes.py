@@ -7,14 +7,14 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cache, cached_property
 
-from ckpt_cli.core.checkpoint import Absent, Checkpoint, is_extra_state
+from ckpt_cli.core.adapters.peft import is_adapter_key
 from ckpt_cli.core.data.tiles import Shape
-from ckpt_cli.core.frameworks.peft import is_adapter_key
-from ckpt_cli.core.keys import INDEX
 from ckpt_cli.core.matching.renames import Rename
 from ckpt_cli.core.matching.report import Cause
 from ckpt_cli.core.matching.unused import is_head
 from ckpt_cli.core.runs.missing import fill_hint, rebuild_hint
+from ckpt_cli.core.table.checkpoint import Absent, Checkpoint, is_extra_state
+from ckpt_cli.core.table.keys import INDEX
 
 FILL_HINT = "; --fill --output OUT takes the rest from the model"
 _WARM_START = f"For a warm start, --min-coverage sets the bar{FILL_HINT}."

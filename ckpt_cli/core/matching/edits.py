@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from ckpt_cli.core.keys import INDEX
+from ckpt_cli.core.table.keys import INDEX
 
 WRAPPERS = (
     "module",

@@ -7,14 +7,14 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from functools import cache
 
-from ckpt_cli.core.checkpoint import Absent, Checkpoint, Entry, Tensor, Value, count_parameters, is_extra_state
 from ckpt_cli.core.data.tiles import Shape
-from ckpt_cli.core.keys import KeyRules
 from ckpt_cli.core.matching import causes
 from ckpt_cli.core.matching.model import EMBEDDING, LM_HEAD, Conventions, conventions_of, first_names
 from ckpt_cli.core.matching.renames import Rename, infer_renames, shapes_of, sure_pairs
 from ckpt_cli.core.matching.report import RENAMES, Cause, Key, Match, OtherDtype, OtherShape
 from ckpt_cli.core.matching.unused import is_head, is_old_buffer, trained_among
+from ckpt_cli.core.table.checkpoint import Absent, Checkpoint, Entry, Tensor, Value, count_parameters, is_extra_state
+from ckpt_cli.core.table.keys import KeyRules
 
 _COUNTER = "num_batches_tracked"
 _RESIZABLE = ("vocabulary", "head")

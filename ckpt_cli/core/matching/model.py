@@ -6,12 +6,13 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ckpt_cli.core.checkpoint import Checkpoint
 from ckpt_cli.core.containers.settings import read_settings
 from ckpt_cli.core.data.pieces import Batch, Data
 from ckpt_cli.core.dtypes import DType
 from ckpt_cli.core.errors import CkptError, if_readable
-from ckpt_cli.core.frameworks.huggingface import CONFIG, folders_around
+from ckpt_cli.core.models.config import CONFIG
+from ckpt_cli.core.table.checkpoint import Checkpoint
+from ckpt_cli.core.trainers.huggingface import folders_around
 
 LM_HEAD = "lm_head.weight"
 EMBEDDING = re.compile(

@@ -8,12 +8,12 @@ from functools import cached_property
 from itertools import groupby
 from operator import attrgetter
 
-from ckpt_cli.core.checkpoint import Checkpoint
 from ckpt_cli.core.data.tiles import Shape
 from ckpt_cli.core.folding import folded_text
 from ckpt_cli.core.formatting import counted, share_text
 from ckpt_cli.core.matching.renames import Rename
 from ckpt_cli.core.records import Alias, json_fields
+from ckpt_cli.core.table.checkpoint import Checkpoint
 
 RENAMES = ("wrapper", "renamed")
 """The kinds of cause that a suggested rename cures."""

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-from ckpt_cli.core.checkpoint import Tensor
 from ckpt_cli.core.data.computed import cast
 from ckpt_cli.core.errors import Problem, some_of
 from ckpt_cli.core.matching.model import conventions_of, first_names
 from ckpt_cli.core.matching.report import Match
 from ckpt_cli.core.stream.engine import Stream
+from ckpt_cli.core.table.checkpoint import Tensor
 
 
 def differing_ties(found: Match, are_same: Callable[[Tensor, Tensor], bool]) -> list[Problem]:

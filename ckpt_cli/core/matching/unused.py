@@ -6,10 +6,10 @@ import re
 from bisect import bisect_left
 from collections.abc import Mapping, Sequence
 
-from ckpt_cli.core.checkpoint import Absent, Entry, Role, Tensor
 from ckpt_cli.core.errors import Problem
 from ckpt_cli.core.folding import folded_text
-from ckpt_cli.core.keys import INDEX
+from ckpt_cli.core.table.checkpoint import Absent, Entry, Role, Tensor
+from ckpt_cli.core.table.keys import INDEX
 
 _HEAD = re.compile(r"head|classif|^(score|cls|fc|qa_outputs|pooler|output|logits|vocab_\w+|\w*_predictions)$")
 _OLD_BUFFERS = (".masked_bias", "position_ids", "rotary_emb.inv_freq")

@@ -6,28 +6,28 @@ from collections.abc import Iterator
 from dataclasses import replace
 from math import prod
 
-from ckpt_cli.core.checkpoint import Checkpoint, Entry, Tensor, amended
+from ckpt_cli.core.adapters.adapter_file import with_saved_embeddings
+from ckpt_cli.core.adapters.finding import config_around
+from ckpt_cli.core.adapters.health import untrained, without_alpha, zero_layers
+from ckpt_cli.core.adapters.merge.base import fit_to, lacking_in, trained_config
+from ckpt_cli.core.adapters.peft.config import ADAPTER_CONFIG, AdapterConfig, find_config
+from ckpt_cli.core.adapters.peft.keys import PREFIX, adapter_names, in_adapter_file, is_adapter_key, rooted
+from ckpt_cli.core.adapters.peft.layers import Adapter, adapter_of
+from ckpt_cli.core.adapters.placement import Fit
 from ckpt_cli.core.data.tiles import Shape
 from ckpt_cli.core.dtypes import FLOAT32
-from ckpt_cli.core.frameworks.huggingface import config_of, folders_around
-from ckpt_cli.core.frameworks.model_files import ModelFiles
-from ckpt_cli.core.frameworks.names import ADAPTER_FILES
-from ckpt_cli.core.frameworks.peft.config import ADAPTER_CONFIG, AdapterConfig, find_config
-from ckpt_cli.core.frameworks.peft.keys import PREFIX, adapter_names, in_adapter_file, is_adapter_key, rooted
-from ckpt_cli.core.frameworks.peft.layers import Adapter, adapter_of
-from ckpt_cli.core.gate import Gate, Remarks
-from ckpt_cli.core.health.adapters import untrained, without_alpha, zero_layers
 from ckpt_cli.core.io.location import Location
-from ckpt_cli.core.matching.adapter import Fit
 from ckpt_cli.core.matching.match import match
 from ckpt_cli.core.matching.model import BuiltModel, NoValues, is_vocabulary
 from ckpt_cli.core.matching.report import RENAMES, Cause, Match
-from ckpt_cli.core.operations.adapters import config_around
+from ckpt_cli.core.models.model_files import ModelFiles
 from ckpt_cli.core.operations.export import Export, Output
-from ckpt_cli.core.publish.formats import OutputKind
 from ckpt_cli.core.publish.write import WriteOptions
-from ckpt_cli.core.transforms.adapter import with_saved_embeddings
-from ckpt_cli.core.transforms.lora_merge.base import fit_to, lacking_in, trained_config
+from ckpt_cli.core.table.checkpoint import Checkpoint, Entry, Tensor, amended
+from ckpt_cli.core.table.gate import Gate, Remarks
+from ckpt_cli.core.trainers.huggingface import config_of, folders_around
+from ckpt_cli.core.trainers.names import ADAPTER_FILES
+from ckpt_cli.core.writers.formats import OutputKind
 
 _MISSING = Cause(
     "adapter",

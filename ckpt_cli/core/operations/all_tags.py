@@ -20,20 +20,20 @@ from ckpt_cli.core.errors import (
     UnreachableError,
     if_readable,
 )
-from ckpt_cli.core.frameworks.model_files import is_known
-from ckpt_cli.core.frameworks.names import ADAPTER_FILES, MODEL_FILES
 from ckpt_cli.core.health.finite import damaged_at_ends, not_finite
 from ckpt_cli.core.io.location import Location
 from ckpt_cli.core.layouts.options import ReadOptions
 from ckpt_cli.core.layouts.slimmed import stamps
+from ckpt_cli.core.models.model_files import is_known
 from ckpt_cli.core.operations.convert import ConvertOptions, convert, refuse_idle_flags
-from ckpt_cli.core.publish.formats import DEFAULT_SHARD_NBYTES, OutputKind
 from ckpt_cli.core.records import as_json, json_fields
 from ckpt_cli.core.runs.in_progress import Watch, is_fresh
 from ckpt_cli.core.runs.opening import open_checkpoint
 from ckpt_cli.core.runs.scan import Candidate, is_resume_point
 from ckpt_cli.core.runs.series import Save, identity_of, one_for_each_step, saves_of, unfinished_among
 from ckpt_cli.core.runs.status import files_of
+from ckpt_cli.core.trainers.names import ADAPTER_FILES, MODEL_FILES
+from ckpt_cli.core.writers.formats import DEFAULT_SHARD_NBYTES, OutputKind
 
 _FIELD = re.compile(r"\{tag\}|\{step(?::(0\d{1,2})d?)?\}")
 _SETTINGS = re.compile(r"(^|/)(config|adapter_config|lora_train_meta)\.json$")

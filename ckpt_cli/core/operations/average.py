@@ -7,20 +7,20 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from ckpt_cli.core.checkpoint import Absent, Checkpoint, amended
 from ckpt_cli.core.containers.metadata import AVERAGE_OF
 from ckpt_cli.core.errors import CkptError, some_of
 from ckpt_cli.core.formatting import counted
 from ckpt_cli.core.io.location import Location
-from ckpt_cli.core.keys import KeyRules, rekeyed
 from ckpt_cli.core.layouts.options import ReadOptions
 from ckpt_cli.core.operations.convert import Conversion
 from ckpt_cli.core.records import as_json, json_fields
 from ckpt_cli.core.runs.opening import locate_for, open_checkpoint, require_sliced, settled
 from ckpt_cli.core.runs.series import Save, one_for_each_step, saves_of, unfinished_among
 from ckpt_cli.core.runs.steps import position_of
+from ckpt_cli.core.table.checkpoint import Absent, Checkpoint, amended
+from ckpt_cli.core.table.keys import KeyRules, rekeyed
+from ckpt_cli.core.table.select import with_rules
 from ckpt_cli.core.transforms.average import averaged
-from ckpt_cli.core.transforms.select import with_rules
 
 
 @dataclass(frozen=True)

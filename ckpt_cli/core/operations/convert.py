@@ -8,18 +8,8 @@ from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 from functools import partial
 
-from ckpt_cli.core.checkpoint import Checkpoint, amended, count_parameters
-from ckpt_cli.core.dtypes import FLOAT32, DType
-from ckpt_cli.core.errors import CkptError, Problem
-from ckpt_cli.core.frameworks.huggingface import CONFIG
-from ckpt_cli.core.frameworks.peft.config import ADAPTER_CONFIG
-from ckpt_cli.core.gate import Gate
-from ckpt_cli.core.io.location import Location
-from ckpt_cli.core.io.remote import location_of
-from ckpt_cli.core.keys import KeyRules
-from ckpt_cli.core.kinds import INCOMPLETE, PARTS, PICKS, UNSOUND
-from ckpt_cli.core.layouts.options import ReadOptions
-from ckpt_cli.core.operations.adapters import (
+from ckpt_cli.core.adapters.adapter_file import adapter_only
+from ckpt_cli.core.adapters.finding import (
     MergeRequest,
     MergeSummary,
     base_vocabulary,
@@ -27,21 +17,31 @@ from ckpt_cli.core.operations.adapters import (
     open_with_adapter,
     unlike_named_base,
 )
+from ckpt_cli.core.adapters.peft.config import ADAPTER_CONFIG
+from ckpt_cli.core.dtypes import FLOAT32, DType
+from ckpt_cli.core.errors import CkptError, Problem
+from ckpt_cli.core.io.location import Location
+from ckpt_cli.core.io.remote import location_of
+from ckpt_cli.core.kinds import INCOMPLETE, PARTS, PICKS, UNSOUND
+from ckpt_cli.core.layouts.options import ReadOptions
+from ckpt_cli.core.models.config import CONFIG
+from ckpt_cli.core.models.side_files import SideFiles, missing_code, side_files_of
+from ckpt_cli.core.models.trainer_names import as_transformers, has_trainers_names
 from ckpt_cli.core.operations.export import Export, Output, WrittenFile
 from ckpt_cli.core.operations.model_export import ModelOptions, export_model
-from ckpt_cli.core.operations.side_files import SideFiles, missing_code, side_files_of
-from ckpt_cli.core.publish.formats import DEFAULT_SHARD_NBYTES, OutputKind
 from ckpt_cli.core.publish.write import WriteOptions
 from ckpt_cli.core.records import Alias, json_fields
 from ckpt_cli.core.runs.missing import frozen_not_saved, missing_weights, with_frozen_noted
 from ckpt_cli.core.runs.opening import PathLike, require_chosen, require_sliced
 from ckpt_cli.core.stream.threads import one_blas_thread
+from ckpt_cli.core.table.checkpoint import Checkpoint, amended, count_parameters
+from ckpt_cli.core.table.gate import Gate
+from ckpt_cli.core.table.keys import KeyRules
+from ckpt_cli.core.table.select import with_rules, without_frozen, without_ties
 from ckpt_cli.core.transforms import Transform, transformed
-from ckpt_cli.core.transforms.adapter import adapter_only
 from ckpt_cli.core.transforms.base import base_as_named_in, fill_from_base
 from ckpt_cli.core.transforms.cast import in_dtype
-from ckpt_cli.core.transforms.select import with_rules, without_frozen, without_ties
-from ckpt_cli.core.transforms.trainer_names import as_transformers, has_trainers_names
+from ckpt_cli.core.writers.formats import DEFAULT_SHARD_NBYTES, OutputKind
 
 _OF_A_BASE = PICKS | PARTS | UNSOUND
 
@@ -225,7 +225,7 @@ def _export(
 def _merged(
     checkpoint: Checkpoint, kind: OutputKind, options: ConvertOptions
 ) -> tuple[Checkpoint, SideFiles, MergeSummary]:
-    from ckpt_cli.core.operations.merging import merge  # numpy is slow to import
+    from ckpt_cli.core.adapters.merging import merge  # numpy is slow to import
 
     if kind.format == "peft" or options.exclude_frozen:
         flag = "--exclude-frozen-parameters" if options.exclude_frozen else "--format peft"

@@ -8,22 +8,22 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from ckpt_cli.core.checkpoint import Checkpoint, amended
+from ckpt_cli.core.adapters.peft.config import ADAPTER_CONFIG
 from ckpt_cli.core.containers.metadata import AVERAGE_OF
 from ckpt_cli.core.dtypes import DType
 from ckpt_cli.core.errors import CkptError, some_of
-from ckpt_cli.core.frameworks.model_files import ModelFiles
-from ckpt_cli.core.frameworks.names import MODEL_FILES, OPTIMIZER, is_save_file
-from ckpt_cli.core.frameworks.peft.config import ADAPTER_CONFIG
-from ckpt_cli.core.gate import Gate, Remarks
 from ckpt_cli.core.health.finite import written_findings
 from ckpt_cli.core.io.location import Location
+from ckpt_cli.core.models.model_files import ModelFiles
 from ckpt_cli.core.publish.bundle import Bundle
-from ckpt_cli.core.publish.formats import DEFAULT_SHARD_NBYTES, Content, OutputKind, bundle_of
-from ckpt_cli.core.publish.private import Redaction
-from ckpt_cli.core.publish.side_files import side_files_for
 from ckpt_cli.core.publish.write import Published, WriteOptions, publish
 from ckpt_cli.core.runs.scan import is_resume_point
+from ckpt_cli.core.table.checkpoint import Checkpoint, amended
+from ckpt_cli.core.table.gate import Gate, Remarks
+from ckpt_cli.core.trainers.names import MODEL_FILES, OPTIMIZER, is_save_file
+from ckpt_cli.core.writers.formats import DEFAULT_SHARD_NBYTES, Content, OutputKind, bundle_of
+from ckpt_cli.core.writers.private import Redaction
+from ckpt_cli.core.writers.side_files import side_files_for
 
 
 @dataclass(frozen=True)

@@ -7,32 +7,33 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
-from ckpt_cli.core.checkpoint import Checkpoint, amended
 from ckpt_cli.core.dtypes import FLOAT32, DType
 from ckpt_cli.core.errors import CkptError, Problem, UnsupportedError, some_of
 from ckpt_cli.core.folding import folded_text
 from ckpt_cli.core.formatting import counted
-from ckpt_cli.core.frameworks.huggingface import CONFIG, ModelConfig, config_of
-from ckpt_cli.core.frameworks.model_files import ModelFiles
 from ckpt_cli.core.io.location import Location
-from ckpt_cli.core.keys import KeyRules
-from ckpt_cli.core.operations.export import Export, Output
-from ckpt_cli.core.operations.side_files import SideFiles, missing_code, saved_beside
-from ckpt_cli.core.publish.formats import DEFAULT_SHARD_NBYTES, OutputKind
-from ckpt_cli.core.publish.write import WriteOptions
-from ckpt_cli.core.transforms.cast import in_dtype
-from ckpt_cli.core.transforms.hub_names import naming_of, to_hub, to_state_dict
-from ckpt_cli.core.transforms.hub_names.architecture import Architecture, architecture_of, derived
-from ckpt_cli.core.transforms.hub_names.fitting import adapter_misfit, base_misfits, is_value_head, misfits, unwrapped
-from ckpt_cli.core.transforms.hub_names.saving import (
+from ckpt_cli.core.models.config import CONFIG, ModelConfig
+from ckpt_cli.core.models.hub_names import naming_of, to_hub, to_state_dict
+from ckpt_cli.core.models.hub_names.architecture import Architecture, architecture_of, derived
+from ckpt_cli.core.models.hub_names.fitting import adapter_misfit, base_misfits, is_value_head, misfits, unwrapped
+from ckpt_cli.core.models.hub_names.saving import (
     dropped_on_loading,
     kept_in_fp32,
     never_saved,
     stale_buffers,
     tied_copies,
 )
+from ckpt_cli.core.models.model_files import ModelFiles
+from ckpt_cli.core.models.side_files import SideFiles, missing_code, saved_beside
+from ckpt_cli.core.operations.export import Export, Output
+from ckpt_cli.core.publish.write import WriteOptions
+from ckpt_cli.core.table.checkpoint import Checkpoint, amended
+from ckpt_cli.core.table.keys import KeyRules
+from ckpt_cli.core.table.select import without
+from ckpt_cli.core.trainers.huggingface import config_of
+from ckpt_cli.core.transforms.cast import in_dtype
 from ckpt_cli.core.transforms.mending import with_mended_config
-from ckpt_cli.core.transforms.select import without
+from ckpt_cli.core.writers.formats import DEFAULT_SHARD_NBYTES, OutputKind
 
 NAMES = ("hub", "state-dict")
 _HUGGING_FACE = ("trainer", "accelerate")

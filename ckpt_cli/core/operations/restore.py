@@ -8,11 +8,7 @@ from functools import partial
 from typing import Any
 
 from ckpt_cli.core import hints
-from ckpt_cli.core.checkpoint import Checkpoint
 from ckpt_cli.core.errors import CkptError, DamagedError, Problem, UnsupportedError
-from ckpt_cli.core.frameworks.lightning_progress import progress_warnings
-from ckpt_cli.core.frameworks.names import BRIDGE_STATE, POINTER_FILES
-from ckpt_cli.core.gate import Gate
 from ckpt_cli.core.io.location import Location
 from ckpt_cli.core.operations.diff.settings import read_arguments
 from ckpt_cli.core.operations.restore_arguments import ArgumentCheck, check_arguments
@@ -28,6 +24,10 @@ from ckpt_cli.core.runs.levels import Level
 from ckpt_cli.core.runs.pick import no_checkpoint
 from ckpt_cli.core.runs.repairs import Action, Repairs, Verb, plan_repairs, refuse_to_move_chosen
 from ckpt_cli.core.runs.scan import Candidate, find_candidates
+from ckpt_cli.core.table.checkpoint import Checkpoint
+from ckpt_cli.core.table.gate import Gate
+from ckpt_cli.core.trainers.lightning_progress import progress_warnings
+from ckpt_cli.core.trainers.names import BRIDGE_STATE, POINTER_FILES
 
 
 @dataclass(frozen=True)

@@ -10,11 +10,11 @@ from ckpt_cli.core import limits
 from ckpt_cli.core.containers.plain import plain
 from ckpt_cli.core.containers.torch_reader import read_torch
 from ckpt_cli.core.errors import CkptError
-from ckpt_cli.core.frameworks.names import SETTINGS_KEYS, STEP_FILE
 from ckpt_cli.core.io.location import Location
 from ckpt_cli.core.operations.diff.settings import SettingsDiff, compare_settings, read_arguments
 from ckpt_cli.core.records import Alias, json_fields
 from ckpt_cli.core.runs.examine import Finding
+from ckpt_cli.core.trainers.names import SETTINGS_KEYS, STEP_FILE
 
 ARGUMENTS_FILE = "log/args.json"
 _FILES = (ARGUMENTS_FILE, "training_args.bin", "args.json", "hparams.yaml")

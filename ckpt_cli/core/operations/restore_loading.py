@@ -5,22 +5,22 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any
 
-from ckpt_cli.core.checkpoint import Checkpoint
+from ckpt_cli.core.adapters.adapter_file import with_saved_embeddings
+from ckpt_cli.core.adapters.merge.base import fit_to
+from ckpt_cli.core.adapters.peft import in_adapter_file, is_adapter_key
+from ckpt_cli.core.adapters.peft.layers import adapters_of
 from ckpt_cli.core.errors import CkptError, Problem
 from ckpt_cli.core.folding import folded_text
-from ckpt_cli.core.frameworks.huggingface import config_of
-from ckpt_cli.core.frameworks.peft import in_adapter_file, is_adapter_key
-from ckpt_cli.core.frameworks.peft.layers import adapters_of
 from ckpt_cli.core.io.location import Location
 from ckpt_cli.core.layouts.options import ReadOptions
 from ckpt_cli.core.matching.report import Match
+from ckpt_cli.core.models.hub_names.aligning import match_across
 from ckpt_cli.core.runs.examine import Finding
 from ckpt_cli.core.runs.levels import Level
 from ckpt_cli.core.runs.state_files import is_trainers
 from ckpt_cli.core.runs.tables import open_source
-from ckpt_cli.core.transforms.adapter import with_saved_embeddings
-from ckpt_cli.core.transforms.hub_names.aligning import match_across
-from ckpt_cli.core.transforms.lora_merge.base import fit_to
+from ckpt_cli.core.table.checkpoint import Checkpoint
+from ckpt_cli.core.trainers.huggingface import config_of
 
 
 def fitted_to(model: Checkpoint, finding: Finding) -> Finding:

@@ -11,12 +11,12 @@ from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 
 from ckpt_cli.core.errors import CkptError, some_of
-from ckpt_cli.core.frameworks.names import CLOSING_FILES, LATEST_FILES, RANDOM_STATE, is_save_file
 from ckpt_cli.core.io.location import Location
 from ckpt_cli.core.layouts import registry
 from ckpt_cli.core.publish.guards import exists_error
 from ckpt_cli.core.publish.local import LocalTarget
 from ckpt_cli.core.publish.transaction import SUFFIX, Transaction
+from ckpt_cli.core.trainers.names import CLOSING_FILES, LATEST_FILES, RANDOM_STATE, is_save_file
 
 MayReplace = Callable[[Collection[str], Collection[str]], object]
 """Is given the paths of the output's files, and of the old ones that would go without a successor. May raise."""

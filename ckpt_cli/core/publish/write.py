@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from ckpt_cli.core.data.blob import Blob
-from ckpt_cli.core.frameworks.names import LATEST_FILES
 from ckpt_cli.core.io.audience import Audience, audience_of
 from ckpt_cli.core.io.location import File, Location
 from ckpt_cli.core.io.remote import RemoteLocation, require_writable
@@ -18,6 +17,7 @@ from ckpt_cli.core.publish.remote import RemoteTarget, require_vacant
 from ckpt_cli.core.publish.tree import MayReplace, TreeTarget, turn
 from ckpt_cli.core.stream.engine import Progress, Stream, StreamOptions, ensure_unchanged
 from ckpt_cli.core.stream.output import NonFinite, OutputFile
+from ckpt_cli.core.trainers.names import LATEST_FILES
 
 
 @dataclass(frozen=True)

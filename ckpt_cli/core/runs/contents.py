@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
-from ckpt_cli.core.checkpoint import Checkpoint
 from ckpt_cli.core.containers.nodes import TorchTensor, descendants
 from ckpt_cli.core.containers.torch_reader import read_torch
 from ckpt_cli.core.data.pieces import Data
-from ckpt_cli.core.frameworks.names import OPTIMIZER
 from ckpt_cli.core.runs.examine import Finding
 from ckpt_cli.core.stream.engine import Stream, StreamOptions
 from ckpt_cli.core.stream.output import NonFinite
+from ckpt_cli.core.table.checkpoint import Checkpoint
+from ckpt_cli.core.trainers.names import OPTIMIZER
 
 
 def differing_weights(a: Checkpoint, b: Checkpoint, options: StreamOptions) -> list[str]:

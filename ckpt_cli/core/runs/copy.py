@@ -8,16 +8,12 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from ckpt_cli.core import hints
-from ckpt_cli.core.checkpoint import Checkpoint
 from ckpt_cli.core.containers.copies import audience_of_copy, checked_copy, files_below, has_crcs
 from ckpt_cli.core.containers.nodes import TorchTensor, descendants
 from ckpt_cli.core.containers.torch_reader import read_torch
 from ckpt_cli.core.containers.torch_writer import torch_file
 from ckpt_cli.core.data.pieces import Piece
 from ckpt_cli.core.errors import CkptError, DamagedError, some_of
-from ckpt_cli.core.frameworks import lightning_progress
-from ckpt_cli.core.frameworks.names import LATEST_FILES, SET_ASIDE, pointer_name
-from ckpt_cli.core.gate import Gate
 from ckpt_cli.core.health.finite import not_finite
 from ckpt_cli.core.io.location import File, Location
 from ckpt_cli.core.io.remote import location_of
@@ -31,6 +27,10 @@ from ckpt_cli.core.runs.opening import PathLike
 from ckpt_cli.core.runs.replacing import only_if_superseded
 from ckpt_cli.core.runs.resize import resize
 from ckpt_cli.core.stream.output import OutputFile
+from ckpt_cli.core.table.checkpoint import Checkpoint
+from ckpt_cli.core.table.gate import Gate
+from ckpt_cli.core.trainers import lightning_progress
+from ckpt_cli.core.trainers.names import LATEST_FILES, SET_ASIDE, pointer_name
 
 
 @dataclass(frozen=True)

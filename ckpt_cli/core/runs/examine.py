@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from ckpt_cli.core.checkpoint import Checkpoint
 from ckpt_cli.core.errors import CkptError, DamagedError, Problem, UnsupportedError, some_of
 from ckpt_cli.core.health.finite import not_finite
 from ckpt_cli.core.health.spot_check import mixed_saves, spot_check
@@ -20,6 +19,7 @@ from ckpt_cli.core.runs.levels import Level
 from ckpt_cli.core.runs.scan import Candidate
 from ckpt_cli.core.runs.tables import open_source
 from ckpt_cli.core.stream.engine import StreamOptions
+from ckpt_cli.core.table.checkpoint import Checkpoint
 
 MODEL_FILE_ONLY = ReadOptions(merge_tensor_parallel=False, without_masters=True)
 _NOT_A_CHECKPOINT = ("no-weights", "optimizer-file", "torchscript")

@@ -6,18 +6,18 @@ import json
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from ckpt_cli.core.checkpoint import Checkpoint
 from ckpt_cli.core.containers.plain import plain
 from ckpt_cli.core.containers.settings import read_settings
 from ckpt_cli.core.errors import if_readable
 from ckpt_cli.core.formatting import by_numbers
-from ckpt_cli.core.frameworks.names import SETTINGS_KEYS, TRAINER_STATE
 from ckpt_cli.core.io.location import Location
 from ckpt_cli.core.runs.choose import Choice
 from ckpt_cli.core.runs.examine import examine
 from ckpt_cli.core.runs.in_progress import last_change
 from ckpt_cli.core.runs.scan import Candidate
 from ckpt_cli.core.runs.steps import position_of
+from ckpt_cli.core.table.checkpoint import Checkpoint
+from ckpt_cli.core.trainers.names import SETTINGS_KEYS, TRAINER_STATE
 
 _LOGGED_SETTINGS = "hparams.yaml"
 

@@ -5,16 +5,16 @@ from __future__ import annotations
 from dataclasses import replace
 
 from ckpt_cli.core import hints
-from ckpt_cli.core.checkpoint import Checkpoint
 from ckpt_cli.core.errors import Problem, if_readable
 from ckpt_cli.core.formatting import by_numbers
-from ckpt_cli.core.frameworks.names import step_in_name
 from ckpt_cli.core.layouts.options import ReadOptions
-from ckpt_cli.core.likeness import likeness
 from ckpt_cli.core.runs.metrics import metrics_of
 from ckpt_cli.core.runs.pick import Located, step_beside
 from ckpt_cli.core.runs.scan import Candidate
 from ckpt_cli.core.runs.tables import open_source
+from ckpt_cli.core.table.checkpoint import Checkpoint
+from ckpt_cli.core.table.likeness import likeness
+from ckpt_cli.core.trainers.names import step_in_name
 
 _MOST_STEPS = 16
 

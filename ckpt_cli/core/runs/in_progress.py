@@ -9,10 +9,10 @@ import time
 from collections.abc import Iterable, Iterator, Mapping
 
 from ckpt_cli.core.errors import CkptError
-from ckpt_cli.core.frameworks.names import CLOSING_FILES, step_in_name
 from ckpt_cli.core.io.location import Listed, Location
 from ckpt_cli.core.runs.scan import Candidate
 from ckpt_cli.core.runs.state_files import lacks_closing_file
+from ckpt_cli.core.trainers.names import CLOSING_FILES, step_in_name
 
 LOOKS_APART_S = 2.0
 _FRESH_S = 600

@@ -12,10 +12,10 @@ from ckpt_cli.core.containers.plain import integer, plain
 from ckpt_cli.core.containers.settings import read_settings
 from ckpt_cli.core.errors import if_readable
 from ckpt_cli.core.formatting import by_numbers
-from ckpt_cli.core.frameworks.names import TRAINER_STATE
 from ckpt_cli.core.io.location import Location
 from ckpt_cli.core.layouts.layout import Source
 from ckpt_cli.core.runs.tables import counters_of
+from ckpt_cli.core.trainers.names import TRAINER_STATE
 
 BEST = "best"
 Curve = Sequence[tuple[int, float]]

@@ -7,14 +7,14 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from ckpt_cli.core import hints
-from ckpt_cli.core.checkpoint import Absent, Checkpoint, amended
+from ckpt_cli.core.adapters.peft import is_adapter_key
 from ckpt_cli.core.errors import Problem, if_readable
 from ckpt_cli.core.folding import folded_text
-from ckpt_cli.core.frameworks.names import step_in_name
-from ckpt_cli.core.frameworks.peft import is_adapter_key
-from ckpt_cli.core.gate import as_note
 from ckpt_cli.core.io.location import Location
 from ckpt_cli.core.runs.pick import locate
+from ckpt_cli.core.table.checkpoint import Absent, Checkpoint, amended
+from ckpt_cli.core.table.gate import as_note
+from ckpt_cli.core.trainers.names import step_in_name
 
 
 def missing_weights(checkpoint: Checkpoint) -> Iterator[Problem]:

@@ -7,10 +7,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from ckpt_cli.core import hints
-from ckpt_cli.core.checkpoint import Checkpoint, amended
 from ckpt_cli.core.errors import CkptError, DamagedError, UnsupportedError, some_of
-from ckpt_cli.core.frameworks.names import OTHER_ROLES
-from ckpt_cli.core.gate import Gate
 from ckpt_cli.core.health.spot_check import disagreements
 from ckpt_cli.core.io.hub import input_location
 from ckpt_cli.core.io.location import Location
@@ -20,6 +17,9 @@ from ckpt_cli.core.runs.final_model import final_model_findings, outgrown, with_
 from ckpt_cli.core.runs.pick import Located, locate, other_roles, surprises
 from ckpt_cli.core.runs.status import State, status_of
 from ckpt_cli.core.runs.tables import open_source
+from ckpt_cli.core.table.checkpoint import Checkpoint, amended
+from ckpt_cli.core.table.gate import Gate
+from ckpt_cli.core.trainers.names import OTHER_ROLES
 
 PathLike = str | os.PathLike[str] | Location
 

@@ -7,11 +7,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from ckpt_cli.core import hints
-from ckpt_cli.core.checkpoint import Checkpoint
 from ckpt_cli.core.containers.plain import integer
 from ckpt_cli.core.containers.settings import read_settings
 from ckpt_cli.core.errors import CkptError, Problem, if_readable, some_of
-from ckpt_cli.core.frameworks.names import TRAINER_STATE, Generation, step_in_name
 from ckpt_cli.core.io.hub import as_id
 from ckpt_cli.core.io.location import Location
 from ckpt_cli.core.layouts import registry
@@ -19,6 +17,8 @@ from ckpt_cli.core.layouts.files import ENTRY_POINTS
 from ckpt_cli.core.layouts.layout import Source
 from ckpt_cli.core.runs import scan
 from ckpt_cli.core.runs.scan import Candidate, Standing
+from ckpt_cli.core.table.checkpoint import Checkpoint
+from ckpt_cli.core.trainers.names import TRAINER_STATE, Generation, step_in_name
 
 
 @dataclass(frozen=True)

@@ -15,16 +15,6 @@ from pathlib import Path
 
 from ckpt_cli.core.containers.copies import files_below
 from ckpt_cli.core.errors import CkptError
-from ckpt_cli.core.frameworks import torchtitan
-from ckpt_cli.core.frameworks.names import (
-    BRIDGE_STATE,
-    LIGHTNING_LAST,
-    SET_ASIDE,
-    TRACKERS,
-    Generation,
-    pointer_name,
-    tracked_as,
-)
 from ckpt_cli.core.io.location import Location
 from ckpt_cli.core.layouts import registry
 from ckpt_cli.core.layouts.layout import Source
@@ -33,6 +23,16 @@ from ckpt_cli.core.runs.choose import Choice
 from ckpt_cli.core.runs.scan import Candidate
 from ckpt_cli.core.runs.steps import saved_step
 from ckpt_cli.core.runs.tags import pointer_content
+from ckpt_cli.core.trainers import torchtitan
+from ckpt_cli.core.trainers.names import (
+    BRIDGE_STATE,
+    LIGHTNING_LAST,
+    SET_ASIDE,
+    TRACKERS,
+    Generation,
+    pointer_name,
+    tracked_as,
+)
 
 
 class Verb(Enum):

@@ -8,7 +8,6 @@ from functools import cache
 from pathlib import Path
 
 from ckpt_cli.core.errors import CkptError, some_of
-from ckpt_cli.core.frameworks.names import LATEST_FILES, ONE_OF_SEVERAL_MODELS, is_save_file
 from ckpt_cli.core.io.location import Listed, Location
 from ckpt_cli.core.publish.tree import MayReplace
 from ckpt_cli.core.runs.choose import Choice
@@ -18,6 +17,7 @@ from ckpt_cli.core.runs.levels import Level
 from ckpt_cli.core.runs.scan import Candidate, Standing, scan
 from ckpt_cli.core.runs.steps import position_of
 from ckpt_cli.core.stream.engine import StreamOptions
+from ckpt_cli.core.trainers.names import LATEST_FILES, ONE_OF_SEVERAL_MODELS, is_save_file
 
 
 def only_if_superseded(to: Location, new: Choice, stream: StreamOptions) -> MayReplace:

@@ -8,13 +8,9 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
-from ckpt_cli.core.checkpoint import Checkpoint, Role
 from ckpt_cli.core.containers.copies import checked_copy, files_below
 from ckpt_cli.core.containers.settings import read_settings
 from ckpt_cli.core.errors import DamagedError, UnsupportedError, some_of
-from ckpt_cli.core.frameworks.huggingface import checkpoint_number, side_files_in
-from ckpt_cli.core.frameworks.names import LATEST_FILES, RANDOM_STATE, STEP_FILE, TRAINER_STATE
-from ckpt_cli.core.gate import Gate
 from ckpt_cli.core.health.finite import damaged_in, not_finite
 from ckpt_cli.core.health.spot_check import disagreements
 from ckpt_cli.core.io.location import Location
@@ -29,6 +25,10 @@ from ckpt_cli.core.runs.scan import Candidate
 from ckpt_cli.core.runs.tables import open_source
 from ckpt_cli.core.stream.engine import Stream
 from ckpt_cli.core.stream.output import OutputFile
+from ckpt_cli.core.table.checkpoint import Checkpoint, Role
+from ckpt_cli.core.table.gate import Gate
+from ckpt_cli.core.trainers.huggingface import checkpoint_number, side_files_in
+from ckpt_cli.core.trainers.names import LATEST_FILES, RANDOM_STATE, STEP_FILE, TRAINER_STATE
 
 _BESIDE_ANY_TAG = ("zero_to_fp32.py", "zero_to_torch.py", STEP_FILE)
 

@@ -11,8 +11,15 @@ from enum import Enum
 
 from ckpt_cli.core.errors import CkptError, DamagedError, Problem, if_readable, some_of
 from ckpt_cli.core.formatting import by_numbers
-from ckpt_cli.core.frameworks.huggingface import checkpoint_number
-from ckpt_cli.core.frameworks.names import (
+from ckpt_cli.core.io.location import Listed, Location
+from ckpt_cli.core.layouts import registry
+from ckpt_cli.core.layouts.files import entry_point, is_sharded
+from ckpt_cli.core.layouts.layout import Source
+from ckpt_cli.core.runs.deleted import DELETED_FILE, read_deletion
+from ckpt_cli.core.runs.metrics import BEST, metrics_of
+from ckpt_cli.core.runs.tags import Latest, named_tag, tags_in, tracker_in
+from ckpt_cli.core.trainers.huggingface import checkpoint_number
+from ckpt_cli.core.trainers.names import (
     CLOSING_FILES,
     FSDP_MODEL,
     MAIN_ROLES,
@@ -25,13 +32,6 @@ from ckpt_cli.core.frameworks.names import (
     primary_of,
     tracked_as,
 )
-from ckpt_cli.core.io.location import Listed, Location
-from ckpt_cli.core.layouts import registry
-from ckpt_cli.core.layouts.files import entry_point, is_sharded
-from ckpt_cli.core.layouts.layout import Source
-from ckpt_cli.core.runs.deleted import DELETED_FILE, read_deletion
-from ckpt_cli.core.runs.metrics import BEST, metrics_of
-from ckpt_cli.core.runs.tags import Latest, named_tag, tags_in, tracker_in
 
 Listing = dict[str, Listed]
 

@@ -9,7 +9,6 @@ from dataclasses import dataclass
 
 from ckpt_cli.core.containers.metadata import ORIGINAL, read_metadata
 from ckpt_cli.core.errors import CkptError, Problem, some_of
-from ckpt_cli.core.frameworks.names import LIGHTNING_LAST, Generation, step_in_name
 from ckpt_cli.core.io.location import Location
 from ckpt_cli.core.layouts import slimmed
 from ckpt_cli.core.layouts.layout import Source
@@ -19,6 +18,7 @@ from ckpt_cli.core.runs.pick import no_checkpoint
 from ckpt_cli.core.runs.scan import Candidate, Standing, find_candidates
 from ckpt_cli.core.runs.status import State, files_of, status_of
 from ckpt_cli.core.runs.steps import Position, goes_by_epoch, newest_first, position_of
+from ckpt_cli.core.trainers.names import LIGHTNING_LAST, Generation, step_in_name
 
 _NUMBER = re.compile(r"\d+(\.\d+)?(e-?\d+)?")
 _ALIAS = re.compile(r"best|last|latest|final", re.IGNORECASE)

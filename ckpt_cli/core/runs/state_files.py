@@ -6,7 +6,6 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from ckpt_cli.core.checkpoint import Checkpoint
 from ckpt_cli.core.containers.safetensors_file import parse_json, read_safetensors
 from ckpt_cli.core.containers.sniff import Container, found_instead, sniff
 from ckpt_cli.core.containers.torch_reader import read_torch
@@ -14,7 +13,12 @@ from ckpt_cli.core.containers.zip_reader import read_directory
 from ckpt_cli.core.data.pieces import Piece
 from ckpt_cli.core.dtypes import UINT8
 from ckpt_cli.core.errors import DamagedError, Problem
-from ckpt_cli.core.frameworks.names import (
+from ckpt_cli.core.io.location import Location, corrupt
+from ckpt_cli.core.runs.levels import Level
+from ckpt_cli.core.runs.scan import Candidate
+from ckpt_cli.core.stream.engine import Stream, StreamOptions
+from ckpt_cli.core.table.checkpoint import Checkpoint
+from ckpt_cli.core.trainers.names import (
     CLOSING_FILES,
     DATA_POSITION,
     OPTIMIZER,
@@ -23,11 +27,7 @@ from ckpt_cli.core.frameworks.names import (
     SCHEDULER,
     TRAINER_STATE,
 )
-from ckpt_cli.core.frameworks.optimizers import holds_optimizer
-from ckpt_cli.core.io.location import Location, corrupt
-from ckpt_cli.core.runs.levels import Level
-from ckpt_cli.core.runs.scan import Candidate
-from ckpt_cli.core.stream.engine import Stream, StreamOptions
+from ckpt_cli.core.trainers.optimizers import holds_optimizer
 
 _CHECKED = re.compile(r".*\.(pt|pth|safetensors)|training_args\.bin|pytorch_model.*\.bin|(adapter_)?config\.json")
 _DIED_HINT = "The save died before it was whole."

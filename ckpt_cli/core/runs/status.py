@@ -6,9 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from enum import Enum
 
-from ckpt_cli.core.checkpoint import Checkpoint
 from ckpt_cli.core.errors import CkptError, DamagedError, Problem, UnreachableError, if_readable
-from ckpt_cli.core.frameworks.names import TRAINER_STATE, step_in_name
 from ckpt_cli.core.health.spot_check import disagreements_of_counts
 from ckpt_cli.core.io.location import Listed
 from ckpt_cli.core.kinds import UNSOUND
@@ -20,6 +18,8 @@ from ckpt_cli.core.runs.scan import Candidate
 from ckpt_cli.core.runs.state_files import has_optimizer, lacks_closing_file
 from ckpt_cli.core.runs.steps import position_of, saved_step
 from ckpt_cli.core.runs.tables import open_source
+from ckpt_cli.core.table.checkpoint import Checkpoint
+from ckpt_cli.core.trainers.names import TRAINER_STATE, step_in_name
 
 # From one save to the next, a file's size changes only by the digits of a few counters.
 _SLACK_NBYTES = 256

@@ -13,11 +13,11 @@ from ckpt_cli.core.containers.plain import integer
 from ckpt_cli.core.containers.settings import read_settings
 from ckpt_cli.core.containers.torch_reader import read_torch
 from ckpt_cli.core.errors import CkptError, if_readable
-from ckpt_cli.core.frameworks.names import LIGHTNING_LAST, STEP_FILE, TRAINER_STATE, Generation, step_in_name
 from ckpt_cli.core.io.location import Location
 from ckpt_cli.core.layouts.layout import Source
 from ckpt_cli.core.runs.scan import Candidate
 from ckpt_cli.core.runs.tables import counters_of
+from ckpt_cli.core.trainers.names import LIGHTNING_LAST, STEP_FILE, TRAINER_STATE, Generation, step_in_name
 
 _STEP_KEYS = ("global_step", "global_steps", "step", "steps", "iteration", "iter_num", "iter", "num_updates")
 _GLOBAL_KEYS = ("global_step", "global_steps", "num_updates")

@@ -8,15 +8,17 @@ from dataclasses import replace
 from typing import Any
 
 from ckpt_cli.core import limits
-from ckpt_cli.core.checkpoint import Checkpoint, amended
+from ckpt_cli.core.adapters import peft
 from ckpt_cli.core.containers.metadata import ROUNDED_TO
 from ckpt_cli.core.containers.rebuild import PastLimitError
 from ckpt_cli.core.errors import CkptError, UnsupportedError
-from ckpt_cli.core.frameworks import huggingface, lightning, peft, quantized, torchtitan, verl
-from ckpt_cli.core.frameworks.names import step_in_name
 from ckpt_cli.core.layouts import registry, slimmed
 from ckpt_cli.core.layouts.layout import Layout, Source
 from ckpt_cli.core.layouts.options import ReadOptions
+from ckpt_cli.core.models import quantized
+from ckpt_cli.core.table.checkpoint import Checkpoint, amended
+from ckpt_cli.core.trainers import huggingface, lightning, torchtitan, verl
+from ckpt_cli.core.trainers.names import step_in_name
 
 # What goes wrong when a file parses, but holds other things than its layout promises.
 _SURPRISES = (AttributeError, ArithmeticError, LookupError, RecursionError, StopIteration, TypeError, ValueError)

@@ -8,11 +8,11 @@ from dataclasses import dataclass, replace
 
 from ckpt_cli.core.errors import CkptError, DamagedError, Problem, if_readable
 from ckpt_cli.core.formatting import by_numbers
-from ckpt_cli.core.frameworks.names import LATEST_FILES, TRACKERS, tracked_as
 from ckpt_cli.core.io.location import Listed, Location
 from ckpt_cli.core.io.text import text_of
 from ckpt_cli.core.layouts import registry
 from ckpt_cli.core.layouts.layout import Source
+from ckpt_cli.core.trainers.names import LATEST_FILES, TRACKERS, tracked_as
 
 _LONGEST_POINTER_NBYTES = 4096
 _LONGEST_TAG = 255

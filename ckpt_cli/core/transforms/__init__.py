@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 from functools import reduce
 
-from ckpt_cli.core.checkpoint import Checkpoint
+from ckpt_cli.core.table.checkpoint import Checkpoint
 
 Transform = Callable[[Checkpoint], Checkpoint]
 

@@ -6,7 +6,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from math import prod
 
-from ckpt_cli.core.checkpoint import Entry, Tensor, Value, count_parameters
 from ckpt_cli.core.data.computed import cast
 from ckpt_cli.core.data.tiles import Shape, Tile, row_major_strides, tiled
 from ckpt_cli.core.dtypes import FLOAT32
@@ -14,6 +13,7 @@ from ckpt_cli.core.matching.causes import TRANSPOSED
 from ckpt_cli.core.matching.match import lost_by_filling
 from ckpt_cli.core.matching.model import NoValues, conventions_of, first_names
 from ckpt_cli.core.matching.report import Match
+from ckpt_cli.core.table.checkpoint import Entry, Tensor, Value, count_parameters
 
 
 @dataclass(frozen=True)

@@ -6,15 +6,15 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from ckpt_cli.core import hints
-from ckpt_cli.core.checkpoint import Absent, Checkpoint, Entry, Tensor, Value
+from ckpt_cli.core.adapters.peft.keys import is_adapter_key
 from ckpt_cli.core.data.mean import Mean
 from ckpt_cli.core.errors import CkptError, DamagedError, Problem
 from ckpt_cli.core.folding import folded_text
 from ckpt_cli.core.formatting import shape_text
-from ckpt_cli.core.frameworks.peft.keys import is_adapter_key
 from ckpt_cli.core.health.finite import is_damage, not_finite
 from ckpt_cli.core.runs.missing import missing_weights
 from ckpt_cli.core.stream.output import NonFinite
+from ckpt_cli.core.table.checkpoint import Absent, Checkpoint, Entry, Tensor, Value
 
 
 def averaged(tables: Sequence[Checkpoint], weights: Sequence[float], newest: Checkpoint) -> Checkpoint:

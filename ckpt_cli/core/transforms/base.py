@@ -9,25 +9,25 @@ from dataclasses import replace
 from fnmatch import fnmatchcase
 
 from ckpt_cli.core import hints
-from ckpt_cli.core.checkpoint import Absent, Checkpoint, Entry, Role, Tensor, amended
+from ckpt_cli.core.adapters.adapter_file import with_saved_embeddings
+from ckpt_cli.core.adapters.peft import is_adapter_key
+from ckpt_cli.core.adapters.peft.layers import adapters_of
+from ckpt_cli.core.adapters.placement import Fit
 from ckpt_cli.core.data.tiles import Shape
 from ckpt_cli.core.errors import CkptError, Problem
 from ckpt_cli.core.folding import folded_text
 from ckpt_cli.core.formatting import counted
-from ckpt_cli.core.frameworks.huggingface import config_of
-from ckpt_cli.core.frameworks.peft import is_adapter_key
-from ckpt_cli.core.frameworks.peft.layers import adapters_of
-from ckpt_cli.core.keys import INDEX, KeyRules, rekeyed
 from ckpt_cli.core.layouts.nested import other_weights
-from ckpt_cli.core.likeness import differing
-from ckpt_cli.core.matching.adapter import Fit
 from ckpt_cli.core.matching.base import Counterparts
 from ckpt_cli.core.matching.model import is_vocabulary
 from ckpt_cli.core.matching.unused import trained_among, trained_unused
+from ckpt_cli.core.models.hub_names import to_state_dict
+from ckpt_cli.core.models.hub_names.aligning import namings_of
 from ckpt_cli.core.stream.samples import is_constant, samples
-from ckpt_cli.core.transforms.adapter import with_saved_embeddings
-from ckpt_cli.core.transforms.hub_names import to_state_dict
-from ckpt_cli.core.transforms.hub_names.aligning import namings_of
+from ckpt_cli.core.table.checkpoint import Absent, Checkpoint, Entry, Role, Tensor, amended
+from ckpt_cli.core.table.keys import INDEX, KeyRules, rekeyed
+from ckpt_cli.core.table.likeness import differing
+from ckpt_cli.core.trainers.huggingface import config_of
 
 
 def base_as_named_in(checkpoint: Checkpoint, base: Checkpoint) -> Checkpoint:

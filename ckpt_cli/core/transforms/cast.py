@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Collection
 from dataclasses import replace
 
-from ckpt_cli.core.checkpoint import Checkpoint, Entry, Tensor, amended
 from ckpt_cli.core.data.computed import cast, widened
 from ckpt_cli.core.dtypes import FLOAT32, DType
+from ckpt_cli.core.table.checkpoint import Checkpoint, Entry, Tensor, amended
 
 
 def in_dtype(checkpoint: Checkpoint, dtype: DType, kept: Collection[str] = ()) -> Checkpoint:

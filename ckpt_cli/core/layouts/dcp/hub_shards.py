@@ -12,7 +12,6 @@ from itertools import product
 from typing import Any, ClassVar
 
 from ckpt_cli.core import limits
-from ckpt_cli.core.checkpoint import Checkpoint, Job, Tensor
 from ckpt_cli.core.containers.rebuild import as_shape
 from ckpt_cli.core.containers.safetensors_file import parse_json, read_with_metadata
 from ckpt_cli.core.errors import CkptError, DamagedError, Problem, some_of
@@ -23,6 +22,7 @@ from ckpt_cli.core.layouts.options import ReadOptions
 from ckpt_cli.core.layouts.other_steps import nearby_steps, other_step_warnings, spans_of_slices
 from ckpt_cli.core.layouts.reading import read_each
 from ckpt_cli.core.layouts.slices import Slice, assembled
+from ckpt_cli.core.table.checkpoint import Checkpoint, Job, Tensor
 
 _SHARD = re.compile(r"shard-(\d{5})-model-(\d{5})-of-(\d{5})\.safetensors")
 _OFFSETS = "DCP_SHARDING_INFO"

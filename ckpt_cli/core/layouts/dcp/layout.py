@@ -8,7 +8,6 @@ from dataclasses import replace
 from typing import Any, ClassVar
 
 from ckpt_cli.core import limits
-from ckpt_cli.core.checkpoint import Checkpoint, amended, is_extra_state
 from ckpt_cli.core.containers.nodes import TorchTensor
 from ckpt_cli.core.containers.zip_reader import ZipDirectory
 from ckpt_cli.core.errors import DamagedError, some_of
@@ -18,6 +17,7 @@ from ckpt_cli.core.layouts.files import table_of
 from ckpt_cli.core.layouts.layout import Layout, Source
 from ckpt_cli.core.layouts.nested import other_weights
 from ckpt_cli.core.layouts.options import ReadOptions
+from ckpt_cli.core.table.checkpoint import Checkpoint, amended, is_extra_state
 
 _OPTIMIZER = re.compile(r"optim(i[sz]er)?s?([_\d].*)?")
 

@@ -8,7 +8,6 @@ from dataclasses import replace
 from typing import Any, ClassVar
 
 from ckpt_cli.core import hints
-from ckpt_cli.core.checkpoint import Checkpoint
 from ckpt_cli.core.containers.torch_reader import read_torch
 from ckpt_cli.core.errors import CkptError, DamagedError, Problem, some_of
 from ckpt_cli.core.io.location import File, Location
@@ -20,6 +19,7 @@ from ckpt_cli.core.layouts.files import read_file, table_of
 from ckpt_cli.core.layouts.layout import Layout, Resized, Source
 from ckpt_cli.core.layouts.one_rank import one_rank_warnings
 from ckpt_cli.core.layouts.options import ReadOptions, ResizeOptions
+from ckpt_cli.core.table.checkpoint import Checkpoint
 
 
 class DeepSpeed(Layout):

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from ckpt_cli.core.checkpoint import Checkpoint, Training
 from ckpt_cli.core.containers.plain import plain, version_tuple
 from ckpt_cli.core.errors import Problem
 from ckpt_cli.core.io.location import File
 from ckpt_cli.core.layouts.deepspeed.read.ranks import MIXED_HINT
+from ckpt_cli.core.table.checkpoint import Checkpoint, Training
 
 
 def counts_agree(checkpoint: Checkpoint) -> bool:

@@ -9,7 +9,6 @@ from math import prod
 from typing import Any, ClassVar
 
 from ckpt_cli.core import limits
-from ckpt_cli.core.checkpoint import Checkpoint, Entry, Job, Role, Tensor, is_extra_state
 from ckpt_cli.core.errors import CkptError, DamagedError, Problem, UnsupportedError, some_of
 from ckpt_cli.core.io.location import COPY_AGAIN, File, Location
 from ckpt_cli.core.layouts.fsdp.rank_files import (
@@ -30,6 +29,7 @@ from ckpt_cli.core.layouts.other_steps import other_step_warnings, spans_of_slic
 from ckpt_cli.core.layouts.reading import read_each
 from ckpt_cli.core.layouts.slices import Slice, assembled
 from ckpt_cli.core.layouts.state_dict import entry_of
+from ckpt_cli.core.table.checkpoint import Checkpoint, Entry, Job, Role, Tensor, is_extra_state
 
 _Files = Mapping[Series, Mapping[int, Location]]
 

@@ -11,7 +11,6 @@ from math import prod
 from typing import Any, ClassVar
 
 from ckpt_cli.core import limits
-from ckpt_cli.core.checkpoint import Checkpoint, Role, Tensor
 from ckpt_cli.core.containers.nodes import TorchTensor
 from ckpt_cli.core.containers.plain import integer
 from ckpt_cli.core.containers.safetensors_file import parse_json
@@ -35,6 +34,7 @@ from ckpt_cli.core.layouts.megatron.records import (
     own_weights_used,
 )
 from ckpt_cli.core.layouts.options import ReadOptions
+from ckpt_cli.core.table.checkpoint import Checkpoint, Role, Tensor
 
 _MARK, _COMMON = "metadata.json", "common.pt"
 _COMMON_ITEM = "common_state/shard_0_1"  # in place of the file, after megatron-core 0.16

@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from ckpt_cli.core import limits
-from ckpt_cli.core.checkpoint import is_extra_state
 from ckpt_cli.core.containers.nodes import TorchTensor
 from ckpt_cli.core.containers.plain import integer
 from ckpt_cli.core.containers.torch_reader import read_torch
@@ -20,6 +19,7 @@ from ckpt_cli.core.io.location import COPY_AGAIN, File, Location
 from ckpt_cli.core.layouts.megatron.records import arguments_in, parallel_size
 from ckpt_cli.core.layouts.state_dict import unread_tensor
 from ckpt_cli.core.stream.samples import samples
+from ckpt_cli.core.table.checkpoint import is_extra_state
 
 RANK_FOLDER = re.compile(r"mp_rank_\d{2,9}(_\d{3,9}){0,2}")
 MODEL_FILES = ("model_optim_rng.pt", "model_rng.pt")

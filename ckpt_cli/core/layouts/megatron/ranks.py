@@ -8,7 +8,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, ClassVar
 
-from ckpt_cli.core.checkpoint import Checkpoint, Entry, Role, Tensor
 from ckpt_cli.core.containers.nodes import TorchTensor
 from ckpt_cli.core.containers.plain import integer
 from ckpt_cli.core.containers.zip_reader import read_directory
@@ -28,6 +27,7 @@ from ckpt_cli.core.layouts.megatron.records import (
 from ckpt_cli.core.layouts.options import ReadOptions
 from ckpt_cli.core.layouts.reading import read_each
 from ckpt_cli.core.layouts.slices import Slice, agreed
+from ckpt_cli.core.table.checkpoint import Checkpoint, Entry, Role, Tensor
 
 _LAYER = re.compile(r"(.*?layers\.)(\d{1,9})(\..*)")
 _EXPERT = re.compile(r"(.*\.local_experts\.|.*\.experts\.linear_fc[12]\.(?:weight|bias))(\d{1,9})((?:\..*)?)")

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from ckpt_cli.core.checkpoint import Job
 from ckpt_cli.core.containers.nodes import Instance
 from ckpt_cli.core.containers.plain import integer
+from ckpt_cli.core.table.checkpoint import Job
 
 FRAMEWORK = "megatron"
 EMBEDDING = "embedding.word_embeddings.weight"

@@ -7,12 +7,10 @@ from dataclasses import replace
 from functools import partial
 from typing import Final
 
-from ckpt_cli.core.checkpoint import Absent, Entry, Role, Tensor
 from ckpt_cli.core.data.pieces import Data
 from ckpt_cli.core.errors import CkptError, DamagedError, Problem, UnsupportedError
 from ckpt_cli.core.folding import folded_text
 from ckpt_cli.core.formatting import shape_text
-from ckpt_cli.core.keys import rekeyed
 from ckpt_cli.core.layouts.tensor_parallel.rules import (
     COLUMN_PARALLEL,
     REPLICATE,
@@ -26,6 +24,8 @@ from ckpt_cli.core.layouts.tensor_parallel.rules import (
 )
 from ckpt_cli.core.layouts.tensor_parallel.rules_file import UserRules, starter
 from ckpt_cli.core.layouts.tensor_parallel.slices import Likeness, Slices, Table
+from ckpt_cli.core.table.checkpoint import Absent, Entry, Role, Tensor
+from ckpt_cli.core.table.keys import rekeyed
 
 RULES_NEEDED: Final = "tp-rules-needed"
 _MISFIT_HINT = "Give it a rule that fits with --tp-rules FILE. docs/tensor-parallel.md has the forms."

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Container, Iterable, Mapping, Sequence
 from enum import Enum, auto
 
-from ckpt_cli.core.checkpoint import Entry, Role, Tensor
 from ckpt_cli.core.errors import DamagedError
 from ckpt_cli.core.folding import folded_text
 from ckpt_cli.core.io.location import Location
 from ckpt_cli.core.stream.samples import is_constant, samples
+from ckpt_cli.core.table.checkpoint import Entry, Role, Tensor
 
 Table = Mapping[str, Entry]
 

@@ -8,15 +8,14 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from ckpt_cli.core import hints
-from ckpt_cli.core.checkpoint import Checkpoint, Value
 from ckpt_cli.core.errors import CkptError, DamagedError, Problem
 from ckpt_cli.core.folding import folded_text
-from ckpt_cli.core.gate import Gate, sort_findings
 from ckpt_cli.core.io.hub import input_location
 from ckpt_cli.core.io.location import Location
 from ckpt_cli.core.io.secrets import with_secrets_marked
-from ckpt_cli.core.keys import KeyRules
 from ckpt_cli.core.layouts.options import ReadOptions
+from ckpt_cli.core.models.hub_names.aligning import comparable
+from ckpt_cli.core.models.trainer_names.comparing import across_trainers
 from ckpt_cli.core.operations.diff.report import ArgumentsDiff, StateDiff, Strictness
 from ckpt_cli.core.operations.diff.settings import compare_settings, leaves, metadata_of, name_of, read_arguments
 from ckpt_cli.core.operations.diff.tables import compare_tables
@@ -24,8 +23,9 @@ from ckpt_cli.core.operations.diff.verdicts import verdicts_of
 from ckpt_cli.core.runs.missing import diagnose_hollow, with_frozen_noted
 from ckpt_cli.core.runs.opening import PathLike, looked_at, open_checkpoint, opened, require_sliced
 from ckpt_cli.core.stream.engine import StreamOptions
-from ckpt_cli.core.transforms.hub_names.aligning import comparable
-from ckpt_cli.core.transforms.trainer_names.comparing import across_trainers
+from ckpt_cli.core.table.checkpoint import Checkpoint, Value
+from ckpt_cli.core.table.gate import Gate, sort_findings
+from ckpt_cli.core.table.keys import KeyRules
 
 _HEAD_NBYTES = 512
 

@@ -6,17 +6,17 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from ckpt_cli.core.checkpoint import Checkpoint
 from ckpt_cli.core.data.tiles import Shape
 from ckpt_cli.core.dtypes import BY_NAME
 from ckpt_cli.core.errors import Problem
 from ckpt_cli.core.formatting import counted
 from ckpt_cli.core.io.location import File, Location
-from ckpt_cli.core.keys import INDEX
 from ckpt_cli.core.matching.renames import Rename
 from ckpt_cli.core.operations.diff.numbers import STATISTICS, Difference, Tolerance, pooled
 from ckpt_cli.core.operations.diff.settings import ChangedSetting, SettingsDiff
 from ckpt_cli.core.records import Alias, json_fields, named
+from ckpt_cli.core.table.checkpoint import Checkpoint
+from ckpt_cli.core.table.keys import INDEX
 
 _FIELDS = (
     *("equal", "verdict", "verdicts", "only_in_a", "only_in_b", "changed", "shape_mismatch", "dtype_mismatch"),

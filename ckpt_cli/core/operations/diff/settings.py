@@ -8,7 +8,6 @@ from fnmatch import fnmatchcase
 from typing import Any
 
 from ckpt_cli.core import limits
-from ckpt_cli.core.checkpoint import Checkpoint
 from ckpt_cli.core.containers.nodes import TorchTensor, descendants
 from ckpt_cli.core.containers.plain import CUT_SHORT, plain, small_values
 from ckpt_cli.core.containers.settings import read_settings
@@ -18,6 +17,7 @@ from ckpt_cli.core.errors import CkptError, some_of
 from ckpt_cli.core.formatting import counted
 from ckpt_cli.core.io.location import Location
 from ckpt_cli.core.io.secrets import MASK, Names, masked, masked_text, member_names
+from ckpt_cli.core.table.checkpoint import Checkpoint
 
 _COUNTERS = ("global_steps", "global_samples", "skipped_steps", "optimizer_step", "loss_scale")
 Path = tuple[str, ...]

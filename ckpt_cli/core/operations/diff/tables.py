@@ -6,7 +6,6 @@ import threading
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from ckpt_cli.core.checkpoint import Absent, Checkpoint, Entry, Tensor, Value
 from ckpt_cli.core.data.pieces import Data
 from ckpt_cli.core.matching.renames import Rename, infer_renames, shapes_of, sure_pairs
 from ckpt_cli.core.operations.diff.extra_state import data_to_compare
@@ -22,6 +21,7 @@ from ckpt_cli.core.operations.diff.report import (
     Unread,
 )
 from ckpt_cli.core.stream.engine import Stream, StreamOptions
+from ckpt_cli.core.table.checkpoint import Absent, Checkpoint, Entry, Tensor, Value
 
 
 def compare_tables(

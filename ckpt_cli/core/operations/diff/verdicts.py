@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 
-from ckpt_cli.core.checkpoint import Role, Tensor
 from ckpt_cli.core.dtypes import BY_PRECISION
 from ckpt_cli.core.errors import some_of
 from ckpt_cli.core.folding import fold
 from ckpt_cli.core.formatting import counted
 from ckpt_cli.core.operations.diff.numbers import ROUNDINGS, Difference, pooled
 from ckpt_cli.core.operations.diff.report import Compared, StateDiff, Verdict, layer_of
+from ckpt_cli.core.table.checkpoint import Role, Tensor
 
 _PRECISIONS = {dtype: name for name, dtype in BY_PRECISION.items()}
 _MOST_NAMES = 3

@@ -9,13 +9,13 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import groupby
 
-from ckpt_cli.core.checkpoint import Checkpoint, Role, Tensor
 from ckpt_cli.core.errors import DamagedError, Problem
 from ckpt_cli.core.health.finite import NonFiniteCounter, damaged_among
 from ckpt_cli.core.health.verify import verify
 from ckpt_cli.core.runs.metrics import Metrics
 from ckpt_cli.core.runs.series import Save
 from ckpt_cli.core.stream.engine import Stream, StreamOptions
+from ckpt_cli.core.table.checkpoint import Checkpoint, Role, Tensor
 
 _SIDE_BY_SIDE = 8
 """Checkpoints that are open at once. The last of them is read again, as the first of the next ones."""

@@ -7,18 +7,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 import ckpt_cli
-from ckpt_cli.core.checkpoint import Checkpoint, Role, amended
+from ckpt_cli.core.adapters.peft import is_adapter_key
 from ckpt_cli.core.data.computed import Cast
 from ckpt_cli.core.errors import CkptError, DamagedError, Problem, UnsupportedError, if_readable
-from ckpt_cli.core.frameworks.lightning_progress import progress_warnings
-from ckpt_cli.core.frameworks.peft import is_adapter_key
-from ckpt_cli.core.gate import as_note, sort_findings
 from ckpt_cli.core.health.finite import damaged_in, not_finite
 from ckpt_cli.core.health.spot_check import disagreements, disagreements_of_counts, mixed_saves
 from ckpt_cli.core.health.verify import Verification, verify
 from ckpt_cli.core.io.hub import input_location
 from ckpt_cli.core.io.location import Location
-from ckpt_cli.core.keys import KeyRules
 from ckpt_cli.core.kinds import UNSOUND
 from ckpt_cli.core.layouts.files import entry_point, read_file
 from ckpt_cli.core.layouts.nested import EVERY_MODEL
@@ -34,7 +30,11 @@ from ckpt_cli.core.runs.series import Save, one_for_each_step, saves_of
 from ckpt_cli.core.runs.status import State, Status, statuses_of
 from ckpt_cli.core.runs.tables import open_source
 from ckpt_cli.core.stream.engine import Stream, StreamOptions
-from ckpt_cli.core.transforms.select import with_rules
+from ckpt_cli.core.table.checkpoint import Checkpoint, Role, amended
+from ckpt_cli.core.table.gate import as_note, sort_findings
+from ckpt_cli.core.table.keys import KeyRules
+from ckpt_cli.core.table.select import with_rules
+from ckpt_cli.core.trainers.lightning_progress import progress_warnings
 
 _SPARE_FILES = 64
 """How many files of a run's other checkpoints are opened although their listing looks right."""

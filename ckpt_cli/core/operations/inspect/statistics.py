@@ -8,9 +8,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ckpt_cli.core.checkpoint import Checkpoint
 from ckpt_cli.core.records import json_fields
 from ckpt_cli.core.stream.engine import Stream, StreamOptions
+from ckpt_cli.core.table.checkpoint import Checkpoint
 
 _BLOCK_NUMEL = 1 << 17  # its float64 copy stays in the cache, however large the window
 

@@ -9,7 +9,6 @@ from functools import cached_property
 from typing import Any
 
 import ckpt_cli  # names the results whose modules few inspections need
-from ckpt_cli.core.checkpoint import Checkpoint, count_parameters
 from ckpt_cli.core.containers.plain import shown
 from ckpt_cli.core.data.tiles import Shape
 from ckpt_cli.core.errors import Problem
@@ -19,6 +18,7 @@ from ckpt_cli.core.operations.inspect.statistics import Statistics
 from ckpt_cli.core.records import Alias, json_fields, named
 from ckpt_cli.core.runs.pick import Located
 from ckpt_cli.core.runs.status import Status
+from ckpt_cli.core.table.checkpoint import Checkpoint, count_parameters
 
 TIED = "tied"
 _ROLES = ("trainable", "frozen", "unknown", "buffer", "extra_state", TIED)

@@ -9,7 +9,6 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from ckpt_cli.core.checkpoint import Checkpoint
 from ckpt_cli.core.containers.nodes import Storage, TorchTensor, descendants
 from ckpt_cli.core.containers.repickle import repickle
 from ckpt_cli.core.containers.safetensors_file import read_with_metadata
@@ -20,13 +19,14 @@ from ckpt_cli.core.containers.zip_reader import is_one_archive, read_directory
 from ckpt_cli.core.data.blob import Blob
 from ckpt_cli.core.data.pieces import Data, Piece
 from ckpt_cli.core.errors import CkptError, some_of
-from ckpt_cli.core.frameworks.optimizers import without_optimizers
 from ckpt_cli.core.io.location import File, Location
 from ckpt_cli.core.layouts import registry
 from ckpt_cli.core.layouts.dcp.stored import Stored
 from ckpt_cli.core.layouts.slimmed import Rest
 from ckpt_cli.core.layouts.state_dict import unread_tensor
 from ckpt_cli.core.stream.engine import Stream, StreamOptions
+from ckpt_cli.core.table.checkpoint import Checkpoint
+from ckpt_cli.core.trainers.optimizers import without_optimizers
 
 _TORCHS_ENTRY = re.compile(r"data\.pkl|data/.+|byteorder|version|\.data/.+|\.format_version|\.storage_alignment|.*/|")
 _OPTIMIZERS_ITEM = re.compile(r"(.*?\.)??(state|param_groups)\..*")

@@ -12,7 +12,6 @@ from functools import reduce
 from operator import and_
 from pathlib import Path
 
-from ckpt_cli.core.checkpoint import Checkpoint
 from ckpt_cli.core.errors import CkptError, DamagedError
 from ckpt_cli.core.folding import folded_text
 from ckpt_cli.core.health.finite import written_findings
@@ -26,6 +25,7 @@ from ckpt_cli.core.publish.guards import require_room
 from ckpt_cli.core.publish.transaction import Transaction
 from ckpt_cli.core.stream.engine import Stream, StreamOptions
 from ckpt_cli.core.stream.write_local import write_files
+from ckpt_cli.core.table.checkpoint import Checkpoint
 
 
 def carry_out(

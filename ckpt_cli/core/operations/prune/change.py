@@ -8,15 +8,15 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from ckpt_cli.core.checkpoint import Checkpoint
 from ckpt_cli.core.errors import CkptError
-from ckpt_cli.core.frameworks.names import OPTIMIZER
 from ckpt_cli.core.io.location import File, Location
 from ckpt_cli.core.layouts import registry
 from ckpt_cli.core.layouts.layout import Source
 from ckpt_cli.core.layouts.options import ReadOptions
 from ckpt_cli.core.runs.scan import Candidate
 from ckpt_cli.core.stream.output import OutputFile
+from ckpt_cli.core.table.checkpoint import Checkpoint
+from ckpt_cli.core.trainers.names import OPTIMIZER
 
 EXACTLY = ReadOptions(thorough=True)
 

@@ -8,8 +8,15 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from ckpt_cli.core.errors import if_readable
-from ckpt_cli.core.frameworks import verl
-from ckpt_cli.core.frameworks.names import (
+from ckpt_cli.core.io.location import Location
+from ckpt_cli.core.layouts import slimmed
+from ckpt_cli.core.layouts.options import FOR_RESUME
+from ckpt_cli.core.operations.prune.change import Change, entries_below, optimizers_of, own_files, path_from, sources_of
+from ckpt_cli.core.runs.deleted import DELETED_FILE, Deletion, read_deletion
+from ckpt_cli.core.runs.scan import Candidate
+from ckpt_cli.core.runs.tables import open_source
+from ckpt_cli.core.trainers import verl
+from ckpt_cli.core.trainers.names import (
     ADAPTER_FILES,
     DATA_POSITION,
     LATEST_FILES,
@@ -18,13 +25,6 @@ from ckpt_cli.core.frameworks.names import (
     OTHER_ROLES,
     is_save_file,
 )
-from ckpt_cli.core.io.location import Location
-from ckpt_cli.core.layouts import slimmed
-from ckpt_cli.core.layouts.options import FOR_RESUME
-from ckpt_cli.core.operations.prune.change import Change, entries_below, optimizers_of, own_files, path_from, sources_of
-from ckpt_cli.core.runs.deleted import DELETED_FILE, Deletion, read_deletion
-from ckpt_cli.core.runs.scan import Candidate
-from ckpt_cli.core.runs.tables import open_source
 
 # What trainers copy into every checkpoint.
 _IN_EVERY_CHECKPOINT = re.compile(

@@ -10,13 +10,11 @@ from functools import cached_property
 from pathlib import PureWindowsPath
 from typing import Any
 
-from ckpt_cli.core.checkpoint import Checkpoint, Tensor
 from ckpt_cli.core.containers.metadata import AVERAGE_OF, MADE_FROM
 from ckpt_cli.core.containers.nodes import Instance
 from ckpt_cli.core.containers.plain import plain
 from ckpt_cli.core.containers.torch_reader import read_torch
 from ckpt_cli.core.errors import CkptError, if_readable, some_of
-from ckpt_cli.core.frameworks.names import CLOSING_FILES, is_save_file
 from ckpt_cli.core.operations.prune.change import sources_of
 from ckpt_cli.core.operations.prune.save_names import name_of
 from ckpt_cli.core.runs.examine import Finding, examine
@@ -26,6 +24,8 @@ from ckpt_cli.core.runs.series import Save
 from ckpt_cli.core.runs.state_files import has_optimizer
 from ckpt_cli.core.runs.status import files_of
 from ckpt_cli.core.runs.steps import COPYING_S
+from ckpt_cli.core.table.checkpoint import Checkpoint, Tensor
+from ckpt_cli.core.trainers.names import CLOSING_FILES, is_save_file
 
 _SLICE = re.compile(r"@tp\d+$")
 _ARGUMENTS = ("args", "arguments", "opt", "opts", "config", "cfg", "hparams")

@@ -7,7 +7,6 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
-from ckpt_cli.core.checkpoint import Checkpoint, Role, Tensor
 from ckpt_cli.core.containers.metadata import ORIGINAL, ROUNDED_TO, SLIMMED
 from ckpt_cli.core.containers.nodes import Ordered, TorchTensor
 from ckpt_cli.core.containers.safetensors_file import CRC, read_with_metadata, safetensors_file
@@ -16,8 +15,6 @@ from ckpt_cli.core.containers.torch_writer import torch_file
 from ckpt_cli.core.data.computed import Cast, cast
 from ckpt_cli.core.dtypes import FLOAT32, DType
 from ckpt_cli.core.errors import CkptError, Problem
-from ckpt_cli.core.frameworks import torchtitan
-from ckpt_cli.core.frameworks.optimizers import without_optimizers
 from ckpt_cli.core.health.spot_check import disagreements
 from ckpt_cli.core.io.location import Location
 from ckpt_cli.core.layouts import slimmed
@@ -25,6 +22,7 @@ from ckpt_cli.core.layouts.dcp.stored import METADATA
 from ckpt_cli.core.layouts.files import read_file
 from ckpt_cli.core.layouts.layout import Source
 from ckpt_cli.core.layouts.nested import find_weights
+from ckpt_cli.core.models.hub_names.saving import kept_in_fp32
 from ckpt_cli.core.operations.prune.accounting import read_all_of, require_only_optimizer, rest_in
 from ckpt_cli.core.operations.prune.change import (
     EXACTLY,
@@ -39,7 +37,9 @@ from ckpt_cli.core.runs.examine import examine
 from ckpt_cli.core.runs.missing import missing_weights
 from ckpt_cli.core.runs.series import Save, identity_of
 from ckpt_cli.core.runs.tables import open_source
-from ckpt_cli.core.transforms.hub_names.saving import kept_in_fp32
+from ckpt_cli.core.table.checkpoint import Checkpoint, Role, Tensor
+from ckpt_cli.core.trainers import torchtitan
+from ckpt_cli.core.trainers.optimizers import without_optimizers
 
 # Any other finding leaves some doubt of the weights, which only the files that would go can settle.
 _HARMLESS = (

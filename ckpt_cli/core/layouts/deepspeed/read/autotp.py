@@ -11,7 +11,6 @@ from __future__ import annotations
 import re
 from collections import defaultdict
 
-from ckpt_cli.core.checkpoint import Role
 from ckpt_cli.core.layouts.deepspeed.read.records import ModelFile
 from ckpt_cli.core.layouts.deepspeed.read.slice_record import (
     REPLICATED,
@@ -31,6 +30,7 @@ from ckpt_cli.core.layouts.tensor_parallel.rules import (
     Undecided,
 )
 from ckpt_cli.core.layouts.tensor_parallel.slices import Likeness, Slices
+from ckpt_cli.core.table.checkpoint import Role
 
 # The names by which `AutoTP._replace` picks a fused layer, or leaves a layer whole.
 _FUSED_QKV = re.compile(r"qkv_proj|query_key_value|attn\.Wqkv|self_attn\.W_pack|c_attn")

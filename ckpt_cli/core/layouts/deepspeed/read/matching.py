@@ -7,13 +7,13 @@ from collections import defaultdict
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, TypeVar
 
-from ckpt_cli.core.checkpoint import is_extra_state
 from ckpt_cli.core.containers.nodes import TorchTensor
 from ckpt_cli.core.data.computed import cast
 from ckpt_cli.core.data.pieces import Data
 from ckpt_cli.core.dtypes import DType
 from ckpt_cli.core.stream.engine import Stream, StreamOptions, windows
 from ckpt_cli.core.stream.samples import SAMPLE_NUMEL, samples
+from ckpt_cli.core.table.checkpoint import is_extra_state
 
 K = TypeVar("K", bound=Hashable)
 

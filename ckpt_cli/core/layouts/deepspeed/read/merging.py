@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from ckpt_cli.core.checkpoint import Entry, Tensor
 from ckpt_cli.core.io.location import Location
 from ckpt_cli.core.layouts.deepspeed.read import autotp, neox
 from ckpt_cli.core.layouts.deepspeed.read.records import ModelFile
@@ -12,6 +11,7 @@ from ckpt_cli.core.layouts.tensor_parallel.merge import merge, side_by_side
 from ckpt_cli.core.layouts.tensor_parallel.rules import Rule, Undecided
 from ckpt_cli.core.layouts.tensor_parallel.rules_file import UserRules
 from ckpt_cli.core.layouts.tensor_parallel.slices import Slices
+from ckpt_cli.core.table.checkpoint import Entry, Tensor
 
 
 def merged(

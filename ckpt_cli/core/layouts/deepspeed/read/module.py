@@ -9,14 +9,12 @@ from itertools import chain
 from typing import Any
 
 from ckpt_cli.core import hints
-from ckpt_cli.core.checkpoint import Absent, Entry, Role, Tensor, is_extra_state
 from ckpt_cli.core.containers.nodes import TorchTensor
 from ckpt_cli.core.data.computed import cast, widened
 from ckpt_cli.core.data.tiles import Shape
 from ckpt_cli.core.errors import DamagedError, Problem
 from ckpt_cli.core.folding import folded_text
 from ckpt_cli.core.formatting import shape_text
-from ckpt_cli.core.keys import rekeyed
 from ckpt_cli.core.layouts.deepspeed.read.matching import copies_of, digest, possible_parameters
 from ckpt_cli.core.layouts.deepspeed.read.ranks import MIXED_HINT, RankSet
 from ckpt_cli.core.layouts.deepspeed.read.records import shapes_in
@@ -25,6 +23,8 @@ from ckpt_cli.core.layouts.deepspeed.read.views import is_reused_module, is_same
 from ckpt_cli.core.layouts.deepspeed.read.zero12 import UNKNOWN_SHAPE
 from ckpt_cli.core.layouts.state_dict import entry_of
 from ckpt_cli.core.stream.samples import is_constant, samples
+from ckpt_cli.core.table.checkpoint import Absent, Entry, Role, Tensor, is_extra_state
+from ckpt_cli.core.table.keys import rekeyed
 
 _NOT_SAVED = "stage 3 saved only a placeholder, as it does for parameters that are frozen or not in the optimizer"
 

@@ -8,7 +8,6 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from ckpt_cli.core.checkpoint import Absent, Entry, Tensor
 from ckpt_cli.core.containers.nodes import TorchTensor
 from ckpt_cli.core.data.pieces import chain
 from ckpt_cli.core.errors import DamagedError, Problem, UnsupportedError, some_of
@@ -20,6 +19,7 @@ from ckpt_cli.core.layouts.deepspeed.read.records import ModelFile, read_dict
 from ckpt_cli.core.layouts.deepspeed.read.zero12 import UNKNOWN_SHAPE
 from ckpt_cli.core.layouts.deepspeed.tag_files import TagFiles
 from ckpt_cli.core.layouts.reading import read_each
+from ckpt_cli.core.table.checkpoint import Absent, Entry, Tensor
 
 _NUMBERED = re.compile(r"(.*\.?deepspeed_moe\.)(experts\.deepspeed_experts\.)(\d+)(\..*)")
 _AUTOEP_FILE_KEY = re.compile(r"(.*\.w[123])\.(\d+)")

@@ -8,7 +8,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from ckpt_cli.core import hints
-from ckpt_cli.core.checkpoint import Role, Tensor
 from ckpt_cli.core.containers.nodes import TorchTensor
 from ckpt_cli.core.data.computed import cast
 from ckpt_cli.core.data.pieces import Data
@@ -18,6 +17,7 @@ from ckpt_cli.core.folding import folded_text
 from ckpt_cli.core.layouts.deepspeed.read.matching import copies_of, digest
 from ckpt_cli.core.stream.reader import Reader
 from ckpt_cli.core.stream.samples import is_constant, samples
+from ckpt_cli.core.table.checkpoint import Role, Tensor
 
 _PROBE_NUMEL = 16
 _Place = tuple[int, int]  # a group, and a position in it

@@ -6,7 +6,6 @@ from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any
 
-from ckpt_cli.core.checkpoint import Tensor
 from ckpt_cli.core.containers.nodes import TorchTensor
 from ckpt_cli.core.errors import DamagedError
 from ckpt_cli.core.formatting import ranges_text
@@ -16,6 +15,7 @@ from ckpt_cli.core.layouts.deepspeed.read.module import Module
 from ckpt_cli.core.layouts.deepspeed.read.ranks import MISSING_HINT
 from ckpt_cli.core.layouts.deepspeed.read.records import read_dict
 from ckpt_cli.core.layouts.reading import read_each
+from ckpt_cli.core.table.checkpoint import Tensor
 
 _TIED = "tied_modules."
 

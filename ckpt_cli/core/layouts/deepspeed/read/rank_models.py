@@ -8,7 +8,6 @@ from dataclasses import dataclass, field
 from math import prod
 from typing import Any, overload
 
-from ckpt_cli.core.checkpoint import Absent, Role, Tensor
 from ckpt_cli.core.containers.nodes import TorchTensor
 from ckpt_cli.core.containers.sniff import Container, sniff
 from ckpt_cli.core.containers.zip_reader import LocalHeaders, ZipEntry, read_directory
@@ -24,6 +23,7 @@ from ckpt_cli.core.layouts.deepspeed.read.ranks import MIXED_HINT, RankSet, disa
 from ckpt_cli.core.layouts.deepspeed.read.records import ModelFile, require_own_name, shapes_in
 from ckpt_cli.core.layouts.deepspeed.tag_files import TagFiles, model_file_name
 from ckpt_cli.core.layouts.reading import read_each
+from ckpt_cli.core.table.checkpoint import Absent, Role, Tensor
 
 _MOST_OUTLINES = 64
 

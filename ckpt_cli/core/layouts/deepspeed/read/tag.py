@@ -7,7 +7,6 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ckpt_cli.core import hints
-from ckpt_cli.core.checkpoint import Absent, Checkpoint, Role, Tensor, Training
 from ckpt_cli.core.containers.nodes import TorchTensor
 from ckpt_cli.core.errors import CkptError, DamagedError, Problem, UnsupportedError
 from ckpt_cli.core.io.location import File
@@ -19,6 +18,7 @@ from ckpt_cli.core.layouts.deepspeed.read.ranks import MISSING_HINT, RankSet, fa
 from ckpt_cli.core.layouts.deepspeed.read.records import DEEPSPEED_KEYS, ModelFile, loss_scale_in, step_of
 from ckpt_cli.core.layouts.deepspeed.tag_files import TagFiles
 from ckpt_cli.core.layouts.options import ReadOptions
+from ckpt_cli.core.table.checkpoint import Absent, Checkpoint, Role, Tensor, Training
 
 
 @dataclass

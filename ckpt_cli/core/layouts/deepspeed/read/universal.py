@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from math import prod
 from typing import Any
 
-from ckpt_cli.core.checkpoint import Role, Tensor
 from ckpt_cli.core.containers.nodes import TorchTensor
 from ckpt_cli.core.containers.torch_reader import read_torch
 from ckpt_cli.core.data.tiles import Shape
@@ -16,6 +15,7 @@ from ckpt_cli.core.layouts.deepspeed.read.ranks import RankSet
 from ckpt_cli.core.layouts.deepspeed.read.records import read_dict
 from ckpt_cli.core.layouts.deepspeed.tag_files import UNIVERSAL_FOLDER, TagFiles
 from ckpt_cli.core.layouts.reading import read_each
+from ckpt_cli.core.table.checkpoint import Role, Tensor
 
 _MASTER_FILE = "fp32.pt"
 _OPTIMIZER_FILE = "optimizer_state.pt"

@@ -8,11 +8,11 @@ from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import Any
 
-from ckpt_cli.core.checkpoint import Tensor, is_extra_state
 from ckpt_cli.core.containers.nodes import TorchTensor
 from ckpt_cli.core.data.tiles import is_row_major, reach, strided
 from ckpt_cli.core.layouts.deepspeed.read.matching import digest
 from ckpt_cli.core.stream.samples import samples
+from ckpt_cli.core.table.checkpoint import Tensor, is_extra_state
 
 
 def is_same_tensor(one: TorchTensor, other: TorchTensor) -> bool:

@@ -6,13 +6,13 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ckpt_cli.core.checkpoint import Role, Tensor
 from ckpt_cli.core.containers.nodes import TorchTensor
 from ckpt_cli.core.data.pieces import Data
 from ckpt_cli.core.errors import DamagedError, Problem
 from ckpt_cli.core.formatting import shape_text
 from ckpt_cli.core.layouts.deepspeed.read.naming import Masters, name_by_order, name_flat, name_shaped
 from ckpt_cli.core.stream.samples import samples
+from ckpt_cli.core.table.checkpoint import Role, Tensor
 
 _SHAPED_LIKE_THE_PARAMETER = ("exp_avg", "momentum_buffer")
 

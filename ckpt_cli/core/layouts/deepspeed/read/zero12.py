@@ -7,7 +7,6 @@ from math import prod
 from typing import Any
 
 from ckpt_cli.core import hints
-from ckpt_cli.core.checkpoint import Role, Tensor
 from ckpt_cli.core.containers.nodes import TorchTensor
 from ckpt_cli.core.data.pieces import chain
 from ckpt_cli.core.data.tiles import Shape, is_row_major
@@ -17,6 +16,7 @@ from ckpt_cli.core.layouts.deepspeed.read.matching import possible_parameters
 from ckpt_cli.core.layouts.deepspeed.read.naming import Masters, master_in, name_flat
 from ckpt_cli.core.layouts.deepspeed.read.ranks import MIXED_HINT
 from ckpt_cli.core.layouts.deepspeed.read.records import ModelFile, Shard, shapes_in
+from ckpt_cli.core.table.checkpoint import Role, Tensor
 
 UNKNOWN_SHAPE: Shape = (-1,)
 """Of a master whose name and size were recorded, but not its shape."""

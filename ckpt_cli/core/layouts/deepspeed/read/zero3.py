@@ -7,7 +7,6 @@ from itertools import islice
 from math import prod
 from typing import Any
 
-from ckpt_cli.core.checkpoint import Role, Tensor
 from ckpt_cli.core.containers.nodes import TorchTensor
 from ckpt_cli.core.data.pieces import Data, FlatStripes
 from ckpt_cli.core.data.tiles import Shape
@@ -16,6 +15,7 @@ from ckpt_cli.core.layouts.deepspeed import partition
 from ckpt_cli.core.layouts.deepspeed.read.ranks import MIXED_HINT
 from ckpt_cli.core.layouts.deepspeed.read.records import ModelFile, Shard, shapes_in
 from ckpt_cli.core.layouts.deepspeed.read.swap_files import SwapFiles
+from ckpt_cli.core.table.checkpoint import Role, Tensor
 
 
 def sub_group_shapes(model: ModelFile, shards: Sequence[Shard]) -> list[dict[str, Shape]]:

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from typing import Any
 
-from ckpt_cli.core.checkpoint import Training
 from ckpt_cli.core.containers.plain import integer
 from ckpt_cli.core.formatting import counted
 from ckpt_cli.core.layouts.deepspeed.read.records import ModelFile
 from ckpt_cli.core.layouts.deepspeed.write.options import Remarks
 from ckpt_cli.core.layouts.deepspeed.write.target import Target
+from ckpt_cli.core.table.checkpoint import Training
 
 _DEEPSPEED_NAMES = ("train_micro_batch_size_per_gpu", "gradient_accumulation_steps")
 _SETTING_NAMES = {

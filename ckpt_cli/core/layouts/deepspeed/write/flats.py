@@ -6,12 +6,12 @@ from bisect import bisect_right
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ckpt_cli.core.checkpoint import Tensor
 from ckpt_cli.core.containers.nodes import Ordered, Size
 from ckpt_cli.core.data.pieces import Batch, Data, Zeros, chain
 from ckpt_cli.core.layouts.deepspeed import partition
 from ckpt_cli.core.layouts.deepspeed.write.groups import Group
 from ckpt_cli.core.layouts.deepspeed.write.target import Target, sub_groups
+from ckpt_cli.core.table.checkpoint import Tensor
 
 MASTERS = None
 """Stands for the weights themselves among the keys of an optimizer's state."""

@@ -6,7 +6,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ckpt_cli.core.checkpoint import Tensor
 from ckpt_cli.core.containers.nodes import TorchTensor
 from ckpt_cli.core.dtypes import DType
 from ckpt_cli.core.layouts.deepspeed import partition
@@ -18,6 +17,7 @@ from ckpt_cli.core.layouts.deepspeed.read.swap_files import SwapFiles
 from ckpt_cli.core.layouts.deepspeed.tag_files import TagFiles
 from ckpt_cli.core.layouts.deepspeed.write.options import Remarks
 from ckpt_cli.core.layouts.deepspeed.write.states import shared_state
+from ckpt_cli.core.table.checkpoint import Tensor
 
 PLACEMENT_KEY = "ds_zero_partition_groups"
 

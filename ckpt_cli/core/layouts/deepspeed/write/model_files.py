@@ -8,7 +8,6 @@ from dataclasses import replace
 from functools import cache
 from typing import Any
 
-from ckpt_cli.core.checkpoint import Tensor
 from ckpt_cli.core.containers.nodes import Ordered, Size, TorchTensor
 from ckpt_cli.core.containers.torch_writer import torch_file
 from ckpt_cli.core.containers.zip_reader import is_one_archive, read_directory
@@ -27,6 +26,7 @@ from ckpt_cli.core.layouts.deepspeed.write.options import Remarks
 from ckpt_cli.core.layouts.deepspeed.write.shards import Shards
 from ckpt_cli.core.layouts.deepspeed.write.target import Target
 from ckpt_cli.core.stream.output import OutputFile
+from ckpt_cli.core.table.checkpoint import Tensor
 
 _SHAPES, _FRAGMENTS = "frozen_param_shapes", "frozen_param_fragments"
 

@@ -6,7 +6,6 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ckpt_cli.core.checkpoint import Absent, Entry, Role, Tensor
 from ckpt_cli.core.containers.nodes import Ordered, Storage, TorchTensor
 from ckpt_cli.core.data.computed import cast
 from ckpt_cli.core.data.pieces import Data, Zeros
@@ -18,6 +17,7 @@ from ckpt_cli.core.layouts.deepspeed.read.ranks import RankSet
 from ckpt_cli.core.layouts.deepspeed.tag_files import TagFiles
 from ckpt_cli.core.layouts.deepspeed.write.flats import Flat
 from ckpt_cli.core.layouts.deepspeed.write.groups import Group, module_of
+from ckpt_cli.core.table.checkpoint import Absent, Entry, Role, Tensor
 
 
 @dataclass(frozen=True)

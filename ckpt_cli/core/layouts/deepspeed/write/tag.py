@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from functools import partial
 
-from ckpt_cli.core.checkpoint import Checkpoint
 from ckpt_cli.core.containers.torch_writer import torch_file
 from ckpt_cli.core.errors import CkptError
 from ckpt_cli.core.layouts.deepspeed.read.ranks import RankSet, load_rank_sets
@@ -18,6 +17,7 @@ from ckpt_cli.core.layouts.deepspeed.write.states import refuse_by_name
 from ckpt_cli.core.layouts.deepspeed.write.target import Target, refuse_layout, round_robin_remedy, settle_target
 from ckpt_cli.core.layouts.layout import Resized
 from ckpt_cli.core.layouts.options import ResizeOptions
+from ckpt_cli.core.table.checkpoint import Checkpoint
 
 
 def resized_tag(tag: TagFiles, name: str, checkpoint: Checkpoint, options: ResizeOptions) -> Resized:

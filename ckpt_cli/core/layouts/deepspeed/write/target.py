@@ -10,7 +10,6 @@ from math import gcd
 from typing import Any
 
 from ckpt_cli.core import hints
-from ckpt_cli.core.checkpoint import Training
 from ckpt_cli.core.containers.plain import integer
 from ckpt_cli.core.dtypes import BY_PRECISION, FLOAT32
 from ckpt_cli.core.errors import CkptError, some_of
@@ -23,6 +22,7 @@ from ckpt_cli.core.layouts.deepspeed.tag_files import TagFiles
 from ckpt_cli.core.layouts.deepspeed.write.groups import Group, model_dtype
 from ckpt_cli.core.layouts.deepspeed.write.options import Remarks
 from ckpt_cli.core.layouts.options import ResizeOptions
+from ckpt_cli.core.table.checkpoint import Training
 
 _DEFAULT_SUB_GROUP_SIZE = 10**9
 _ALIGNMENT_NBYTES = 16

@@ -1,0 +1,1 @@
+"""All of LoRA and PEFT: an adapter's files, its place in a base, and the merge."""

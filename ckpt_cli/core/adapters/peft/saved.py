@@ -1,0 +1,101 @@
+"""What PEFT's `save_pretrained` puts into `adapter_model.safetensors`."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping, Sequence
+
+from ckpt_cli.core.adapters.peft.config import AdapterConfig
+from ckpt_cli.core.adapters.peft.keys import (
+    PREFIX,
+    PROMPT_PREFIX,
+    adapter_key,
+    in_adapter_file,
+    is_adapter_key,
+    rooted,
+    without_levels,
+)
+from ckpt_cli.core.errors import CkptError, Problem, UnsupportedError, some_of
+from ckpt_cli.core.folding import folded_text
+from ckpt_cli.core.table.checkpoint import Checkpoint, Role, Tensor, amended
+from ckpt_cli.core.table.keys import rekeyed
+
+ADAPTER_WEIGHTS = "adapter_model.safetensors"
+PROMPT = "prompt_embeddings"
+
+# Methods whose saved file is their parameters, renamed. Others compute or repack what they save.
+_RENAMED_ONLY = ("LORA", "IA3", "LOHA", "LOKR", "OFT", "LN_TUNING", "TRAINABLE_TOKENS")
+_PROMPT_TABLES = ("PROMPT_TUNING", "PREFIX_TUNING")
+# For a classifier, PEFT lists all of these, whichever the model has.
+_EITHER_HEAD = {"classifier", "pre_classifier", "score"}
+
+
+def as_adapter_file(
+    checkpoint: Checkpoint, adapter: str | None, config: AdapterConfig, frozen: Collection[str] = ()
+) -> Checkpoint:
+    """`frozen` are keys of the base that go into the file too."""
+    entries, method = checkpoint.entries, config.method
+    if method not in _RENAMED_ONLY and (method not in _PROMPT_TABLES or config["prefix_projection"]):
+        raise UnsupportedError(
+            "peft-method",
+            f"PEFT computes what it saves for this kind of adapter ({method}), so we cannot write its file",
+            config.location,
+            "Convert without --format peft, load the result into the PeftModel, and call `save_pretrained`.",
+        )
+    if not any(is_adapter_key(name) or name.endswith(PROMPT) for name in entries):
+        raise CkptError("no-adapter", "no key belongs to a PEFT adapter", hint="Leave out --format peft.")
+    prefix = PROMPT_PREFIX if method in _PROMPT_TABLES else PREFIX
+    outside = []
+
+    def new_name(name: str) -> str | None:
+        entry, match = entries.get(name), adapter_key(name)
+        if adapter is None:
+            return PROMPT if name.endswith(PROMPT) else rooted(name, prefix)
+        if match is not None:
+            return in_adapter_file(name, prefix) if match["adapter"] == adapter else None
+        if name in frozen or _is_saved_bias(name, config):
+            return rooted(name, prefix)
+        if isinstance(entry, Tensor) and entry.role is Role.TRAINABLE:
+            outside.append(name)
+            return rooted(name, prefix)
+        return None
+
+    renamed = rekeyed(entries, new_name)
+    lacking, notes, warnings = _lacking(renamed, config), [], []
+    unsaved = _unsaved(lacking, checkpoint, config, lists_modules=adapter is not None)
+    if unsaved:
+        message = f"lists modules for which the checkpoint has no adapter weights: {some_of(unsaved, 8)}"
+        hint = "They were not saved, or the config is another run's."
+        warnings.append(Problem("adapter-incomplete", message, str(config.location), hint))
+    if absent := [name for name in lacking if name not in unsaved]:
+        notes.append(f"The config lists modules that the model does not seem to have: {some_of(absent, 8)}.")
+    if outside:
+        message = "these were trained but are not part of the adapter, and were added to its file"
+        warnings.append(Problem("trained-outside-adapter", f"{message}: {folded_text(outside)}", tensors=(*outside,)))
+    return amended(checkpoint, renamed, notes, warnings)
+
+
+def _is_saved_bias(name: str, config: AdapterConfig) -> bool:
+    if ".original_module." in name:
+        return False
+    return name.endswith({"all": "bias", "lora_only": ".base_layer.bias"}.get(config["bias"], "\0"))
+
+
+def _lacking(names: Collection[str], config: AdapterConfig) -> list[str]:
+    adapted = {without_levels(name[: match.start()].rstrip(".")) for name in names if (match := adapter_key(name))}
+    targets = config["target_modules"] if isinstance(config["target_modules"], list) else []
+    lacking = [name for name in targets if not any(module.endswith(f".{name}") for module in adapted)]
+    lacking = [name for name in lacking if config.targets_module(name) or config["layers_to_transform"] is not None]
+    copies = config["modules_to_save"] or []
+    found = {module for module in copies if any(f".{module}." in name for name in names)}
+    lacking += [module for module in copies if module not in found | (_EITHER_HEAD if found & _EITHER_HEAD else found)]
+    return sorted(lacking)
+
+
+def _unsaved(lacking: Sequence[str], checkpoint: Checkpoint, config: AdapterConfig, lists_modules: bool) -> list[str]:
+    """People list the targets of several architectures at once. A module to save is named for the model at hand."""
+    versions = checkpoint.module_versions if isinstance(checkpoint.module_versions, Mapping) else {}
+    listed = versions.get("_metadata") or ()
+    paths = [f".{path}." for path in (*checkpoint.entries, *listed)] if lacking else []
+    is_known = lists_modules and bool(listed)
+    to_save = () if is_known else config["modules_to_save"] or ()
+    return [name for name in lacking if name in to_save or any(f".{name}." in path for path in paths)]

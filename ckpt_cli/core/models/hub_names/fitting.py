@@ -1,0 +1,222 @@
+"""Whether a table holds the keys and shapes that the config beside it needs."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from collections.abc import Collection, Iterator, Sequence
+
+from ckpt_cli.core import hints
+from ckpt_cli.core.adapters.peft import is_adapter_key
+from ckpt_cli.core.errors import Problem
+from ckpt_cli.core.folding import folded_text
+from ckpt_cli.core.formatting import shape_text
+from ckpt_cli.core.matching.edits import WRAPPERS
+from ckpt_cli.core.matching.unused import is_head, is_old_buffer
+from ckpt_cli.core.models.config import ModelConfig
+from ckpt_cli.core.models.hub_names.architecture import Architecture, Part, architecture_of, template
+from ckpt_cli.core.models.hub_names.rules import loading
+from ckpt_cli.core.table.checkpoint import Checkpoint, amended, is_extra_state
+from ckpt_cli.core.table.keys import rekeyed
+from ckpt_cli.core.table.likeness import differing
+
+_INNER_WRAPPER = re.compile(rf"(?<![^.])(?:{'|'.join(each for each in WRAPPERS if each.startswith('_'))})\.")
+_DEEPEST_PREFIX = 5
+_WIDTHS = ("hidden_size", "d_model", "n_embd")
+_RERUN = "Run the same command with"
+
+
+def unwrapped(table: Checkpoint, config: ModelConfig) -> Checkpoint:
+    """Without what wrappers put into its names, if only one reading makes them the names of the config's model."""
+    if any(map(is_adapter_key, table.entries)):
+        return table
+    names = {name: _INNER_WRAPPER.sub("", name) for name in table.entries}
+    prefixes = _prefixes(list(names.values()), config)
+    prefix = prefixes[0] if len(prefixes) == 1 else ""
+    names = {old: name.removeprefix(prefix) for old, name in names.items()}
+    if all(old == new for old, new in names.items()) or len(set(names.values())) < len(names):
+        return table
+    wrappers = sorted({prefix, *(each for name in names for each in _INNER_WRAPPER.findall(name))} - {""})
+    note = f"Took {' and '.join(f'`{each}`' for each in wrappers)} out of the names, as the config's model has none."
+    return amended(table, rekeyed(table.entries, names.__getitem__), [note])
+
+
+def _prefixes(names: Sequence[str], config: ModelConfig) -> list[str]:
+    """Each prefix under which most names are the model's. It is the empty one if they need none taken off."""
+    sample = list({template(name): name for name in names}.values())
+    architecture = architecture_of(config, sample)
+    if architecture is None:
+        return []
+    found: list[str] = []
+    for depth in range(_DEEPEST_PREFIX + 1):
+        cut = [name.split(".") for name in sample if not name.startswith(tuple(found))]
+        counts = Counter("".join(f"{part}." for part in parts[:depth]) for parts in cut if len(parts) > depth)
+        for prefix in (prefix for prefix, count in counts.items() if 8 * count > len(sample)):
+            inner = [name.removeprefix(prefix) for name in sample if name.startswith(prefix)]
+            fitted = architecture_of(config, inner) or architecture
+            steps = loading(inner, fitted.loading_rules)
+            known = sum(len(each.names) for each in steps if fitted.has(each.names[0]) or fitted.has(each.targets[0]))
+            if 2 * known > len(inner) and known > 2:
+                found.append(prefix + _doubled_prefix(inner, fitted))
+    return found
+
+
+def _doubled_prefix(names: Sequence[str], architecture: Architecture) -> str:
+    """A wrapper that calls its model `model` gives `model.model.layers`, which only transformers forgives."""
+    prefix = architecture.prefix
+    if not all(name.startswith(prefix) for name in names):
+        return ""
+    own, stripped = (
+        sum(architecture.has_exactly(step.targets[0]) or architecture.has_exactly(step.names[0]) for step in steps)
+        for cut in ("", prefix)
+        for steps in [loading([name.removeprefix(cut) for name in names], architecture.loading_rules)]
+    )
+    return prefix if stripped > own else ""
+
+
+def misfits(table: Checkpoint, architecture: Architecture, has_base: Collection[str] = ()) -> Iterator[Problem]:
+    """`table` has state-dict names. Those in `has_base` are taken to belong, since the release has them too."""
+    path = str(architecture.config.location)
+    tensors = {architecture.spelled(name): tensor for name, tensor in table.tensors.items()}
+    strays = [
+        name
+        for name, tensor in table.tensors.items()
+        if not (architecture.may_have(name) or architecture.matches("ignored", name) or name in has_base)
+        and not (is_old_buffer(name, tensor) or is_extra_state(name))
+    ]
+    if strays:
+        yield _strays(table, strays, architecture)
+    if 2 * len(strays) > len(tensors):
+        return
+    faults = [fault for part in architecture.parts for fault in _faults(part, table, architecture)]
+    if faults:
+        message = f"does not describe these weights, so they will not load as they are: {'; '.join(faults[:3])}"
+        hint = "Put the config that the model was trained with beside the checkpoint, and export all of the model."
+        yield Problem("config-misfit", message, path, hint)
+    for target, source in broken_ties(table, architecture).items():
+        message = f"ties {target} to {source}, but their values differ, and most loaders will use only one"
+        yield Problem("config-misfit", message, path, "Set `tie_word_embeddings` to false in it.", (target,))
+
+
+def broken_ties(table: Checkpoint, architecture: Architecture) -> dict[str, str]:
+    """What the config ties, and was trained apart. `table` has state-dict names."""
+    tensors = {architecture.spelled(name): tensor for name, tensor in table.tensors.items()}
+    ties = {target: sources[0] for target, sources in architecture.ties(tensors).items() if len(sources) == 1}
+    pairs = {target: (tensors[target], tensors[source]) for target, source in ties.items()}
+    apart = {target: pair for target, pair in pairs.items() if not any(each.tied_to for each in pair)}
+    return {target: ties[target] for target in differing(apart)}
+
+
+def is_value_head(name: str) -> bool:
+    """That of a policy under reinforcement learning, which the policy itself does without."""
+    return name.partition(".")[0] in ("v_head", "value_head")
+
+
+def adapter_misfit(table: Checkpoint, config: ModelConfig) -> Problem | None:
+    names = [name for name in table.entries if is_adapter_key(name)]
+    if not names:
+        return None
+    message = f"describes a plain model, so `from_pretrained` will not load PEFT's keys: {folded_text(names, 3)}"
+    hint = f"{_RERUN} {hints.arguments('--format', 'peft')} for the adapter alone, or merge it with --merge-lora."
+    return Problem("config-misfit", message, str(config.location), hint, tuple(names))
+
+
+def _strays(table: Checkpoint, names: Sequence[str], architecture: Architecture) -> Problem:
+    message = f"describes a {architecture.name}, so `from_pretrained` will not load {folded_text(names, 3)}"
+    prefixes = _prefixes(list(table.entries), architecture.config)
+    if prefixes and "" not in prefixes:
+        choices = (hints.arguments("--include", f"{each}*", "--strip-prefix", each) for each in prefixes)
+        hint = f"There is more than one model. {_RERUN} {' or with '.join(choices)}."
+    elif 2 * len(names) > len(table.tensors):
+        hint = "It is another model's config, or the names need --rename or --strip-prefix."
+    else:
+        others = table.entries.keys() - set(names)
+        roots = dict.fromkeys("".join(name.partition(".")[:2]) for name in names)
+        # Globs choose among the names as saved, which may have had a wrapper's prefix.
+        globs = [f"{root}*" if any(root in name for name in others) else f"*{root}*" for root in roots]
+        flags = hints.arguments(*(word for glob in globs for word in ("--exclude", glob)))
+        hint = f"{_RERUN} {flags} if the model does without them."
+    return Problem("config-misfit", message, str(architecture.config.location), hint, tuple(names))
+
+
+def stack_indices(table: Checkpoint, part: Part, stack: str, architecture: Architecture) -> dict[str, int]:
+    """For each tensor in one list of layers, its layer."""
+    prefix = f"{part.path}{stack}."
+    inner = {name: architecture.spelled(name) for name in table.tensors}
+    heads = {name: each[len(prefix) :].partition(".")[0] for name, each in inner.items() if each.startswith(prefix)}
+    return {name: int(head) for name, head in heads.items() if head.isascii() and head.isdigit() and len(head) < 9}
+
+
+def counts_in(part: Part, keys: Sequence[str]) -> dict[str, int]:
+    """Nothing, unless the config gives all of `keys`: any of them may be the one that counts."""
+    counts = {key: part.settings.get(key) for key in keys}
+    known = {key: count for key, count in counts.items() if type(count) is int}
+    return known if len(known) == len(counts) else {}
+
+
+def _faults(part: Part, table: Checkpoint, architecture: Architecture) -> Iterator[str]:
+    for stack, keys in part.record.get("stacks", {}).items():
+        indices, counts = stack_indices(table, part, stack, architecture), counts_in(part, keys)
+        layers = {index for name, index in indices.items() if not architecture.matches("ignored", name)}
+        spare, held = part.settings.get("num_nextn_predict_layers"), set(indices.values())
+        spare = spare if type(spare) is int else 0
+        if (
+            counts
+            and any(architecture.spelled(name).startswith(part.path) for name in table.tensors)
+            and not any(
+                sum(index < count for index in held) == count and max(layers, default=0) < count + spare
+                for count in counts.values()
+            )
+        ):
+            yield f"{keys[0]} is {counts[keys[0]]}, but {part.path}{stack} has {len(held)}"
+    yield from _other_widths(part, table, architecture)
+    found = {template(architecture.spelled(name)): (name, each) for name, each in table.tensors.items()}
+    for inner, keys in part.record.get("sizes", {}).items() if part.has_own_settings else ():
+        counts, own = counts_in(part, keys), template(part.path) + inner
+        if own in found and counts and found[own][1].shape[:1] not in [(count,) for count in counts.values()]:
+            name, tensor = found[own]
+            yield f"{keys[0]} is {counts[keys[0]]:,}, but {name} is {shape_text(tensor.shape)}"
+        elif own not in found and (name := f"{own}.weight") in part.record.get("ties", ()) and not part.path:
+            yield from [] if name in architecture.ties([name]) else [f"it does not tie {name}, which is missing"]
+
+
+def _other_widths(part: Part, table: Checkpoint, architecture: Architecture) -> Iterator[str]:
+    """Whatever a stack of layers is made of, some tensor of it has the model's width along an axis."""
+    if not (part.has_own_settings and part.record.get("stacks")):
+        return
+    own = (each for name, each in table.tensors.items() if architecture.spelled(name).startswith(part.path))
+    sizes = {size for tensor in own for size in tensor.shape}
+    widths = {key: width for key in _WIDTHS if type(width := part.settings.get(key)) is int}
+    if sizes and widths and sizes.isdisjoint(widths.values()):
+        yield from (f"{key} is {width:,}, but no tensor is that wide" for key, width in widths.items())
+
+
+def base_misfits(table: Checkpoint, base: Checkpoint, architecture: Architecture | None) -> Iterator[Problem]:
+    """Both have the same naming. A head may differ from the base's, as that is what much training is for."""
+    spelled = str if architecture is None else architecture.spelled
+    own = {spelled(name): tensor for name, tensor in table.tensors.items()}
+    wanted = {
+        spelled(name): tensor
+        for name, tensor in base.tensors.items()
+        if not (is_head(name) or is_old_buffer(name, tensor) or tensor.tied_to)
+        if not name.endswith(("num_batches_tracked", "final_logits_bias"))
+    }
+    if architecture is not None:
+        ties = architecture.ties([*own, *wanted])
+        tied = {*ties, *(name for target, sources in ties.items() if target in own for name in sources)}
+        sized = {template(part.path) + name for part in architecture.parts for name in part.record.get("sizes", ())}
+        wanted = {
+            name: tensor
+            for name, tensor in wanted.items()
+            if architecture.has(name) and not architecture.matches("ignored", name)
+            if (template(name) not in sized if name in own else name not in tied)
+            if name in own or not architecture.matches("waived", name)
+        }
+    if missing := [name for name in wanted if name not in own]:
+        message = f"has weights that the output lacks, and that a loader would make up: {folded_text(missing, 3)}"
+        yield Problem("base-differs", message, str(base.location), None, tuple(missing))
+    shapes = {name: (own[name].shape, each.shape) for name, each in wanted.items() if name in own}
+    reshaped = [f"{name} {shape_text(a)} against {shape_text(b)}" for name, (a, b) in shapes.items() if a != b]
+    if reshaped and not any(each.kind == "base-differs" for each in table.warnings):
+        message = f"differs in shape from the output, so it may be another model: {folded_text(reshaped, 3)}"
+        yield Problem("base-differs", message, str(base.location))
