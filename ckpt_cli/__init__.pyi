@@ -75,11 +75,10 @@ from .core.runs.status import Status as Status
 from .core.stream.engine import Progress as Progress
 from .core.table.checkpoint import Absent as Absent
 from .core.table.checkpoint import Checkpoint as Checkpoint
-from .core.table.checkpoint import Job as Job
 from .core.table.checkpoint import Role as Role
 from .core.table.checkpoint import Tensor as Tensor
-from .core.table.checkpoint import Training as Training
 from .core.table.checkpoint import Value as Value
+from .core.table.run import RunState as RunState
 from .live.lazy import LazyTensor as LazyTensor
 from .live.load_into import load_into as load_into
 from .live.loading import load_checkpoint as load_checkpoint

@@ -56,7 +56,7 @@ def get_fp32_state_dict_from_zero_checkpoint(
     if not lazy_mode:
         return dict(read_sound_state_dict(checkpoint, None, trusted, gate))
     # Below stage 3, DeepSpeed returns real tensors even in this mode, and callers may use them as such.
-    is_stage_3 = checkpoint.training is not None and checkpoint.training.zero_stage == 3
+    is_stage_3 = checkpoint.run.zero_stage == 3
     trained = {name for name, tensor in checkpoint.tensors.items() if tensor.role is Role.TRAINABLE}
     return lazy_state_dict(checkpoint, trained if is_stage_3 else (), trusted, gate)
 
@@ -156,6 +156,6 @@ def _open_tag(checkpoint_dir: PathLike, tag: str | None) -> Checkpoint:
         if error.kind in _NOT_THERE:
             raise FileNotFoundError(str(error)) from error
         raise
-    if checkpoint.training is None:
+    if not checkpoint.run.is_deepspeed:
         raise FileNotFoundError(f"{checkpoint.location} is not a DeepSpeed tag. `ckpt_cli.load_state_dict` reads it.")
     return checkpoint

@@ -14,7 +14,8 @@ from typing import Any
 from ckpt_cli.core.errors import some_of
 from ckpt_cli.core.hints import command
 from ckpt_cli.core.layouts.deepspeed.read.records import ModelFile
-from ckpt_cli.core.table.checkpoint import Checkpoint, Training
+from ckpt_cli.core.table.checkpoint import Checkpoint
+from ckpt_cli.core.table.run import RunState
 from ckpt_cli.core.trainers.names import RESTORE_FOLDER, primary_of
 from ckpt_cli.live.tensors import import_torch
 
@@ -70,7 +71,7 @@ def scheduler_misfit(scheduler: Any, saved: Any) -> str | None:
     return None
 
 
-def partition_misfit(engine: Any, checkpoint: Checkpoint, training: Training) -> str | None:
+def partition_misfit(engine: Any, checkpoint: Checkpoint, run: RunState) -> str | None:
     """Why DeepSpeed's own loader cannot put the saved masters in their places, if it cannot."""
     if (checkpoint.layout == "universal") != bool(engine.load_universal_checkpoint()):
         return "only a universal checkpoint goes with `checkpoint.load_universal`, and only that setting loads one"
@@ -78,13 +79,13 @@ def partition_misfit(engine: Any, checkpoint: Checkpoint, training: Training) ->
         return None
     stage = int(engine.zero_optimization_stage())
     is_bf16_optimizer = type(engine.optimizer).__name__ == "BF16_Optimizer"
-    is_same_family = stage == training.zero_stage or {stage, training.zero_stage} == {1, 2}
+    is_same_family = stage == run.zero_stage or {stage, run.zero_stage} == {1, 2}
     size = getattr(engine, "seq_dp_world_size", engine.dp_world_size)
     is_same_kind = is_bf16_optimizer == (checkpoint.layout == "bf16-optimizer")
-    can_resize = is_same_kind and (is_same_family if is_bf16_optimizer else stage and training.zero_stage)
+    can_resize = is_same_kind and (is_same_family if is_bf16_optimizer else stage and run.zero_stage)
     advice = f"; {_resizing(engine, checkpoint, size, stage if not is_bf16_optimizer else 0)}" if can_resize else ""
     if not is_same_family:
-        return f"it was saved at ZeRO stage {training.zero_stage}, and this run is at stage {stage}{advice}"
+        return f"it was saved at ZeRO stage {run.zero_stage}, and this run is at stage {stage}{advice}"
     if not is_same_kind:
         return "only one of the saved run and this one uses BF16_Optimizer"
     model = ModelFile.read(checkpoint.files[0].location)

@@ -184,9 +184,8 @@ def _write(found: Match, model: Checkpoint, adapted: Adapted, out: Location, opt
         checkpoint.layout,
         entries,
         [*checkpoint.files, *model.files],
-        None,
-        state,
-        model.module_versions,
+        client_state=state,
+        module_versions=model.module_versions,
         save_folder=checkpoint.save_folder,
         warnings=[filled] if adapted.filled else [],
     )

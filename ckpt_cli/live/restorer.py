@@ -190,5 +190,5 @@ class Restorer:
 
 def _as_saved(finding: Finding) -> Finding:
     """An intact save lacks nothing that its run had, so one without an optimizer does not lose to an older one."""
-    is_plain = finding.checkpoint is not None and finding.checkpoint.training is None
+    is_plain = finding.checkpoint is not None and not finding.checkpoint.run.is_deepspeed
     return replace(finding, level=Level.FULL) if is_plain and finding.is_intact else finding

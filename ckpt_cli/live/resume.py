@@ -20,8 +20,9 @@ from ckpt_cli.core.runs.levels import Level
 from ckpt_cli.core.runs.scan import Candidate, find_candidates
 from ckpt_cli.core.runs.tables import open_source
 from ckpt_cli.core.stream.engine import StreamOptions
-from ckpt_cli.core.table.checkpoint import Checkpoint, Training
+from ckpt_cli.core.table.checkpoint import Checkpoint
 from ckpt_cli.core.table.gate import Gate
+from ckpt_cli.core.table.run import RunState
 from ckpt_cli.live.agreement import each_for_itself, on_every_rank, on_first_rank, rank_and_size
 from ckpt_cli.live.engine_weights import load_weights, match_engine
 from ckpt_cli.live.fit import optimizer_misfit, partition_misfit, scheduler_misfit
@@ -161,28 +162,26 @@ def plan_for(engine: Any, choice: Choice, terms: Terms, other_scheduler: str | N
     finding, checkpoint, source = choice.finding, choice.finding.checkpoint, choice.candidate.source
     assert checkpoint is not None
     assert source is not None
-    training, ladder = checkpoint.training, Ladder()
+    run, ladder = checkpoint.run, Ladder()
     ladder.step_down(choice.level, reason_against(finding))
     ladder.step_down(Level.NO_SCHEDULER, other_scheduler)
     is_split = engine.mp_world_size > 1 or engine.has_moe_layers or hasattr(engine.module, "ckpt_layer_path")
     misplaced = None
-    if training is None:
+    if not run.is_deepspeed:
         if source.is_tag:  # the tag is lost, and these are the weights that were exported beside it
             source = replace(source, layout=registry.FILES, location=checkpoint.location)
         ladder.step_down(Level.WEIGHTS, "it holds weights, and is not a DeepSpeed tag")
     elif engine.optimizer is None or engine.basic_optimizer is None:
         ladder.step_down(Level.WEIGHTS, "this engine has no optimizer")
     elif ladder.level.reaches(Level.NO_OPTIMIZER):
-        misplaced = partition_misfit(engine, checkpoint, training)
+        misplaced = partition_misfit(engine, checkpoint, run)
         states = {name for tensor in checkpoint.tensors.values() for name in tensor.states}
-        ladder.step_down(Level.NO_SCHEDULER, scheduler_misfit(engine.lr_scheduler, training.scheduler))
-        ladder.step_down(
-            Level.NO_OPTIMIZER, misplaced or optimizer_misfit(engine.basic_optimizer, training.groups, states)
-        )
-    is_strict = not (training is not None and training.excludes_frozen)
+        ladder.step_down(Level.NO_SCHEDULER, scheduler_misfit(engine.lr_scheduler, run.scheduler))
+        ladder.step_down(Level.NO_OPTIMIZER, misplaced or optimizer_misfit(engine.basic_optimizer, run.groups, states))
+    is_strict = not run.excludes_frozen
     report = None
     if is_split:  # each rank holds a part of the model under names of its own, which only DeepSpeed can fill
-        _require_same_split(engine, checkpoint, training, misplaced)
+        _require_same_split(engine, checkpoint, run, misplaced)
     else:
         report = _match_keys(engine, checkpoint, ladder)
         is_strict = report.loads_strictly
@@ -197,8 +196,8 @@ def plan_for(engine: Any, choice: Choice, terms: Terms, other_scheduler: str | N
     return Plan(result, ladder.level, source, finding.without_masters, is_by_name, is_strict, terms.trusted)
 
 
-def _require_same_split(engine: Any, checkpoint: Checkpoint, training: Training | None, misplaced: str | None) -> None:
-    saved = training.tensor_parallel * training.pipeline_parallel if training else None
+def _require_same_split(engine: Any, checkpoint: Checkpoint, run: RunState, misplaced: str | None) -> None:
+    saved = run.tensor_parallel * run.pipeline_parallel if run.is_deepspeed else None
     if checkpoint.layout != "universal" and saved != engine.mp_world_size:
         misplaced = f"it was saved on {saved or 1} model-parallel ranks, and this run has {engine.mp_world_size}"
     if misplaced:
@@ -220,7 +219,7 @@ def _match_keys(engine: Any, checkpoint: Checkpoint, ladder: Ladder) -> Match:
     # A save with exclude_frozen_parameters leaves the frozen weights to the script. At stage 1 nothing records it.
     parameters = engine.module.named_parameters(remove_duplicate=False)
     frozen = {name for name, parameter in parameters if not parameter.requires_grad}
-    may_lack_frozen = checkpoint.training is not None and checkpoint.training.excludes_frozen is not False
+    may_lack_frozen = checkpoint.run.is_deepspeed and checkpoint.run.excludes_frozen is not False
     lacks_only_frozen = may_lack_frozen and frozen == set(report.missing_keys)
     if not report.loads and not (lacks_only_frozen and not report.unexpected and not report.shape_mismatch):
         ladder.step_down(Level.PARTIAL, str(report))
@@ -272,10 +271,12 @@ def keep_schedule(groups: list[dict[str, Any]], fresh: list[dict[str, Any]]) -> 
 
 def _load_by_name(engine: Any, plan: Plan) -> dict[Any, Any]:
     checkpoint = each_for_itself(lambda: open_source(plan.source, ReadOptions(without_masters=plan.without_masters)))
-    client_state = each_for_itself(lambda: read_client_state(checkpoint, plan.trusted)) if checkpoint.training else {}
+    client_state = (
+        each_for_itself(lambda: read_client_state(checkpoint, plan.trusted)) if checkpoint.run.is_deepspeed else {}
+    )
     load_weights(engine, checkpoint, plan.trusted)
-    if plan.level is Level.NO_OPTIMIZER and checkpoint.training is not None:
-        engine.global_steps = checkpoint.training.global_steps or 0
-        engine.global_samples = checkpoint.training.global_samples or engine.global_steps * engine.train_batch_size()
-        engine.skipped_steps = checkpoint.training.skipped_steps or 0
+    if plan.level is Level.NO_OPTIMIZER and checkpoint.run.is_deepspeed:
+        engine.global_steps = checkpoint.run.step or 0
+        engine.global_samples = checkpoint.run.samples or engine.global_steps * engine.train_batch_size()
+        engine.skipped_steps = checkpoint.run.skipped_steps or 0
     return client_state

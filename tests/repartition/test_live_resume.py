@@ -68,7 +68,7 @@ def test_a_live_engine_holds_the_same_masters_and_moments(case, world_size, stag
     corpus.assert_same_bits(kept, corpus.expected(case))
     truth = corpus.expected(case, "expected_optim.safetensors")
     corpus.assert_same_bits(moments, truth)
-    assert steps == {open_checkpoint(corpus.source(case)).training.optimizer_step + 1}
+    assert steps == {open_checkpoint(corpus.source(case)).run.optimizer_step + 1}
     assert differences(contents(tag_of(out)), contents(tag_of(tmp_path / "native"))) == []
     assert table(out) == table(corpus.source(case))
 

@@ -34,10 +34,10 @@ def stock_script(save_folder, tag):
 @pytest.mark.parametrize("case", SUPPORTED)
 def test_there_and_back(case, tmp_path):
     source = open_checkpoint(corpus.source(case), ReadOptions(merge_tensor_parallel=False))
-    size, stage = source.training.world_size, source.training.zero_stage
+    size, stage = source.run.world_size, source.run.zero_stage
     there, back, crossed = tmp_path / "there", tmp_path / "back", tmp_path / "crossed"
     shuffles = False if case == "old-0.4.5-z1-round-robin" else None  # that release ignores the setting at stage 1
-    resize(corpus.source(case), there, size + source.training.expert_parallel, round_robin=shuffles)
+    resize(corpus.source(case), there, size + source.run.expert_parallel, round_robin=shuffles)
     resize(there, back, size)
     if case not in FIXED:
         resize(there, crossed, 2, 1 if stage == 3 else 3, accept=["taken-as-frozen"] * (case == "z1-bf16-w2-frozen"))
@@ -53,7 +53,7 @@ def test_there_and_back(case, tmp_path):
         before, after = contents(Path(source.location.path)), contents(tag_of(back))
         differing = [key for key in before if before[key] != after[key]]
         # Only an elastic save gains a key: the step that its loader asks for.
-        assert [key for key in differing if source.training.groups or not key.endswith("/optimizer_state_dict")] == []
+        assert [key for key in differing if source.run.groups or not key.endswith("/optimizer_state_dict")] == []
 
 
 @pytest.mark.parametrize("case", REFUSED)

@@ -43,7 +43,7 @@ def test_each_of_accelerates_models_is_resized(tmp_path):
     run, out = corpus.copy_of("hf-accelerate-z3", tmp_path), tmp_path / "out"
     shutil.copytree(run / "pytorch_model", run / "pytorch_model_1")
     resize(run, out, 3)
-    assert [open_checkpoint(out / tag).training.world_size for tag in names(out, "pytorch*")] == [3, 3]
+    assert [open_checkpoint(out / tag).run.world_size for tag in names(out, "pytorch*")] == [3, 3]
     assert names(out, "random*") == [f"random_states_{rank}.pkl" for rank in range(3)]
 
 
@@ -78,7 +78,7 @@ def test_ranks_keep_their_own_buffers_and_new_ranks_get_rank_0s(tmp_path):
 
 def test_the_loss_scaler_scheduler_and_counters_cross_stages(tmp_path):
     def facts(path):
-        each = open_checkpoint(path).training
+        each = open_checkpoint(path).run
         return (
             each.loss_scale,
             each.scheduler,

@@ -64,7 +64,7 @@ def inspect_view(inspection: Inspection, detail: Detail, tensors: bool, optimize
             yield from _adapter(adapter)
         yield from _bytes(inspection.bytes, checkpoint)
         yield from _mapping("Client state", inspection.client_state, detail)
-        if optimizer or (detail.is_report and checkpoint.training):
+        if optimizer or (detail.is_report and checkpoint.run.is_deepspeed):
             yield from _optimizer(inspection.optimizer, detail)
         if tensors or detail.is_report:
             yield from _tensors(checkpoint.entries, detail)
@@ -75,15 +75,15 @@ def inspect_view(inspection: Inspection, detail: Detail, tensors: bool, optimize
 
 
 def _facts(checkpoint: Checkpoint) -> Facts:
-    training = checkpoint.training
+    run = checkpoint.run
     found = {"Layout": describe(checkpoint), "Key": checkpoint.key}
-    if training is not None:
-        skipped = f" ({counted(training.skipped_steps, 'step')} skipped on overflow)" if training.skipped_steps else ""
-        deepspeed = training.ds_version and f"DeepSpeed {training.ds_version}"
-        found["Precision"] = training.precision and training.precision + skipped
+    if run.is_deepspeed:
+        skipped = f" ({counted(run.skipped_steps, 'step')} skipped on overflow)" if run.skipped_steps else ""
+        deepspeed = run.engine_version and f"DeepSpeed {run.engine_version}"
+        found["Precision"] = run.precision and run.precision + skipped
         found["Saved by"] = ", ".join(filter(None, [deepspeed, _FRAMEWORKS.get(checkpoint.framework or "")]))
     else:
-        found["Saved by"] = _FRAMEWORKS.get(checkpoint.framework or "") if checkpoint.job else None
+        found["Saved by"] = _FRAMEWORKS.get(checkpoint.framework or "") if checkpoint.run.is_torch else None
         found["Dtypes"] = ", ".join(dict.fromkeys(tensor.dtype.name for tensor in checkpoint.tensors.values()))
     found["Average of"] = checkpoint.metadata.get(AVERAGE_OF)
     found["Parameters"] = f"{count_parameters(checkpoint.entries):,}"
@@ -125,7 +125,7 @@ def _adapter(adapter: ckpt_cli.AdapterSummary) -> Document:
 
 def _bytes(nbytes: Mapping[str, int], checkpoint: Checkpoint) -> Document:
     labels = _BYTES if nbytes["masters"] else {"weights": "weights"}
-    if checkpoint.training and checkpoint.training.precision in ("bf16", "fp16"):
+    if checkpoint.run.precision in ("bf16", "fp16"):
         labels = labels | {"copies": "16-bit copies"}
     files, total = checkpoint.files, sum(nbytes.values())
     bars = [

@@ -79,7 +79,7 @@ def chosen_adapter(
 def config_around(checkpoint: Checkpoint, adapter: str | None) -> Location | None:
     """PEFT's own file, or one made from what the trainer recorded."""
     found = config_in(folders_around(checkpoint), adapter)
-    return found or (verl.lora_config(checkpoint) if checkpoint.job is not None else None)
+    return found or (verl.lora_config(checkpoint) if checkpoint.run.is_torch else None)
 
 
 def named_base(config: AdapterConfig) -> Location | None:

@@ -54,14 +54,13 @@ def layout_of(checkpoint: Checkpoint) -> Layout:
 
 def describe(checkpoint: Checkpoint) -> str:
     """A few words on what kind of checkpoint this is."""
-    parts, training = [layout_of(checkpoint).titles.get(checkpoint.layout, checkpoint.layout)], checkpoint.training
-    if training is not None:
-        sizes = (training.tensor_parallel, training.pipeline_parallel, training.expert_parallel)
-        parts.append(counted(training.world_size, "rank"))
-        kinds = zip(("tensor", "pipeline", "expert"), sizes, strict=True)
-        parts += [f"{kind} parallel {size}" for kind, size in kinds if size > 1]
-    elif (job := checkpoint.job) is not None:
-        parts += [counted(job.world_size, "rank")] if job.world_size else []
-        parts += [f"mesh {' x '.join(f'{axis} {size}' for axis, size in job.mesh.items())}"] if job.mesh else []
-    parts += [] if checkpoint.step is None else [f"step {checkpoint.step:,}"]
+    parts, run = [layout_of(checkpoint).titles.get(checkpoint.layout, checkpoint.layout)], checkpoint.run
+    if run.world_size:
+        parts.append(counted(run.world_size, "rank"))
+    if run.is_deepspeed:
+        parts += [f"{axis} parallel {size}" for axis, size in run.mesh.items()]
+    elif run.mesh:
+        parts.append(f"mesh {' x '.join(f'{axis} {size}' for axis, size in run.mesh.items())}")
+    if run.step is not None:
+        parts.append(f"step {run.step:,}")
     return ", ".join(parts)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 from collections.abc import Collection, Mapping
-from dataclasses import fields, replace
+from dataclasses import replace
 from typing import Any, ClassVar
 
 from ckpt_cli.core.containers.copies import has_crcs
@@ -18,11 +18,19 @@ from ckpt_cli.core.io.location import File, Listed, Location
 from ckpt_cli.core.layouts.files import table_of
 from ckpt_cli.core.layouts.layout import Layout, Source
 from ckpt_cli.core.layouts.options import ReadOptions
-from ckpt_cli.core.table.checkpoint import Absent, Checkpoint, Entry, Job, Role, Tensor, Training, Value, amended
+from ckpt_cli.core.table.checkpoint import Absent, Checkpoint, Entry, Role, Tensor, Value, amended
+from ckpt_cli.core.table.run import Engine, RunState, model_parallel_mesh
 
 FORMAT = 1
 _ENDING_NBYTES = 1 << 16
-_OF_THE_OPTIMIZER = ("groups", "scheduler", "loss_scale", "optimizer_step")
+_AXES = ("tensor_parallel", "pipeline_parallel", "expert_parallel")
+_DEEPSPEED_RECORD = {
+    **{name: name for name in ("zero_stage", "world_size", "precision", "skipped_steps", "config", "excludes_frozen")},
+    "global_steps": "step",
+    "global_samples": "samples",
+    "ds_version": "engine_version",
+}
+"""The format's name for each field of `RunState` that it keeps."""
 
 Rest = Mapping[str, Mapping[Any, Any]]
 """By the path of each replaced file: what it held beside the weights, the client state and the optimizer's state."""
@@ -47,13 +55,12 @@ class Slimmed(Layout):
             "slimmed",
             {name: _entry(saved["state_dict"].get(name), facts) for name, facts in record["entries"].items()},
             [file],
-            record["training"] and Training(**record["training"]),
+            _run_in(record),
             saved["client_state"],
             saved["state_dict"].state,
             key=record["key"],
             metadata=metadata,
             framework=trainer and trainer["name"],
-            job=trainer and Job(record["step"], trainer["world_size"], trainer["mesh"]),
         )
 
     def counters(self, source: Source) -> Any:
@@ -63,18 +70,40 @@ class Slimmed(Layout):
 
 def _part_warnings(saved: Mapping[str, Any], key: str, file: File) -> list[Problem]:
     """`client_state` is the first rank's."""
-    name, training = key.strip(".").partition(".")[0], saved["record"]["training"]
+    name, run = key.strip(".").partition(".")[0], _run_in(saved["record"])
     if any(name in map(str, held) for held in saved.get("rest", {}).values()):
         hint = "The other ranks' values are in this file too, under `rest`. Join them with torch."
         return [Problem("one-rank", f"has another `{name}` for each rank, and this is the first", str(file), hint)]
-    if "rest" not in saved and training and _model_file_count(Training(**training)) > 1:
+    if "rest" not in saved and run.is_deepspeed and _model_file_count(run) > 1:
         return [Problem("one-shard", f"has only the first rank's `{name}`, which may be a part", str(file))]
     return []
 
 
-def _model_file_count(training: Training) -> int:
-    replicas = training.world_size if training.zero_stage == 3 else 1
-    return replicas * training.tensor_parallel * training.pipeline_parallel
+def _run_in(record: Mapping[str, Any]) -> RunState:
+    if deepspeed := record["training"]:
+        mesh = model_parallel_mesh(*(deepspeed[axis] for axis in _AXES))
+        return RunState(
+            Engine.DEEPSPEED, mesh=mesh, **{own: deepspeed[name] for name, own in _DEEPSPEED_RECORD.items()}
+        )
+    if trainer := record.get("trainer"):
+        return RunState(Engine.TORCH, record["step"], trainer["world_size"] or 0, trainer["mesh"])
+    return RunState()
+
+
+def _run_record(checkpoint: Checkpoint) -> dict[str, Any]:
+    run = checkpoint.run
+    record: dict[str, Any] = {"training": None, "trainer": None}
+    if run.is_deepspeed:
+        record["training"] = {name: getattr(run, own) for name, own in _DEEPSPEED_RECORD.items()}
+        record["training"] |= {axis: getattr(run, axis) for axis in _AXES}
+    elif run.is_torch:
+        record["trainer"] = {"name": checkpoint.framework, "world_size": run.world_size or None, "mesh": dict(run.mesh)}
+    return record
+
+
+def _model_file_count(run: RunState) -> int:
+    replicas = run.world_size if run.zero_stage == 3 else 1
+    return replicas * run.tensor_parallel * run.pipeline_parallel
 
 
 def rest_of(source: Source) -> Rest | None:
@@ -156,13 +185,10 @@ def slimmed_content(
             state_dict[name] = state_dict.get(entry.tied_to, stored)
             facts[name] = {"role": entry.role.value, "tied_to": entry.tied_to, "widened": is_widened}
             facts[name]["held_as"] = entry.model_dtype and entry.model_dtype.name
-    kept = (field.name for field in fields(Training) if field.name not in _OF_THE_OPTIMIZER)
-    job = checkpoint.job
     record = {
         "key": checkpoint.key,
         "step": step,
-        "training": checkpoint.training and {name: getattr(checkpoint.training, name) for name in kept},
-        "trainer": job and {"name": checkpoint.framework, "world_size": job.world_size, "mesh": dict(job.mesh)},
+        **_run_record(checkpoint),
         "entries": facts,
         "replaced": {name: [*stamp, _ending(source, name)] for name, stamp in stamps(replaced).items()},
     }

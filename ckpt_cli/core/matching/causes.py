@@ -78,14 +78,14 @@ class Diagnosis:
         self._checkpoint, self._model, self._names = checkpoint, model, names
 
     def missing(self, name: str) -> Cause:
-        training = self._checkpoint.training
+        run = self._checkpoint.run
         if is_extra_state(name):
             return _EXTRA_STATE
         if self._is_adapter_alone:
             return _ADAPTER_ALONE
         if is_adapter_key(name):
             return _ADAPTER_NEW
-        if training is not None and training.excludes_frozen:
+        if run.excludes_frozen:
             return self._frozen
         return self._layer_count(name) or (_NEW_HEAD if is_head(name) else _NOT_IN_CHECKPOINT)
 

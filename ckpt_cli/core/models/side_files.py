@@ -114,7 +114,7 @@ class SideFiles:
     def release(self) -> Checkpoint | None:
         """The base, if it is a saved transformers model, whose names are then the ones to write."""
         base = self.base
-        return base if base and base.files and base.training is None and config_of(base) else None
+        return base if base and base.files and not base.run.is_deepspeed and config_of(base) else None
 
 
 def _is_save(folder: Location, table: Checkpoint) -> bool:

@@ -201,7 +201,7 @@ class _Model:
     def _check_unknown(self, table: Checkpoint, is_mapping_due: bool) -> Iterator[Problem]:
         """Without the model's own names, only a base can show whether these are right."""
         config, base = self._config, self._base
-        if base is not None and config.is_a_models and base.training is None:
+        if base is not None and config.is_a_models and not base.run.is_deepspeed:
             first = next(iter(base.tensors), "")
             prefix = next((name.removesuffix(first) for name in table.tensors if name.endswith(f".{first}")), "")
             # `from_pretrained` takes a base model's weights into a model with a head.

@@ -26,6 +26,7 @@ from ckpt_cli.core.runs.repairs import Action, Repairs, Verb, plan_repairs, refu
 from ckpt_cli.core.runs.scan import Candidate, find_candidates
 from ckpt_cli.core.table.checkpoint import Checkpoint
 from ckpt_cli.core.table.gate import Gate
+from ckpt_cli.core.table.run import RunState
 from ckpt_cli.core.trainers.lightning_progress import progress_warnings
 from ckpt_cli.core.trainers.names import BRIDGE_STATE, POINTER_FILES
 
@@ -199,7 +200,7 @@ def _only_convertible(choice: Choice) -> CkptError:
     if choice.finding.is_slimmed:
         message = "was slimmed to its weights, so no trainer can resume from it, and nothing was changed"
         return CkptError("slimmed", message, path, hint)
-    loader = "its trainer" if choice.finding.checkpoint.job else "DeepSpeed"
+    loader = "its trainer" if choice.finding.checkpoint.run.is_torch else "DeepSpeed"
     message = f"is the best checkpoint left, and {loader} cannot load it"
     return DamagedError("nothing-usable", message, path, hint, choice.finding.problems)
 
@@ -226,17 +227,18 @@ def _described(choice: Choice, actions: Sequence[Action]) -> Restoration:
     if choice.level is not Level.FULL:
         message = f"resumes only at level `{choice.level}` ({choice.level.meaning}): {reason_against(finding)}"
         hint = f'A default resume asks for more. `ckpt_cli.resume` takes it with at_least="{choice.level}".'
-        warnings.append(Problem("degraded", message, str(path), hint if finding.checkpoint.training else None))
+        warnings.append(Problem("degraded", message, str(path), hint if finding.checkpoint.run.is_deepspeed else None))
     else:
         warnings += finding.problems
-    training = None if finding.is_slimmed else finding.checkpoint.training
-    recorded = training or finding.checkpoint.job
+    run = finding.checkpoint.run
+    if finding.is_slimmed and run.is_deepspeed:  # its partitions are gone
+        run = RunState()
     return Restoration(
         choice,
         path,
         actions,
-        world_size=recorded.world_size if recorded else None,
-        zero_stage=training.zero_stage if training else None,
+        world_size=run.world_size or None,
+        zero_stage=run.zero_stage if run.is_deepspeed else None,
         unchecked=finding.unchecked,
         notes=finding.notes,
         warnings=warnings,

@@ -79,5 +79,5 @@ def _saved_arguments(finding: Finding, run: Location) -> Iterator[tuple[str, Any
         for key in SETTINGS_KEYS if isinstance(state, dict) else ():
             if isinstance(saved := plain(state.get(key), limits.JSON_VALUES), dict):
                 yield f"{where} ({key})", saved
-    if checkpoint.training is not None and isinstance(checkpoint.training.config, dict):
-        yield f"{checkpoint.location} (ds_config)", plain(checkpoint.training.config, limits.JSON_VALUES)
+    if isinstance(checkpoint.run.config, dict):
+        yield f"{checkpoint.location} (ds_config)", plain(checkpoint.run.config, limits.JSON_VALUES)

@@ -28,8 +28,8 @@ def fitted_to(model: Checkpoint, finding: Finding) -> Finding:
     checkpoint, source = finding.checkpoint, finding.candidate.source
     if checkpoint is None or source is None:
         return finding
-    training = checkpoint.training
-    is_cut = training.tensor_parallel > 1 if training else bool(checkpoint.job and "tensor" in checkpoint.job.mesh)
+    run = checkpoint.run
+    is_cut = run.tensor_parallel > 1
     if is_cut:  # only now must its slices be merged
         options = ReadOptions(also=finding.candidate.also, without_masters=finding.without_masters)
         checkpoint = open_source(source, options)
@@ -42,15 +42,15 @@ def fitted_to(model: Checkpoint, finding: Finding) -> Finding:
     if not report.loaded:
         return replace(finding, level=None, limits=[*finding.limits, limit])
     # DeepSpeed raises on a shape that differs, and at stage 3 it fills parameters by position, not by name.
-    is_loadable = not report.shape_mismatch and not (training is not None and training.zero_stage == 3)
+    is_loadable = not report.shape_mismatch and run.zero_stage != 3
     lowered = finding.lowered(Level.PARTIAL, limits=[limit])
     return replace(lowered, loads_in_deepspeed=finding.loads_in_deepspeed and is_loadable)
 
 
 def _lacks_only_frozen(report: Match) -> bool:
     """The run left them out on purpose, and has them again as soon as it has built its model."""
-    training = report.checkpoint.training
-    if training is not None and training.excludes_frozen:
+    run = report.checkpoint.run
+    if run.excludes_frozen:
         return bool(report.loaded) and all(
             each.cause.is_harmless or each.cause.kind == "not-saved" for each in report.groups
         )
@@ -95,7 +95,7 @@ def resuming_call(finding: Finding, level: Level, path: Location, is_pointed_at:
         ]
     if level is Level.FULL and framework == "accelerate":
         return [f"accelerator.load_state({str(path)!r}{', load_module_strict=False' if lacks_frozen else ''})"]
-    if framework == "trainer" and checkpoint is not None and checkpoint.training is not None:
+    if framework == "trainer" and checkpoint is not None and checkpoint.run.is_deepspeed:
         # Trainer makes its engine inside `train`, and passes none of these arguments on.
         source = f"ckpt_cli.open_checkpoint({str(path)!r}{', without_masters=True' if finding.without_masters else ''})"
         why = "# Trainer resumes DeepSpeed only in full, so this starts anew from the weights."
@@ -108,7 +108,7 @@ def resuming_call(finding: Finding, level: Level, path: Location, is_pointed_at:
         return ["engine.load_checkpoint(", *(f"    {name}={value!r}," for name, value in arguments.items()), ")"]
     if level is not Level.PARTIAL and not finding.is_slimmed:
         return []
-    if checkpoint is not None and checkpoint.training is not None and not finding.is_slimmed:
+    if checkpoint is not None and checkpoint.run.is_deepspeed and not finding.is_slimmed:
         return [f'ckpt_cli.resume(engine, {str(path)!r}, at_least="partial")']
     return [f"ckpt_cli.load_into(model, {str(path)!r}{_asking(finding, level)})"]
 
@@ -119,16 +119,21 @@ def _asking(finding: Finding, level: Level) -> str:
     assert checkpoint is not None
     if level is Level.PARTIAL:
         return ", strict=False"
-    if checkpoint.training is None and any(map(is_adapter_key, checkpoint.entries)):
+    if not checkpoint.run.is_deepspeed and any(map(is_adapter_key, checkpoint.entries)):
         return ", allow_missing=True, auto_rename=True"  # an adapter's file lacks the base, and the adapter's name
-    lacks_frozen = checkpoint.training is not None and checkpoint.training.excludes_frozen
+    lacks_frozen = checkpoint.run.excludes_frozen
     return ", allow_missing=True" if lacks_frozen or checkpoint.absent else ""
 
 
 def load_arguments(finding: Finding, level: Level, path: Location) -> dict[str, Any] | None:
     """For `engine.load_checkpoint`, once the candidate lies at `path`. None where that cannot load it."""
     candidate, checkpoint = finding.candidate, finding.checkpoint
-    if checkpoint is None or checkpoint.training is None or candidate.source is None or not finding.loads_in_deepspeed:
+    if (
+        checkpoint is None
+        or not checkpoint.run.is_deepspeed
+        or candidate.source is None
+        or not finding.loads_in_deepspeed
+    ):
         return None
     if candidate.is_wrapped:
         folder, tag = path, candidate.source.name
@@ -137,8 +142,8 @@ def load_arguments(finding: Finding, level: Level, path: Location) -> dict[str, 
     else:
         folder, tag = path.parent, path.name
     arguments: dict[str, Any] = {"load_dir": str(folder), "tag": tag, **level.load_arguments}
-    if checkpoint.training.excludes_frozen or "adapter_config.json" in candidate.names:
+    if checkpoint.run.excludes_frozen or "adapter_config.json" in candidate.names:
         arguments["load_module_strict"] = False
-    if checkpoint.training.scheduler is None:  # DeepSpeed would hand a scheduler the saved None
+    if checkpoint.run.scheduler is None:  # DeepSpeed would hand a scheduler the saved None
         arguments["load_lr_scheduler_states"] = False
     return arguments

@@ -114,11 +114,13 @@ def _read(candidate: Candidate, source: Source, options: ReadOptions, stream: St
         limit = Problem("slimmed", "was slimmed to its weights", str(candidate.path))
         finding = replace(finding.lowered(Level.WEIGHTS, limits=[limit]), loads_in_deepspeed=False)
     if checkpoint.problems:
-        job = checkpoint.job
-        level = Level.NO_OPTIMIZER if job and job.has_lost_only_optimizer else Level.WEIGHTS
-        loads = job is not None and not job.has_lost_weight_files
+        run = checkpoint.run
+        level = Level.NO_OPTIMIZER if run.has_lost_only_optimizer else Level.WEIGHTS
+        loads = run.is_torch and not run.has_lost_weight_files
         finding = replace(finding.lowered(level, checkpoint.problems), loads_in_deepspeed=loads)
-    if hollow := [name for name, entry in checkpoint.absent.items() if entry.is_hollow and not checkpoint.training]:
+    if hollow := [
+        name for name, entry in checkpoint.absent.items() if entry.is_hollow and not checkpoint.run.is_deepspeed
+    ]:
         message = f"holds empty placeholders in place of weights, as ZeRO-3 leaves them: {some_of(hollow)}"
         return Finding(candidate, problems=[Problem("hollow", message, str(source.location))])
     if stream is not None:
@@ -131,7 +133,7 @@ def _read(candidate: Candidate, source: Source, options: ReadOptions, stream: St
             if any(each.kind != "masters-differ-from-copy" for each in checked.problems):
                 return Finding(candidate, problems=damage)
             # Without ZeRO, `load_optimizer_states=False` leaves stale masters; `load_module_only` does not.
-            is_zero = checkpoint.training is not None and checkpoint.training.zero_stage > 0
+            is_zero = checkpoint.run.zero_stage > 0
             finding = finding.lowered(Level.NO_OPTIMIZER if is_zero else Level.WEIGHTS, damage)
         if checked.non_finite:
             return Finding(candidate, problems=[*damage, not_finite(checked.non_finite, source.location)])
@@ -156,7 +158,7 @@ def _open(source: Source, options: ReadOptions) -> Checkpoint:
 
 def _with_the_rest(finding: Finding, checkpoint: Checkpoint, stream: StreamOptions | None) -> Finding:
     """Lowers the level for whatever a resume needs besides the weights, and lacks."""
-    candidate, training = finding.candidate, checkpoint.training
+    candidate, run = finding.candidate, checkpoint.run
     for loss in () if checkpoint.is_slimmed else state_files.state_file_losses(candidate, checkpoint, stream):
         finding = finding.lowered(loss.ceiling, [loss.problem])
     for source in candidate.other_models:
@@ -167,8 +169,8 @@ def _with_the_rest(finding: Finding, checkpoint: Checkpoint, stream: StreamOptio
     if not state_files.has_optimizer(candidate, checkpoint):
         limit = Problem("no-optimizer-state", "was saved without an optimizer's state", str(candidate.path))
         return finding.lowered(Level.WEIGHTS, limits=[limit])
-    is_configured = training is not None and isinstance(training.config, dict) and training.config.get("scheduler")
-    has_scheduler = state_files.has_scheduler_file(candidate) or (training and training.scheduler is not None)
+    is_configured = isinstance(run.config, dict) and run.config.get("scheduler")
+    has_scheduler = state_files.has_scheduler_file(candidate) or run.scheduler is not None
     if (is_configured or state_files.is_trainers(candidate)) and not has_scheduler:
         limit = Problem("no-scheduler-state", "holds no state of the run's scheduler", str(candidate.path))
         return finding.lowered(Level.NO_SCHEDULER, limits=[limit])

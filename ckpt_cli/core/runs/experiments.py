@@ -104,7 +104,7 @@ def _is_like(one: Checkpoint, other: Checkpoint) -> bool:
 
 
 def _settings(checkpoint: Checkpoint) -> list[Any]:
-    config = checkpoint.training.config if checkpoint.training else None
+    config = checkpoint.run.config
     recorded = [checkpoint.client_state.get(key) for key in (*SETTINGS_KEYS, "datamodule_hyper_parameters")]
     return [each for each in (*recorded, config.get("optimizer") if isinstance(config, dict) else None) if each]
 

@@ -41,7 +41,7 @@ def diagnose_hollow(checkpoint: Checkpoint) -> Problem | None:
 
 
 def frozen_not_saved(checkpoint: Checkpoint) -> list[Problem]:
-    if checkpoint.training is None or not checkpoint.training.excludes_frozen:
+    if not checkpoint.run.excludes_frozen:
         return []
     message = "was saved with exclude_frozen_parameters, so any frozen weights are not in it"
     adapter = " --format peft writes just the adapter." if any(map(is_adapter_key, checkpoint.entries)) else ""

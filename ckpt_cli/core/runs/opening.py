@@ -67,10 +67,7 @@ def require_chosen(checkpoint: Checkpoint, options: ReadOptions) -> None:
 
 def require_sliced(checkpoints: Sequence[Checkpoint], options: ReadOptions) -> None:
     """`--tp-rules` must have something to merge, in one of the checkpoints that it was given for."""
-    sizes = (
-        each.training.tensor_parallel if each.training else each.job.mesh.get("tensor", 1) if each.job else 1
-        for each in checkpoints
-    )
+    sizes = (each.run.tensor_parallel for each in checkpoints)
     if options.tp_rules is not None and max(sizes) == 1:
         message = "has no tensor-parallel slices, so --tp-rules cannot take effect"
         raise CkptError("usage", message, checkpoints[0].location, "Leave it out.")

@@ -115,7 +115,7 @@ def surprises(located: Located, pick: Candidate, checkpoint: Checkpoint) -> list
         message = f"holds several models: {some_of(sorted([source.location.name, *others]))}"
         hint = f"Say which is meant, as with {hints.arguments('--tag', min(source.location.name, *others))}"
         found.append(Problem("several-models", message, str(pick.path), hint))
-    step = checkpoint.training.global_steps if checkpoint.training else None
+    step = checkpoint.run.step if checkpoint.run.is_deepspeed else None
     newer = [each for each in located.everything if step is not None and (each.number or 0) > step]
     if newer and not located.is_named and pick.number is None:
         name = max(newer, key=lambda each: each.number or 0).path.name

@@ -108,9 +108,9 @@ def _correct_trainer_state(plan: Resized) -> None:
 
 
 def _beside_tag(source: Source, checkpoint: Checkpoint, plan: Resized, to: Location) -> dict[str, Location]:
-    folder, training = source.save_folder, checkpoint.training
+    folder, run = source.save_folder, checkpoint.run
     listing = folder.listing()
-    if training is None or checkpoint.framework not in ("trainer", "accelerate"):
+    if not run.is_deepspeed or checkpoint.framework not in ("trainer", "accelerate"):
         # A plain save folder serves all its tags and may hold anything, so only what is known comes along.
         found = {name: folder / name for name in _BESIDE_ANY_TAG if name in listing} | side_files_in([folder])
         left = [name for name in listing if not listing[name].is_folder and name not in (*found, *LATEST_FILES)]
@@ -126,7 +126,7 @@ def _beside_tag(source: Source, checkpoint: Checkpoint, plan: Resized, to: Locat
         is_checkpoint = checkpoint_number(name) is not None or "latest" in (held := inner.listing())
         return not (is_output or is_checkpoint or registry.TAGS.holds(held) or name.endswith(SUFFIX))
 
-    processes = plan.world_size * training.tensor_parallel * training.pipeline_parallel
+    processes = plan.world_size * run.tensor_parallel * run.pipeline_parallel
     return {name: folder / name for name in listing if belongs(name)} | _random_states(folder, listing, processes, plan)
 
 

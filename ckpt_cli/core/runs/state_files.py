@@ -42,11 +42,11 @@ class Loss:
 def has_optimizer(candidate: Candidate, checkpoint: Checkpoint) -> bool:
     if checkpoint.is_slimmed:
         return False
-    if checkpoint.job is not None and checkpoint.job.has_optimizer:
+    if checkpoint.run.has_optimizer:
         return True
-    if checkpoint.training is not None:
+    if checkpoint.run.is_deepspeed:
         has_masters = any(tensor.group is not None for tensor in checkpoint.tensors.values())
-        return has_masters or checkpoint.layout != "zero0" or bool(checkpoint.training.groups)
+        return has_masters or checkpoint.layout != "zero0" or bool(checkpoint.run.groups)
     return has_optimizer_file(candidate) or holds_optimizer(checkpoint.client_state)
 
 
@@ -95,7 +95,7 @@ def _expected(candidate: Candidate, checkpoint: Checkpoint) -> set[str]:
     expected = set(usual.intersection(CLOSING_FILES))
     if candidate.role:
         expected |= usual.intersection((DATA_POSITION, *OTHER_ROLES))
-    if checkpoint.training is None or checkpoint.training.scheduler is None:
+    if checkpoint.run.scheduler is None:
         expected |= set(filter(SCHEDULER.fullmatch, usual))
     if candidate.number is not None and is_trainers(candidate):
         expected.add(TRAINER_STATE)

@@ -35,9 +35,9 @@ def open_source(source: Source, options: ReadOptions) -> Checkpoint:
     checkpoint = replace(checkpoint, tag=source.name if source.is_tag else None, save_folder=source.save_folder)
     for framework in (lightning, huggingface, torchtitan, verl, peft, quantized):
         checkpoint = framework.recognise(checkpoint)
-    if checkpoint.job is not None and checkpoint.job.step is None:
+    if checkpoint.run.is_torch and checkpoint.run.step is None:
         steps = (step for name in (source.name, source.save_folder.name) if (step := step_in_name(name)) is not None)
-        checkpoint = replace(checkpoint, job=replace(checkpoint.job, step=next(steps, None)))
+        checkpoint = replace(checkpoint, run=replace(checkpoint.run, step=next(steps, None)))
     return checkpoint
 
 

@@ -16,6 +16,7 @@ from ckpt_cli.core.dtypes import DType
 from ckpt_cli.core.errors import CkptError, Problem
 from ckpt_cli.core.io.location import File, Location
 from ckpt_cli.core.records import json_fields
+from ckpt_cli.core.table.run import RunState
 
 _NO_STATES: Mapping[str, Data] = MappingProxyType({})
 
@@ -44,7 +45,7 @@ class Tensor:
     states: Mapping[str, Data] = field(default_factory=lambda: _NO_STATES)
     """The optimizer's per-element state, such as `exp_avg`, each shaped like the tensor."""
     group: int | None = None
-    """Its index in `Training.groups`."""
+    """Its index in `RunState.groups`."""
     held_as: DType | None = None
     """The dtype in which the model held it, where that is known and no `copy` shows it."""
     is_quantized: bool = False
@@ -91,49 +92,6 @@ class Absent:
 Entry = Tensor | Value | Absent
 
 
-@dataclass(frozen=True)
-class Training:
-    """What DeepSpeed recorded of the run. Values may hold inert nodes."""
-
-    zero_stage: int
-    world_size: int
-    """The data-parallel size."""
-    precision: str | None = None
-    tensor_parallel: int = 1
-    pipeline_parallel: int = 1
-    expert_parallel: int = 1
-    global_steps: int | None = None
-    global_samples: int | None = None
-    skipped_steps: int | None = None
-    optimizer_step: int | None = None
-    ds_version: str | None = None
-    config: Any = field(default=None, repr=False)
-    groups: Sequence[Mapping[Any, Any]] = ()
-    """Each parameter group's hyperparameters."""
-    scheduler: Any = None
-    loss_scale: float | None = None
-    excludes_frozen: bool | None = None
-    """Whether frozen parameters were left out of the save; None where nothing records that."""
-
-
-@dataclass(frozen=True)
-class Job:
-    """What the files of a trainer other than DeepSpeed tell of the run."""
-
-    step: int | None = None
-    world_size: int | None = None
-    """The number of all ranks."""
-    mesh: Mapping[str, int] = field(default_factory=dict)
-    """How many ranks lie along each axis, under the trainer's name for it."""
-    has_optimizer: bool = False
-    has_unread_masters: bool = False
-    """The weights are the model's 16-bit ones, since the optimizer's fp32 masters have no names."""
-    has_lost_weight_files: bool = False
-    """Other ranks' copies stand in for them here, but the trainer cannot load it."""
-    has_lost_only_optimizer: bool = False
-    """All of `Checkpoint.problems` lie in the optimizer's files."""
-
-
 @json_fields("path", "layout", "tag", "key")
 @dataclass(frozen=True)
 class Checkpoint:
@@ -143,7 +101,7 @@ class Checkpoint:
     entries: Mapping[str, Entry]
     """Every key of the state dict, in its order."""
     files: Sequence[File] = ()
-    training: Training | None = None
+    run: RunState = field(default_factory=RunState)
     client_state: Mapping[Any, Any] = field(default_factory=dict, repr=False)
     """Whatever was saved beside the weights, as inert nodes, less DeepSpeed's own keys."""
     module_versions: Any = None
@@ -158,13 +116,12 @@ class Checkpoint:
     warnings: Sequence[Problem] = ()
     problems: Sequence[Problem] = ()
     """Damage that leaves the weights readable, but stops a resume."""
-    job: Job | None = None
     metadata: Mapping[str, str] = field(default_factory=dict)
     """What ckpt noted in the files, if it wrote them. A plain file's is read only where a resume needs to know."""
 
     @property
     def step(self) -> int | None:
-        return self.training.global_steps if self.training else self.job.step if self.job else None
+        return self.run.step
 
     @property
     def is_slimmed(self) -> bool:

@@ -56,8 +56,8 @@ def numbered_folders(names: Iterable[str]) -> list[str]:
 
 
 def recognise(checkpoint: Checkpoint) -> Checkpoint:
-    folder = checkpoint.location if checkpoint.job else checkpoint.save_folder
-    if folder is not None and checkpoint.framework is None and (checkpoint.training or checkpoint.job):
+    folder = checkpoint.location if checkpoint.run.is_torch else checkpoint.save_folder
+    if folder is not None and checkpoint.framework is None and checkpoint.run.engine:
         for name, framework in (("trainer_state.json", "trainer"), ("random_states_0.pkl", "accelerate")):
             if (folder / name).is_file():
                 return replace(checkpoint, framework=framework)
@@ -69,7 +69,7 @@ def folders_around(checkpoint: Checkpoint) -> list[Location]:
     folder = checkpoint.save_folder
     if folder is None:
         return []
-    own = [*config_folders(checkpoint), checkpoint.location] if checkpoint.job else []
+    own = [*config_folders(checkpoint), checkpoint.location] if checkpoint.run.is_torch else []
     return [*own, folder] if checkpoint_number(folder.name) is None else [*own, folder, folder.parent]
 
 

@@ -27,7 +27,7 @@ def recognise(checkpoint: Checkpoint) -> Checkpoint:
         return checkpoint
     checkpoint = replace(checkpoint, framework="lightning")
     version = checkpoint.client_state[VERSION_KEY]
-    prefix = wrapper_prefix(version_tuple(version)) if checkpoint.training else ""
+    prefix = wrapper_prefix(version_tuple(version)) if checkpoint.run.is_deepspeed else ""
     if not prefix or not all(name.startswith(prefix) for name in checkpoint.entries):
         return checkpoint
     versions = checkpoint.module_versions

@@ -45,7 +45,7 @@ def progress_warnings(checkpoint: Checkpoint) -> list[Problem]:
     if lag is None or _is_made_up_for(checkpoint, lag):
         return []
     message = f"its batch progress lags the optimizer's steps, which shifts the data position on resume: {lag}"
-    path = checkpoint.save_folder if checkpoint.training else checkpoint.location
+    path = checkpoint.save_folder if checkpoint.run.is_deepspeed else checkpoint.location
     hint = f"{hints.command('restore', path, '--to', 'DIR', '--fix-progress')} writes a corrected copy."
     return [Problem("progress-lag", message, str(checkpoint.location), hint)]
 
@@ -122,7 +122,7 @@ def _steps(loop: Any, scope: str) -> int:
 def _recorded_accumulation(checkpoint: Checkpoint) -> int | None:
     settings = plain(checkpoint.client_state.get("hyper_parameters"))
     recorded = (
-        _at(checkpoint.training and checkpoint.training.config, "gradient_accumulation_steps"),
+        _at(checkpoint.run.config, "gradient_accumulation_steps"),
         _at(settings, "accumulate_grad_batches"),
         _at(settings, "trainer", "accumulate_grad_batches"),
     )

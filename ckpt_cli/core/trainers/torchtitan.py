@@ -7,7 +7,8 @@ from collections.abc import Collection
 from dataclasses import replace
 
 from ckpt_cli.core.containers.plain import integer
-from ckpt_cli.core.table.checkpoint import Checkpoint, Job
+from ckpt_cli.core.table.checkpoint import Checkpoint
+from ckpt_cli.core.table.run import Engine, RunState
 
 FRAMEWORK = "torchtitan"
 _STEP = re.compile(r"step-(\d{1,18})")
@@ -36,5 +37,6 @@ def recognise(checkpoint: Checkpoint) -> Checkpoint:
     # Of the mesh, only the data loader's part is recorded.
     ranks = [int(match[1]) for file in checkpoint.files if (match := _RANKS_FILE.fullmatch(file.location.name))]
     mesh = {"dp": size} if (size := integer(loader.get("world_size"))) else {}
-    job = Job(integer(progress.get("step")), max(ranks) + 1 if ranks else None, mesh, bool(saved.get("optimizer")))
-    return replace(checkpoint, framework=FRAMEWORK, job=job)
+    step, world_size = integer(progress.get("step")), max(ranks, default=-1) + 1
+    run = RunState(Engine.TORCH, step, world_size, mesh, has_optimizer=bool(saved.get("optimizer")))
+    return replace(checkpoint, framework=FRAMEWORK, run=run)

@@ -24,7 +24,7 @@ CONFIG_FOLDERS = ("huggingface", ADAPTER_FOLDER)
 
 
 def recognise(checkpoint: Checkpoint) -> Checkpoint:
-    if checkpoint.job is None or checkpoint.framework is not None:
+    if not checkpoint.run.is_torch or checkpoint.framework is not None:
         return checkpoint
     folder = checkpoint.location
     steps = [each for each in (folder, folder.parent) if (match := TRACKED_FOLDER.fullmatch(each.name)) and match[1]]

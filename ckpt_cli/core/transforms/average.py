@@ -29,7 +29,7 @@ def averaged(tables: Sequence[Checkpoint], weights: Sequence[float], newest: Che
         if isinstance(first, Tensor) and all(table.tensors[name].tied_to == tensor.tied_to for table in tables):
             entries[name] = replace(first, tied_to=tensor.tied_to)
         else:
-            held_as = tensor.model_dtype if newest.training else tensor.model_dtype or tensor.dtype
+            held_as = tensor.model_dtype if newest.run.is_deepspeed else tensor.model_dtype or tensor.dtype
             entries[name] = Tensor(tensor.shape, _mean(name, tables, weights), tensor.role, held_as=held_as)
     notes = [note for table in tables for note in table.notes]
     if any(name.endswith("running_var") for name in entries):

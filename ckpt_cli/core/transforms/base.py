@@ -56,13 +56,13 @@ def fill_from_base(checkpoint: Checkpoint, base: Checkpoint, keys: KeyRules, new
     `keys` are the rules that apply afterwards; `new_keys` are globs of trained keys that the base is known to lack.
     """
     checkpoint = with_saved_embeddings(checkpoint)
-    entries, training = dict(checkpoint.entries), checkpoint.training
-    may_omit = training is None or training.excludes_frozen is not False
+    entries, run = dict(checkpoint.entries), checkpoint.run
+    may_omit = not run.is_deepspeed or run.excludes_frozen is not False
     if not may_omit and not checkpoint.absent:
         return checkpoint
     places = Counterparts(checkpoint, base)
     held = {keys.new_name(name) for name in entries if keys.keeps(name)}
-    ties = _held_twins(checkpoint, base, places.names) if training is None else {}
+    ties = _held_twins(checkpoint, base, places.names) if not run.is_deepspeed else {}
     filled: dict[str, Entry] = {}
     unplaced = []
     for name, own_name in places.names.items():
@@ -146,7 +146,7 @@ def _require_all_used(
     endings = {
         (".".join(name.split(".")[-2:]), each.shape) for name, each in filled.items() if isinstance(each, Tensor)
     }
-    elsewhere = other_weights(checkpoint.client_state) if checkpoint.training is None else {}
+    elsewhere = other_weights(checkpoint.client_state) if not checkpoint.run.is_deepspeed else {}
     unused += [
         f"{key}.{name}"
         for key, weights in elsewhere.items()
@@ -190,7 +190,7 @@ def _warnings(
     if reshaped := _other_shapes(checkpoint, base, places):
         message = f"differs in shape from the checkpoint, so it may be another model: {folded_text(reshaped, 3)}"
         yield Problem("base-differs", message, str(base.location))
-    if unplaced and checkpoint.training and checkpoint.training.excludes_frozen:
+    if unplaced and checkpoint.run.excludes_frozen:
         message = f"has weights that fit no module of the checkpoint, and were not used: {folded_text(unplaced)}"
         hint = (
             "If they are frozen weights that the running model holds under other names, the output would lack them. "

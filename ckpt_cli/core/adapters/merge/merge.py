@@ -30,6 +30,7 @@ from ckpt_cli.core.models.hub_names import to_state_dict
 from ckpt_cli.core.models.hub_names.architecture import architecture_of, template
 from ckpt_cli.core.table.checkpoint import Checkpoint, Entry, Role, Tensor, amended
 from ckpt_cli.core.table.keys import rekeyed
+from ckpt_cli.core.table.run import RunState
 
 _GIVE_16_BIT = "Give the 16-bit model that it was made from as --base."
 
@@ -84,7 +85,17 @@ def merged(checkpoint: Checkpoint, options: MergeOptions) -> MergedModel:
     notes += [f"The adapter's names have `{fit.added}` before the base's."] if fit.added else []
     warnings += [*updates.doubts(), *weights.warnings()]
     files = list(dict.fromkeys([*checkpoint.files, *base.files]))
-    table = amended(replace(checkpoint, files=files, training=None, module_versions=None), entries, notes, warnings)
+    table = amended(
+        replace(
+            checkpoint,
+            files=files,
+            run=RunState() if checkpoint.run.is_deepspeed else checkpoint.run,
+            module_versions=None,
+        ),
+        entries,
+        notes,
+        warnings,
+    )
     table = with_memory_names(table, config)
     if config and options.config and config.class_name != options.config.class_name:
         table = _as_other_class(table, config, options.config)

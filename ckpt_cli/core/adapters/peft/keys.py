@@ -40,8 +40,8 @@ def is_adapter_key(name: str) -> bool:
 
 def recognise(checkpoint: Checkpoint) -> Checkpoint:
     """Below stage 2 no flag records that frozen weights were left out, but an adapter without its layer does."""
-    training = checkpoint.training
-    if training is None or training.excludes_frozen is not None:
+    run = checkpoint.run
+    if not run.is_deepspeed or run.excludes_frozen is not None:
         return checkpoint
     matches = {name: _ADAPTER_KEY.search(name) for name in checkpoint.entries}
     adapted = {name[: match.start()] for name, match in matches.items() if match and match["holder"] == "lora_A"}
@@ -49,7 +49,7 @@ def recognise(checkpoint: Checkpoint) -> Checkpoint:
         return checkpoint
     if any(".base_layer." in name for name, match in matches.items() if not match and not name.endswith(".bias")):
         return checkpoint  # its layers hold their weights under other names, as quantized ones do
-    return replace(checkpoint, training=replace(training, excludes_frozen=True))
+    return replace(checkpoint, run=replace(run, excludes_frozen=True))
 
 
 def adapter_names(names: Iterable[str]) -> list[str]:

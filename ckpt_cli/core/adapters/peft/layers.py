@@ -73,8 +73,8 @@ class Adapter:
     @property
     def has_whole_base(self) -> bool:
         """Whether the checkpoint is of a running model, with its frozen weights."""
-        training = self.checkpoint.training
-        if self.name is None or (training is not None and training.excludes_frozen):
+        run = self.checkpoint.run
+        if self.name is None or run.excludes_frozen:
             return False
         tensors = self.checkpoint.tensors
         held = {name: tensors[key] for name, key in self.held.items() if key in tensors}
@@ -85,7 +85,7 @@ class Adapter:
         adapted = {layer.module for layer in self.layers}
         # A state dict that was filtered by name has lost its `_metadata`, and has nothing but the adapted modules.
         has_more = any(name.rpartition(".")[0] not in adapted for name in held)
-        is_unfiltered = has_more or training is not None or self.checkpoint.module_versions is not None
+        is_unfiltered = has_more or run.is_deepspeed or self.checkpoint.module_versions is not None
         return is_unfiltered and not self.checkpoint.absent and adapted <= filled
 
 

@@ -22,7 +22,8 @@ from ckpt_cli.core.layouts.options import ReadOptions
 from ckpt_cli.core.layouts.other_steps import nearby_steps, other_step_warnings, spans_of_slices
 from ckpt_cli.core.layouts.reading import read_each
 from ckpt_cli.core.layouts.slices import Slice, assembled
-from ckpt_cli.core.table.checkpoint import Checkpoint, Job, Tensor
+from ckpt_cli.core.table.checkpoint import Checkpoint, Tensor
+from ckpt_cli.core.table.run import Engine, RunState
 
 _SHARD = re.compile(r"shard-(\d{5})-model-(\d{5})-of-(\d{5})\.safetensors")
 _OFFSETS = "DCP_SHARDING_INFO"
@@ -67,7 +68,14 @@ class HubShards(Layout):
             message = f"does not record its number of ranks, so it is whole only if the run had {world_size:,}"
             hint = "If it had more, the last ranks' files are lost, and tensors are too short or absent."
             warnings.append(Problem("world-size-unknown", message, str(folder), hint))
-        return Checkpoint(folder, "dcp-safetensors", tensors, files, warnings=warnings, job=Job(world_size=world_size))
+        return Checkpoint(
+            folder,
+            "dcp-safetensors",
+            tensors,
+            files,
+            warnings=warnings,
+            run=RunState(Engine.TORCH, world_size=world_size),
+        )
 
 
 def _read_shards(folder: Location) -> tuple[list[re.Match[str]], list[File], dict[str, list[Slice]]]:

@@ -29,7 +29,8 @@ from ckpt_cli.core.layouts.other_steps import other_step_warnings, spans_of_slic
 from ckpt_cli.core.layouts.reading import read_each
 from ckpt_cli.core.layouts.slices import Slice, assembled
 from ckpt_cli.core.layouts.state_dict import entry_of
-from ckpt_cli.core.table.checkpoint import Checkpoint, Entry, Job, Role, Tensor, is_extra_state
+from ckpt_cli.core.table.checkpoint import Checkpoint, Entry, Role, Tensor, is_extra_state
+from ckpt_cli.core.table.run import Engine, RunState
 
 _Files = Mapping[Series, Mapping[int, Location]]
 
@@ -86,7 +87,8 @@ class Fsdp(Layout):
         state = _state(found, model, world_size, options, folder)
         stand_ins = [replace(each, message=f"{each.message}; replicas stood in for the weights") for each in missing]
         widest = max(meshes, key=lambda mesh: len(mesh.sizes), default=None)
-        job = Job(
+        run = RunState(
+            Engine.TORCH,
             world_size=world_size,
             mesh=dict(zip(widest.names, widest.sizes, strict=False)) if widest else {},
             has_optimizer=any(series.is_optimizer for series in found),
@@ -99,7 +101,7 @@ class Fsdp(Layout):
             entries,
             [*(rank.file for rank in ranks.values()), *state.files],
             client_state=state.client_state,
-            job=job,
+            run=run,
             key=options.key,
             warnings=other_step_warnings(folder, split, spans_of_slices),
             problems=[*stand_ins, *state.problems],

@@ -30,8 +30,8 @@ from ckpt_cli.core.layouts.megatron.records import (
     MASTERS_UNNAMED,
     MASTERS_USED,
     arguments_in,
-    job_of,
     own_weights_used,
+    run_state,
 )
 from ckpt_cli.core.layouts.options import ReadOptions
 from ckpt_cli.core.table.checkpoint import Checkpoint, Role, Tensor
@@ -115,7 +115,7 @@ class MegatronDistributed(Dcp):
             notes=[note] if note else [],
             warnings=stored.stray_file_warnings(names),
             problems=problems,
-            job=replace(job_of(saved, has_optimizer, note), has_lost_weight_files=bool(problems)),
+            run=replace(run_state(saved, has_optimizer, note), has_lost_weight_files=bool(problems)),
         )
 
 

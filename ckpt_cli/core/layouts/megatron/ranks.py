@@ -21,8 +21,8 @@ from ckpt_cli.core.layouts.megatron.records import (
     MASTERS_UNNAMED,
     MASTERS_USED,
     OUTPUT_LAYER,
-    job_of,
     own_weights_used,
+    run_state,
 )
 from ckpt_cli.core.layouts.options import ReadOptions
 from ckpt_cli.core.layouts.reading import read_each
@@ -96,8 +96,8 @@ class MegatronRanks(Layout):
             framework=FRAMEWORK,
             notes=[note] if note else [],
             problems=problems,
-            job=replace(
-                job_of(first.saved, has_optimizer, note),
+            run=replace(
+                run_state(first.saved, has_optimizer, note),
                 has_lost_only_optimizer=bool(problems),
             ),
         )

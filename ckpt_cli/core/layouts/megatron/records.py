@@ -7,7 +7,7 @@ from typing import Any
 
 from ckpt_cli.core.containers.nodes import Instance
 from ckpt_cli.core.containers.plain import integer
-from ckpt_cli.core.table.checkpoint import Job
+from ckpt_cli.core.table.run import Engine, RunState, model_parallel_mesh
 
 FRAMEWORK = "megatron"
 EMBEDDING = "embedding.word_embeddings.weight"
@@ -33,9 +33,14 @@ def own_weights_used(reason: str) -> str:
 MASTERS_UNNAMED = own_weights_used("the optimizer saved them without names")
 
 
-def job_of(saved: Mapping[Any, Any], has_optimizer: bool, note: str | None) -> Job:
+def run_state(saved: Mapping[Any, Any], has_optimizer: bool, note: str | None) -> RunState:
     """`note` says which weights were taken."""
     args = arguments_in(saved)
-    mesh = {axis: size for axis in _AXES if (size := parallel_size(args, axis)) > 1}
-    step, world_size = integer(saved.get("iteration")), integer(args.get("world_size"))
-    return Job(step, world_size, mesh, has_optimizer, has_unread_masters=note == MASTERS_UNNAMED)
+    return RunState(
+        Engine.TORCH,
+        step=integer(saved.get("iteration")),
+        world_size=integer(args.get("world_size")) or 0,
+        mesh=model_parallel_mesh(*(parallel_size(args, axis) for axis in _AXES)),
+        has_optimizer=has_optimizer,
+        has_unread_masters=note == MASTERS_UNNAMED,
+    )

@@ -59,15 +59,15 @@ def kept_in_fp32(
     if dtype is FLOAT32:
         return ()
     wide = {name: each for name, each in table.tensors.items() if each.holds_numbers and each.dtype is FLOAT32}
-    training, names = table.training, []
-    if _is_16_bit(table) or (training is not None and training.precision in ("bf16", "fp16")):
+    run, names = table.run, []
+    if _is_16_bit(table) or run.precision in ("bf16", "fp16"):
         # A master without its copy does not say how the model held it, nor does a weight from an fp32 base.
         is_base_wide = base is not None and not _is_16_bit(base)
         names = [
             name
             for name, each in wide.items()
             if _held_as(each) is FLOAT32
-            and (each.model_dtype is not None or training is None or each.role is not Role.TRAINABLE)
+            and (each.model_dtype is not None or not run.is_deepspeed or each.role is not Role.TRAINABLE)
             and not (is_base_wide and each.role is Role.FROZEN)
         ]
     if architecture is not None:

@@ -19,7 +19,9 @@ from ckpt_cli.core.io.location import Location
 from ckpt_cli.core.io.secrets import MASK, Names, masked, masked_text, member_names
 from ckpt_cli.core.table.checkpoint import Checkpoint
 
-_COUNTERS = ("global_steps", "global_samples", "skipped_steps", "optimizer_step", "loss_scale")
+_COUNTERS = {"global_steps": "step", "global_samples": "samples"} | {
+    name: name for name in ("skipped_steps", "optimizer_step", "loss_scale")
+}
 Path = tuple[str, ...]
 _OTHER_MASK = f"{MASK}(another)"
 
@@ -92,11 +94,11 @@ def _is_cut_short(value: Any) -> bool:
 
 def metadata_of(checkpoint: Checkpoint) -> dict[str, Any]:
     """What was saved of the run, less how it was laid out over ranks."""
-    training = checkpoint.training
+    run = checkpoint.run
     sections: dict[str, Any] = {"client_state": dict(checkpoint.client_state)}
-    if training is not None:
-        sections |= {name: getattr(training, name) for name in _COUNTERS}
-        sections |= {"ds_config": training.config, "groups": list(training.groups), "scheduler": training.scheduler}
+    if run.is_deepspeed:
+        sections |= {name: getattr(run, field) for name, field in _COUNTERS.items()}
+        sections |= {"ds_config": run.config, "groups": list(run.groups), "scheduler": run.scheduler}
     return {name: plain(value, limits.JSON_VALUES) for name, value in sections.items() if value not in (None, {}, [])}
 
 

@@ -196,7 +196,7 @@ def _hollow_exports(checkpoint: Checkpoint, root: Location) -> list[Problem]:
     """A healthy tag often lies beside the hollow file that people actually try to load."""
     found = []
     folders = dict.fromkeys([checkpoint.save_folder or root, root])
-    for folder in folders if checkpoint.training and checkpoint.training.zero_stage == 3 else ():
+    for folder in folders if checkpoint.run.zero_stage == 3 else ():
         with if_readable():
             name = entry_point(folder, folder.listing())
             if name and (hollow := diagnose_hollow(read_file(folder / name, None))):

@@ -19,6 +19,7 @@ from ckpt_cli.core.records import Alias, json_fields, named
 from ckpt_cli.core.runs.pick import Located
 from ckpt_cli.core.runs.status import Status
 from ckpt_cli.core.table.checkpoint import Checkpoint, count_parameters
+from ckpt_cli.core.table.run import RunState
 
 TIED = "tied"
 _ROLES = ("trainable", "frozen", "unknown", "buffer", "extra_state", TIED)
@@ -94,16 +95,15 @@ class Inspection:
     layout = Alias[str | None]("checkpoint.layout")
     framework = Alias[str | None]("checkpoint.framework")
     key = Alias[str | None]("checkpoint.key")
-    zero_stage = Alias[int | None]("checkpoint.training.zero_stage")
-    mesh = Alias[Mapping[str, int] | None]("checkpoint.job.mesh")
-    tensor_parallel = Alias[int | None]("checkpoint.training.tensor_parallel")
-    pipeline_parallel = Alias[int | None]("checkpoint.training.pipeline_parallel")
-    expert_parallel = Alias[int | None]("checkpoint.training.expert_parallel")
-    precision = Alias[str | None]("checkpoint.training.precision")
+    zero_stage = Alias[int | None]("_deepspeed.zero_stage")
+    tensor_parallel = Alias[int | None]("_deepspeed.tensor_parallel")
+    pipeline_parallel = Alias[int | None]("_deepspeed.pipeline_parallel")
+    expert_parallel = Alias[int | None]("_deepspeed.expert_parallel")
+    precision = Alias[str | None]("checkpoint.run.precision")
     global_steps = Alias[int | None]("checkpoint.step")
-    global_samples = Alias[int | None]("checkpoint.training.global_samples")
-    skipped_steps = Alias[int | None]("checkpoint.training.skipped_steps")
-    ds_version = Alias[str | None]("checkpoint.training.ds_version")
+    global_samples = Alias[int | None]("checkpoint.run.samples")
+    skipped_steps = Alias[int | None]("checkpoint.run.skipped_steps")
+    ds_version = Alias[str | None]("checkpoint.run.engine_version")
 
     @property
     def _table(self) -> Checkpoint:
@@ -111,8 +111,15 @@ class Inspection:
 
     @property
     def world_size(self) -> int | None:
-        recorded = self._table.training or self._table.job
-        return recorded.world_size if recorded else None
+        return self._table.run.world_size or None
+
+    @property
+    def mesh(self) -> Mapping[str, int] | None:
+        return self._table.run.mesh if self._table.run.is_torch else None
+
+    @property
+    def _deepspeed(self) -> RunState | None:
+        return self._table.run if self._table.run.is_deepspeed else None
 
     @property
     def path(self) -> str:
@@ -152,16 +159,16 @@ class Inspection:
 
     @cached_property
     def optimizer(self) -> OptimizerSummary | None:
-        training, tensors = self._table.training, self._table.tensors.values()
-        if training is None:
+        run, tensors = self._table.run, self._table.tensors.values()
+        if not run.is_deepspeed:
             return None
         states = list(dict.fromkeys(str(key) for tensor in tensors for key in tensor.states))
-        groups = _parameter_groups(self._table, training.groups)
-        return OptimizerSummary(training.optimizer_step, states, groups, shown(training.scheduler), training.loss_scale)
+        groups = _parameter_groups(self._table, run.groups)
+        return OptimizerSummary(run.optimizer_step, states, groups, shown(run.scheduler), run.loss_scale)
 
     @cached_property
     def ds_config(self) -> Any:
-        return shown(self._table.training.config) if self._table.training else None
+        return shown(self._table.run.config)
 
     @cached_property
     def client_state(self) -> Any:

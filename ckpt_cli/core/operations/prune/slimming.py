@@ -99,7 +99,7 @@ def _require_exact(checkpoint: Checkpoint, dtype: DType) -> None:
     doubts += checkpoint.problems
     if not all(each.is_untrained for each in checkpoint.absent.values()):
         doubts += missing_weights(checkpoint)
-    if dtype is FLOAT32 and checkpoint.job and checkpoint.job.has_unread_masters:
+    if dtype is FLOAT32 and checkpoint.run.has_unread_masters:
         message = "holds fp32 masters that have no names, so slimming would leave only the model's 16-bit weights"
         doubts.append(Problem("no-masters", message, checkpoint.path, "--dtype bf16 accepts that."))
     if doubts:

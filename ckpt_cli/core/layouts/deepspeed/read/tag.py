@@ -18,7 +18,8 @@ from ckpt_cli.core.layouts.deepspeed.read.ranks import MISSING_HINT, RankSet, fa
 from ckpt_cli.core.layouts.deepspeed.read.records import DEEPSPEED_KEYS, ModelFile, loss_scale_in, step_of
 from ckpt_cli.core.layouts.deepspeed.tag_files import TagFiles
 from ckpt_cli.core.layouts.options import ReadOptions
-from ckpt_cli.core.table.checkpoint import Absent, Checkpoint, Role, Tensor, Training
+from ckpt_cli.core.table.checkpoint import Absent, Checkpoint, Role, Tensor
+from ckpt_cli.core.table.run import Engine, RunState, model_parallel_mesh
 
 
 @dataclass
@@ -66,7 +67,7 @@ def read_tag(tag: TagFiles, options: ReadOptions) -> Checkpoint:
         _layout_name(tag, sets[0]),
         entries,
         found.files,
-        _training(sets, optimizer, tp_size, found.expert_parallel),
+        _run_state(sets, optimizer, tp_size, found.expert_parallel),
         client_state={key: value for key, value in model.saved.items() if key not in DEEPSPEED_KEYS},
         module_versions=getattr(model.saved["module"], "state", None),
         notes=notes,
@@ -200,7 +201,7 @@ def _layout_name(tag: TagFiles, ranks: RankSet) -> str:
     return "bf16-optimizer" if ranks.shards and ranks.shards[0].stage is None else f"zero{ranks.stage}"
 
 
-def _training(sets: Sequence[RankSet], optimizer: Any, tp_size: int, expert_parallel: int) -> Training:
+def _run_state(sets: Sequence[RankSet], optimizer: Any, tp_size: int, expert_parallel: int) -> RunState:
     ranks, model = sets[0], sets[0].model
     if ranks.shards:
         groups, step = ranks.shards[0].param_groups, ranks.shards[0].step
@@ -208,23 +209,22 @@ def _training(sets: Sequence[RankSet], optimizer: Any, tp_size: int, expert_para
         states, groups = zero0.inner_optimizer(optimizer)
         step = step_of([state for group in states for state in group], groups)
     version = model.saved.get("ds_version")
-    return Training(
-        ranks.stage,
-        ranks.world_size,
-        model.precision,
-        tp_size,
-        len(sets) // tp_size,
-        expert_parallel,
-        model.count("global_steps"),
-        model.count("global_samples"),
-        model.count("skipped_steps"),
-        step,
-        version if isinstance(version, str) else None,
-        model.saved.get("ds_config"),
-        [{key: value for key, value in group.items() if key != "params"} for group in groups],
-        model.saved.get("lr_scheduler"),
-        loss_scale_in(optimizer) if isinstance(optimizer, dict) else None,
-        _excludes_frozen(model, ranks.stage),
+    return RunState(
+        Engine.DEEPSPEED,
+        step=model.count("global_steps"),
+        world_size=ranks.world_size,
+        mesh=model_parallel_mesh(tp_size, len(sets) // tp_size, expert_parallel),
+        zero_stage=ranks.stage,
+        precision=model.precision,
+        samples=model.count("global_samples"),
+        skipped_steps=model.count("skipped_steps"),
+        optimizer_step=step,
+        engine_version=version if isinstance(version, str) else None,
+        config=model.saved.get("ds_config"),
+        groups=[{key: value for key, value in group.items() if key != "params"} for group in groups],
+        scheduler=model.saved.get("lr_scheduler"),
+        loss_scale=loss_scale_in(optimizer) if isinstance(optimizer, dict) else None,
+        excludes_frozen=_excludes_frozen(model, ranks.stage),
     )
 
 

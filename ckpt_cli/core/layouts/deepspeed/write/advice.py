@@ -9,7 +9,7 @@ from ckpt_cli.core.formatting import counted
 from ckpt_cli.core.layouts.deepspeed.read.records import ModelFile
 from ckpt_cli.core.layouts.deepspeed.write.options import Remarks
 from ckpt_cli.core.layouts.deepspeed.write.target import Target
-from ckpt_cli.core.table.checkpoint import Training
+from ckpt_cli.core.table.run import RunState
 
 _DEEPSPEED_NAMES = ("train_micro_batch_size_per_gpu", "gradient_accumulation_steps")
 _SETTING_NAMES = {
@@ -19,28 +19,28 @@ _SETTING_NAMES = {
 }
 
 
-def advise(model: ModelFile, training: Training, framework: str | None, target: Target, remarks: Remarks) -> int | None:
+def advise(model: ModelFile, run: RunState, framework: str | None, target: Target, remarks: Remarks) -> int | None:
     """Returns the micro-batch size that it advises, if it does."""
     notes, size, micro = remarks.notes, target.world_size, None
-    if (model_parallel := training.tensor_parallel * training.pipeline_parallel) > 1:
+    if (model_parallel := run.tensor_parallel * run.pipeline_parallel) > 1:
         notes.append(
             f"The world size counts data-parallel ranks: start {size * model_parallel:,} processes, with "
-            f"tensor-parallel size {training.tensor_parallel} and pipeline size {training.pipeline_parallel} as before."
+            f"tensor-parallel size {run.tensor_parallel} and pipeline size {run.pipeline_parallel} as before."
         )
-    old, new = (_zero_settings(each) for each in (training.config, target.config(training.config)))
+    old, new = (_zero_settings(each) for each in (run.config, target.config(run.config)))
     changed = {key: value for key, value in new.items() if old.get(key) != value}
-    if target.stage != training.zero_stage:
+    if target.stage != run.zero_stage:
         changed["stage"] = target.stage
     if changed:
         settings = " and ".join(f"`{key}` to {str(value).lower()}" for key, value in changed.items())
         notes.append(f"In the new run's `zero_optimization`, set {settings}.")
-    if target.stage in (1, 2) and training.zero_stage == 3 and "round_robin_gradients" not in changed:
+    if target.stage in (1, 2) and run.zero_stage == 3 and "round_robin_gradients" not in changed:
         notes.append(
             f"Keep `round_robin_gradients` {'on' if target.round_robin else 'off'}: "
             "DeepSpeed does not check it, and would load the weights in the wrong order."
         )
-    if size != training.world_size:
-        note, micro = _batch_note(model, training, _SETTING_NAMES.get(framework or "", _DEEPSPEED_NAMES), size)
+    if size != run.world_size:
+        note, micro = _batch_note(model, run, _SETTING_NAMES.get(framework or "", _DEEPSPEED_NAMES), size)
         notes.append(note)
         if framework == "trainer":
             notes.append(
@@ -62,11 +62,11 @@ def _zero_settings(config: Any) -> dict[str, Any]:
     return zero if isinstance(zero, dict) else {}
 
 
-def _batch_note(model: ModelFile, training: Training, names: tuple[str, str], size: int) -> tuple[str, int | None]:
+def _batch_note(model: ModelFile, run: RunState, names: tuple[str, str], size: int) -> tuple[str, int | None]:
     micro_name, steps_name = names
-    micro, total = _batch_sizes(model, training)
+    micro, total = _batch_sizes(model, run)
     if not micro or not total:
-        ratio = f"{training.world_size}/{size}"
+        ratio = f"{run.world_size}/{size}"
         return f"To keep the global batch size, multiply {micro_name} x {steps_name} by {ratio}.", None
     per_rank, surplus = divmod(total, size)
     if surplus:
@@ -83,15 +83,15 @@ def _batch_note(model: ModelFile, training: Training, names: tuple[str, str], si
     return f"To keep the global batch size of {total:,}, {micro_advice} and {steps_advice}.", fitting
 
 
-def _batch_sizes(model: ModelFile, training: Training) -> tuple[int | None, int | None]:
+def _batch_sizes(model: ModelFile, run: RunState) -> tuple[int | None, int | None]:
     """The micro-batch and the global batch. A config gives any one, two or three of its settings."""
     micro, steps, total = (integer(model.setting(key)) for key in (*_DEEPSPEED_NAMES, "train_batch_size"))
-    if not total and training.global_steps and training.global_samples:
+    if not total and run.step and run.samples:
         # The counters stay true when a checkpoint is re-partitioned; its config's product does not.
-        average, rest = divmod(training.global_samples, training.global_steps)
+        average, rest = divmod(run.samples, run.step)
         total = None if rest or (micro and average % (micro * (steps or 1))) else average
-    product = (micro or 0) * (steps or 1) * training.world_size
+    product = (micro or 0) * (steps or 1) * run.world_size
     if total and total != product and model.setting("tensor_parallel", "autotp_size"):
-        total //= training.tensor_parallel  # without an `mpu`, DeepSpeed counts every process as a data-parallel rank
+        total //= run.tensor_parallel  # without an `mpu`, DeepSpeed counts every process as a data-parallel rank
     total = total or product
-    return micro or total // ((steps or 1) * training.world_size), total
+    return micro or total // ((steps or 1) * run.world_size), total

@@ -22,19 +22,18 @@ from ckpt_cli.core.table.checkpoint import Checkpoint
 
 def resized_tag(tag: TagFiles, name: str, checkpoint: Checkpoint, options: ResizeOptions) -> Resized:
     """`checkpoint` is the tag's table, which proves that it is one whole, consistent save."""
-    training, remarks = checkpoint.training, Remarks(tag.folder)
-    assert training is not None
+    run, remarks = checkpoint.run, Remarks(tag.folder)
     if checkpoint.layout == "universal":
         remedy = "DeepSpeed loads it at any world size with `checkpoint.load_universal`."
         raise remarks.refusal("universal", "is a universal checkpoint, which has no partitions", remedy)
-    stage = training.zero_stage if options.stage is None else options.stage
+    stage = run.zero_stage if options.stage is None else options.stage
     if not stage and (options.round_robin, options.sub_group_size) != (None, None):
         message = "stage 0 has neither round_robin_gradients nor sub_group_size"
         raise CkptError("usage", message, hint="Leave out its flag.")
-    plan = Resized(options.world_size or training.world_size, stage, notes=remarks.notes, warnings=remarks.warnings)
+    plan = Resized(options.world_size or run.world_size, stage, notes=remarks.notes, warnings=remarks.warnings)
     sets, targets = load_rank_sets(tag), []
     for ranks in sets:
-        refuse_layout(tag, ranks, training, plan.world_size, stage, remarks)
+        refuse_layout(tag, ranks, run, plan.world_size, stage, remarks)
         if ranks.shards:
             targets.append(_plan_ranks(tag, ranks, name, options, plan, remarks))
         else:
@@ -51,7 +50,7 @@ def resized_tag(tag: TagFiles, name: str, checkpoint: Checkpoint, options: Resiz
     kept += [*tag.experts.values(), *tag.expert_optimizers.values()]
     kept += [tag.folder / each for each in tag.folder.listing() if not is_tag_file(each) and each != SWAP_FOLDER]
     plan.kept = {f"{name}/{location.name}": location for location in kept}
-    plan.micro_batch_size = advise(sets[0].model, training, checkpoint.framework, targets[0], remarks)
+    plan.micro_batch_size = advise(sets[0].model, run, checkpoint.framework, targets[0], remarks)
     return plan
 
 

@@ -22,7 +22,7 @@ from ckpt_cli.core.layouts.deepspeed.tag_files import TagFiles
 from ckpt_cli.core.layouts.deepspeed.write.groups import Group, model_dtype
 from ckpt_cli.core.layouts.deepspeed.write.options import Remarks
 from ckpt_cli.core.layouts.options import ResizeOptions
-from ckpt_cli.core.table.checkpoint import Training
+from ckpt_cli.core.table.run import RunState
 
 _DEFAULT_SUB_GROUP_SIZE = 10**9
 _ALIGNMENT_NBYTES = 16
@@ -50,13 +50,11 @@ class Target:
         return {**saved, "zero_optimization": zero}
 
 
-def refuse_layout(
-    tag: TagFiles, ranks: RankSet, training: Training, world_size: int, stage: int, remarks: Remarks
-) -> None:
+def refuse_layout(tag: TagFiles, ranks: RankSet, run: RunState, world_size: int, stage: int, remarks: Remarks) -> None:
     """Everything that is decided by the kind of run alone."""
     model = ranks.model
-    if world_size % training.expert_parallel:
-        size = training.expert_parallel
+    if world_size % run.expert_parallel:
+        size = run.expert_parallel
         message = f"has its experts on {size} ranks, and a world size of {world_size} would change that expert size"
         raise remarks.refusal("expert-parallel", message, f"Choose a multiple of {size}.")
     if tag.sequence_parallel > 1:
