@@ -17,9 +17,9 @@ from ckpt_cli.core.matching.codes import require_same_codes
 from ckpt_cli.core.matching.report import MATCH_FIELDS, Match
 from ckpt_cli.core.matching.ties import differing_ties, read_the_same
 from ckpt_cli.core.matching.unused import trained_unused
+from ckpt_cli.core.models.families.comparing import renaming_is_not_enough
 from ckpt_cli.core.models.hub_names.aligning import match_across
 from ckpt_cli.core.models.side_files import SideFiles
-from ckpt_cli.core.models.trainer_names.comparing import renaming_is_not_enough
 from ckpt_cli.core.operations.adapter_match import adapter_match, write_adapter
 from ckpt_cli.core.operations.model_export import ModelOptions, export_model
 from ckpt_cli.core.publish.write import WriteOptions

@@ -11,8 +11,8 @@ from ckpt_cli.core.matching.match import match
 from ckpt_cli.core.matching.model import BuiltModel
 from ckpt_cli.core.matching.report import Match
 from ckpt_cli.core.models.config import ModelConfig
+from ckpt_cli.core.models.families import as_transformers, has_trainers_names
 from ckpt_cli.core.models.hub_names.aligning import match_across
-from ckpt_cli.core.models.trainer_names import as_transformers, has_trainers_names
 from ckpt_cli.core.table.checkpoint import Checkpoint
 from ckpt_cli.core.table.keys import KeyRules
 from ckpt_cli.core.table.select import with_rules

@@ -25,8 +25,8 @@ from ckpt_cli.core.io.remote import location_of
 from ckpt_cli.core.kinds import INCOMPLETE, PARTS, PICKS, UNSOUND
 from ckpt_cli.core.layouts.options import ReadOptions
 from ckpt_cli.core.models.config import CONFIG
+from ckpt_cli.core.models.families import as_transformers, has_trainers_names
 from ckpt_cli.core.models.side_files import SideFiles, missing_code, side_files_of
-from ckpt_cli.core.models.trainer_names import as_transformers, has_trainers_names
 from ckpt_cli.core.operations.export import Export, Output, WrittenFile
 from ckpt_cli.core.operations.model_export import ModelOptions, export_model
 from ckpt_cli.core.publish.write import WriteOptions

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from ckpt_cli.core.models.config import ModelConfig
-from ckpt_cli.core.models.hub_names.rules import Rule, loading
+from ckpt_cli.core.models.mapping.rules import Rule, loading
 from ckpt_cli.core.table.keys import INDEX
 
 Record = Mapping[str, Any]

@@ -15,7 +15,7 @@ from ckpt_cli.core.matching.edits import WRAPPERS
 from ckpt_cli.core.matching.unused import is_head, is_old_buffer
 from ckpt_cli.core.models.config import ModelConfig
 from ckpt_cli.core.models.hub_names.architecture import Architecture, Part, architecture_of, template
-from ckpt_cli.core.models.hub_names.rules import loading
+from ckpt_cli.core.models.mapping.rules import loading
 from ckpt_cli.core.table.checkpoint import Checkpoint, amended, is_extra_state
 from ckpt_cli.core.table.keys import rekeyed
 from ckpt_cli.core.table.likeness import differing

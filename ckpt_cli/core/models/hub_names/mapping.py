@@ -12,8 +12,8 @@ from ckpt_cli.core.folding import folded_text
 from ckpt_cli.core.models.config import ModelConfig
 from ckpt_cli.core.models.hub_names.architecture import Architecture, architecture_of, derived
 from ckpt_cli.core.models.hub_names.naming import hidden_axis, is_foreign, reading_of
-from ckpt_cli.core.models.hub_names.operations import OPERATIONS, Block, Blocks, Context, converted
-from ckpt_cli.core.models.hub_names.rules import Direction, Rule, Step, kept, numbers_in, renamed, saving
+from ckpt_cli.core.models.mapping.operations import OPERATIONS, Block, Blocks, Context, converted
+from ckpt_cli.core.models.mapping.rules import Direction, Rule, Step, kept, numbers_in, renamed, saving
 from ckpt_cli.core.table.checkpoint import Absent, Checkpoint, Entry, Tensor, amended
 from ckpt_cli.core.table.keys import rekeyed
 

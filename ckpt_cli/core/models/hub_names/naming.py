@@ -9,7 +9,7 @@ from typing import Literal
 from ckpt_cli.core.adapters.peft import is_adapter_key
 from ckpt_cli.core.models.config import ModelConfig
 from ckpt_cli.core.models.hub_names.architecture import Architecture, architecture_of, derived
-from ckpt_cli.core.models.hub_names.rules import Rule, Step, kept, loading, renamed, saving
+from ckpt_cli.core.models.mapping.rules import Rule, Step, kept, loading, renamed, saving
 from ckpt_cli.core.table.checkpoint import Checkpoint
 
 Naming = Literal["hub", "state-dict", "mixed", "same"]

@@ -13,7 +13,7 @@ from ckpt_cli.core.formatting import counted
 from ckpt_cli.core.layouts.megatron import records
 from ckpt_cli.core.layouts.megatron.records import arguments_in, parallel_size
 from ckpt_cli.core.models.config import ModelConfig
-from ckpt_cli.core.models.trainer_names.decoder import EMBEDDING, HEAD, Decoder, gate_and_up, rows
+from ckpt_cli.core.models.families.decoder import EMBEDDING, HEAD, Decoder, gate_and_up, rows
 from ckpt_cli.core.table.checkpoint import Checkpoint, Tensor, amended
 
 _LAYER = re.compile(r"decoder\.layers\.(\d+)\.(.*?)[._](weight|bias)")

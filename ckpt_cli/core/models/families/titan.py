@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from ckpt_cli.core.data.tiles import strided
 from ckpt_cli.core.models.config import ModelConfig
-from ckpt_cli.core.models.trainer_names.decoder import EMBEDDING, HEAD, Decoder, gate_and_up, rearranged
+from ckpt_cli.core.models.families.decoder import EMBEDDING, HEAD, Decoder, gate_and_up, rearranged
 from ckpt_cli.core.table.checkpoint import Checkpoint, Tensor
 
 _LAYER = re.compile(r"layers\.(\d+)\.(.*)\.weight")

@@ -9,8 +9,8 @@ from ckpt_cli.core import hints
 from ckpt_cli.core.errors import CkptError, Problem
 from ckpt_cli.core.folding import folded_text
 from ckpt_cli.core.layouts.megatron.records import FRAMEWORK as MEGATRON
-from ckpt_cli.core.models.trainer_names import as_transformers, has_trainers_names
-from ckpt_cli.core.models.trainer_names.decoder import EMBEDDING
+from ckpt_cli.core.models.families import as_transformers, has_trainers_names
+from ckpt_cli.core.models.families.decoder import EMBEDDING
 from ckpt_cli.core.table.checkpoint import Checkpoint, amended
 from ckpt_cli.core.trainers.huggingface import config_of
 

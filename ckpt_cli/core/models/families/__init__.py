@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from ckpt_cli.core.layouts.megatron.records import FRAMEWORK as MEGATRON
 from ckpt_cli.core.models.config import ModelConfig
-from ckpt_cli.core.models.trainer_names.megatron import from_megatron
-from ckpt_cli.core.models.trainer_names.titan import from_torchtitan
+from ckpt_cli.core.models.families.megatron import from_megatron
+from ckpt_cli.core.models.families.titan import from_torchtitan
 from ckpt_cli.core.table.checkpoint import Checkpoint
 from ckpt_cli.core.trainers import torchtitan
 
