@@ -16,6 +16,7 @@ os.environ["PATH"] = os.pathsep.join([str(Path(sys.executable).parent), os.envir
 
 gc.set_threshold(50_000)
 pytest.register_assert_rewrite("support")
+pytest_plugins = ["support.plugins.followed_hints", "support.plugins.keyword", "support.plugins.markers"]
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
 )

@@ -6,7 +6,7 @@ import shlex
 
 
 def command(name: str, *words: object) -> str:
-    """`ckpt NAME WORDS...` between backticks. Each caller needs a test that `follows` it."""
+    """`ckpt NAME WORDS...` between backticks. Each caller needs a test marked `@follows` that runs it."""
     return f"`ckpt {name} {arguments(*words)}`"
 
 

@@ -83,7 +83,7 @@ def test_every_fill_is_counted_and_named(prefix, base, tmp_path):
 def test_new_keys_say_that_training_added_a_tensor(base, tmp_path):
     trained = without(Net().state_dict(), UP) | {"layers.1.mlp.gate.weight": torch.ones(2, 2)}
     convert = ("convert-zero", saved(tmp_path / "a.pt", trained), tmp_path / "out.safetensors", "--base", base)
-    ckpt(*convert).expect(2)
+    assert ckpt(*convert, "--json").expect(2).kinds("error") == ["trained-unused"]
     ckpt(*convert, "--new-keys", "*.gate.*").expect(0)
     corpus.assert_same_bits(load_file(tmp_path / "out.safetensors"), load_file(base) | trained)
 

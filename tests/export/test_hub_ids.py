@@ -35,7 +35,7 @@ def test_an_id_resolves_in_the_local_cache(variable, below, tmp_path, monkeypatc
     ckpt("diff-state", "org/name", "base").expect(0)
     ckpt("diff-state", "org/name@abc2", "saved").expect(0)
     assert ckpt("inspect", "org/nmae", "--json").expect(2).kinds("error") == ["not-found"]
-    ckpt("restore", "org/name").expect(2)
+    assert ckpt("restore", "org/name", "--json").expect(2).kinds("error") == ["not-found"]
     # An output is always a path, and from then on that path wins.
     ckpt("convert-zero", "run", "org/name", "--base", "org/name", "--strict").expect(0)
     corpus.assert_same_bits(weights(folder / "org/name"), weights(folder / "saved"))

@@ -5,6 +5,7 @@ import pytest
 from support.fuzzing import TARGETS, Bench
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("target", TARGETS)
 def test_random_damage(target, tmp_path):
     bench = Bench(target, tmp_path)

@@ -88,7 +88,7 @@ def test_rank_counts(key, tmp_path):
 
 def test_limits_can_be_raised(tmp_path):
     torch.save({"weight": torch.ones(1).expand(2**32)}, tmp_path / "in.pt")
-    ckpt_process("inspect", tmp_path / "in.pt").expect(2)
+    assert ckpt_process("inspect", tmp_path / "in.pt", "--json").expect(2).kinds("error") == ["limit"]
     assert (
         ckpt_process("inspect", tmp_path / "in.pt", "--json", env={"CKPT_LIMIT_SCALE": "4"})
         .expect(0)

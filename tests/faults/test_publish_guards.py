@@ -94,7 +94,7 @@ def test_a_lock_that_fails_is_not_taken_for_a_mount_without_locks(tmp_path, monk
     with Transaction(tmp_path / "out.pt") as first, monkeypatch.context() as patch:
         (first.work / "half").write_text("written")
         patch.setattr(fcntl, "flock", fail)
-        ckpt("convert-zero", RUN, tmp_path / "out.pt").expect(2)
+        assert ckpt("convert-zero", RUN, tmp_path / "out.pt", "--json").expect(2).kinds("error") == ["target-busy"]
         assert (first.work / "half").exists()
 
 

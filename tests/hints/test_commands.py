@@ -24,7 +24,7 @@ def on_two_nodes(run):
     return "--also", other.parent
 
 
-@follows("missing:fill_hint")
+@follows
 @pytest.mark.parametrize("case", ["z3-bf16-w2-left-out", "z2-bf16-w2-exclude-frozen"])
 def test_base_gives_the_trained_model(case, folder):
     run, trained = corpus.copy_of(case, folder), corpus.expected(case)
@@ -38,7 +38,7 @@ def test_base_gives_the_trained_model(case, folder):
     corpus.assert_same_bits(load_file(folder / "out.safetensors"), trained | untrained)
 
 
-@follows("missing:rebuild_hint")
+@follows
 @pytest.mark.parametrize(("case", "file"), [("hf-llama-z3", "model"), ("hf-lora-z3", "adapter_model")])
 def test_a_hollow_file_is_rebuilt(case, file, folder):
     run, truth = corpus.copy_of(case, folder), corpus.expected(case)
@@ -48,7 +48,7 @@ def test_a_hollow_file_is_rebuilt(case, file, folder):
     corpus.assert_same_bits(load_file(run / "rebuilt" / f"{file}.safetensors"), truth)
 
 
-@follows("base:_require_all_used", "renames:flag")
+@follows
 def test_from_a_refused_base_to_the_trained_model(folder):
     base, trained = Net().state_dict(), Net().state_dict()
     held = {name.replace("mlp", "ff $1"): each for name, each in trained.items() if name != "embed.weight"}
@@ -60,7 +60,7 @@ def test_from_a_refused_base_to_the_trained_model(folder):
     corpus.assert_same_bits(load_file(folder / "out.safetensors"), trained | {"embed.weight": base["embed.weight"]})
 
 
-@follows("nested:find_weights", "select:with_rules")
+@follows
 def test_a_key_is_chosen_and_its_names_are_listed(folder):
     states = {"the $a": Net(depth=1).state_dict(), "the $b": Net(depth=2).state_dict()}
     path = saved(folder / "both.pt", states)
@@ -69,14 +69,14 @@ def test_a_key_is_chosen_and_its_names_are_listed(folder):
     assert names(pasted(hint, "--json").expect(0).json["tensors"]) == list(states[key[1]])
 
 
-@follows("operation:_require_comparable")
+@follows
 def test_the_names_are_listed_when_nothing_is_left_to_compare(folder):
     path = saved(folder / "a.pt", Net())
     hint = hint_of("diff-state", path, path, "--exclude", "*")
     assert names(pasted(hint, "--json").expect(0).json["tensors"]) == list(Net().state_dict())
 
 
-@follows("spot_check:spot_check")
+@follows
 def test_verify_compares_every_master(folder):
     run = corpus.copy_of("z2-bf16-w3", folder)
     corpus.edit(corpus.only(run, "mp_rank_00*"), lambda file: file["module"]["embed.weight"].add_(1))
@@ -84,7 +84,7 @@ def test_verify_compares_every_master(folder):
     assert pasted(hint, "--json").expect(1).kinds("problems") == ["masters-differ-from-copy"]
 
 
-@follows("opening:_with_alternatives")
+@follows
 def test_an_intact_tag_is_offered(folder):
     run = crashed_runs.torn_tag(folder)
     older = (run / "global_step9").rename(run / "step $9")
@@ -93,7 +93,7 @@ def test_an_intact_tag_is_offered(folder):
     assert pasted(hint, "--json").expect(0).json["path"] == str(older)
 
 
-@follows("pick:surprises")
+@follows
 def test_the_other_model_and_the_newer_checkpoint_can_be_named(folder):
     case = "situations/accelerate-two-models"
     run = corpus.copy_of(case, folder / "two")
@@ -107,7 +107,7 @@ def test_the_other_model_and_the_newer_checkpoint_can_be_named(folder):
     corpus.assert_same_bits(load_file(folder / "b.safetensors"), corpus.expected("hf-llama-z3"))
 
 
-@follows("choose:_explained")
+@follows
 @pytest.mark.parametrize("level", ["full", "weights"])
 def test_a_tag_that_restore_passed_over_can_be_taken(level, folder):
     run = crashed_runs.tags(folder) if level == "full" else crashed_runs.torn_tag(folder)
@@ -118,14 +118,14 @@ def test_a_tag_that_restore_passed_over_can_be_taken(level, folder):
     assert (found["path"], found["level"]) == (str(newer), level)
 
 
-@follows("choose:_nothing_usable")
+@follows
 def test_inspect_tells_more_of_a_run_that_cannot_resume(folder):
     run = corpus.copy_of("z3-bf16-w3", folder)
     corpus.flip_master_bit(corpus.only(run, "*pp_rank_1_*optim_states.pt"))
     assert pasted(hint_of("restore", run), "--json").expect(1).kinds("problems") == ["crc-mismatch"]
 
 
-@follows("copy:convert_command")
+@follows
 def test_weights_are_saved_from_a_tag_that_deepspeed_cannot_load(folder):
     run = corpus.copy_of("z3-bf16-w3", folder)
     corpus.only(run, "zero_pp_rank_1_*model_states.pt").unlink()
@@ -133,7 +133,7 @@ def test_weights_are_saved_from_a_tag_that_deepspeed_cannot_load(folder):
     corpus.assert_same_bits(load_file(folder / "out.safetensors"), corpus.expected("z3-bf16-w3"))
 
 
-@follows("options:refusal")
+@follows
 def test_weights_are_saved_from_a_tag_that_cannot_be_resized(folder):
     run = corpus.copy_of("old-0.16.9-z3-mics", folder)
     hint = hint_of("restore", run, "--to", folder / "resized", "--world-size", 3)

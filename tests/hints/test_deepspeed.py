@@ -55,7 +55,7 @@ def filled(hint, flag, value):
     return flag_in(hint, flag)[0], value
 
 
-@follows("ranks:_missing_shards")
+@follows
 @pytest.mark.parametrize("case", ["z2-bf16-w4", "file-names/ulysses-z3"])
 def test_also_names_the_other_nodes_folders(case, folder):
     run = corpus.copy_of(case, folder / "node 0")
@@ -68,7 +68,7 @@ def test_also_names_the_other_nodes_folders(case, folder):
     corpus.assert_same_bits(load_file(folder / "out.safetensors"), corpus.expected(case))
 
 
-@follows("ranks:_missing_shards")
+@follows
 def test_a_tag_that_lacks_a_shard(folder):
     run = corpus.copy_of("z2-bf16-w3", folder)
     other = moved_away(run, "*pp_rank_1_*")
@@ -76,7 +76,7 @@ def test_a_tag_that_lacks_a_shard(folder):
     assert_gives(rounded("z2-bf16-w3"), run, *re.findall(r"lost, (--\S+)", hint_of(run)))
 
 
-@follows("layout:read")
+@follows
 def test_a_tag_without_any_shard(folder):
     run = corpus.copy_of("z2-bf16-w3", folder)
     other = moved_away(run, "*optim_states.pt")
@@ -84,7 +84,7 @@ def test_a_tag_without_any_shard(folder):
     assert_gives(corpus.expected("z2-bf16-w3"), run, *filled(note, "--also", other), "--strict")
 
 
-@follows("layout:why_unchecked")
+@follows
 def test_one_nodes_share_of_a_tag(folder):
     run = corpus.copy_of("z2-bf16-w3", folder)
     edit_models(run, lambda saved: saved["ds_config"].update(checkpoint={"use_node_local_storage": True}))
@@ -101,36 +101,36 @@ def assert_gives_16_bit_weights(case, change, folder):
     assert_gives(rounded(case), run, *re.findall(r"--[\w-]+", hint_of(run)))
 
 
-@follows("zero12:zenflow_refusal")
+@follows
 def test_zenflow(folder):
     assert_gives_16_bit_weights("z2-bf16-w3", zero_setting(zenflow={}), folder)
 
 
-@follows("records:read")
+@follows
 def test_legacy_stage_1(folder):
     assert_gives_16_bit_weights("z1-bf16-w2", legacy_shards, folder)
 
 
-@follows("tag:_refuse_unread_kinds")
+@follows
 def test_a_universal_checkpoint_of_a_shuffled_run(folder):
     assert_gives_16_bit_weights("universal-z2-bf16-w3", zero_setting(round_robin_gradients=True), folder)
 
 
-@follows("tag:_refuse_unread_kinds")
+@follows
 def test_stage_3_has_only_its_masters(folder):
     run = corpus.copy_of("z3-bf16-w3", folder)
     assert hint_of(run, "--without-masters") == "Leave out --without-masters."
     assert_gives(corpus.expected("z3-bf16-w3"), run)
 
 
-@follows("layout:_in_client_state")
+@follows
 def test_a_key_that_is_a_part_of_the_model(folder):
     run, whole = corpus.copy_of("z2-bf16-w3", folder), corpus.expected("z2-bf16-w3")
     part = {name.removeprefix("layers.0."): each for name, each in whole.items() if name.startswith("layers.0.")}
     assert_gives(part, run, *words(hint_of(run, "--key", "layers.0").partition("instead: ")[2]))
 
 
-@follows("module:_not_settled")
+@follows
 def test_names_that_nothing_settles(folder):
     def rename(saved):
         (group,) = saved["param_shapes"]
@@ -143,7 +143,7 @@ def test_names_that_nothing_settles(folder):
     assert_gives(corpus.expected("z3-bf16-w3"), run, *flags)
 
 
-@follows("target:_sub_group_size")
+@follows
 def test_a_sub_group_size_that_no_file_records(folder):
     run = corpus.copy_of("z3-bf16-w3-subgroups", folder)
     edit_models(run, lambda saved: saved.update(ds_config="ds_config.json"))
@@ -152,7 +152,7 @@ def test_a_sub_group_size_that_no_file_records(folder):
     assert_gives(corpus.expected("z3-bf16-w3-subgroups"), folder / "resized")
 
 
-@follows("target:round_robin_remedy")
+@follows
 @pytest.mark.parametrize("choice", [0, 1])
 def test_round_robin_that_depends_on_the_release(choice, folder):
     run = corpus.copy_of("z2-bf16-w3-round-robin", folder)
@@ -162,7 +162,7 @@ def test_round_robin_that_depends_on_the_release(choice, folder):
     assert_gives(corpus.expected("z2-bf16-w3-round-robin"), folder / "resized")
 
 
-@follows("naming:_unnamed")
+@follows
 @pytest.mark.parametrize("is_corrupt", [False, True])
 def test_masters_that_cannot_be_named(is_corrupt, folder):
     path = folder / "tag" / "mp_rank_00_model_states.pt"

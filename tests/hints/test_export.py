@@ -18,7 +18,7 @@ def flags_in_hint(run, out, pattern):
     return words(re.search(pattern, problem["hint"])[1])
 
 
-@follows("fitting:_strays")
+@follows
 def test_a_head_of_the_runs_own_is_left_out(folder):
     case("MixtralForCausalLM", folder)
     head = {"reward.summary.weight": torch.ones(1, 32)}
@@ -28,7 +28,7 @@ def test_a_head_of_the_runs_own_is_left_out(folder):
     corpus.assert_same_bits(weights(folder / "out"), weights(folder / "saved"))
 
 
-@follows("fitting:_strays")
+@follows
 def test_one_of_two_models_is_chosen(folder):
     case("MixtralForCausalLM", folder)
     factors = {"student": 1, "teacher": 2}
@@ -38,7 +38,7 @@ def test_one_of_two_models_is_chosen(folder):
     corpus.assert_same_bits(weights(folder / "out"), weights(folder / "saved"))
 
 
-@follows("fitting:adapter_misfit")
+@follows
 def test_an_adapter_is_written_alone(folder):
     model = lora_models.llama()
     model.save_pretrained(folder / "base")

@@ -13,7 +13,7 @@ from support.hints import follows, pasted, words
 from support.lora_models import adapted, llama, logits_of, save_adapter, saved
 
 
-@follows("merge:_misfit_error")
+@follows
 def test_rename_makes_the_adapter_fit(folder):
     base, good = shutil.copytree(corpus.CORPUS / "lora" / "llama" / "base", folder / "base"), folder / "good"
     shutil.copytree(corpus.CORPUS / "lora" / "llama" / "z2" / "lean", good, ignore=shutil.ignore_patterns("[gl]*"))
@@ -31,7 +31,7 @@ def test_rename_makes_the_adapter_fit(folder):
     corpus.assert_same_bits(load_file(folder / "found.safetensors"), load_file(folder / "wanted.safetensors"))
 
 
-@follows("merging:_no_adapter")
+@follows
 def test_output_of_verls_merger_without_alpha(folder):
     base = saved(llama(), folder / "hf")
     model = adapted(base)

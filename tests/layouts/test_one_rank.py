@@ -46,7 +46,9 @@ def test_a_neighbour_of_another_rank_is_refused_and_never_filled(name, tmp_path)
         source = saved(tmp_path / name.format(rank), dict(Net(depth=1).state_dict()))
     assert convert(source, tmp_path / "out.pt").expect(2).kinds("error") == ["one-shard"]
     base = saved(tmp_path / "base.pt", Net())
-    convert(source, tmp_path / "filled.pt", "--base", base, "--accept", "one-shard").expect(2)
+    assert convert(source, tmp_path / "filled.pt", "--base", base, "--accept", "one-shard").expect(2).kinds(
+        "error"
+    ) == ["one-shard"]
 
 
 def test_whole_models_are_not_mistaken_for_ranks(tmp_path):

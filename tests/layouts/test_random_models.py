@@ -12,6 +12,8 @@ from support.ranks import run_ranks
 
 SEEDS = range(int(os.environ.get("CKPT_RANDOM_MODELS", "24")))
 WORLD_SIZE = int(os.environ.get("CKPT_RANDOM_RANKS", "1"))
+# Healthy saves are never called damaged. They lack weights, or do not settle a name.
+KINDS_OF_DOUBT = {"assumed-tie", "base-differs", "base-unused", "hollow", "missing-weights", "trained-unused"}
 
 
 @pytest.fixture(scope="module")
@@ -27,7 +29,7 @@ def converts(folder, facts, source, with_base):
     flags = ["--base", folder / "base.safetensors"] if with_base else []
     result = ckpt("convert-zero", folder / source, out, "--json", "--no-fsync", *flags)
     if result.code:
-        result.expect(2)
+        assert set(result.expect(2).kinds("error")) <= KINDS_OF_DOUBT, result.out
         assert not out.exists()
         return False
     found, warnings = load_file(out), result.kinds("warnings")

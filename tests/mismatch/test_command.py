@@ -110,7 +110,7 @@ def test_coverage_counts_parameters_and_a_tie_once(run):
     assert run(checkpoint, model, "--json").expect(1).json["coverage"] == share
     run(checkpoint, model, "--min-coverage", share).expect(0)
     run(checkpoint, model, "--min-coverage", share + 1e-6).expect(1)
-    run(checkpoint, model, "--min-coverage", 95).expect(2)
+    assert run(checkpoint, model, "--min-coverage", 95, "--json").expect(2).kinds("error") == ["usage"]
 
 
 def test_nothing_matched_always_fails(run, tmp_path):
@@ -219,4 +219,4 @@ def test_a_damaged_checkpoint(tmp_path):
         "crc-mismatch"
     ]
     shard.unlink()
-    ckpt("load-mismatch", run, model).expect(2)
+    assert ckpt("load-mismatch", run, model, "--json").expect(2).kinds("error") == ["missing-rank"]

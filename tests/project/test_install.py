@@ -3,9 +3,12 @@
 import subprocess
 import sys
 
+import pytest
+
 from support import corpus
 
 
+@pytest.mark.slow
 def test_wheel_converts_without_torch():
     done = subprocess.run(
         [corpus.ROOT / "scripts" / "check-install", "wheel", sys.executable], capture_output=True, text=True

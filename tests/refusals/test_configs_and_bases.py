@@ -51,7 +51,7 @@ def test_a_lora_run_is_a_file_with_a_note_but_no_folder():
         ckpt("inspect", source, "--strict").expect(0)
 
 
-@follows("base:_likely_rename")
+@follows
 def test_a_base_that_names_the_frozen_part_otherwise():
     source, whole = corpus.source("z2-bf16-w2-exclude-frozen"), corpus.expected("z2-bf16-w3-frozen")
     save_file({name.replace("embed.", "wte."): each for name, each in whole.items()}, "base.safetensors")
@@ -77,7 +77,7 @@ def test_an_update_that_was_fused_already_is_not_added_twice():
     save_file(model.state_dict(), "fused/model.safetensors")
     model.peft_config["default"].save_pretrained("fused")
     assert Job("fused", "out").run("--merge-lora").expect(2).kinds("error") == ["base-differs"]
-    Job("fused", "out").run("--merge-lora", "--base", "base").expect(2)
+    assert Job("fused", "out").run("--merge-lora", "--base", "base").expect(2).kinds("error") == ["base-differs"]
     Job("fused", "out").run("--merge-lora", "--base", "base", "--accept", "base-differs").expect(0)
     found = logits_of(transformers.AutoModelForCausalLM.from_pretrained("out"))
     torch.testing.assert_close(found, wanted, atol=1e-5, rtol=1e-5)

@@ -34,7 +34,7 @@ def test_a_rule_that_matches_nothing(command, rule):
     assert not Path("out.safetensors").exists()
 
 
-@follows("keys:unused")
+@follows
 @pytest.mark.parametrize("typed", ["reward_head", "head"])
 def test_the_glob_that_was_meant(typed):
     hint = Job("a.safetensors").run("--exclude", typed).expect(2).json["error"]["hint"]
@@ -42,7 +42,7 @@ def test_the_glob_that_was_meant(typed):
     assert sorted(load_file("out.safetensors")) == NAMES[:2]
 
 
-@follows("formats:bundle_of")
+@follows
 def test_extra_state_left_out_as_the_hint_says():
     job = SITUATIONS["extra-state-dropped"]()
     job.run("--strict", *flag_in(job.run().expect(2).json["error"]["hint"], "--exclude")).expect(0)

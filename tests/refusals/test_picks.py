@@ -40,7 +40,7 @@ def trainer_run(final, final_step=None, best=None):
             Path(folder, "trainer_state.json").write_text(json.dumps(recorded))
 
 
-@follows("final_model:with_final_model")
+@follows
 @pytest.mark.parametrize("run", [{"final": 25, "final_step": 25}, {"final": 10, "best": 10}], ids=["later", "best"])
 def test_the_final_model_is_taken_where_the_run_ended_with_it(run):
     trainer_run(**run)
@@ -55,7 +55,7 @@ def test_a_final_model_that_is_the_last_checkpoint_needs_no_choice():
     corpus.assert_same_bits(exported("run"), state(20))
 
 
-@follows("final_model:final_model_findings")
+@follows
 @pytest.mark.parametrize("run", [{"final": 25}, {"final": 10, "final_step": 10}, {"final": 5, "best": 10}], ids=str)
 def test_a_final_model_that_the_files_do_not_explain(run):
     trainer_run(**run)
@@ -65,7 +65,7 @@ def test_a_final_model_that_the_files_do_not_explain(run):
     corpus.assert_same_bits(exported("run/model.safetensors"), state(run["final"]))
 
 
-@follows("final_model:outgrown")
+@follows
 @pytest.mark.parametrize("counted", ["step_{}", "epoch_{}"])
 def test_a_final_model_beside_accelerates_folders(counted):
     for folder, seed in ((f"run/{counted.format(1)}", 1), (f"run/{counted.format(2)}", 2), ("run", 3)):

@@ -84,7 +84,7 @@ def test_counters_that_all_lag_are_worked_out_from_the_accumulation(tmp_path):
     assert {*fixed["total"].values(), *fixed["current"].values()} == {6}
 
 
-@follows("lightning_progress:progress_warnings")
+@follows
 @pytest.mark.parametrize("case", ["lightning-1.6-z2", "lightning-1.9-z2", "lightning-z3"])
 def test_progress_is_fixed_in_every_model_file_of_a_deepspeed_folder(tmp_path, case):
     run, out = copy_of(case, tmp_path / AWKWARD), tmp_path / "out.ckpt"

@@ -44,7 +44,7 @@ def printed(run, *flags):
     return ckpt("restore", run, "--print-path", *flags).expect(0).out.strip()
 
 
-@follows("restore:_require_level")
+@follows
 @pytest.mark.parametrize("more", [[], ["--apply"], ["--to", "out"]])
 def test_a_path_alone_is_given_only_at_the_level_that_was_asked_for(folder, more, monkeypatch):
     monkeypatch.chdir(folder)
@@ -66,7 +66,7 @@ def test_damage_that_only_the_copying_finds_counts_against_the_level(folder):
     refusal(run, "--to", folder / "out", "--at-least", "full", kind="below-level")
 
 
-@follows("restore:require_path_to_suffice")
+@follows
 @pytest.mark.parametrize("case", ["hf-llama-z2", "lightning-z2"])
 def test_a_folder_whose_latest_leads_elsewhere_is_no_path_to_resume_from(folder, case):
     run = copy_of(case, folder)
@@ -90,7 +90,7 @@ def deflate(path):
             new.writestr(name, content)
 
 
-@follows("doubts:doubts_about")
+@follows
 @pytest.mark.parametrize(("older", "newer"), [("restore_backup.pt", "restore.pt"), ("step=10.ckpt", "step=20.ckpt")])
 def test_what_cannot_be_checked_is_neither_called_damaged_nor_passed_over_unasked(folder, older, newer):
     run = files(folder, **{older: 10, newer: 20})
@@ -160,7 +160,7 @@ def another_model(run):
     return written_at(trainer_checkpoint(run / "checkpoint-900", 900), 0), new
 
 
-@follows("doubts:doubts_about")
+@follows
 @pytest.mark.parametrize(
     "make",
     [

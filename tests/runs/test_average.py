@@ -100,7 +100,7 @@ def test_inputs_that_do_not_agree_or_hold_nan(other, kind, tmp_path):
     assert not (tmp_path / "out.pt").exists()
 
 
-@follows("average:_unfit")
+@follows
 def test_adapters_are_merged_first(tmp_path):
     run, base = corpus.copy_of("hf-lora-z3", tmp_path / AWKWARD), corpus.source("hf-llama-z2")
     problems = average(run, "--last", 2, "-o", tmp_path / "out", code=2).json["error"]["problems"]

@@ -16,7 +16,7 @@ from ckpt_cli.core.operations.prune import apply
 from ckpt_cli.core.runs import in_progress
 from ckpt_cli.core.runs.apply import run_transaction
 from support import corpus, resized_runs, whole_runs
-from support.cli import ckpt
+from support.cli import ckpt, ckpt_process
 from support.crashed_runs import SHARD, cut
 from support.faults import disk_full_at, killed_at
 from support.pruning import ONE, actions, prune, weights
@@ -222,7 +222,8 @@ def test_unknown_files_links_and_hard_links(flags, tmp_path):
 def test_no_policy_is_a_usage_error(flags, tmp_path):
     run = whole_runs.trainer(tmp_path)
     before = corpus.snapshot(run)
-    ckpt("prune", run, "--apply", *flags).expect(2)
+    kind = "no-such-tag" if "--keep" in flags else "usage"
+    assert ckpt_process("prune", run, "--apply", *flags, "--json").expect(2).kinds("error") == [kind]
     assert corpus.snapshot(run) == before
 
 
@@ -272,7 +273,8 @@ def test_a_tag_that_is_saved_anew_is_not_hidden_by_its_slimmed_file(tmp_path):
     run, new = whole_runs.tags(tmp_path, (1, 2)), whole_runs.tags(tmp_path / "new", (7,)) / "global_step7"
     prune(run, *ONE)
     shutil.copy(new / SHARD, run / "global_step1")
-    ckpt("convert-zero", run / "global_step1", tmp_path / "out.pt").expect(2)
+    result = ckpt("convert-zero", run / "global_step1", tmp_path / "out.pt", "--json")
+    assert result.expect(2).kinds("error") == ["missing-model-file", "missing-rank"]
     shutil.copytree(new, run / "global_step1", dirs_exist_ok=True)
     assert table(run / "global_step1") == table(new)
 

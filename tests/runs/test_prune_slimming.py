@@ -13,7 +13,7 @@ from safetensors.torch import load_file, save_file
 import ckpt_cli
 from ckpt_cli.core.operations.prune import apply
 from support import corpus, trainers, whole_runs
-from support.cli import ckpt
+from support.cli import ckpt, ckpt_process
 from support.crashed_runs import MODEL_FILE, SHARD
 from support.pruning import ONE, actions, prune, weights
 from support.whole_runs import aged, save_dcp, trained
@@ -320,7 +320,7 @@ def test_the_plan_lists_every_file(flags, tmp_path):
 def test_a_flag_that_would_do_nothing_is_an_error(flags, tmp_path):
     run = whole_runs.trainer(tmp_path, (1, 2))
     before = corpus.snapshot(run)
-    ckpt("prune", run, *ONE, *flags).expect(2)
+    assert ckpt_process("prune", run, *ONE, *flags, "--json").expect(2).kinds("error") == ["usage"]
     assert corpus.snapshot(run) == before
 
 

@@ -11,6 +11,7 @@ from support import corpus, synthetic
 from support.cli import CKPT, ckpt, ckpt_process
 from support.ranks import free_port
 
+pytestmark = pytest.mark.live
 FLAGS = ["--max-shard-size", "3MB", "--format", "torch", "--json"]
 
 

@@ -153,7 +153,7 @@ def test_after_any_failure_a_whole_model_is_there_and_the_same_command_succeeds(
             assert model_in(job.files()) == NEW, first
             continue
         failures += 1
-        result.expect(2)
+        assert "refused" in result.expect(2).err
         assert model_in(job.files()) in (job.before, NEW), first
         if job.before is None and fault != "store gone":
             assert {name for name in job.files() if not name.endswith(".ckpt-partial")} == set(), first

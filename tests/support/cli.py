@@ -13,7 +13,7 @@ import typer
 from ckpt_cli.commands.app import app
 
 CKPT = [sys.executable, "-m", "ckpt_cli"]
-_COMMAND = typer.main.get_command(app)  # building it takes longer than most commands run
+COMMAND = typer.main.get_command(app)  # building it takes longer than most commands run
 
 
 @dataclass
@@ -50,7 +50,7 @@ def ckpt(*args):
     code = 0
     with redirect_stdout(out), redirect_stderr(err):
         try:
-            _COMMAND([str(arg) for arg in args], prog_name="ckpt")
+            COMMAND([str(arg) for arg in args], prog_name="ckpt")
         except SystemExit as stop:
             code = stop.code or 0
     return Result(code, out.buffer.getvalue().decode(), err.buffer.getvalue().decode())

@@ -1,4 +1,7 @@
-"""The corpus of real checkpoints, and ways to damage a copy of one."""
+"""The corpus of real checkpoints, and ways to damage a copy of one.
+
+Every test imports this module, so torch is imported only by the functions that use it.
+"""
 
 import json
 import shutil
@@ -6,9 +9,6 @@ import struct
 import zipfile
 from fnmatch import fnmatch
 from pathlib import Path
-
-import torch
-from safetensors.torch import load_file
 
 ROOT = Path(__file__).resolve().parents[2]
 CORPUS = ROOT / "tests" / "corpus"
@@ -29,6 +29,8 @@ def source(case):
 
 
 def expected(case, name="expected.safetensors"):
+    from safetensors.torch import load_file
+
     return load_file(CORPUS / case / name)
 
 
@@ -43,6 +45,8 @@ def only(folder, pattern):
 
 
 def raw_bytes(tensor):
+    import torch
+
     return tensor.detach().clone(memory_format=torch.contiguous_format).reshape(-1).view(torch.uint8).numpy().tobytes()
 
 
@@ -98,6 +102,8 @@ def flip_master_bit(shard, at=3):
 
 def edit(path, change):
     """Load one of our own files with torch, let `change` alter it, and save it again."""
+    import torch
+
     saved = torch.load(path, weights_only=False, map_location="cpu")
     change(saved)
     torch.save(saved, path)

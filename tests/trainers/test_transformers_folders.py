@@ -39,7 +39,7 @@ def test_diff_state_sees_a_change_across_names_and_says_when_it_cannot_map_them(
     assert "With a config.json" in " ".join(ckpt("diff-state", run, run_of(MAPPED[0])).expect(1).err.split())
 
 
-@follows("comparing:renaming_is_not_enough")
+@follows
 def test_load_mismatch_says_that_renames_are_not_enough(tmp_path):
     case, folder = "torchtitan-llama", tmp_path / AWKWARD
     run = copy_of(case, folder)
