@@ -30,7 +30,6 @@ from ckpt_cli.core.table.checkpoint import Checkpoint, Value, amended
 from ckpt_cli.core.table.gate import Gate, Remarks, sort_findings
 from ckpt_cli.core.table.keys import KeyRules
 from ckpt_cli.core.table.select import with_rules
-from ckpt_cli.core.trainers.huggingface import folders_around
 from ckpt_cli.core.transforms.adapt import Adapted, adapt
 from ckpt_cli.core.writers.formats import OutputKind
 from ckpt_cli.live.load_into import post_processed
@@ -189,7 +188,7 @@ def _write(found: Match, model: Checkpoint, adapted: Adapted, out: Location, opt
         save_folder=checkpoint.save_folder,
         warnings=[filled] if adapted.filled else [],
     )
-    side, settings = SideFiles(folders_around(model), model), ModelOptions(None, write=options.write)
+    side, settings = SideFiles(model.model.folders, model), ModelOptions(None, write=options.write)
     return export_model(table, out, OutputKind.of(out), side, settings).publish(options.gate)[1]
 
 

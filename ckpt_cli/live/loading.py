@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
-from ckpt_cli.core.adapters.peft import is_adapter_key
+from ckpt_cli.core.adapters.keys import is_adapter_key
 from ckpt_cli.core.data.computed import cast
 from ckpt_cli.core.dtypes import DType, precision_named
 from ckpt_cli.core.errors import Problem

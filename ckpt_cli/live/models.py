@@ -19,6 +19,8 @@ from ckpt_cli.core.io.location import Location
 from ckpt_cli.core.layouts.options import ReadOptions
 from ckpt_cli.core.matching.model import BuiltModel
 from ckpt_cli.core.models.config import CONFIG
+from ckpt_cli.core.models.folders import Surroundings
+from ckpt_cli.core.models.model import Model
 from ckpt_cli.core.runs.opening import open_checkpoint
 from ckpt_cli.core.table.checkpoint import Checkpoint
 from ckpt_cli.live.tables import table_of_module
@@ -137,7 +139,12 @@ def _from_config(location: Location) -> Checkpoint:
     except Exception as error:
         message = f"transformers cannot build a model from it ({type(error).__name__}: {str(error)[:300]})"
         raise CkptError("bad-config", message, location, _OWN_CODE) from error
-    return replace(table_of_module(module, str(location)), save_folder=location.parent, notes=notes)
+    return replace(
+        table_of_module(module, str(location)),
+        save_folder=location.parent,
+        model=Model.found_in(Surroundings(lambda: [location.parent])),
+        notes=notes,
+    )
 
 
 def _model_class(transformers: Any, config: Any, location: Location) -> tuple[Any, list[str]]:

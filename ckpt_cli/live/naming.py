@@ -16,7 +16,6 @@ from ckpt_cli.core.models.hub_names.aligning import match_across
 from ckpt_cli.core.table.checkpoint import Checkpoint
 from ckpt_cli.core.table.keys import KeyRules
 from ckpt_cli.core.table.select import with_rules
-from ckpt_cli.core.trainers.huggingface import config_of
 
 
 def config_of_module(module: Any) -> ModelConfig | None:
@@ -39,7 +38,7 @@ def without_trainers_names(checkpoint: Checkpoint, model: BuiltModel, config: Mo
 
 def match_module(checkpoint: Checkpoint, model: BuiltModel, config: ModelConfig | None, auto_rename: bool) -> Match:
     """Wrappers such as `module.` and `_orig_mod.` are known by name, so they are mended unasked."""
-    config = config or config_of(checkpoint)
+    config = config or checkpoint.model.config
     found = match_across(checkpoint, model, auto_rename, config)
     wrappers = list(takewhile(lambda each: each.unambiguous and each.cause == "wrapper", found.suggested_renames))
     if found.loads or not wrappers:

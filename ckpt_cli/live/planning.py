@@ -6,12 +6,12 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from ckpt_cli.core.adapters.peft import is_adapter_key
+from ckpt_cli.core.adapters.keys import is_adapter_key
 from ckpt_cli.core.errors import CkptError, Problem, UnsupportedError
 from ckpt_cli.core.folding import folded_text
-from ckpt_cli.core.matching.edits import without_wrappers
 from ckpt_cli.core.matching.report import Key, Match, OtherShape
 from ckpt_cli.core.models.families.comparing import renaming_is_not_enough
+from ckpt_cli.core.names import without_wrappers
 from ckpt_cli.core.runs.missing import diagnose_hollow
 from ckpt_cli.core.table.checkpoint import Checkpoint
 from ckpt_cli.core.table.gate import Gate

@@ -13,9 +13,8 @@ from safetensors.torch import load_file
 from transformers.conversion_mapping import _build_checkpoint_conversion_mapping
 
 import ckpt_cli
-from ckpt_cli.core.models.hub_names import naming_of, to_state_dict
-from ckpt_cli.core.models.hub_names.architecture import derived
-from ckpt_cli.core.trainers.huggingface import config_of
+from ckpt_cli.core.models.architecture import derived
+from ckpt_cli.core.models.hub_names import to_state_dict
 from support import corpus
 from support.cli import ckpt
 from support.hub_models import case, change_config, change_weights, weights
@@ -61,8 +60,8 @@ def test_a_trainer_run_under_zero_3(tmp_path):
     assert "model.layers.0.block_sparse_moe.experts.1.w3.weight" in weights(tmp_path / "out")
     corpus.assert_same_bits(transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "out").state_dict(), truth)
     table = ckpt_cli.open_checkpoint(tmp_path / "out")
-    fused = to_state_dict(table, config_of(table))
-    assert [naming_of(each, config_of(table)) for each in (table, fused)] == ["hub", "state-dict"]
+    fused = to_state_dict(table, table.model.config)
+    assert [each.model.naming for each in (table, fused)] == ["hub", "state-dict"]
     corpus.assert_same_bits({name: torch.tensor(fused.read(name)) for name in fused.tensors}, truth)
 
 

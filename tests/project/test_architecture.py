@@ -13,8 +13,10 @@ PACKAGE = corpus.ROOT / "ckpt_cli"
 LAYERS = [
     "core.records",
     *("core.kinds", "core.errors", "core.hints", "core.limits", "core.formatting", "core.dtypes", "core.folding"),
-    *("core.io", "core.data", "core.stream", "core.containers", "core.models.config", "core.table", "core.layouts"),
-    *("core.adapters.peft", "core.trainers", "core.models.quantized", "core.health", "core.publish", "core.runs"),
+    *("core.io", "core.data", "core.stream", "core.containers", "core.names", "core.adapters.keys"),
+    *("core.adapters.config", "core.models.config", "core.models.folders", "core.models.mapping.rules"),
+    *("core.models.architecture", "core.models.naming", "core.models.model", "core.table", "core.layouts"),
+    *("core.adapters.layers", "core.trainers", "core.models.quantized", "core.health", "core.publish", "core.runs"),
     *("core.matching", "core.models", "core.adapters", "core.transforms", "core.writers"),
     *("core.operations", "live", "api", "zero_to_fp32", "commands", "__main__"),
 ]

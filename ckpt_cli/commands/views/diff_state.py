@@ -23,10 +23,10 @@ from ckpt_cli.commands.document import (
 from ckpt_cli.commands.views.cells import before_and_after, described, number, shape
 from ckpt_cli.core.folding import fold
 from ckpt_cli.core.formatting import counted, share_text
+from ckpt_cli.core.names import INDEX
 from ckpt_cli.core.operations.diff.numbers import Difference, pooled
 from ckpt_cli.core.operations.diff.report import ArgumentsDiff, Compared, Layer, OneSided, StateDiff
 from ckpt_cli.core.operations.diff.settings import SettingsDiff
-from ckpt_cli.core.table.keys import INDEX
 
 _BARS_PER_ROW = 4
 _LONGEST_LEADING_TABLE = 20

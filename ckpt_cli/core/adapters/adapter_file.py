@@ -5,15 +5,15 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import replace
 
+from ckpt_cli.core.adapters.config import AdapterConfig, folder_of
 from ckpt_cli.core.adapters.health import untrained, without_alpha, zero_layers
-from ckpt_cli.core.adapters.peft.config import AdapterConfig, folder_of
-from ckpt_cli.core.adapters.peft.keys import PREFIX, adapter_names, in_adapter_file, rooted, without_levels
-from ckpt_cli.core.adapters.peft.layers import Adapter, adapter_of
-from ckpt_cli.core.adapters.peft.saved import as_adapter_file
+from ckpt_cli.core.adapters.keys import PREFIX, adapter_names, in_adapter_file, rooted, without_levels
+from ckpt_cli.core.adapters.layers import Adapter, adapter_of
+from ckpt_cli.core.adapters.saving import as_adapter_file
 from ckpt_cli.core.errors import CkptError, Problem, if_readable
 from ckpt_cli.core.folding import folded_text
 from ckpt_cli.core.layouts.files import read_file
-from ckpt_cli.core.matching.model import EMBEDDING, is_vocabulary
+from ckpt_cli.core.names import EMBEDDING, is_vocabulary
 from ckpt_cli.core.table.checkpoint import Absent, Checkpoint, Entry, Role, Tensor, amended
 from ckpt_cli.core.trainers.names import ADAPTER_FILES
 

@@ -5,21 +5,20 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ckpt_cli.core.adapters.peft.config import ADAPTER_CONFIG, AdapterConfig, config_in, find_config, folder_of
-from ckpt_cli.core.adapters.peft.keys import adapter_names, choose_adapter, is_adapter_key
+from ckpt_cli.core.adapters.config import ADAPTER_CONFIG, AdapterConfig, config_in, find_config, folder_of
+from ckpt_cli.core.adapters.keys import adapter_names, choose_adapter, is_adapter_key
 from ckpt_cli.core.dtypes import DType
 from ckpt_cli.core.errors import CkptError, Problem, if_readable
 from ckpt_cli.core.folding import folded_text
 from ckpt_cli.core.io.hub import input_location
 from ckpt_cli.core.io.location import Location
 from ckpt_cli.core.layouts.options import ReadOptions
-from ckpt_cli.core.matching.model import is_vocabulary
 from ckpt_cli.core.models.config import CONFIG, read_config
+from ckpt_cli.core.names import is_vocabulary
 from ckpt_cli.core.runs.opening import PathLike, open_checkpoint
 from ckpt_cli.core.table.checkpoint import Checkpoint
 from ckpt_cli.core.table.likeness import likeness
 from ckpt_cli.core.trainers import verl
-from ckpt_cli.core.trainers.huggingface import folders_around
 from ckpt_cli.core.trainers.names import ADAPTER_FILES
 
 
@@ -73,12 +72,12 @@ def chosen_adapter(
     if found is None and checkpoint.framework in ("verl", "skyrl"):
         message = "did not save lora_alpha, and the weights do not record it"
         raise CkptError("no-adapter-config", message, checkpoint.location, verl.ASK_FOR_ALPHA)
-    return name, find_config(folders_around(checkpoint), name, found)
+    return name, find_config(checkpoint.model.folders, name, found)
 
 
 def config_around(checkpoint: Checkpoint, adapter: str | None) -> Location | None:
     """PEFT's own file, or one made from what the trainer recorded."""
-    found = config_in(folders_around(checkpoint), adapter)
+    found = config_in(checkpoint.model.folders, adapter)
     return found or (verl.lora_config(checkpoint) if checkpoint.run.is_torch else None)
 
 

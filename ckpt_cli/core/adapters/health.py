@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from ckpt_cli.core.adapters.peft.config import AdapterConfig
-from ckpt_cli.core.adapters.peft.layers import Adapter
+from ckpt_cli.core.adapters.config import AdapterConfig
+from ckpt_cli.core.adapters.layers import Adapter
 from ckpt_cli.core.errors import Problem
 from ckpt_cli.core.stream.engine import Stream, StreamOptions
 from ckpt_cli.core.stream.samples import samples

@@ -11,13 +11,13 @@ import numpy as np
 
 from ckpt_cli.core import hints
 from ckpt_cli.core.adapters.adapter_file import NEVER_GATHERED, with_saved_embeddings
+from ckpt_cli.core.adapters.config import config_in
 from ckpt_cli.core.adapters.finding import MergeRequest, MergeSummary, chosen_adapter, named_base, unlike_named_base
 from ckpt_cli.core.adapters.health import untrained, zero_layers
+from ckpt_cli.core.adapters.keys import is_adapter_key
+from ckpt_cli.core.adapters.layers import Adapter, adapter_of
 from ckpt_cli.core.adapters.merge.merge import MergedModel, MergeOptions, merged
 from ckpt_cli.core.adapters.merge.settings import altered_by, require_mergeable
-from ckpt_cli.core.adapters.peft.config import config_in
-from ckpt_cli.core.adapters.peft.keys import is_adapter_key
-from ckpt_cli.core.adapters.peft.layers import Adapter, adapter_of
 from ckpt_cli.core.data.casts import as_numbers
 from ckpt_cli.core.data.computed import cast
 from ckpt_cli.core.dtypes import FLOAT32, DType
@@ -26,14 +26,14 @@ from ckpt_cli.core.folding import folded_text
 from ckpt_cli.core.formatting import share_text
 from ckpt_cli.core.io.location import Location
 from ckpt_cli.core.io.secrets import masked
-from ckpt_cli.core.matching.model import EMBEDDING, is_vocabulary
+from ckpt_cli.core.models.folders import TOKENIZER, side_files_in
 from ckpt_cli.core.models.side_files import SideFiles, side_files_of
+from ckpt_cli.core.names import EMBEDDING, is_vocabulary
 from ckpt_cli.core.runs.missing import missing_weights
 from ckpt_cli.core.stream.reader import Reader
 from ckpt_cli.core.stream.threads import one_blas_thread
 from ckpt_cli.core.table.checkpoint import Checkpoint, Role, amended
 from ckpt_cli.core.trainers import verl
-from ckpt_cli.core.trainers.huggingface import TOKENIZER, config_of, folders_around, side_files_in
 
 _TOKENIZER_FILE = "tokenizer.json"
 _ADDED_TOKENS_NBYTES = 4 << 20
@@ -77,7 +77,7 @@ def merge(checkpoint: Checkpoint, request: MergeRequest) -> tuple[Checkpoint, Si
         notes.append("Its tied weights now differ, so load it into a model with `tie_word_embeddings=False`.")
     warnings += _base_doubts(adapter, base, source)
     if request.has_config:
-        beside = side_files_in(folders_around(checkpoint))
+        beside = side_files_in(checkpoint.model.folders)
         warnings += _tokens_without_rows(table, beside, side)
         if table.has_new_tokens and not any(map(TOKENIZER.fullmatch, beside)):
             notes.append("No tokenizer lies with the adapter. Put the one that has the added tokens into the output.")
@@ -102,7 +102,7 @@ def _base_doubts(adapter: Adapter, base: Checkpoint | None, source: str) -> list
 def _no_adapter(checkpoint: Checkpoint) -> CkptError:
     """verl's merger, despite its name, writes the untrained base, and the adapter in a folder inside it."""
     hint = "If it has been merged already, leave out --merge-lora."
-    for folder in folders_around(checkpoint)[:1]:
+    for folder in checkpoint.model.folders[:1]:
         if config_in([adapter := folder / verl.ADAPTER_FOLDER], None):
             command = hints.command("convert-zero", adapter, "OUT", "--merge-lora", "--base", folder)
             hint = f"It is the base of the adapter inside it, which {command} merges."
@@ -127,7 +127,7 @@ def _tokens_without_rows(table: Checkpoint, beside: Mapping[str, Location], side
     rows = [tensor.shape[0] for name, tensor in table.tensors.items() if EMBEDDING.search(name) and tensor.shape]
     last = _last_added_token(beside)
     # Some releases have tokens past their own embeddings.
-    original = side_files_in(folders_around(side.base)) if side.base else {}
+    original = side_files_in(side.base.model.folders) if side.base else {}
     if rows and last >= max(rows) and last > _last_added_token(original):
         message = f"has tokens up to {last:,}, but the embeddings have only {max(rows):,} rows"
         hint = "If the run resized them, those rows were not saved. Give as --base a model that has them."
@@ -170,7 +170,7 @@ def _base_for(adapter: Adapter, given: Location | None) -> tuple[SideFiles, str]
 
 def _unquantized(side: SideFiles) -> SideFiles:
     """A QLoRA run may leave the config of its quantized model, which does not describe the merged one."""
-    own, config = side.base and config_of(side.base), side.config()
+    own, config = side.base and side.base.model.config, side.config()
     if own is None or config is None or not config.settings.get("quantization_config"):
         return side
     return replace(side, folders=[own.location.parent, *side.folders])

@@ -10,14 +10,12 @@ from functools import cached_property
 from itertools import permutations, product
 from math import prod
 
-from ckpt_cli.core.adapters.peft.layers import LORA_BIAS, MAGNITUDE, TOKEN_ROWS, Adapter, Layer
+from ckpt_cli.core.adapters.layers import LORA_BIAS, MAGNITUDE, TOKEN_ROWS, Adapter, Layer
 from ckpt_cli.core.data.tiles import Shape
 from ckpt_cli.core.formatting import shape_text
 from ckpt_cli.core.matching.base import prefixes_between
-from ckpt_cli.core.matching.model import is_vocabulary
-from ckpt_cli.core.matching.unused import is_head
+from ckpt_cli.core.names import INDEX, is_head, is_vocabulary
 from ckpt_cli.core.table.checkpoint import Checkpoint, Role
-from ckpt_cli.core.table.keys import INDEX
 
 _OWN_WEIGHTS = ("weight", "in_proj_weight")
 _MOST_TARGETS = 4

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Collection, Iterable
 from functools import cached_property
 
-from ckpt_cli.core.adapters.peft.keys import adapter_key, without_levels
+from ckpt_cli.core.adapters.keys import adapter_key, without_levels
 from ckpt_cli.core.errors import CkptError
 from ckpt_cli.core.formatting import shape_text
 from ckpt_cli.core.table.checkpoint import Checkpoint

@@ -7,20 +7,19 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cache, cached_property
 
-from ckpt_cli.core.adapters.peft import is_adapter_key
+from ckpt_cli.core.adapters.keys import is_adapter_key
 from ckpt_cli.core.data.tiles import Shape
 from ckpt_cli.core.matching.renames import Rename
 from ckpt_cli.core.matching.report import Cause
-from ckpt_cli.core.matching.unused import is_head
+from ckpt_cli.core.names import INDEX, is_head, may_be_lookup_table
 from ckpt_cli.core.runs.missing import fill_hint, rebuild_hint
 from ckpt_cli.core.table.checkpoint import Absent, Checkpoint, is_extra_state
-from ckpt_cli.core.table.keys import INDEX
 
 FILL_HINT = "; --fill --output OUT takes the rest from the model"
 _WARM_START = f"For a warm start, --min-coverage sets the bar{FILL_HINT}."
 _RESIZE = "--resize --output OUT copies the part that overlaps, and takes the rest from the model."
-_VOCABULARY = re.compile(r"embed|(?<![a-z])(wte|emb|shared|tok|vocab|lm_head|predictions)(?![a-z])")
-_POSITIONS = re.compile(r"(?<![a-z])(pos|position|positions|patch|token_type)(?![a-z])")
+_TOKEN_WORDS = re.compile(r"(?<![a-z])(shared|tok|vocab|lm_head|predictions)(?![a-z])")
+_POSITIONS = re.compile(r"(?<![a-z])(pos|position|positions|patch|token_type|wpe|relative_attention_bias)(?![a-z])")
 
 TIED = Cause("tied", "Tied to a weight that loads under another name", is_harmless=True)
 COUNTER = Cause("batch-counter", "BatchNorm's `num_batches_tracked`, which holds no weights", is_harmless=True)
@@ -118,7 +117,7 @@ class Diagnosis:
             name = self._names.get(saved_name, saved_name)
             wanted = self._model.tensors.get(name)
             is_table = wanted is not None and len(saved.shape) == 2 and saved.shape[1:] == wanted.shape[1:]
-            if wanted is not None and is_table and _VOCABULARY.search(name) and not _POSITIONS.search(name):
+            if wanted is not None and is_table and _may_have_token_rows(name):
                 found.add((saved.shape[0], wanted.shape[0]))
         return found
 
@@ -175,3 +174,8 @@ def _stacks(names: Iterable[str]) -> dict[str, set[str]]:
         if index := INDEX.search(name):
             stacks[name[: index.start()]].add(index[0])
     return stacks
+
+
+def _may_have_token_rows(name: str) -> bool:
+    """Looser than `is_vocabulary`, since it only names the cause of a difference."""
+    return bool(may_be_lookup_table(name) or _TOKEN_WORDS.search(name)) and not _POSITIONS.search(name)

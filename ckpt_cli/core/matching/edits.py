@@ -7,19 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from ckpt_cli.core.table.keys import INDEX
-
-WRAPPERS = (
-    "module",
-    "_forward_module",
-    "_orig_mod",
-    "base_model.model",
-    "_checkpoint_wrapped_module",
-    "_fsdp_wrapped_module",
-    "_offload_wrapped_module",
-    "base_layer",
-)
-_WRAPPER = re.compile(rf"(?<![^.])(?:{'|'.join(map(re.escape, WRAPPERS))})\.")
+from ckpt_cli.core.names import INDEX, without_wrappers
 
 
 @dataclass(frozen=True)
@@ -46,7 +34,7 @@ class Edit:
 
     @property
     def is_wrapper(self) -> bool:
-        return _WRAPPER.sub("", _dotted(self.old)) == _WRAPPER.sub("", _dotted(self.new))
+        return without_wrappers(_dotted(self.old)) == without_wrappers(_dotted(self.new))
 
     @property
     def description(self) -> str:
@@ -58,10 +46,6 @@ class Edit:
     @property
     def renumbers(self) -> bool:
         return bool(self.old and self.new) and INDEX.findall(self.old) != INDEX.findall(self.new)
-
-
-def without_wrappers(name: str) -> str:
-    return _WRAPPER.sub("", name)
 
 
 def _dotted(segments: str) -> str:

@@ -9,10 +9,11 @@ from functools import cache
 
 from ckpt_cli.core.data.tiles import Shape
 from ckpt_cli.core.matching import causes
-from ckpt_cli.core.matching.model import EMBEDDING, LM_HEAD, Conventions, conventions_of, first_names
+from ckpt_cli.core.matching.model import Conventions, conventions_of, first_names
 from ckpt_cli.core.matching.renames import Rename, infer_renames, shapes_of, sure_pairs
 from ckpt_cli.core.matching.report import RENAMES, Cause, Key, Match, OtherDtype, OtherShape
-from ckpt_cli.core.matching.unused import is_head, is_old_buffer, trained_among
+from ckpt_cli.core.matching.unused import is_old_buffer, trained_among
+from ckpt_cli.core.names import EMBEDDING, LM_HEAD, is_head
 from ckpt_cli.core.table.checkpoint import Absent, Checkpoint, Entry, Tensor, Value, count_parameters, is_extra_state
 from ckpt_cli.core.table.keys import KeyRules
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -11,25 +10,11 @@ from ckpt_cli.core.data.pieces import Batch, Data
 from ckpt_cli.core.dtypes import DType
 from ckpt_cli.core.errors import CkptError, if_readable
 from ckpt_cli.core.models.config import CONFIG
+from ckpt_cli.core.names import EMBEDDING, LM_HEAD
 from ckpt_cli.core.table.checkpoint import Checkpoint
-from ckpt_cli.core.trainers.huggingface import folders_around
 
-LM_HEAD = "lm_head.weight"
-EMBEDDING = re.compile(
-    r"(?<![^.])(wte|embed_tokens|embed_in|word_embeddings?|tok_embeddings|tokens_embed|shared"
-    r"|(backbone|model|rwkv|transformer)\.embeddings|transformer\.w)\.weight$"
-)
-_OUTPUT_LAYER = re.compile(
-    r"(?<![^.])((lm_head|predictions)(\.decoder)?|embed_out|vocab_projector|generator_lm_head|lm_loss|pred_layer\.proj)"
-    r"\.(weight|bias)$|^(proj_out|output_projection)\.weight$|^decoder\.(weight|bias)$|final_logits_bias$"
-)
 # `base_model_prefix` is not in config.json. It is the model's type, or one of these.
 _USUAL_PREFIXES = ("model", "transformer", "roberta", "deberta", "bert")
-
-
-def is_vocabulary(name: str) -> bool:
-    """Whether it has a row for each token."""
-    return bool(EMBEDDING.search(name) or _OUTPUT_LAYER.search(name))
 
 
 class NoValues(Data):
@@ -66,7 +51,7 @@ class BuiltModel(Checkpoint):
 def conventions_of(model: Checkpoint) -> Conventions:
     if isinstance(model, BuiltModel):
         return model.conventions
-    for folder in folders_around(model):
+    for folder in model.model.folders:
         with if_readable():
             config = read_settings(folder / CONFIG)
             if isinstance(config, dict) and isinstance(config.get("model_type"), str):

@@ -13,12 +13,12 @@ from functools import cached_property
 from typing import TypeVar
 
 from ckpt_cli.core import hints
-from ckpt_cli.core.adapters.peft import is_adapter_key
+from ckpt_cli.core.adapters.keys import is_adapter_key
 from ckpt_cli.core.data.tiles import Shape
-from ckpt_cli.core.matching.edits import WRAPPERS, Edit, edits_between, unwrappings
+from ckpt_cli.core.matching.edits import Edit, edits_between, unwrappings
+from ckpt_cli.core.names import INDEX, WRAPPERS
 from ckpt_cli.core.records import json_fields
 from ckpt_cli.core.table.checkpoint import Entry, Role, Tensor
-from ckpt_cli.core.table.keys import INDEX
 
 T = TypeVar("T")
 Shapes = Mapping[str, Shape | None]

@@ -2,23 +2,16 @@
 
 from __future__ import annotations
 
-import re
 from bisect import bisect_left
 from collections.abc import Mapping, Sequence
 
 from ckpt_cli.core.errors import Problem
 from ckpt_cli.core.folding import folded_text
+from ckpt_cli.core.names import is_head
 from ckpt_cli.core.table.checkpoint import Absent, Entry, Role, Tensor
-from ckpt_cli.core.table.keys import INDEX
 
-_HEAD = re.compile(r"head|classif|^(score|cls|fc|qa_outputs|pooler|output|logits|vocab_\w+|\w*_predictions)$")
 _OLD_BUFFERS = (".masked_bias", "position_ids", "rotary_emb.inv_freq")
 _OLD_MASKS = ("attn.bias", "attention.bias")
-
-
-def is_head(name: str) -> bool:
-    parts = name.split(".")[:-1]
-    return any(map(_HEAD.search, parts[:1] if INDEX.search(name) else [*parts[:2], *parts[-1:]]))
 
 
 def is_old_buffer(name: str, entry: Entry) -> bool:

@@ -12,14 +12,14 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from ckpt_cli.core.adapters.peft.config import ADAPTER_CONFIG
+from ckpt_cli.core.adapters.config import ADAPTER_CONFIG
 from ckpt_cli.core.containers.settings import read_settings
 from ckpt_cli.core.errors import if_readable
 from ckpt_cli.core.io.location import Listed, Location
 from ckpt_cli.core.io.secrets import is_secret, words_of
 from ckpt_cli.core.models import remote_code
 from ckpt_cli.core.models.config import CONFIG, ModelConfig
-from ckpt_cli.core.trainers.huggingface import SETTINGS_FAMILIES, TEMPLATES, TOKENIZER
+from ckpt_cli.core.models.folders import SETTINGS_FAMILIES, TEMPLATES, TOKENIZER
 from ckpt_cli.core.trainers.names import MODEL_FILES, POINTER_FILES, is_save_file
 
 TOKENIZER_CONFIG = "tokenizer_config.json"

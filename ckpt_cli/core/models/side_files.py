@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from ckpt_cli.core.adapters.peft.config import ADAPTER_CONFIG
+from ckpt_cli.core.adapters.config import ADAPTER_CONFIG
 from ckpt_cli.core.containers.metadata import AVERAGE_OF
 from ckpt_cli.core.errors import CkptError, Problem, if_readable, some_of
 from ckpt_cli.core.io.location import Location
@@ -18,7 +18,7 @@ from ckpt_cli.core.models.model_files import ModelFiles, config_in, is_known, is
 from ckpt_cli.core.runs.opening import open_checkpoint
 from ckpt_cli.core.runs.scan import is_resume_point
 from ckpt_cli.core.table.checkpoint import Checkpoint, amended
-from ckpt_cli.core.trainers.huggingface import checkpoint_number, config_of, folders_around
+from ckpt_cli.core.trainers.huggingface import checkpoint_number
 from ckpt_cli.core.trainers.names import MODEL_FILES, POINTER_FILES, TRAINER_STATE, is_save_file
 
 _PIPELINE = "model_index.json"
@@ -114,7 +114,7 @@ class SideFiles:
     def release(self) -> Checkpoint | None:
         """The base, if it is a saved transformers model, whose names are then the ones to write."""
         base = self.base
-        return base if base and base.files and not base.run.is_deepspeed and config_of(base) else None
+        return base if base and base.files and not base.run.is_deepspeed and base.model.config else None
 
 
 def _is_save(folder: Location, table: Checkpoint) -> bool:
@@ -146,7 +146,7 @@ def saved_beside(table: Checkpoint) -> Checkpoint | None:
 
 
 def side_files_of(checkpoint: Checkpoint, base: Location | None = None) -> SideFiles:
-    folders = folders_around(checkpoint)
+    folders = checkpoint.model.folders
     if base is None:
         return SideFiles(folders)
     if base.is_folder() and (base / _PIPELINE).is_file():

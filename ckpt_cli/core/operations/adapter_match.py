@@ -7,25 +7,25 @@ from dataclasses import replace
 from math import prod
 
 from ckpt_cli.core.adapters.adapter_file import with_saved_embeddings
+from ckpt_cli.core.adapters.config import ADAPTER_CONFIG, AdapterConfig, find_config
 from ckpt_cli.core.adapters.finding import config_around
 from ckpt_cli.core.adapters.health import untrained, without_alpha, zero_layers
+from ckpt_cli.core.adapters.keys import PREFIX, adapter_names, in_adapter_file, is_adapter_key, rooted
+from ckpt_cli.core.adapters.layers import Adapter, adapter_of
 from ckpt_cli.core.adapters.merge.base import fit_to, lacking_in, trained_config
-from ckpt_cli.core.adapters.peft.config import ADAPTER_CONFIG, AdapterConfig, find_config
-from ckpt_cli.core.adapters.peft.keys import PREFIX, adapter_names, in_adapter_file, is_adapter_key, rooted
-from ckpt_cli.core.adapters.peft.layers import Adapter, adapter_of
 from ckpt_cli.core.adapters.placement import Fit
 from ckpt_cli.core.data.tiles import Shape
 from ckpt_cli.core.dtypes import FLOAT32
 from ckpt_cli.core.io.location import Location
 from ckpt_cli.core.matching.match import match
-from ckpt_cli.core.matching.model import BuiltModel, NoValues, is_vocabulary
+from ckpt_cli.core.matching.model import BuiltModel, NoValues
 from ckpt_cli.core.matching.report import RENAMES, Cause, Match
 from ckpt_cli.core.models.model_files import ModelFiles
+from ckpt_cli.core.names import is_vocabulary
 from ckpt_cli.core.operations.export import Export, Output
 from ckpt_cli.core.publish.write import WriteOptions
 from ckpt_cli.core.table.checkpoint import Checkpoint, Entry, Tensor, amended
 from ckpt_cli.core.table.gate import Gate, Remarks
-from ckpt_cli.core.trainers.huggingface import config_of, folders_around
 from ckpt_cli.core.trainers.names import ADAPTER_FILES
 from ckpt_cli.core.writers.formats import OutputKind
 
@@ -57,7 +57,7 @@ def adapter_match(checkpoint: Checkpoint, base: Checkpoint, auto_rename: bool) -
     adapter = adapter_of(checkpoint, name, AdapterConfig.read(file) if file else None)
     if adapter.has_whole_base or not any(layer.factors for layer in adapter.layers):
         return None
-    config = config_of(base)
+    config = base.model.config
     fit = fit_to(adapter, base, trained_config(adapter, config))
     wanted = dict(_wanted(fit, config.class_name if config else None))
     entries: dict[str, Entry] = {key: Tensor(shape, NoValues(FLOAT32, prod(shape))) for key, shape in wanted.items()}
@@ -91,7 +91,7 @@ def write_adapter(found: Match, out: Location, write: WriteOptions, gate: Gate) 
     if kind.is_folder:
         kind, side_files = (
             OutputKind.of(out, "peft"),
-            {ADAPTER_CONFIG: find_config(folders_around(table), None, config_around(table, None)).location},
+            {ADAPTER_CONFIG: find_config(table.model.folders, None, config_around(table, None)).location},
         )
     return Export(table, Output(out, kind, FLOAT32, ModelFiles(side_files)), write).publish(gate)[1]
 

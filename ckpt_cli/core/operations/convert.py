@@ -9,6 +9,7 @@ from fnmatch import fnmatchcase
 from functools import partial
 
 from ckpt_cli.core.adapters.adapter_file import adapter_only
+from ckpt_cli.core.adapters.config import ADAPTER_CONFIG
 from ckpt_cli.core.adapters.finding import (
     MergeRequest,
     MergeSummary,
@@ -17,7 +18,6 @@ from ckpt_cli.core.adapters.finding import (
     open_with_adapter,
     unlike_named_base,
 )
-from ckpt_cli.core.adapters.peft.config import ADAPTER_CONFIG
 from ckpt_cli.core.dtypes import FLOAT32, DType
 from ckpt_cli.core.errors import CkptError, Problem
 from ckpt_cli.core.io.location import Location

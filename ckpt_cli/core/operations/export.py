@@ -8,7 +8,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from ckpt_cli.core.adapters.peft.config import ADAPTER_CONFIG
+from ckpt_cli.core.adapters.config import ADAPTER_CONFIG
 from ckpt_cli.core.containers.metadata import AVERAGE_OF
 from ckpt_cli.core.dtypes import DType
 from ckpt_cli.core.errors import CkptError, some_of

@@ -12,9 +12,9 @@ from ckpt_cli.core.errors import CkptError, Problem, UnsupportedError, some_of
 from ckpt_cli.core.folding import folded_text
 from ckpt_cli.core.formatting import counted
 from ckpt_cli.core.io.location import Location
+from ckpt_cli.core.models.architecture import Architecture, architecture_of, derived
 from ckpt_cli.core.models.config import CONFIG, ModelConfig
-from ckpt_cli.core.models.hub_names import naming_of, to_hub, to_state_dict
-from ckpt_cli.core.models.hub_names.architecture import Architecture, architecture_of, derived
+from ckpt_cli.core.models.hub_names import to_hub, to_state_dict
 from ckpt_cli.core.models.hub_names.fitting import adapter_misfit, base_misfits, is_value_head, misfits, unwrapped
 from ckpt_cli.core.models.hub_names.saving import (
     dropped_on_loading,
@@ -30,7 +30,6 @@ from ckpt_cli.core.publish.write import WriteOptions
 from ckpt_cli.core.table.checkpoint import Checkpoint, amended
 from ckpt_cli.core.table.keys import KeyRules
 from ckpt_cli.core.table.select import without
-from ckpt_cli.core.trainers.huggingface import config_of
 from ckpt_cli.core.transforms.cast import in_dtype
 from ckpt_cli.core.transforms.mending import with_mended_config
 from ckpt_cli.core.writers.formats import DEFAULT_SHARD_NBYTES, OutputKind
@@ -138,7 +137,7 @@ class _Model:
         problems = list(misfits(in_memory, architecture, base.entries if base else ()))
         if base is not None:
             loaded = without(
-                base, dropped_on_loading(base, architecture_of(config_of(base), base.entries) or architecture)
+                base, dropped_on_loading(base, architecture_of(base.model.config, base.entries) or architecture)
             )
             problems += base_misfits(in_memory, loaded, architecture)
         return problems
@@ -159,8 +158,8 @@ class _Model:
         needless |= stale_buffers(table, architecture)
         own = without(table, needless)
         pattern = self._release
-        is_open = pattern is None and architecture.has_variants and naming_of(own, self._config) != "hub"
-        if is_open and (beside := saved_beside(table)) and naming_of(beside, self._config) == "hub":
+        is_open = pattern is None and architecture.has_variants and own.model.under(self._config).naming != "hub"
+        if is_open and (beside := saved_beside(table)) and beside.model.under(self._config).naming == "hub":
             pattern = beside
         saved = to_hub(own, self._config, pattern)
         notes = [f"Left out, as `save_pretrained` does: {folded_text(sorted(needless), 3)}."] if needless else []
@@ -176,7 +175,7 @@ class _Model:
 
     def _with_carried(self, table: Checkpoint, architecture: Architecture) -> Checkpoint:
         base, keys = self._release, self._options.carried
-        config = config_of(base) if base else None
+        config = base.model.config if base else None
         if base is None or config is None or keys is None or config.class_name != self._config.class_name:
             return table
         dropped = dropped_on_loading(base, architecture_of(config, base.entries) or architecture)

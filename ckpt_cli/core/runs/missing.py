@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from ckpt_cli.core import hints
-from ckpt_cli.core.adapters.peft import is_adapter_key
+from ckpt_cli.core.adapters.keys import is_adapter_key
 from ckpt_cli.core.errors import Problem, if_readable
 from ckpt_cli.core.folding import folded_text
 from ckpt_cli.core.io.location import Location

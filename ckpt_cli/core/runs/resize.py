@@ -17,6 +17,7 @@ from ckpt_cli.core.io.location import Location
 from ckpt_cli.core.layouts import registry
 from ckpt_cli.core.layouts.layout import Resized, Source
 from ckpt_cli.core.layouts.options import FOR_RESUME, ResizeOptions
+from ckpt_cli.core.models.folders import side_files_in
 from ckpt_cli.core.publish.transaction import SUFFIX
 from ckpt_cli.core.publish.tree import MayReplace
 from ckpt_cli.core.publish.write import Published, WriteOptions, publish_tree
@@ -27,7 +28,7 @@ from ckpt_cli.core.stream.engine import Stream
 from ckpt_cli.core.stream.output import OutputFile
 from ckpt_cli.core.table.checkpoint import Checkpoint, Role
 from ckpt_cli.core.table.gate import Gate
-from ckpt_cli.core.trainers.huggingface import checkpoint_number, side_files_in
+from ckpt_cli.core.trainers.huggingface import checkpoint_number
 from ckpt_cli.core.trainers.names import LATEST_FILES, RANDOM_STATE, STEP_FILE, TRAINER_STATE
 
 _BESIDE_ANY_TAG = ("zero_to_fp32.py", "zero_to_torch.py", STEP_FILE)

@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from ckpt_cli.core import limits
-from ckpt_cli.core.adapters import peft
+from ckpt_cli.core.adapters.layers import with_frozen_inferred
 from ckpt_cli.core.containers.metadata import ROUNDED_TO
 from ckpt_cli.core.containers.rebuild import PastLimitError
 from ckpt_cli.core.errors import CkptError, UnsupportedError
@@ -16,6 +17,8 @@ from ckpt_cli.core.layouts import registry, slimmed
 from ckpt_cli.core.layouts.layout import Layout, Source
 from ckpt_cli.core.layouts.options import ReadOptions
 from ckpt_cli.core.models import quantized
+from ckpt_cli.core.models.folders import Surroundings
+from ckpt_cli.core.models.model import Model
 from ckpt_cli.core.table.checkpoint import Checkpoint, amended
 from ckpt_cli.core.trainers import huggingface, lightning, torchtitan, verl
 from ckpt_cli.core.trainers.names import step_in_name
@@ -33,12 +36,13 @@ def open_source(source: Source, options: ReadOptions) -> Checkpoint:
     if dtype := checkpoint.metadata.get(ROUNDED_TO):
         checkpoint = amended(checkpoint, notes=[f"{source.name} was rounded to {dtype} when it was slimmed."])
     checkpoint = replace(checkpoint, tag=source.name if source.is_tag else None, save_folder=source.save_folder)
-    for framework in (lightning, huggingface, torchtitan, verl, peft, quantized):
+    for framework in (lightning, huggingface, torchtitan, verl, quantized):
         checkpoint = framework.recognise(checkpoint)
+    checkpoint = with_frozen_inferred(checkpoint)
     if checkpoint.run.is_torch and checkpoint.run.step is None:
         steps = (step for name in (source.name, source.save_folder.name) if (step := step_in_name(name)) is not None)
         checkpoint = replace(checkpoint, run=replace(checkpoint.run, step=next(steps, None)))
-    return checkpoint
+    return replace(checkpoint, model=Model.found_in(Surroundings(partial(huggingface.folders_around, checkpoint))))
 
 
 def counters_of(source: Source) -> Any:

@@ -15,6 +15,8 @@ from ckpt_cli.core.data.tiles import Shape
 from ckpt_cli.core.dtypes import DType
 from ckpt_cli.core.errors import CkptError, Problem
 from ckpt_cli.core.io.location import File, Location
+from ckpt_cli.core.models.config import ModelConfig
+from ckpt_cli.core.models.model import Model
 from ckpt_cli.core.records import json_fields
 from ckpt_cli.core.table.run import RunState
 
@@ -118,6 +120,12 @@ class Checkpoint:
     """Damage that leaves the weights readable, but stops a resume."""
     metadata: Mapping[str, str] = field(default_factory=dict)
     """What ckpt noted in the files, if it wrote them. A plain file's is read only where a resume needs to know."""
+    model: Model = field(default_factory=Model, repr=False, compare=False)
+
+    def __post_init__(self) -> None:
+        # What is known of the model follows from the entries, so it must not outlive them.
+        if self.model.entries is not self.entries:
+            object.__setattr__(self, "model", replace(self.model, entries=self.entries))
 
     @property
     def step(self) -> int | None:
@@ -183,6 +191,12 @@ def amended(
         notes=[*checkpoint.notes, *notes],
         warnings=[*checkpoint.warnings, *warnings],
     )
+
+
+def with_config(checkpoint: Checkpoint, config: ModelConfig | None) -> Checkpoint:
+    """The table, read by this config in place of its own."""
+    model = checkpoint.model.under(config)
+    return checkpoint if model is checkpoint.model else replace(checkpoint, model=model)
 
 
 def count_parameters(entries: Mapping[str, Entry]) -> int:

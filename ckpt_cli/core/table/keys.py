@@ -13,9 +13,6 @@ from ckpt_cli.core import hints
 from ckpt_cli.core.errors import CkptError, Problem, some_of
 from ckpt_cli.core.table.checkpoint import Absent, Entry, Tensor
 
-INDEX = re.compile(r"(?<![^.])[0-9]+(?![^.])")
-"""A part of a key that is only a number, such as a layer's."""
-
 
 @dataclass(frozen=True)
 class KeyRules:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 from dataclasses import replace
 
-from ckpt_cli.core.adapters.peft.keys import PREFIX, adapter_key, rooted
+from ckpt_cli.core.adapters.keys import PREFIX, adapter_key, rooted
 from ckpt_cli.core.containers.settings import read_settings
 from ckpt_cli.core.io.location import Location
 from ckpt_cli.core.io.made import Made

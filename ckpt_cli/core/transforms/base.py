@@ -10,8 +10,8 @@ from fnmatch import fnmatchcase
 
 from ckpt_cli.core import hints
 from ckpt_cli.core.adapters.adapter_file import with_saved_embeddings
-from ckpt_cli.core.adapters.peft import is_adapter_key
-from ckpt_cli.core.adapters.peft.layers import adapters_of
+from ckpt_cli.core.adapters.keys import is_adapter_key
+from ckpt_cli.core.adapters.layers import adapters_of
 from ckpt_cli.core.adapters.placement import Fit
 from ckpt_cli.core.data.tiles import Shape
 from ckpt_cli.core.errors import CkptError, Problem
@@ -19,20 +19,19 @@ from ckpt_cli.core.folding import folded_text
 from ckpt_cli.core.formatting import counted
 from ckpt_cli.core.layouts.nested import other_weights
 from ckpt_cli.core.matching.base import Counterparts
-from ckpt_cli.core.matching.model import is_vocabulary
 from ckpt_cli.core.matching.unused import trained_among, trained_unused
 from ckpt_cli.core.models.hub_names import to_state_dict
 from ckpt_cli.core.models.hub_names.aligning import namings_of
+from ckpt_cli.core.names import INDEX, is_vocabulary
 from ckpt_cli.core.stream.samples import is_constant, samples
 from ckpt_cli.core.table.checkpoint import Absent, Checkpoint, Entry, Role, Tensor, amended
-from ckpt_cli.core.table.keys import INDEX, KeyRules, rekeyed
+from ckpt_cli.core.table.keys import KeyRules, rekeyed
 from ckpt_cli.core.table.likeness import differing
-from ckpt_cli.core.trainers.huggingface import config_of
 
 
 def base_as_named_in(checkpoint: Checkpoint, base: Checkpoint) -> Checkpoint:
     """The base under that one of transformers' namings which has the most of the checkpoint's own weights."""
-    config = config_of(checkpoint) or config_of(base)
+    config = checkpoint.model.config or base.model.config
     rivals = list({id(each): each for each in namings_of(base, checkpoint, config)}.values())
     if len(rivals) == 1:
         if base.entries.keys().isdisjoint(checkpoint.entries):

@@ -5,14 +5,14 @@ from __future__ import annotations
 import contextlib
 from typing import Any
 
+from ckpt_cli.core.adapters.keys import is_adapter_key
 from ckpt_cli.core.adapters.merge.config import config_changes, vocabulary_change
-from ckpt_cli.core.adapters.peft import is_adapter_key
 from ckpt_cli.core.errors import UnsupportedError
-from ckpt_cli.core.matching.model import is_vocabulary
+from ckpt_cli.core.models.architecture import architecture_of
 from ckpt_cli.core.models.config import ModelConfig
 from ckpt_cli.core.models.hub_names import to_state_dict
-from ckpt_cli.core.models.hub_names.architecture import architecture_of
 from ckpt_cli.core.models.hub_names.fitting import broken_ties, unwrapped
+from ckpt_cli.core.names import is_vocabulary
 from ckpt_cli.core.table.checkpoint import Checkpoint, amended
 
 

@@ -8,7 +8,7 @@ from glob import escape
 from typing import Any
 
 from ckpt_cli.core import hints
-from ckpt_cli.core.adapters.peft import ADAPTER_WEIGHTS
+from ckpt_cli.core.adapters.config import ADAPTER_WEIGHTS
 from ckpt_cli.core.containers.nodes import Ordered, Storage, TorchTensor
 from ckpt_cli.core.containers.safetensors_file import safetensors_file
 from ckpt_cli.core.containers.torch_writer import torch_file

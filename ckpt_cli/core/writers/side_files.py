@@ -14,9 +14,9 @@ from ckpt_cli.core.errors import CkptError, Problem, some_of
 from ckpt_cli.core.io.audience import audience_of
 from ckpt_cli.core.io.location import Location
 from ckpt_cli.core.models.config import CONFIG, config_with_dtype, dtypes_in, without_dtypes
+from ckpt_cli.core.models.folders import TEMPLATES, TOKENIZER
 from ckpt_cli.core.models.model_files import is_known, is_licence, is_settings
 from ckpt_cli.core.stream.output import OutputFile
-from ckpt_cli.core.trainers.huggingface import TEMPLATES, TOKENIZER
 from ckpt_cli.core.writers.private import Redaction
 
 _BLOCK_NBYTES = 8 << 20

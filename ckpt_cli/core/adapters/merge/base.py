@@ -7,18 +7,18 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
-from ckpt_cli.core.adapters.peft.layers import Adapter
+from ckpt_cli.core.adapters.layers import Adapter
 from ckpt_cli.core.adapters.placement import Fit
 from ckpt_cli.core.data.computed import cast
 from ckpt_cli.core.data.pieces import Data
 from ckpt_cli.core.dtypes import FLOAT32
 from ckpt_cli.core.errors import UnsupportedError
-from ckpt_cli.core.matching.model import EMBEDDING, LM_HEAD, BuiltModel
-from ckpt_cli.core.matching.unused import is_head
+from ckpt_cli.core.matching.model import BuiltModel
+from ckpt_cli.core.models.architecture import Architecture, architecture_of, derived
 from ckpt_cli.core.models.config import ModelConfig
 from ckpt_cli.core.models.hub_names import to_hub, to_state_dict
-from ckpt_cli.core.models.hub_names.architecture import Architecture, architecture_of, derived
 from ckpt_cli.core.models.hub_names.saving import dropped_on_loading
+from ckpt_cli.core.names import EMBEDDING, LM_HEAD, is_head
 from ckpt_cli.core.stream.samples import samples
 from ckpt_cli.core.table.checkpoint import Checkpoint, Tensor, amended
 from ckpt_cli.core.table.keys import rekeyed

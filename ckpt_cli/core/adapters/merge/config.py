@@ -8,8 +8,8 @@ from typing import Any
 
 from ckpt_cli.core.errors import CkptError
 from ckpt_cli.core.folding import folded_text
-from ckpt_cli.core.matching.model import EMBEDDING, is_vocabulary
 from ckpt_cli.core.models.config import ModelConfig
+from ckpt_cli.core.names import EMBEDDING, is_vocabulary
 from ckpt_cli.core.table.checkpoint import Checkpoint, Tensor
 
 _VOCABULARY_SIZES = ("vocab_size", "decoder_vocab_size")

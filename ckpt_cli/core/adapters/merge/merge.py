@@ -8,6 +8,9 @@ from fnmatch import fnmatchcase
 from typing import Any
 
 from ckpt_cli.core import hints
+from ckpt_cli.core.adapters.config import AdapterConfig
+from ckpt_cli.core.adapters.keys import is_adapter_key
+from ckpt_cli.core.adapters.layers import Adapter, adapter_of
 from ckpt_cli.core.adapters.merge.base import fit_to, lacking_in, trained_config, with_memory_names
 from ckpt_cli.core.adapters.merge.config import config_changes, vocabulary_change
 from ckpt_cli.core.adapters.merge.product import Kept, Merged
@@ -15,19 +18,16 @@ from ckpt_cli.core.adapters.merge.settings import altered_by
 from ckpt_cli.core.adapters.merge.ties import Ties
 from ckpt_cli.core.adapters.merge.updates import Updates
 from ckpt_cli.core.adapters.merge.weights import Weights, commonest_dtype, frozen_base, held_dtype
-from ckpt_cli.core.adapters.peft.config import AdapterConfig
-from ckpt_cli.core.adapters.peft.keys import is_adapter_key
-from ckpt_cli.core.adapters.peft.layers import Adapter, adapter_of
 from ckpt_cli.core.adapters.placement import Fit, Misfit
 from ckpt_cli.core.data.computed import cast
 from ckpt_cli.core.dtypes import FLOAT32, FLOAT64, DType
 from ckpt_cli.core.errors import CkptError, Problem, UnsupportedError, some_of
 from ckpt_cli.core.folding import folded_text
 from ckpt_cli.core.formatting import counted
-from ckpt_cli.core.matching.model import is_vocabulary
+from ckpt_cli.core.models.architecture import architecture_of, template
 from ckpt_cli.core.models.config import ModelConfig
 from ckpt_cli.core.models.hub_names import to_state_dict
-from ckpt_cli.core.models.hub_names.architecture import architecture_of, template
+from ckpt_cli.core.names import is_vocabulary
 from ckpt_cli.core.table.checkpoint import Checkpoint, Entry, Role, Tensor, amended
 from ckpt_cli.core.table.keys import rekeyed
 from ckpt_cli.core.table.run import RunState

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from functools import cached_property
 
-from ckpt_cli.core.adapters.peft.config import AdapterConfig
+from ckpt_cli.core.adapters.config import AdapterConfig
 from ckpt_cli.core.adapters.placement import Fit, Placement
 from ckpt_cli.core.models.config import ModelConfig
 

@@ -6,8 +6,8 @@ import math
 from collections.abc import Iterator
 from dataclasses import replace
 
+from ckpt_cli.core.adapters.config import AdapterConfig
 from ckpt_cli.core.adapters.health import without_alpha
-from ckpt_cli.core.adapters.peft.config import AdapterConfig
 from ckpt_cli.core.errors import CkptError, Problem, UnsupportedError
 
 _FOLLOWED = {

@@ -13,9 +13,9 @@ from ckpt_cli.core.data.pieces import Data
 from ckpt_cli.core.data.tiles import strided
 from ckpt_cli.core.errors import UnsupportedError
 from ckpt_cli.core.folding import folded_text
-from ckpt_cli.core.matching.model import EMBEDDING, is_vocabulary
+from ckpt_cli.core.models.architecture import architecture_of
 from ckpt_cli.core.models.config import ModelConfig
-from ckpt_cli.core.models.hub_names.architecture import architecture_of
+from ckpt_cli.core.names import EMBEDDING, is_vocabulary
 from ckpt_cli.core.table.checkpoint import Tensor
 
 _GENERATING = ("CAUSAL_LM", "SEQ_2_SEQ_LM")

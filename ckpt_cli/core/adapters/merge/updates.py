@@ -6,10 +6,10 @@ import struct
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from ckpt_cli.core.adapters.config import AdapterConfig
+from ckpt_cli.core.adapters.layers import LORA_BIAS, MAGNITUDE, TOKEN_ROWS, Layer
 from ckpt_cli.core.adapters.merge.orientation import Orientation
 from ckpt_cli.core.adapters.merge.product import Factor, Update
-from ckpt_cli.core.adapters.peft.config import AdapterConfig
-from ckpt_cli.core.adapters.peft.layers import LORA_BIAS, MAGNITUDE, TOKEN_ROWS, Layer
 from ckpt_cli.core.adapters.placement import Fit, Placement
 from ckpt_cli.core.data.computed import cast
 from ckpt_cli.core.data.pieces import Data, InMemory, chain

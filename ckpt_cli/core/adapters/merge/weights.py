@@ -6,14 +6,14 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
-from ckpt_cli.core.adapters.peft.layers import Adapter
+from ckpt_cli.core.adapters.layers import Adapter
 from ckpt_cli.core.adapters.placement import Fit
 from ckpt_cli.core.data.computed import Cast
 from ckpt_cli.core.data.pieces import InMemory, chain
 from ckpt_cli.core.dtypes import FLOAT32, DType
 from ckpt_cli.core.errors import Problem
 from ckpt_cli.core.folding import folded_text
-from ckpt_cli.core.matching.model import LM_HEAD, is_vocabulary
+from ckpt_cli.core.names import LM_HEAD, is_vocabulary
 from ckpt_cli.core.table.checkpoint import Absent, Checkpoint, Entry, Role, Tensor
 from ckpt_cli.core.table.keys import rekeyed
 from ckpt_cli.core.table.likeness import differing

@@ -22,12 +22,12 @@ from ckpt_cli.core.layouts.options import ReadOptions
 from ckpt_cli.core.layouts.other_steps import nearby_steps, other_step_warnings, spans_of_slices
 from ckpt_cli.core.layouts.reading import read_each
 from ckpt_cli.core.layouts.slices import Slice, assembled
+from ckpt_cli.core.names import EMBEDDING
 from ckpt_cli.core.table.checkpoint import Checkpoint, Tensor
 from ckpt_cli.core.table.run import Engine, RunState
 
 _SHARD = re.compile(r"shard-(\d{5})-model-(\d{5})-of-(\d{5})\.safetensors")
 _OFFSETS = "DCP_SHARDING_INFO"
-_EMBEDDING = re.compile(r"(.*?)(?:embed_tokens|tok_embeddings)\.weight")
 _HIDDEN_NORM = r"(?:norm|layers\.\d+\.(?:input_layernorm|post_attention_layernorm|attention_norm|ffn_norm))\.weight"
 
 
@@ -167,11 +167,12 @@ def _has_whole_norms(
     tensors: Mapping[str, Tensor], slices: Mapping[str, Sequence[Slice]], world_size: int, folder: Location
 ) -> bool:
     """Whether a language model shows that no rank is lost. A norm is cut along the width, and the embedding is not."""
-    embedding = next(filter(None, map(_EMBEDDING.fullmatch, tensors)), None)
-    if embedding is None or len(tensors[embedding[0]].shape) != 2:
+    embedding = next(filter(None, map(EMBEDDING.search, tensors)), None)
+    if embedding is None or len(tensors[embedding.string].shape) != 2:
         return False
-    width, pattern = tensors[embedding[0]].shape[1], re.compile(re.escape(embedding[1]) + _HIDDEN_NORM)
-    if any(each.corner[1] for each in slices[embedding[0]]):
+    width, prefix = tensors[embedding.string].shape[1], embedding.string[: embedding.start()]
+    pattern = re.compile(re.escape(prefix) + _HIDDEN_NORM)
+    if any(each.corner[1] for each in slices[embedding.string]):
         return False
     norms = [name for name in tensors if pattern.fullmatch(name)]
     if short := [name for name in norms if tensors[name].numel < width]:

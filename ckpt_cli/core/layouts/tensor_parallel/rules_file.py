@@ -13,7 +13,7 @@ from ckpt_cli.core.containers.settings import read_settings
 from ckpt_cli.core.errors import CkptError, some_of
 from ckpt_cli.core.io.location import Location
 from ckpt_cli.core.layouts.tensor_parallel.rules import Combine, Concatenate, Rule, Undecided
-from ckpt_cli.core.table.keys import INDEX
+from ckpt_cli.core.names import INDEX
 
 _BLANK = "TODO"
 _COMBINATIONS = ("replicate", "first", "sum", "average")

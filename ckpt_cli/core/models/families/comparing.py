@@ -12,7 +12,6 @@ from ckpt_cli.core.layouts.megatron.records import FRAMEWORK as MEGATRON
 from ckpt_cli.core.models.families import as_transformers, has_trainers_names
 from ckpt_cli.core.models.families.decoder import EMBEDDING
 from ckpt_cli.core.table.checkpoint import Checkpoint, amended
-from ckpt_cli.core.trainers.huggingface import config_of
 
 # What megatron-core's own layers call a tensor, and what Transformer Engine's do.
 _SPELLINGS = (
@@ -32,7 +31,7 @@ def across_trainers(a: Checkpoint, b: Checkpoint) -> tuple[Checkpoint, Checkpoin
 
 def renaming_is_not_enough(checkpoint: Checkpoint, model: Checkpoint) -> list[Problem]:
     """With torchtitan's Llama, renames make every key and shape fit, and the model talks nonsense."""
-    config = config_of(model)
+    config = model.model.config
     if not has_trainers_names(checkpoint) or EMBEDDING not in model.entries:
         return []
     message = "has its trainer's own names. Renaming is not enough, since rows may be fused or in another order"
@@ -60,7 +59,7 @@ def _with_shared_names(table: Checkpoint, other: Checkpoint) -> Checkpoint:
     is_third_naming = has_trainers_names(other) and other.framework != table.framework
     if not has_trainers_names(table) or not (EMBEDDING in other.entries or is_third_naming):
         return table
-    config = config_of(other) or config_of(table)
+    config = other.model.config or table.model.config
     if config is None:
         note = "It has its trainer's own names. With a config.json beside either side, they are mapped for comparing."
         return amended(table, notes=[note])

@@ -4,6 +4,5 @@ This package maps a table from either naming to the other. Its rules are data, w
 """
 
 from ckpt_cli.core.models.hub_names.mapping import to_hub, to_state_dict
-from ckpt_cli.core.models.hub_names.naming import Naming, naming_of
 
-__all__ = ["Naming", "naming_of", "to_hub", "to_state_dict"]
+__all__ = ["to_hub", "to_state_dict"]

@@ -10,15 +10,13 @@ from ckpt_cli.core.errors import UnsupportedError
 from ckpt_cli.core.folding import folded_text
 from ckpt_cli.core.matching.match import match
 from ckpt_cli.core.matching.report import Match
+from ckpt_cli.core.models.architecture import architecture_of
 from ckpt_cli.core.models.config import ModelConfig
-from ckpt_cli.core.models.hub_names.architecture import architecture_of
 from ckpt_cli.core.models.hub_names.mapping import to_hub, to_state_dict
-from ckpt_cli.core.models.hub_names.naming import naming_of
 from ckpt_cli.core.models.hub_names.saving import dropped_on_loading
 from ckpt_cli.core.stream.samples import samples
 from ckpt_cli.core.table.checkpoint import Checkpoint, Tensor, amended
 from ckpt_cli.core.table.select import without
-from ckpt_cli.core.trainers.huggingface import config_of
 
 _NAMINGS = {"hub": "the names that `save_pretrained` writes", "state-dict": "transformers' in-memory names"}
 
@@ -27,7 +25,7 @@ def comparable(a: Checkpoint, b: Checkpoint) -> tuple[Checkpoint, Checkpoint]:
     """Both under one naming, and with the same tied names. The notes of each say what was done to it."""
     if _shapes(a) == _shapes(b):
         return a, b
-    config_a, config_b = config_of(a), config_of(b)
+    config_a, config_b = a.model.config, b.model.config
     config = config_b or config_a
     a, b = _without_unloaded(a, b, config_a), _without_unloaded(b, a, config_b)
     renamed = named_like(b, a, config)
@@ -40,8 +38,8 @@ def match_across(
     checkpoint: Checkpoint, model: Checkpoint, auto_rename: bool = False, config: ModelConfig | None = None
 ) -> Match:
     """As `match`, with what `from_pretrained` would do to the names first. `config` is that of a live model."""
-    config = config or config_of(model) or config_of(checkpoint)
-    model = _without_unloaded(model, checkpoint, config_of(model))
+    config = config or model.model.config or checkpoint.model.config
+    model = _without_unloaded(model, checkpoint, model.model.config)
     named = named_like(checkpoint, model, config)
     one, other = (_with_refusal_noted(a, b, config) for a, b in ((named, model), (model, named)))
     found = match(_with_ties_marked(one, other, config), _with_ties_marked(other, one, config), auto_rename)
@@ -82,7 +80,7 @@ def named_like(table: Checkpoint, other: Checkpoint, config: ModelConfig | None)
     best = max(namings_of(table, other, config), key=fit)
     if best is table:
         return table
-    own = _NAMINGS.get(naming_of(table, config), "the names of another release of transformers")
+    own = _NAMINGS.get(table.model.under(config).naming, "the names of another release of transformers")
     note = f"It has {own} for {architecture.name}. Its tensors were compared as the other side names and shapes them."
     return amended(best, notes=[note])
 

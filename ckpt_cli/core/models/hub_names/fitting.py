@@ -7,15 +7,15 @@ from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 
 from ckpt_cli.core import hints
-from ckpt_cli.core.adapters.peft import is_adapter_key
+from ckpt_cli.core.adapters.keys import is_adapter_key
 from ckpt_cli.core.errors import Problem
 from ckpt_cli.core.folding import folded_text
 from ckpt_cli.core.formatting import shape_text
-from ckpt_cli.core.matching.edits import WRAPPERS
-from ckpt_cli.core.matching.unused import is_head, is_old_buffer
+from ckpt_cli.core.matching.unused import is_old_buffer
+from ckpt_cli.core.models.architecture import Architecture, Part, architecture_of, template
 from ckpt_cli.core.models.config import ModelConfig
-from ckpt_cli.core.models.hub_names.architecture import Architecture, Part, architecture_of, template
 from ckpt_cli.core.models.mapping.rules import loading
+from ckpt_cli.core.names import WRAPPERS, is_head
 from ckpt_cli.core.table.checkpoint import Checkpoint, amended, is_extra_state
 from ckpt_cli.core.table.keys import rekeyed
 from ckpt_cli.core.table.likeness import differing

@@ -9,11 +9,11 @@ from ckpt_cli.core.data.pieces import Data
 from ckpt_cli.core.data.tiles import Shape
 from ckpt_cli.core.errors import UnsupportedError, some_of
 from ckpt_cli.core.folding import folded_text
+from ckpt_cli.core.models.architecture import Architecture, derived
 from ckpt_cli.core.models.config import ModelConfig
-from ckpt_cli.core.models.hub_names.architecture import Architecture, architecture_of, derived
-from ckpt_cli.core.models.hub_names.naming import hidden_axis, is_foreign, reading_of
 from ckpt_cli.core.models.mapping.operations import OPERATIONS, Block, Blocks, Context, converted
 from ckpt_cli.core.models.mapping.rules import Direction, Rule, Step, kept, numbers_in, renamed, saving
+from ckpt_cli.core.models.naming import hidden_axis, is_foreign, reading_of
 from ckpt_cli.core.table.checkpoint import Absent, Checkpoint, Entry, Tensor, amended
 from ckpt_cli.core.table.keys import rekeyed
 
@@ -29,10 +29,11 @@ def to_state_dict(table: Checkpoint, config: ModelConfig | None, like: Checkpoin
     Neither the base model's prefix nor tied names are added. `like` has state-dict names, and so the sizes that
     the few models with parts of unequal size need.
     """
-    architecture = architecture_of(config, table.entries)
+    model = table.model.under(config)
+    architecture = model.architecture
     if architecture is None:
         return table
-    reading = reading_of(table, architecture)
+    reading = model.reading
     if reading.naming in ("state-dict", "same"):
         return table
     mapper = _Mapper(table, architecture, "load")
@@ -46,7 +47,8 @@ def to_hub(table: Checkpoint, config: ModelConfig | None, base: Checkpoint | Non
 
     Releases of one model differ, so whatever `base` has too is named and shaped as it is there.
     """
-    architecture = architecture_of(config, table.entries)
+    model = table.model.under(config)
+    architecture = model.architecture
     if architecture is None:
         return table
     if architecture.unplaced or architecture.config.settings.get("fusion_config"):
@@ -54,7 +56,7 @@ def to_hub(table: Checkpoint, config: ModelConfig | None, base: Checkpoint | Non
             f"where the rules for {some_of(architecture.unplaced)} apply" if architecture.unplaced else "its fusions"
         )
         raise _refusal(table, "save", f"the names that {architecture.name} is saved under are not known: {cause}")
-    reading = reading_of(table, architecture)
+    reading = model.reading
     if reading.naming == "hub":
         return table
     own = to_state_dict(table, config) if reading.naming == "mixed" else table
@@ -80,7 +82,7 @@ def to_hub(table: Checkpoint, config: ModelConfig | None, base: Checkpoint | Non
 
 
 def _shared_steps(base: Checkpoint, table: Checkpoint, architecture: Architecture) -> list[Step]:
-    steps = reading_of(base, architecture).steps
+    steps = reading_of(base.model.shapes, architecture).steps
     return [step for step in steps if any(name in table.entries for name in architecture.spellings(step.targets[0]))]
 
 

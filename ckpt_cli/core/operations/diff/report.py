@@ -12,11 +12,11 @@ from ckpt_cli.core.errors import Problem
 from ckpt_cli.core.formatting import counted
 from ckpt_cli.core.io.location import File, Location
 from ckpt_cli.core.matching.renames import Rename
+from ckpt_cli.core.names import INDEX
 from ckpt_cli.core.operations.diff.numbers import STATISTICS, Difference, Tolerance, pooled
 from ckpt_cli.core.operations.diff.settings import ChangedSetting, SettingsDiff
 from ckpt_cli.core.records import Alias, json_fields, named
 from ckpt_cli.core.table.checkpoint import Checkpoint
-from ckpt_cli.core.table.keys import INDEX
 
 _FIELDS = (
     *("equal", "verdict", "verdicts", "only_in_a", "only_in_b", "changed", "shape_mismatch", "dtype_mismatch"),

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from ckpt_cli.core.adapters.config import AdapterConfig
 from ckpt_cli.core.adapters.finding import config_around
 from ckpt_cli.core.adapters.health import untrained, without_alpha, zero_layers
-from ckpt_cli.core.adapters.peft.config import AdapterConfig
-from ckpt_cli.core.adapters.peft.keys import adapter_names
-from ckpt_cli.core.adapters.peft.layers import Adapter, adapter_of
+from ckpt_cli.core.adapters.keys import adapter_names
+from ckpt_cli.core.adapters.layers import Adapter, adapter_of
 from ckpt_cli.core.errors import CkptError, Problem
 from ckpt_cli.core.io.secrets import masked
 from ckpt_cli.core.table.checkpoint import Checkpoint

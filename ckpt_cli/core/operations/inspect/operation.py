@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 import ckpt_cli
-from ckpt_cli.core.adapters.peft import is_adapter_key
+from ckpt_cli.core.adapters.keys import is_adapter_key
 from ckpt_cli.core.data.computed import Cast
 from ckpt_cli.core.errors import CkptError, DamagedError, Problem, UnsupportedError, if_readable
 from ckpt_cli.core.health.finite import damaged_in, not_finite

@@ -30,14 +30,13 @@ from ckpt_cli.core.layouts.tensor_parallel.rules import (
     Undecided,
 )
 from ckpt_cli.core.layouts.tensor_parallel.slices import Likeness, Slices
+from ckpt_cli.core.names import may_be_lookup_table
 from ckpt_cli.core.table.checkpoint import Role
 
 # The names by which `AutoTP._replace` picks a fused layer, or leaves a layer whole.
 _FUSED_QKV = re.compile(r"qkv_proj|query_key_value|attn\.Wqkv|self_attn\.W_pack|c_attn")
 _FUSED_MLP = re.compile(r"gate_up_proj|dense_h_to_4h")
 _LEFT_WHOLE = re.compile(r"q_a_proj|kv_a_proj_with_mqa|(gate|router)\.weight$")
-# Embeddings are cut along their width, and no release before 0.19.6 says so.
-_EMBEDDING = re.compile(r"emb|wte|wpe|relative_attention_bias")
 _PRESET_COLUMNS = re.compile(r"\.(([qkv]|gate|up|q_b|kv_b)_proj|w[13]|query_key_value|dense_h_to_4h)\.weight$")
 _BLOCK = re.compile(r"(.*?\.)??[0-9]+\.")
 
@@ -148,7 +147,7 @@ class _Run:
         if self.record.lists[VOCABULARY].find(name):
             return True
         takes_hidden = self.slices.tensors[name][0].shape[1] in self.widths[_block(name)]
-        if _EMBEDDING.search(name.removeprefix(_block(name) or "")) or not (takes_hidden or "_b_proj" in name):
+        if may_be_lookup_table(name.removeprefix(_block(name) or "")) or not (takes_hidden or "_b_proj" in name):
             return False
         if not self.has_specs:
             return _block(name) is not None and not _LEFT_WHOLE.search(name)

@@ -11,8 +11,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping
 from functools import cached_property
 
-# Wrappers whose names `state_dict()` hides, although `named_parameters()` shows them.
-_HIDDEN_WRAPPERS = re.compile(r"(?<![^.])(_checkpoint_wrapped_module|_orig_mod)\.")
+from ckpt_cli.core.names import without_torch_wrappers
 
 Fits = Callable[[Mapping[str, str]], bool]
 """Whether each name could be the entry under its key, by all that the files hold beside names."""
@@ -23,7 +22,8 @@ def find_keys(names: Collection[str], keys: Collection[str], fits: Fits) -> dict
     own = set(names)
     visible = {}
     for name in names:
-        short = name if name in keys else _HIDDEN_WRAPPERS.sub("", name)
+        # `state_dict()` hides torch's wrappers, although `named_parameters()` shows them.
+        short = name if name in keys else without_torch_wrappers(name)
         visible[short if short in keys and short not in own and short not in visible else name] = name
     moves = list(_Subtrees(visible, keys, fits).moves("", list(visible)))
     claims = Counter(key for move in moves for key in move.values())

@@ -2,30 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from ckpt_cli.core.adapters.peft import is_adapter_key
-from ckpt_cli.core.models.config import ModelConfig
-from ckpt_cli.core.models.hub_names.architecture import Architecture, architecture_of, derived
+from ckpt_cli.core.adapters.keys import is_adapter_key
+from ckpt_cli.core.data.tiles import Shape
+from ckpt_cli.core.models.architecture import Architecture, derived
 from ckpt_cli.core.models.mapping.rules import Rule, Step, kept, loading, renamed, saving
-from ckpt_cli.core.table.checkpoint import Checkpoint
 
+Shapes = Mapping[str, Shape | None]
+"""Each key of a table, with None for one that is not a tensor."""
 Naming = Literal["hub", "state-dict", "mixed", "same"]
 """`mixed` is what some releases of transformers held in memory. `same`: no name of the table would change."""
 
 
 @dataclass(frozen=True)
-class Reading:
+class NameReading:
     naming: Naming
     steps: list[Step]
     """What makes the table's entries those of the model in memory."""
-
-
-def naming_of(table: Checkpoint, config: ModelConfig | None) -> Naming:
-    architecture = architecture_of(config, table.entries)
-    return "same" if architecture is None else reading_of(table, architecture).naming
 
 
 def is_foreign(name: str, architecture: Architecture) -> bool:
@@ -33,12 +29,12 @@ def is_foreign(name: str, architecture: Architecture) -> bool:
     return is_adapter_key(name) or architecture.is_dropped(name)
 
 
-def reading_of(table: Checkpoint, architecture: Architecture) -> Reading:
-    has, foreign = architecture.has, {name for name in table.entries if is_adapter_key(name)}
-    steps = loading((name for name in table.entries if name not in foreign), architecture.loading_rules)
+def reading_of(shapes: Shapes, architecture: Architecture) -> NameReading:
+    has, foreign = architecture.has, {name for name in shapes if is_adapter_key(name)}
+    steps = loading((name for name in shapes if name not in foreign), architecture.loading_rules)
     steps = [_without_needless_prefix(step, architecture) for step in steps]
     foreign.update(step.names[0] for step in steps if _is_dropped(step, architecture) and len(step.names) == 1)
-    saved = _changed_by_saving([name for name in table.entries if name not in foreign], architecture.saving_rules)
+    saved = _changed_by_saving([name for name in shapes if name not in foreign], architecture.saving_rules)
     chosen: list[Step] = [kept(name) for name in foreign]
     doubtful: list[Step] = []
     is_hub = is_state_dict = False
@@ -51,7 +47,7 @@ def reading_of(table: Checkpoint, architecture: Architecture) -> Reading:
             chosen += map(kept, step.names)
         elif (axis := hidden_axis(step)) is not None:
             chosen.append(step)
-            is_hub |= _is_transposed(table, name, axis, architecture)
+            is_hub |= _is_transposed(shapes, name, axis, architecture)
         elif not step.rules or (is_known and not lands):
             chosen += map(kept, step.names)
             is_state_dict |= name in saved and (is_known or architecture.may_have(name))
@@ -67,12 +63,12 @@ def reading_of(table: Checkpoint, architecture: Architecture) -> Reading:
         is_hub = is_whole_model and all(exactly(step.targets[0]) and not exactly(step.names[0]) for step in doubtful)
     # A name that could be of either naming goes with the rest of the table.
     chosen += doubtful if is_hub else [kept(name) for step in doubtful for name in step.names]
-    places = {name: place for place, name in enumerate(table.entries)}
+    places = {name: place for place, name in enumerate(shapes)}
     chosen.sort(key=lambda step: places[step.names[0]])
     if is_hub:
-        return Reading("mixed" if is_state_dict else "hub", chosen)
+        return NameReading("mixed" if is_state_dict else "hub", chosen)
     is_state_dict |= any(step.names[0] in saved and has(step.names[0]) for step in doubtful)
-    return Reading("state-dict" if is_state_dict else "same", chosen)
+    return NameReading("state-dict" if is_state_dict else "same", chosen)
 
 
 def _without_needless_prefix(step: Step, architecture: Architecture) -> Step:
@@ -91,11 +87,11 @@ def hidden_axis(step: Step) -> int | None:
     return axes.get(way["targets"][0]) if way and way["operations"][0].get("check_dims") else None
 
 
-def _is_transposed(table: Checkpoint, name: str, axis: int, architecture: Architecture) -> bool:
-    settings, tensor = architecture.config.settings, table.tensors.get(name)
+def _is_transposed(shapes: Shapes, name: str, axis: int, architecture: Architecture) -> bool:
+    settings, shape = architecture.config.settings, shapes[name]
     text = settings.get("text_config")
     width = (text if isinstance(text, dict) else settings).get("hidden_size")
-    return tensor is not None and width in tensor.shape[1:] and tensor.shape[axis : axis + 1] != (width,)
+    return shape is not None and width in shape[1:] and shape[axis : axis + 1] != (width,)
 
 
 def _is_dropped(step: Step, architecture: Architecture) -> bool:

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Collection, Mapping, Sequence
 
-from ckpt_cli.core.adapters.peft.config import AdapterConfig
-from ckpt_cli.core.adapters.peft.keys import (
+from ckpt_cli.core.adapters.config import AdapterConfig
+from ckpt_cli.core.adapters.keys import (
     PREFIX,
     PROMPT_PREFIX,
     adapter_key,
@@ -19,7 +19,6 @@ from ckpt_cli.core.folding import folded_text
 from ckpt_cli.core.table.checkpoint import Checkpoint, Role, Tensor, amended
 from ckpt_cli.core.table.keys import rekeyed
 
-ADAPTER_WEIGHTS = "adapter_model.safetensors"
 PROMPT = "prompt_embeddings"
 
 # Methods whose saved file is their parameters, renamed. Others compute or repack what they save.

@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable
-from dataclasses import replace
 
 from ckpt_cli.core.errors import CkptError, some_of
-from ckpt_cli.core.table.checkpoint import Checkpoint
+from ckpt_cli.core.names import without_torch_wrappers
 
 PREFIX = "base_model.model."
 PROMPT_PREFIX = "base_model."
@@ -26,7 +25,6 @@ _ADAPTER_KEY = re.compile(
 _NOT_ADAPTER_NAMES = (None, "weight", "bias")
 # PEFT moves the layers that it wraps one level down.
 _LEVELS = re.compile(r"\.(base_layer|original_module|token_adapter)(?![^.])")
-_TORCH_WRAPPERS = re.compile(r"(?<![^.])(_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)\.")
 
 
 def adapter_key(name: str) -> re.Match[str] | None:
@@ -36,20 +34,6 @@ def adapter_key(name: str) -> re.Match[str] | None:
 
 def is_adapter_key(name: str) -> bool:
     return _ADAPTER_KEY.search(name) is not None
-
-
-def recognise(checkpoint: Checkpoint) -> Checkpoint:
-    """Below stage 2 no flag records that frozen weights were left out, but an adapter without its layer does."""
-    run = checkpoint.run
-    if not run.is_deepspeed or run.excludes_frozen is not None:
-        return checkpoint
-    matches = {name: _ADAPTER_KEY.search(name) for name in checkpoint.entries}
-    adapted = {name[: match.start()] for name, match in matches.items() if match and match["holder"] == "lora_A"}
-    if all(f"{layer}base_layer.weight" in matches or f"{layer}weight" in matches for layer in adapted):
-        return checkpoint
-    if any(".base_layer." in name for name, match in matches.items() if not match and not name.endswith(".bias")):
-        return checkpoint  # its layers hold their weights under other names, as quantized ones do
-    return replace(checkpoint, run=replace(run, excludes_frozen=True))
 
 
 def adapter_names(names: Iterable[str]) -> list[str]:
@@ -79,14 +63,9 @@ def without_levels(name: str) -> str:
     return _LEVELS.sub("", name)
 
 
-def unwrapped(name: str) -> str:
-    """Without what torch.compile, FSDP and activation checkpointing put into a name."""
-    return _TORCH_WRAPPERS.sub("", name)
-
-
 def rooted(name: str, prefix: str = PREFIX) -> str:
     """Under PEFT's prefix, whatever wrapped the PeftModel, or if transformers injected the adapter itself."""
-    name = unwrapped(name)
+    name = without_torch_wrappers(name)
     return name[name.index(prefix) :] if prefix in name else prefix + name
 
 

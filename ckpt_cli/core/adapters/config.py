@@ -13,6 +13,7 @@ from ckpt_cli.core.errors import CkptError
 from ckpt_cli.core.io.location import Location
 
 ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_WEIGHTS = "adapter_model.safetensors"
 
 _NAMES = (str, list)
 _TYPES: Mapping[str, tuple[type, ...]] = {

@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from ckpt_cli.core.adapters.peft.config import AdapterConfig
-from ckpt_cli.core.adapters.peft.keys import (
+from ckpt_cli.core.adapters.config import AdapterConfig
+from ckpt_cli.core.adapters.keys import (
     PREFIX,
     adapter_key,
     adapter_names,
     is_adapter_key,
-    unwrapped,
     without_levels,
 )
 from ckpt_cli.core.errors import CkptError, some_of
+from ckpt_cli.core.names import without_torch_wrappers
 from ckpt_cli.core.table.checkpoint import Checkpoint, Tensor
 
 LORA_BIAS = "lora_B.bias"
@@ -97,10 +97,10 @@ def adapter_of(checkpoint: Checkpoint, name: str | None, config: AdapterConfig |
     held: dict[str, str] = {}
     outside = []
     for key in checkpoint.entries:
-        if not unwrapped(key).startswith(root):
+        if not without_torch_wrappers(key).startswith(root):
             outside.append(key)
             continue
-        inner = unwrapped(key).removeprefix(root)
+        inner = without_torch_wrappers(key).removeprefix(root)
         match = adapter_key(inner)
         if match is None:
             plain = without_levels(inner)
@@ -129,9 +129,23 @@ def _put(keys: dict[str, str], part: str, key: str) -> None:
 
 
 def _root(checkpoint: Checkpoint) -> str:
-    names = [unwrapped(name) for name in checkpoint.entries if is_adapter_key(name)]
+    names = [without_torch_wrappers(name) for name in checkpoint.entries if is_adapter_key(name)]
     roots = sorted({name[: name.index(PREFIX) + len(PREFIX)] if PREFIX in name else "" for name in names})
     if len(roots) > 1:
         message = f"holds the adapters of several models, under {some_of(root or 'no prefix' for root in roots)}"
         raise CkptError("ambiguous-key", message, checkpoint.location, "Choose one with --include 'PREFIX*'.")
     return roots[0] if roots else ""
+
+
+def with_frozen_inferred(checkpoint: Checkpoint) -> Checkpoint:
+    """Below stage 2 no flag records that frozen weights were left out, but an adapter without its layer does."""
+    run = checkpoint.run
+    if not run.is_deepspeed or run.excludes_frozen is not None:
+        return checkpoint
+    matches = {name: adapter_key(name) for name in checkpoint.entries}
+    adapted = {name[: match.start()] for name, match in matches.items() if match and match["holder"] == "lora_A"}
+    if all(f"{layer}base_layer.weight" in matches or f"{layer}weight" in matches for layer in adapted):
+        return checkpoint
+    if any(".base_layer." in name for name, match in matches.items() if not match and not name.endswith(".bias")):
+        return checkpoint  # its layers hold their weights under other names, as quantized ones do
+    return replace(checkpoint, run=replace(run, excludes_frozen=True))

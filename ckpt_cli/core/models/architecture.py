@@ -12,15 +12,16 @@ from typing import Any
 
 from ckpt_cli.core.models.config import ModelConfig
 from ckpt_cli.core.models.mapping.rules import Rule, loading
-from ckpt_cli.core.table.keys import INDEX
+from ckpt_cli.core.names import INDEX
 
 Record = Mapping[str, Any]
 _SAMPLED_NAMES = 400
+_ONE_WEIGHT = re.compile(r"[\w.]+\.(weight|bias)")
 
 
 @cache
 def derived() -> Record:
-    table: Record = json.loads(Path(__file__).with_name("table.json").read_bytes())
+    table: Record = json.loads((Path(__file__).parent / "hub_names" / "table.json").read_bytes())
     return table
 
 
@@ -76,7 +77,7 @@ class Architecture:
 
     @cached_property
     def saving_rules(self) -> list[Rule]:
-        """Those that a model reverses if it was not loaded from files, which would have shown it their prefixes."""
+        """Rules that `save_pretrained` reverses for a model built from a config: all but `PrefixChange`."""
         return [rule for rule in self.rules if rule.kind != "PrefixChange"]
 
     @property
@@ -114,6 +115,10 @@ class Architecture:
             own in self._templates or self.prefix + own in self._templates or self.spellings(own)[1] in self._templates
         )
 
+    def loads(self, name: str) -> bool:
+        """Whether the model has a place for this name, in either naming."""
+        return self.has(name) or self.has(loading([name], self.loading_rules)[0].targets[0])
+
     def may_have(self, name: str) -> bool:
         """False if no config gives the model such a module."""
         if self.parts[0].record.get("unbuilt") or self.has(name) or name.partition(".")[0] in self._roots:
@@ -145,6 +150,21 @@ class Architecture:
                         found.setdefault(inner[each], []).extend(name for name in sources if name != inner[each])
         return found
 
+    @property
+    def tied_names(self) -> list[str]:
+        """The names that the classes' ties spell out. Their other ties are patterns."""
+        ties = ((part.path, pair) for part in self.parts for pair in part.record.get("ties", {}).items())
+        return [path + name for path, pair in ties for name in pair if _ONE_WEIGHT.fullmatch(name)]
+
+    def is_shared_by_pattern(self, name: str) -> bool:
+        """Whether loading gives this weight to other modules too, whose names only the built model knows."""
+        return any(
+            name.startswith(part.path) and re.match(source, name[len(part.path) :])
+            for part in self.parts
+            for target, source in part.record.get("ties", {}).items()
+            if not _ONE_WEIGHT.fullmatch(target)
+        )
+
     def _is_tied(self, part: Part) -> bool:
         # Older configs of composite models have the flag only in their text section.
         for settings in (part.settings, part.settings.get("text_config")):
@@ -164,14 +184,21 @@ class Architecture:
         return sorted(found)
 
 
-def architecture_of(config: ModelConfig | None, names: Collection[str]) -> Architecture | None:
-    """None for a model that transformers does not have. `names` choose the class if the config names none."""
+def architectures_of(config: ModelConfig | None) -> list[Architecture]:
+    """The class that the config names, or else every class of its type that transformers has."""
     if config is None or config.model_type is None:
-        return None
+        return []
     classes = derived()["classes"]
     if config.class_name is not None and config.class_name in classes:
-        return _architecture(config, config.class_name)
-    rivals = [_architecture(config, name) for name in classes if classes[name].get("type") == config.model_type]
+        return [_architecture(config, config.class_name)]
+    return [_architecture(config, name) for name in classes if classes[name].get("type") == config.model_type]
+
+
+def architecture_of(config: ModelConfig | None, names: Collection[str]) -> Architecture | None:
+    """None for a model that transformers does not have. `names` choose the class if the config names none."""
+    rivals = architectures_of(config)
+    if len(rivals) == 1:
+        return rivals[0]
     sample = list({template(name): name for name in names}.values())[:_SAMPLED_NAMES]
 
     def fit(rival: Architecture) -> tuple[int, int, int]:
