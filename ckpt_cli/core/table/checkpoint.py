@@ -20,7 +20,7 @@ from ckpt_cli.core.models.model import Model
 from ckpt_cli.core.records import json_fields
 from ckpt_cli.core.table.run import RunState
 
-_NO_STATES: Mapping[str, Data] = MappingProxyType({})
+NO_STATES: Mapping[str, Data] = MappingProxyType({})
 
 
 class Role(Enum):
@@ -44,7 +44,7 @@ class Tensor:
     """The first name of this same tensor."""
     copy: Data | None = None
     """Where `data` is a master: the model's own copy of it, usually 16-bit."""
-    states: Mapping[str, Data] = field(default_factory=lambda: _NO_STATES)
+    states: Mapping[str, Data] = field(default_factory=lambda: NO_STATES)
     """The optimizer's per-element state, such as `exp_avg`, each shaped like the tensor."""
     group: int | None = None
     """Its index in `RunState.groups`."""

@@ -16,7 +16,7 @@ from ckpt_cli.core.containers.plain import integer
 from ckpt_cli.core.containers.safetensors_file import parse_json
 from ckpt_cli.core.containers.torch_reader import read_torch
 from ckpt_cli.core.containers.zip_reader import ZipDirectory, is_one_archive, read_directory
-from ckpt_cli.core.data.pieces import Data, chain
+from ckpt_cli.core.data.pieces import Data
 from ckpt_cli.core.data.tiles import Shape, Tile, tiled
 from ckpt_cli.core.dtypes import FLOAT32
 from ckpt_cli.core.errors import CkptError, DamagedError, Problem, UnsupportedError
@@ -34,6 +34,7 @@ from ckpt_cli.core.layouts.megatron.records import (
     run_state,
 )
 from ckpt_cli.core.layouts.options import ReadOptions
+from ckpt_cli.core.table import cutting
 from ckpt_cli.core.table.checkpoint import Checkpoint, Role, Tensor
 
 _MARK, _COMMON = "metadata.json", "common.pt"
@@ -195,14 +196,7 @@ def _unstacked(weights: Mapping[str, Tensor], args: Mapping[Any, Any], folder: L
 
 def _rows(tensor: Tensor, folder: Location) -> list[Tensor]:
     limits.enforce(tensor.shape[0], limits.TENSOR_COUNT, "its number of tensors", folder)
-    numel = prod(tensor.shape[1:])
-    spans = ((index * numel, (index + 1) * numel) for index in range(tensor.shape[0]))
-    return [
-        replace(
-            tensor, shape=tensor.shape[1:], data=tensor.data.slice(*at), copy=tensor.copy and tensor.copy.slice(*at)
-        )
-        for at in spans
-    ]
+    return cutting.unstack(tensor, 0)
 
 
 def _with_halves_joined(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
@@ -210,10 +204,7 @@ def _with_halves_joined(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     joined = {}
     for name, tensor in tensors.items():
         if re.search(r"linear_fc1\.(weight|bias)_w$", name):
-            up = tensors[f"{name[:-2]}_v"]
-            copy = chain([tensor.copy, up.copy]) if tensor.copy and up.copy else None
-            shape = (tensor.shape[0] + up.shape[0], *tensor.shape[1:])
-            joined[name[:-2]] = replace(tensor, shape=shape, data=chain([tensor.data, up.data]), copy=copy)
+            joined[name[:-2]] = cutting.join([tensor, tensors[f"{name[:-2]}_v"]], 0)
         elif not (name.endswith("_v") and f"{name[:-2]}_w" in tensors and "linear_fc1." in name):
             joined[name] = tensor
     return joined

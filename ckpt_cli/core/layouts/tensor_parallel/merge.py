@@ -7,7 +7,6 @@ from dataclasses import replace
 from functools import partial
 from typing import Final
 
-from ckpt_cli.core.data.pieces import Data
 from ckpt_cli.core.errors import CkptError, DamagedError, Problem, UnsupportedError
 from ckpt_cli.core.folding import folded_text
 from ckpt_cli.core.formatting import shape_text
@@ -17,8 +16,6 @@ from ckpt_cli.core.layouts.tensor_parallel.rules import (
     ROW_PARALLEL,
     Affine,
     Combine,
-    Concatenate,
-    Disagreement,
     Rule,
     Undecided,
 )
@@ -59,7 +56,7 @@ def merge(slices: Slices, known: Mapping[str, Rule | Undecided], user: UserRules
     problems = []
     for name, rule in decided.items():
         try:
-            merged[name] = _joined(slices.tensors[name], rule, partial(_replicas_differ, name, slices, decided))
+            merged[name] = rule.join(slices.tensors[name], partial(_replicas_differ, name, slices, decided))
         except ValueError as error:
             message = f"the merge rule does not fit {name}: {error}"
             problems.append(Problem("bad-rules", message, str(slices.folder), _MISFIT_HINT))
@@ -74,21 +71,6 @@ def merge(slices: Slices, known: Mapping[str, Rule | Undecided], user: UserRules
 
 def _of_buffer(held: Sequence[Tensor]) -> Rule | None:
     return REPLICATE if held[0].role is Role.BUFFER and len({each.shape for each in held}) == 1 else None
-
-
-def _joined(slices: Sequence[Tensor], rule: Rule, disagreement: Disagreement) -> Tensor:
-    def join(parts: Sequence[Data | None]) -> Data | None:
-        present = [(each.shape, part) for each, part in zip(slices, parts, strict=True) if part is not None]
-        if len(present) < len(slices):
-            return None
-        return rule.join(present, disagreement)[1] if is_rearranged else present[0][1] if is_copy else None
-
-    shape, data = rule.join([(each.shape, each.data) for each in slices], disagreement)
-    # A sum or a scale holds for the weights only: moments and rounded copies do not add up that way.
-    is_copy = isinstance(rule.how, Combine) and rule.how.how in ("replicate", "first") and rule.rows is None
-    is_rearranged = isinstance(rule.how, Concatenate) or (not isinstance(rule.how, Combine) and not rule.how.is_scaled)
-    states = {key: joined for key in slices[0].states if (joined := join([each.states.get(key) for each in slices]))}
-    return replace(slices[0], shape=shape, data=data, states=states, copy=join([each.copy for each in slices]))
 
 
 def _rules_needed(slices: Slices, rules: Mapping[str, Rule | Undecided | None]) -> UnsupportedError:

@@ -4,16 +4,18 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from math import prod
+from operator import itemgetter
 from typing import Any
 
 from ckpt_cli.core.containers.rebuild import as_shape
 from ckpt_cli.core.data.computed import Replicas, Sum
 from ckpt_cli.core.data.pieces import Data
 from ckpt_cli.core.data.tiles import Shape, Tile, reach, row_major_strides, strided, tiled
+from ckpt_cli.core.table import cutting
+from ckpt_cli.core.table.checkpoint import Tensor
 
-Slice = tuple[Shape, Data]
 Disagreement = Callable[[], Exception]
 
 
@@ -27,26 +29,21 @@ class Concatenate:
     widths: Sequence[Sequence[int]] | None = None
     """Each sub-parameter's width on each rank, where they are uneven."""
 
-    def join(self, slices: Sequence[Slice], _: Disagreement) -> Slice:
-        shapes = [shape for shape, _ in slices]
-        if not -len(shapes[0]) <= self.dim < len(shapes[0]):
+    def join(self, slices: Sequence[Tensor], _: Disagreement) -> Tensor:
+        dimensions = len(slices[0].shape)
+        if not -dimensions <= self.dim < dimensions:
             raise ValueError(f"it has no dimension {self.dim}")
-        dim = self.dim % len(shapes[0])
-        if len({shape[:dim] + shape[dim + 1 :] for shape in shapes}) > 1:
-            raise ValueError(f"its slices differ in a dimension other than {dim}")
-        widths = self._widths([shape[dim] for shape in shapes])
-        if [sum(column) for column in zip(*widths, strict=True)] != [shape[dim] for shape in shapes]:
+        dim = self.dim % dimensions
+        lengths = [cutting.size_along(each, dim) for each in slices]
+        widths = self._widths(lengths)
+        if [sum(column) for column in zip(*widths, strict=True)] != lengths:
             raise ValueError(f"its sub-parameters do not add up to its slices along dimension {dim}")
-        tiles, position, used = [], 0, [0] * len(slices)
+        bands, used = [], [0] * len(slices)
         for row in widths:
-            for rank, (shape, width) in enumerate(zip(shapes, row, strict=True)):
-                corner = tuple(position if each == dim else 0 for each in range(len(shape)))
-                strides = row_major_strides(shape)
-                size = (*shape[:dim], width, *shape[dim + 1 :])
-                tiles.append(Tile(corner, size, slices[rank][1], used[rank] * strides[dim], strides))
-                position, used[rank] = position + width, used[rank] + width
-        whole = (*shapes[0][:dim], position, *shapes[0][dim + 1 :])
-        return whole, tiled(whole, tiles)
+            for rank, width in enumerate(row):
+                bands.append(cutting.Band(rank, used[rank], width))
+                used[rank] += width
+        return cutting.splice(slices, dim, bands)
 
     def _widths(self, lengths: list[int]) -> Sequence[Sequence[int]]:
         if self.widths is not None:
@@ -64,13 +61,14 @@ class Combine:
 
     how: str
 
-    def join(self, slices: Sequence[Slice], disagreement: Disagreement) -> Slice:
-        shape, parts = slices[0][0], [data for _, data in slices]
-        if any(other != shape for other, _ in slices):
+    def join(self, slices: Sequence[Tensor], disagreement: Disagreement) -> Tensor:
+        shape, parts = slices[0].shape, [each.data for each in slices]
+        if any(each.shape != shape for each in slices):
             raise ValueError("its slices differ in shape")
-        if self.how == "replicate":
-            return shape, Replicas(parts, disagreement)
-        return shape, parts[0] if self.how == "first" else Sum(parts, len(parts) if self.how == "average" else 1)
+        if self.how in ("sum", "average"):
+            return _weights_alone(slices[0], Sum(parts, len(parts) if self.how == "average" else 1))
+        first = cutting.rearranged(slices, shape, itemgetter(0))
+        return replace(first, data=Replicas(parts, disagreement)) if self.how == "replicate" else first
 
 
 @dataclass(frozen=True)
@@ -87,14 +85,23 @@ class Affine:
     def is_replicated(self) -> bool:
         return all(held["shard_shape"] == self.spec["logical_shape"] for held in self.spec["ranks"].values())
 
-    def join(self, slices: Sequence[Slice], disagreement: Disagreement) -> Slice:
+    def join(self, slices: Sequence[Tensor], disagreement: Disagreement) -> Tensor:
         whole = as_shape(self.spec["logical_shape"])
+        # The map may describe a view, in which the first dimension is unfolded into several.
+        folded = len(whole) - len(slices[0].shape) + 1
+        shape = (prod(whole[:folded]), *whole[folded:]) if folded > 1 else whole
+        for rank, held in self.spec["ranks"].items():
+            if prod(as_shape(held["shard_shape"])) != slices[int(rank)].numel:
+                raise ValueError(f"rank {rank} has the shape {list(slices[int(rank)].shape)}, not the recorded one")
+        if self.is_scaled:
+            slices = [_weights_alone(each, each.data) for each in slices]
+        return cutting.rearranged(slices, shape, lambda parts: self._assembled(whole, parts, disagreement))
+
+    def _assembled(self, whole: Shape, parts: Sequence[Data], disagreement: Disagreement) -> Data:
         steps = row_major_strides(whole)
         blocks: defaultdict[tuple[Shape, Shape], list[Data]] = defaultdict(list)
         for rank, held in self.spec["ranks"].items():
-            shape, data = slices[int(rank)]
-            if prod(as_shape(held["shard_shape"])) != data.numel:
-                raise ValueError(f"rank {rank} has the shape {list(shape)}, not the recorded one")
+            data = parts[int(rank)]
             for piece in held["pieces"]:
                 size, (start, source_strides), (offset, strides) = (
                     as_shape(piece["shape"]),
@@ -116,10 +123,12 @@ class Affine:
             Tile.whole(corner, size, copies[0] if len(copies) == 1 else Replicas(copies, disagreement))
             for (corner, size), copies in blocks.items()
         ]
-        data = tiled(whole, tiles) if tiles else slices[0][1].slice(0, 0)
-        # The map may describe a view, in which the first dimension is unfolded into several.
-        folded = len(whole) - len(slices[0][0]) + 1
-        return (prod(whole[:folded]), *whole[folded:]) if folded > 1 else whole, data
+        return tiled(whole, tiles) if tiles else parts[0].slice(0, 0)
+
+
+def _weights_alone(tensor: Tensor, data: Data) -> Tensor:
+    """A sum or a scale holds for the weights only: moments and rounded copies do not add up that way."""
+    return replace(tensor, data=data, copy=None, states={})
 
 
 @dataclass(frozen=True)
@@ -128,13 +137,13 @@ class Rule:
     rows: int | None = None
     """Keep only this many, as for a vocabulary that was padded to divide evenly."""
 
-    def join(self, slices: Sequence[Slice], disagreement: Disagreement) -> Slice:
-        shape, data = self.how.join(slices, disagreement)
+    def join(self, slices: Sequence[Tensor], disagreement: Disagreement) -> Tensor:
+        whole = self.how.join(slices, disagreement)
         if self.rows is None:
-            return shape, data
-        if not shape or not 0 < self.rows <= shape[0]:
+            return whole
+        if not whole.shape or not 0 < self.rows <= whole.shape[0]:
             raise ValueError(f"it does not have {self.rows:,} rows")
-        return (self.rows, *shape[1:]), data.slice(0, self.rows * prod(shape[1:]))
+        return cutting.narrow(whole, 0, 0, self.rows)
 
 
 REPLICATE = Rule(Combine("replicate"))

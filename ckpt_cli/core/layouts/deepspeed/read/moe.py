@@ -5,7 +5,6 @@ from __future__ import annotations
 import re
 from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import replace
 from typing import Any
 
 from ckpt_cli.core.containers.nodes import TorchTensor
@@ -19,6 +18,7 @@ from ckpt_cli.core.layouts.deepspeed.read.records import ModelFile, read_dict
 from ckpt_cli.core.layouts.deepspeed.read.zero12 import UNKNOWN_SHAPE
 from ckpt_cli.core.layouts.deepspeed.tag_files import TagFiles
 from ckpt_cli.core.layouts.reading import read_each
+from ckpt_cli.core.table import cutting
 from ckpt_cli.core.table.checkpoint import Absent, Entry, Tensor
 
 _NUMBERED = re.compile(r"(.*\.?deepspeed_moe\.)(experts\.deepspeed_experts\.)(\d+)(\..*)")
@@ -127,7 +127,7 @@ class Experts:
         for name, parts in stacks.items():
             if len(parts) != size:
                 raise ValueError(f"only {len(parts)} of {size} expert ranks have {name}")
-            found.tensors[name] = _stack(parts)
+            found.tensors[name] = _joined(parts)
         return found
 
     def is_expert(self, name: str) -> bool:
@@ -150,12 +150,10 @@ class Experts:
         return local
 
 
-def _stack(parts: Sequence[Tensor]) -> Tensor:
-    first = parts[0]
-    shape = UNKNOWN_SHAPE if first.shape == UNKNOWN_SHAPE else (sum(part.shape[0] for part in parts), *first.shape[1:])
-    keys = [key for key in first.states if all(key in part.states for part in parts)]
-    states = {key: chain([part.states[key] for part in parts]) for key in keys}
-    return replace(first, shape=shape, data=chain([part.data for part in parts]), states=states)
+def _joined(parts: Sequence[Tensor]) -> Tensor:
+    if parts[0].shape == UNKNOWN_SHAPE:
+        return cutting.rearranged(parts, UNKNOWN_SHAPE, chain)
+    return cutting.join(parts, 0)
 
 
 def _with_experts(dense: dict[str, Any], experts: Mapping[str, dict[str, Any]]) -> dict[str, Any]:

@@ -17,7 +17,8 @@ from ckpt_cli.core.folding import folded_text
 from ckpt_cli.core.layouts.deepspeed.read.matching import copies_of, digest
 from ckpt_cli.core.stream.reader import Reader
 from ckpt_cli.core.stream.samples import is_constant, samples
-from ckpt_cli.core.table.checkpoint import Role, Tensor
+from ckpt_cli.core.table import cutting
+from ckpt_cli.core.table.checkpoint import Tensor
 
 _PROBE_NUMEL = 16
 _Place = tuple[int, int]  # a group, and a position in it
@@ -37,8 +38,7 @@ class Masters:
 
 def master_in(flat: Tensor, offset: int, shape: Shape, numel: int) -> Tensor:
     """One parameter of a flat group, with its share of each state."""
-    states = {key: data.slice(offset, offset + numel) for key, data in flat.states.items()}
-    return Tensor(shape, flat.data.slice(offset, offset + numel), Role.TRAINABLE, states=states, group=flat.group)
+    return cutting.span(flat, offset, offset + numel, shape)
 
 
 def name_flat(flat: Tensor, slack: int, candidates: Mapping[str, TorchTensor], path: object, cloned: bool) -> Masters:

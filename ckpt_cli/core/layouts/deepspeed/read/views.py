@@ -9,9 +9,10 @@ from dataclasses import replace
 from typing import Any
 
 from ckpt_cli.core.containers.nodes import TorchTensor
-from ckpt_cli.core.data.tiles import is_row_major, reach, strided
+from ckpt_cli.core.data.tiles import is_row_major, reach
 from ckpt_cli.core.layouts.deepspeed.read.matching import digest
 from ckpt_cli.core.stream.samples import samples
+from ckpt_cli.core.table import cutting
 from ckpt_cli.core.table.checkpoint import Tensor, is_extra_state
 
 
@@ -46,8 +47,9 @@ def views_of_masters(saved: Mapping[str, Any], masters: Mapping[str, Tensor]) ->
         if index := bisect_right(starts, view.offset):
             master, offset = in_storage[starts[index - 1]], view.offset - starts[index - 1]
             if offset + reach(view.shape, view.strides) <= master.numel:
-                data = strided(master.data, offset, view.shape, view.strides)
-                found[name] = replace(master, shape=view.shape, data=data, states={}, group=None)
+                # The optimizer's states stay with the parameter, so that they count once.
+                weights = replace(master, states={}, group=None)
+                found[name] = cutting.view(weights, offset, view.shape, view.strides)
     return found
 
 
