@@ -31,7 +31,8 @@ def write_raw(folder, state):
 
 def test_one_module_and_one_entry_give_all_five_commands_a_layout(tmp_path):
     layouts = shutil.copytree(corpus.ROOT / "ckpt_cli", tmp_path / "ckpt_cli") / "core" / "layouts"
-    (module,) = re.findall(r"```py\n(.*?)```", (corpus.ROOT / "docs/architecture.md").read_text(), re.DOTALL)
+    section = (corpus.ROOT / "docs/architecture.md").read_text().partition("## Adding a layout")[2]
+    module = re.search(r"```py\n(.*?)```", section, re.DOTALL)[1]
     (layouts / "raw.py").write_text(module)
     head, start, entries = (layouts / "registry.py").read_text().partition("LAYOUTS: list[Layout] = [")
     (layouts / "registry.py").write_text(f"{head}from ckpt_cli.core.layouts.raw import Raw\n{start}Raw(),{entries}")

@@ -1,20 +1,25 @@
-"""From the names and fused tensors of a trainer's own model to those of transformers. Only rows are rearranged."""
+"""Models under their trainers' own names, as data for the mapping engine."""
 
 from __future__ import annotations
 
-from ckpt_cli.core.layouts.megatron.records import FRAMEWORK as MEGATRON
 from ckpt_cli.core.models.config import ModelConfig
-from ckpt_cli.core.models.families.megatron import from_megatron
-from ckpt_cli.core.models.families.titan import from_torchtitan
+from ckpt_cli.core.models.families.family import Dialect
+from ckpt_cli.core.models.families.megatron import MEGATRON
+from ckpt_cli.core.models.families.torchtitan import TORCHTITAN
 from ckpt_cli.core.table.checkpoint import Checkpoint
-from ckpt_cli.core.trainers import torchtitan
+
+DIALECTS = [MEGATRON, TORCHTITAN]
+
+
+def dialect_of(checkpoint: Checkpoint) -> Dialect | None:
+    return next((dialect for dialect in DIALECTS if dialect.recognises(checkpoint)), None)
 
 
 def has_trainers_names(checkpoint: Checkpoint) -> bool:
-    is_titans = checkpoint.framework == torchtitan.FRAMEWORK and torchtitan.has_own_names(checkpoint)
-    return is_titans or checkpoint.framework == MEGATRON
+    return dialect_of(checkpoint) is not None
 
 
 def as_transformers(checkpoint: Checkpoint, config: ModelConfig) -> Checkpoint:
-    """Exactly the keys and shapes that `config` needs, from every tensor of the checkpoint, or a refusal."""
-    return (from_megatron if checkpoint.framework == MEGATRON else from_torchtitan)(checkpoint, config)
+    """The checkpoint under transformers' in-memory names; itself if it has no trainer's names."""
+    dialect = dialect_of(checkpoint)
+    return checkpoint if dialect is None else dialect.to_transformers(checkpoint, config)

@@ -2,28 +2,21 @@
 
 from __future__ import annotations
 
-import re
 from dataclasses import replace
 
 from ckpt_cli.core import hints
 from ckpt_cli.core.errors import CkptError, Problem
 from ckpt_cli.core.folding import folded_text
-from ckpt_cli.core.layouts.megatron.records import FRAMEWORK as MEGATRON
 from ckpt_cli.core.models.families import as_transformers, has_trainers_names
-from ckpt_cli.core.models.families.decoder import EMBEDDING
+from ckpt_cli.core.models.families.decoders import EMBEDDING
+from ckpt_cli.core.models.families.megatron import ENGINE_NAMES, MEGATRON
+from ckpt_cli.core.models.mapping.rules import renamed
 from ckpt_cli.core.table.checkpoint import Checkpoint, amended
-
-# What megatron-core's own layers call a tensor, and what Transformer Engine's do.
-_SPELLINGS = (
-    (re.compile(r"\.input_layernorm\."), ".self_attention.linear_qkv.layer_norm_"),
-    (re.compile(r"\.pre_mlp_layernorm\."), ".mlp.linear_fc1.layer_norm_"),
-    (re.compile(r"\.local_experts\.(\d+)\.(.*)"), r".\2\1"),
-)
 
 
 def across_trainers(a: Checkpoint, b: Checkpoint) -> tuple[Checkpoint, Checkpoint]:
     """The notes of each say what was done to it, or why that could not be done."""
-    if a.framework == b.framework == MEGATRON:
+    if MEGATRON.recognises(a) and MEGATRON.recognises(b):
         a = _spelled_like(a, b)
         return a, _spelled_like(b, a)
     return _with_shared_names(a, b), _with_shared_names(b, a)
@@ -41,17 +34,15 @@ def renaming_is_not_enough(checkpoint: Checkpoint, model: Checkpoint) -> list[Pr
 
 
 def _spelled_like(table: Checkpoint, other: Checkpoint) -> Checkpoint:
-    renamed = {
-        name: spelled
-        for name in table.entries
-        if name not in other.entries
-        for pattern, replacement in _SPELLINGS
-        if (spelled := pattern.sub(replacement, name)) in other.entries and spelled not in table.entries
+    spelled = {
+        name: new
+        for name, (new, _) in renamed(table.entries, ENGINE_NAMES, "save").items()
+        if name not in other.entries and new in other.entries and new not in table.entries
     }
-    if not renamed:
+    if not spelled:
         return table
-    entries = {renamed.get(name, name): entry for name, entry in table.entries.items()}
-    note = f"Compared under Transformer Engine's names, as the other side has them: {folded_text(renamed, 3)}."
+    entries = {spelled.get(name, name): entry for name, entry in table.entries.items()}
+    note = f"Compared under Transformer Engine's names, as the other side has them: {folded_text(spelled, 3)}."
     return amended(replace(table, entries=entries), notes=[note])
 
 

@@ -1,4 +1,7 @@
-"""transformers' rules, applied to names alone. Loading renames and then converts; saving goes the other way."""
+"""Rules, applied to names alone. Loading renames and then converts; saving goes the other way.
+
+Loading leads to the names that transformers has in memory, from those of its files or of a family.
+"""
 
 from __future__ import annotations
 
@@ -11,6 +14,7 @@ from typing import Any, Literal
 Direction = Literal["load", "save"]
 _RENAMINGS = ("WeightRenaming", "PrefixChange", "GroupWeightRename")
 _DIGITS = re.compile(r"(\d+)")
+_CAPTURE = re.compile(r"\\([1-9])")
 
 
 @dataclass(frozen=True)
@@ -24,6 +28,7 @@ class Hit:
 @dataclass(frozen=True, eq=False)
 class Rule:
     record: Mapping[str, Any]
+    """Its `kind`, and for each direction `sources`, a `regex` with a group for each, `targets` and `operations`."""
     scopes: Sequence[str] = ("",)
     """It applies below the first of these prefixes that a name has."""
 
@@ -59,9 +64,8 @@ class Rule:
         source, targets = int(branch[1:]), self.record[direction]["targets"]
         if not self.is_converter:
             targets = [targets[source if self.kind == "GroupWeightRename" else 0]]
-        texts = [
-            each.replace(r"\1", match[pattern.groupindex[branch] + 1]) if r"\1" in each else each for each in targets
-        ]
+        start = pattern.groupindex[branch]
+        texts = [_CAPTURE.sub(lambda number: match[start + int(number[1])], each) for each in targets]
         return Hit(source, tuple(scope + inner.replace(match[0], text, 1) for text in texts))
 
 
@@ -82,6 +86,16 @@ class Step:
     @property
     def rules(self) -> list[Rule]:
         return [*self.renamings, *([self.converter] if self.converter else [])]
+
+    def is_whole(self, direction: Direction) -> bool:
+        """Whether each source has one name or, for a `*`, the same indices, from 0 and without a gap."""
+        count = len(self.sources[0])
+        if not count or any(len(names) != count for names in self.sources):
+            return False
+        opposite = "save" if direction == "load" else "load"
+        if self.converter is None or "*" not in self.converter.record[opposite]["targets"][0]:
+            return count == 1
+        return all(tuple(range(count)) in zip(*map(numbers_in, names), strict=False) for names in self.sources)
 
 
 def kept(name: str) -> Step:
