@@ -15,10 +15,10 @@ from ckpt_cli.core.operations.prune import apply
 from support import corpus, trainers, whole_runs
 from support.cli import ckpt, ckpt_process
 from support.crashed_runs import MODEL_FILE, SHARD
-from support.pruning import ONE, actions, prune, weights
+from support.pruning import ONE, actions, prune
 from support.whole_runs import aged, save_dcp, trained
 
-RELEASED = corpus.ROOT / "tests" / "compatibility" / "abd4c46" / "slimmed"
+RELEASED = corpus.ROOT / "tests" / "compatibility" / "abd4c46" / "stored" / "slimmed"
 RANK_FILE = "zero_pp_rank_{}_mp_rank_00_model_states.pt"
 
 
@@ -335,12 +335,6 @@ def test_a_url_is_refused():
     with pytest.raises(ckpt_cli.CkptError) as raised:
         ckpt_cli.prune("memory://run", keep_last=1)
     assert raised.value.kind == "remote-apply"
-
-
-@pytest.mark.parametrize("case", ["z3-bf16-w2-client-state", "dcp-fsdp2-w2", "lightning-z2-plain"])
-def test_what_an_earlier_release_slimmed_still_opens(case):
-    assert weights(RELEASED / case) == weights(corpus.source(case))
-    assert ckpt("inspect", RELEASED / case, "--verify", "--json").expect(0).json["layout"] == "slimmed"
 
 
 def test_an_earlier_release_kept_only_the_first_ranks_client_state(tmp_path):

@@ -5,9 +5,9 @@ Most functions work in the current folder, which `lay_out` has filled.
 """
 
 import contextlib
-import inspect
 import json
 import os
+import pkgutil
 import shlex
 import shutil
 import tempfile
@@ -24,6 +24,8 @@ from ckpt_cli.commands.app import app
 from support import corpus
 from support.cli import ckpt
 
+SAMPLES = corpus.ROOT / "tests" / "compatibility"
+RELEASES = ("ea8fd22", "abd4c46")
 INPUTS = {
     "z2": "z2-bf16-w3-tied",
     "z3": "z3-bf16-w3-buffers",
@@ -34,6 +36,8 @@ INPUTS = {
     "lora": "hf-lora-z3",
     "dcp": "dcp-fsdp2-w2",
     "universal": "universal-z3-bf16-w2",
+    "sliced": "tensor-parallel/autotp-0.18.9-plain",
+    "verl": "trainers/verl-fsdp2",
 }
 # Each runs with --json.
 INVOCATIONS = """
@@ -100,8 +104,39 @@ restore nowhere
 restore tags --world-size 3
 """.strip().splitlines()
 
-# Where bytes lie is the engine's business. `args` is that of every exception.
-_UNPROMISED = {"data", "copy", "states", "identity", "storage", "storage_class", "typed", "args"}
+# The second release added these.
+LATER_INVOCATIONS = """
+inspect tags --history --include head.*
+inspect lora --include *.0.*q_proj*
+inspect verl --include *.0.*norm*
+convert-zero tags {step}.safetensors --all-tags
+convert-zero llama-lora out.safetensors --merge-lora --base llama-base --dtype fp32
+average tags --last 2 --weights 1,3 --output out.safetensors
+diff-state small.safetensors nested.pt --key-b state_dict --allow-rounding
+prune tags --keep-last 1
+prune tags --keep-last 2 --delete --apply
+""".strip().splitlines()
+# Each runs with --all-tags, and writes below `stored/all-tags`. Together they use every flag that shapes an output.
+ALL_TAGS = """
+tags plain-{step}.safetensors
+tags {tag} --format torch --max-shard-size 2KB --dtype bf16
+trainer keys-{step}.pt --include *.0.self_attn.* --exclude *o_proj* --strip-prefix model. --rename weight=w --dtype fp16
+z2 dropped-{step} --tied drop --without-masters --max-shard-size 5GB
+z2 copied-{step}.safetensors --tied copy --dtype fp32
+frozen trained-{step}.safetensors --exclude-frozen-parameters --allow-missing
+frozen filled-{step}.safetensors --base frozen.safetensors --new-keys head.*
+trainer folder-{step} --names state-dict --dtype bf16
+files ema-{tag}.safetensors --key ema
+sliced joined-{step}.safetensors --tp-rules rules.yaml --dtype bf16
+lora adapter-{step} --format peft
+llama-lora merged-{step}.pt --merge-lora --base llama-base --dtype bf16 --adapter default --adapter-config c.json
+""".strip().splitlines()
+# `--all-tags` knows a save by the sizes and times of its files.
+_SAVED_AT = 1_700_000_000
+
+
+def released(release, sample):
+    return json.loads((SAMPLES / release / f"{sample}.json").read_text())
 
 
 def small_model(outputs=2):
@@ -118,6 +153,9 @@ def lay_out(folder):
 
     for name, case in INPUTS.items():
         shutil.copytree(corpus.CORPUS / case / "ckpt", folder / name)
+    shutil.copytree(corpus.CORPUS / "lora/llama/z2/lean", folder / "llama-lora")
+    shutil.copytree(corpus.CORPUS / "lora/llama/base", folder / "llama-base")
+    shutil.copy(folder / "llama-lora/adapter_config.json", folder / "c.json")
     for name in ("z2", "frozen"):
         shutil.copy(corpus.CORPUS / INPUTS[name] / "expected.safetensors", folder / f"{name}.safetensors")
     for name, like in (("torn", "tags"), ("flipped", "z2"), ("node-0", "z2"), ("node-1", "z2")):
@@ -138,6 +176,20 @@ def lay_out(folder):
     torch.save({"state_dict": halved, "ema": state, "epoch": 3}, folder / "nested.pt")
     (folder / "a.json").write_text('{"lr": 1e-3, "seed": 1, // why not\n "layers": [1, 2],}')
     (folder / "b.yaml").write_text("lr: 2e-3\nlayers: [1, 2]\n")
+    columns = dict.fromkeys(("*.[qkv]_proj.*", "*.gate_proj.*", "*.up_proj.*"), "{concat: 0}")
+    rules = columns | dict.fromkeys(("*.o_proj.weight", "*.down_proj.weight"), "{concat: 1}") | {"*": "replicate"}
+    (folder / "rules.yaml").write_text("".join(f'"{glob}": {rule}\n' for glob, rule in rules.items()))
+    (folder / "files").mkdir()
+    both = {f"{part}.{name}": each.clone() for part in ("model", "ema") for name, each in state.items()}
+    save_file(both, folder / "files/step_3.safetensors")
+    for path in folder.rglob("*"):
+        os.utime(path, (_SAVED_AT, _SAVED_AT))
+
+
+def convert_all_tags(line, *flags):
+    run, out, *own = shlex.split(line)
+    result = ckpt("convert-zero", run, f"stored/all-tags/{out}", "--all-tags", *own, *flags, "--json")
+    return {each["state"] for each in result.expect(0).json["outputs"]}
 
 
 def invoke(line):
@@ -145,7 +197,7 @@ def invoke(line):
     inputs, words = Path.cwd(), shlex.split(line)
     with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
         for name in {word.partition("/")[0] for word in words} & set(os.listdir(inputs)):
-            (shutil.copytree if (inputs / name).is_dir() else shutil.copy)(inputs / name, name)
+            (shutil.copytree if (inputs / name).is_dir() else shutil.copy2)(inputs / name, name)
         result = ckpt(*words, "--json")
         printed = json.loads(result.out.replace(str(Path.cwd()), "$PWD")) if result.out else None
     return {"code": result.code, "json": printed}
@@ -168,27 +220,13 @@ def flags():
     return found
 
 
-def parameters_of(function):
-    return [
-        {"name": each.name, "kind": each.kind.name, **({} if each.default is each.empty else {"default": each.default})}
-        for each in inspect.signature(function).parameters.values()
-    ]
+def public(name):
+    """What a dotted name below `ckpt_cli` stands for."""
+    return pkgutil.resolve_name(f"ckpt_cli.{name}")
 
 
-def exported():
-    """Each exported name's parameters; for a class, also its exported bases and its methods."""
-    found = {}
-    for name in ckpt_cli.__all__:
-        value = getattr(ckpt_cli, name)
-        found[name] = {"": parameters_of(value)} if callable(value) else {}
-        if inspect.isclass(value):
-            methods = inspect.getmembers(value, lambda each: inspect.isfunction(each) or inspect.ismethod(each))
-            found[name].update({each: parameters_of(method) for each, method in methods if each[0] != "_"})
-    return json.loads(json.dumps(found, default=repr))
-
-
-def shown(value, depth=3):
-    """`value` as JSON: a record as its public attributes, and a table or a path inside one by its name."""
+def shown(value, paths):
+    """As JSON, the attributes of `value` that the dotted `paths` name. A path leads through lists and mappings."""
     if isinstance(value, Enum):
         return value.value
     if value is None or isinstance(value, bool | int | float | str):
@@ -196,52 +234,82 @@ def shown(value, depth=3):
     if isinstance(value, torch.Tensor):
         return {"dtype": str(value.dtype), "values": value.tolist()}
     if isinstance(value, Mapping):
-        return {str(key): shown(member, depth) for key, member in value.items()}
+        return {str(key): shown(member, paths) for key, member in value.items()}
     if isinstance(value, Sequence):
-        return [shown(member, depth) for member in value]
-    if isinstance(value, Path) or hasattr(value, "is_folder") or hasattr(value, "read_into"):
-        return shown(str(value))
-    names = [name for name in dir(value) if name[0] != "_" and name not in _UNPROMISED]
-    members = {name: getattr(value, name) for name in names} if depth else {}
-    return {
-        name: shown(member, 0 if isinstance(member, ckpt_cli.Checkpoint) else depth - 1)
-        for name, member in members.items()
-        if not callable(member)
-    }
+        return [shown(member, paths) for member in value]
+    if not paths:
+        return shown(str(value), ())
+    below = {}
+    for path in paths:
+        name, _, rest = path.partition(".")
+        below.setdefault(name, []).extend(rest.split())
+    return {name: shown(getattr(value, name), rest) for name, rest in below.items()}
 
 
 def _raised(call):
     try:
         call()
     except ckpt_cli.CkptError as error:
-        classes = ("DamagedError", "UnsupportedError")
-        return {**shown(error), **{name: isinstance(error, getattr(ckpt_cli, name)) for name in classes}}
+        error.is_damage = isinstance(error, ckpt_cli.DamagedError)
+        return error
     raise AssertionError("nothing was raised")
 
 
 def _restorer():
     model = small_model()
+    shutil.rmtree("fresh", ignore_errors=True)
     restorer = ckpt_cli.Restorer("fresh", model, torch.optim.SGD(model.parameters(), 0.1), None, None, 2)
-    return [restorer.step(), restorer.step(), restorer, ckpt_cli.Restorer("fresh", model, at_least="weights").resumed]
+    restorer.step()
+    restorer.step()
+    return ckpt_cli.Restorer("fresh", model, at_least="weights")
 
 
+def _load_into(*args):
+    return ckpt_cli.load_into(small_model(), *args)
+
+
+_TABLE = "tensors.shape tensors.dtype"
+_ERROR = "kind path hint is_damage"
+_DIFF = "equal verdict only_in_a.name only_in_b.name changed.name"
+_STATE_DIFF = f"{_DIFF} changed.max_abs shape_mismatch.name dtype_mismatch.name layers.name"
+_MATCH = "loads coverage missing_keys unexpected_keys missing.name unexpected.name shape_mismatch.name"
+_RESUMED = "resumed.level resumed.path resumed.tag resumed.global_steps resumed.skipped resumed.client_state"
+# Each call, with the attributes of its result that the manuals show.
 CALLS = {
-    "open a tag": lambda: ckpt_cli.open_checkpoint("tags", "global_step9"),
-    "open a nested file": lambda: ckpt_cli.open_checkpoint(Path("nested.pt"), key="ema"),
-    "open a torn tag": lambda: _raised(lambda: ckpt_cli.open_checkpoint("torn")),
-    "open nothing": lambda: _raised(lambda: ckpt_cli.open_checkpoint("nowhere")),
-    "diff weights": lambda: ckpt_cli.diff("nested.pt", "wider.safetensors", atol=1e-3),
-    "diff renamed": lambda: ckpt_cli.diff("prefixed.safetensors", "small.safetensors", auto_rename=True),
-    "diff steps": lambda: ckpt_cli.diff("tags", "tags", tag_a="global_step9", include=["head.*"], optimizer=True),
-    "diff arguments": lambda: ckpt_cli.diff("a.json", "b.yaml"),
-    "load_state_dict": lambda: ckpt_cli.load_state_dict("nested.pt", key="ema", dtype=torch.bfloat16),
-    "load_checkpoint": lambda: ckpt_cli.load_checkpoint("nested.pt"),
-    "load_into": lambda: ckpt_cli.load_into(small_model(), "wider.safetensors", strict=False),
-    "load_into, renamed": lambda: ckpt_cli.load_into(small_model(), "prefixed.safetensors", True, {r"^module\.": ""}),
-    "load_into, strict": lambda: _raised(lambda: ckpt_cli.load_into(small_model(), "wider.safetensors", True)),
-    "save": lambda: ckpt_cli.save({"step": 1}, "saved.pt", False, 0),
-    "Restorer": _restorer,
+    "open a tag": (lambda: ckpt_cli.open_checkpoint("tags", "global_step9"), _TABLE),
+    "open a nested file": (lambda: ckpt_cli.open_checkpoint(Path("nested.pt"), key="ema"), _TABLE),
+    "open a torn tag": (lambda: _raised(lambda: ckpt_cli.open_checkpoint("torn")), _ERROR),
+    "open nothing": (lambda: _raised(lambda: ckpt_cli.open_checkpoint("nowhere")), _ERROR),
+    "diff weights": (lambda: ckpt_cli.diff("nested.pt", "wider.safetensors", atol=1e-3), _STATE_DIFF),
+    "diff renamed": (lambda: ckpt_cli.diff("prefixed.safetensors", "small.safetensors", auto_rename=True), _STATE_DIFF),
+    "diff steps": (lambda: ckpt_cli.diff("tags", "tags", tag_a="global_step9", include=["head.*"]), _STATE_DIFF),
+    "diff arguments": (lambda: ckpt_cli.diff("a.json", "b.yaml"), f"{_DIFF} changed.a changed.b"),
+    "load_state_dict": (lambda: ckpt_cli.load_state_dict("nested.pt", key="ema", dtype=torch.bfloat16), ""),
+    "load_checkpoint": (lambda: ckpt_cli.load_checkpoint("nested.pt"), ""),
+    "load_into": (lambda: _load_into("wider.safetensors", False), _MATCH),
+    "load_into, renamed": (lambda: _load_into("prefixed.safetensors", True, {r"^module\.": ""}), _MATCH),
+    "load_into, strict": (lambda: _raised(lambda: _load_into("wider.safetensors", True)), _ERROR),
+    "Restorer": (_restorer, f"global_step {_RESUMED}"),
 }
+LATER_CALLS = {
+    "all problems": (lambda: _raised(lambda: ckpt_cli.open_checkpoint("torn")), "problems.kind problems.tensors"),
+    "the sides of a diff": (
+        lambda: ckpt_cli.diff("prefixed.safetensors", "small.safetensors"),
+        "a.tensors.shape b.tensors.shape compared.name renames.flag renames.is_flag",
+    ),
+    "the sides of a diff of arguments": (lambda: ckpt_cli.diff("a.json", "b.yaml"), "a b compared"),
+    "the causes of a match": (
+        lambda: _load_into("wider.safetensors", False),
+        "unexpected.cause.kind dtype_mismatch.name groups.kind suggested_renames.rule",
+    ),
+    "restore": (lambda: ckpt_cli.restore("torn"), "level skipped.level actions.path actions.to"),
+    "prune": (lambda: ckpt_cli.prune("tags", keep_last=1), "is_whole checkpoints.action"),
+}
+
+
+def returned(name):
+    call, paths = (CALLS | LATER_CALLS)[name]
+    return shown(call(), paths.split())
 
 
 def restorer_loop(folder, until, stage=None, seed=0):
