@@ -144,6 +144,7 @@ def test_compressed_archive_is_refused(tmp_path):
     assert ckpt("inspect", tmp_path / "new.pt", "--json").expect(2).kinds("error") == ["compressed-zip"]
 
 
+@pytest.mark.slow
 def test_entries_over_4_gib(tmp_path):
     """Both ways: torch maps what we wrote, and we read what torch saved."""
     size = 2**32 + 4096

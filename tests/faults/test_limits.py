@@ -67,6 +67,7 @@ FILES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", FILES)
 def test_refused_under_a_memory_cap(name, tmp_path):
     write, kind = FILES[name]

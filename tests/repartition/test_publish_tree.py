@@ -52,6 +52,7 @@ SITUATIONS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_kill", [True, False], ids=["kill", "ctrl-c"])
 @pytest.mark.parametrize(
     ("situation", "can_exchange"), [*((name, True) for name in SITUATIONS), ("among other files", False)]

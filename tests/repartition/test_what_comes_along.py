@@ -156,6 +156,7 @@ def test_advice_on_a_second_resize_is_for_the_batch_that_was_trained_with(tmp_pa
     assert "batch size of 8, keep" in resize(tmp_path / "first", tmp_path / "second", 2).notes[0]
 
 
+@pytest.mark.slow
 def test_hundreds_of_ranks_need_few_open_files(tmp_path):
     source = corpus.source("z3-bf16-w3-frozen")
     limit = "import resource; resource.setrlimit(resource.RLIMIT_NOFILE, (128, 128))"

@@ -143,6 +143,7 @@ def prune_and_compare(run, steps, extras, flags):
     return {each["action"] for each in plan}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("action", ["slim", "delete"])
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_nothing_else_is_lost(layout, action, tmp_path):

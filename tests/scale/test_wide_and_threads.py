@@ -15,6 +15,7 @@ from support.cli import ckpt, ckpt_process
 FEW_FILES = "import resource; resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("ranks", "tensors", "frozen"), [(1024, 700, ()), (300, 12, (0, 5, 11))])
 def test_wide_checkpoint_in_little_memory_and_few_files(ranks, tensors, frozen, tmp_path):
     weights = synthetic.stage_3(
@@ -45,6 +46,7 @@ def large(tmp_path_factory):
     return run, synthetic.stage_3(run, 3, [9_000_001, 5, 700_001, 2_000_003] * 4, frozen=(2,), moments=False)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("flags", [["--jobs", "1"], ["--jobs", "7"], ["--jobs", "64", "--dtype", "fp16"]])
 def test_threads_give_the_same_weights_in_bounded_memory(flags, large, tmp_path):
     run, weights = large

@@ -12,7 +12,7 @@ TESTS = str(Path(__file__).parents[2])
 HELPERS = {
     "live": {"run_ranks"},
     # An S3 server, and the sweeps that run a command again for each of its file operations.
-    "slow": {"running_s3", "killed_at", "disk_full_at", "tree_interruptions"},
+    "slow": {"running_s3", "killed_at", "disk_full_at"},
 }
 
 
@@ -59,6 +59,9 @@ def pytest_collection_modifyitems(items):
     for item in items:
         test = item.function.hypothesis.inner_test if hasattr(item.function, "hypothesis") else item.function
         fixtures = [getattr(item.module, name, None) for name in item.fixturenames]
+        parameters = item.callspec.params.values() if hasattr(item, "callspec") else ()
+        used = [test, *filter(callable, fixtures), *filter(inspect.isfunction, parameters)]
+        names = {getattr(each, "__name__", None) for each in used}.union(*map(names_reached, used))
         for marker, helpers in HELPERS.items():
-            if any(helpers & names_reached(each) for each in (test, *filter(callable, fixtures))):
+            if helpers & names:
                 item.add_marker(marker)
