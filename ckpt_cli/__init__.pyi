@@ -2,6 +2,7 @@ from .api import average as average
 from .api import convert as convert
 from .api import diff as diff
 from .api import inspect as inspect
+from .api import load_mismatch as load_mismatch
 from .api import open_checkpoint as open_checkpoint
 from .api import prune as prune
 from .api import restore as restore
@@ -47,7 +48,6 @@ from .core.operations.diff.report import Unread as Unread
 from .core.operations.diff.report import Verdict as Verdict
 from .core.operations.diff.settings import ChangedSetting as ChangedSetting
 from .core.operations.diff.settings import SettingsDiff as SettingsDiff
-from .core.operations.export import WrittenFile as WrittenFile
 from .core.operations.inspect.adapters import AdapterSummary as AdapterSummary
 from .core.operations.inspect.history import History as History
 from .core.operations.inspect.history import LayerHistory as LayerHistory
@@ -60,11 +60,13 @@ from .core.operations.inspect.summary import MissingWeight as MissingWeight
 from .core.operations.inspect.summary import OptimizerSummary as OptimizerSummary
 from .core.operations.inspect.summary import ParameterGroup as ParameterGroup
 from .core.operations.inspect.summary import TensorSummary as TensorSummary
+from .core.operations.mismatch import Mismatch as Mismatch
 from .core.operations.prune.operation import Pruned as Pruned
 from .core.operations.prune.operation import Pruning as Pruning
 from .core.operations.restore import Restoration as Restoration
 from .core.operations.restore_arguments import ArgumentCheck as ArgumentCheck
 from .core.operations.restore_arguments import NewArgument as NewArgument
+from .core.pipeline.export import WrittenFile as WrittenFile
 from .core.publish.bundle import Workers as Workers
 from .core.records import as_json as as_json
 from .core.runs.choose import Skipped as Skipped

@@ -10,14 +10,16 @@ from ckpt_cli.core.errors import CkptError
 from ckpt_cli.core.formatting import parse_size
 from ckpt_cli.core.io.remote import location_of
 from ckpt_cli.core.io.retry import retrying
-from ckpt_cli.core.operations.export import Export, Output
-from ckpt_cli.core.publish.write import WriteOptions
+from ckpt_cli.core.options.exporting import ConvertOptions
+from ckpt_cli.core.pipeline.draft import Draft
+from ckpt_cli.core.pipeline.export import Export
 from ckpt_cli.core.runs.opening import PathLike, open_checkpoint
 from ckpt_cli.core.table.checkpoint import Checkpoint, Entry, Role, Tensor
 from ckpt_cli.core.table.gate import Gate
 from ckpt_cli.core.table.select import without_frozen
 from ckpt_cli.core.transforms.cast import in_dtype
-from ckpt_cli.core.writers.formats import OutputKind
+from ckpt_cli.core.writers.registry import writer_named
+from ckpt_cli.core.writers.writer import Destination
 from ckpt_cli.live.gating import Kinds, gate_of, tell
 from ckpt_cli.live.lazy import LazyTensor, lazy_state_dict
 from ckpt_cli.live.loading import read_sound_state_dict, read_state_dict, require_whole
@@ -80,8 +82,9 @@ def convert_zero_checkpoint_to_fp32_state_dict(
     limit = 2**63 if max_shard_size is None else parse_size(str(max_shard_size))
     gate = gate_of(accept, allow_missing)
     checkpoint, out = _weights_of(checkpoint_dir, tag, exclude_frozen_parameters, gate), location_of(output_dir)
-    kind = OutputKind("safetensors" if safe_serialization else "torch", is_folder=True)
-    export = Export(checkpoint, Output(out, kind, FLOAT32, max_shard_nbytes=limit), WriteOptions(force=True))
+    destination = Destination(out, writer_named("safetensors" if safe_serialization else "torch"), is_folder=True)
+    # DeepSpeed's function keeps the names and writes no side file, so this takes only the pipeline's last step.
+    export = Export(Draft(checkpoint, destination, ConvertOptions(max_shard_size=limit, force=True), FLOAT32))
     # Training scripts often call this on every rank, with one folder. The ranks then take turns.
     _, remarks = retrying(
         lambda: export.publish(gate), lambda error: getattr(error, "kind", None) == "target-busy", _TURNS

@@ -69,7 +69,7 @@ def main() -> None:
         app(prog_name="ckpt")
     except SystemExit as stop:
         if stop.code == output.FAILED and "--json" in sys.argv and not isinstance(stop, output.CommandExit):
-            output.Output({"as_json": True}).usage_failure()
+            output.Output({"json": True}).usage_failure()
         raise
     finally:
         gc.freeze()  # spares the exit one last walk over everything

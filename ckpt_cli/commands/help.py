@@ -11,11 +11,7 @@ from typing import Any
 
 from typer.core import TyperCommand, TyperGroup
 
-READING = "Finding the weights"
-KEYS = "Choosing and renaming keys"
-WRITING = "Writing files"
-SHOWING = "Showing the result"
-GENERAL = "General"
+from ckpt_cli.core.options.flag import GENERAL, KEYS, READING, SHOWING, WRITING
 
 _LAST = (READING, KEYS, WRITING, SHOWING, GENERAL)
 _MARGIN = 28

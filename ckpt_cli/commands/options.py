@@ -1,113 +1,71 @@
-"""Flags that several commands share, so that each means the same everywhere."""
+"""A command's flags: those of its record in `core/options/`, and the few that only a shell has."""
 
 from __future__ import annotations
 
-from functools import partial
+import inspect
+from collections.abc import Callable
 from typing import Annotated, Any
 
 import typer
 
-from ckpt_cli.commands.help import GENERAL, KEYS, READING, SHOWING, WRITING
+from ckpt_cli.commands.output import Output
+from ckpt_cli.core.options.flag import GENERAL, SHOWING, WRITING, Flag, Options, Switch, Texts
 
-reading = partial(typer.Option, rich_help_panel=READING)
-keys = partial(typer.Option, rich_help_panel=KEYS)
-writing = partial(typer.Option, rich_help_panel=WRITING)
-showing = partial(typer.Option, rich_help_panel=SHOWING)
-general = partial(typer.Option, rich_help_panel=GENERAL)
-
-Tag = Annotated[
-    str | None, reading("--tag", "-t", metavar="TAG", help="Read this tag, not the one that `latest` names.")
-]
-Key = Annotated[str | None, reading("--key", metavar="A.B", help="Where the weights are inside a nested file.")]
-Also = Annotated[
-    list[str] | None,
-    reading("--also", metavar="FOLDER", help="Another node's folder with more ranks of the same tag. Repeatable."),
-]
-TpRules = Annotated[
-    str | None,
-    reading("--tp-rules", metavar="FILE", help="YAML or JSON rules for merging tensor-parallel slices."),
-]
-WithoutMasters = Annotated[
-    bool, reading("--without-masters", help="Stages 0-2: take the model file's own weights, and open no shard.")
-]
-
-Include = Annotated[list[str] | None, keys("--include", metavar="GLOB", help="Keep only keys that match. Repeatable.")]
-Exclude = Annotated[list[str] | None, keys("--exclude", metavar="GLOB", help="Leave out keys that match. Repeatable.")]
-StripPrefix = Annotated[
-    list[str] | None,
-    keys("--strip-prefix", metavar="PREFIX", help="Remove this from the start of keys. Repeatable."),
-]
-Rename = Annotated[
-    list[str] | None,
-    keys("--rename", metavar="REGEX=REPLACEMENT", help="Rewrite keys, in the order given. Repeatable."),
-]
-
-Format = Annotated[
-    str | None,
-    typer.Option(
-        "--format",
-        metavar="FORMAT",
-        help="safetensors, torch, lightning or peft. By default, what OUT's name says.",
-    ),
-]
-MaxShardSize = Annotated[
-    str | None,
-    typer.Option(
-        "--max-shard-size", "--max_shard_size", metavar="SIZE", help="Of each file in a folder. By default 5GB."
-    ),
-]
-Names = Annotated[
-    str | None,
-    keys(
-        metavar="hub|state-dict",
-        help="As save_pretrained writes them, or as the run held them. A safetensors model folder gets hub names.",
-    ),
-]
-Tied = Annotated[
-    str | None,
-    keys(metavar="copy|drop", help="Write a tied weight under every name, or only its first. Hub names choose one."),
-]
-Base = Annotated[
-    str | None,
-    reading(metavar="MODEL", help="Supplies weights that were never saved, and the config and tokenizer."),
-]
-NewKeys = Annotated[
-    list[str] | None,
-    reading(metavar="GLOB", help="With --base: trained keys that the base lacks, such as a head. Repeatable."),
-]
-SideFile = Annotated[
-    list[str] | None,
-    writing("--side-file", metavar="GLOB", help="Also copy these files into a model's folder. Repeatable."),
-]
-AllowMissing = Annotated[bool, reading("--allow-missing", help="Write the rest when some keys have no values.")]
-Accept = Annotated[
-    list[str] | None,
-    general("--accept", metavar="KIND", help="Go on despite this kind of refusal, which prints its kind. Repeatable."),
-]
-Strict = Annotated[bool, writing("--strict", help="On any warning, write nothing and exit 1.")]
-DryRun = Annotated[bool, writing("--dry-run", help="Show the files, their sizes and the free space.")]
-
-Jobs = Annotated[
-    int | None,
-    general("--jobs", "-j", min=1, metavar="N", help="Threads that compute. By default, one for each usable CPU."),
-]
-Readers = Annotated[
-    int | None,
-    general("--readers", min=1, metavar="N", help="Reads and writes in flight. By default 8, or 64 for URLs."),
-]
-Force = Annotated[bool, writing("--force", help="Replace an existing output, once the new one is whole.")]
-NoFsync = Annotated[bool, writing("--no-fsync", help="Do not wait for the output to reach the disk.")]
-ShowAll = Annotated[bool, showing("--all", help="Show every row: fold nothing and shorten nothing.")]
-Report = Annotated[
-    list[str] | None,
-    showing("--report", metavar="FILE", help="Also write a report, as FILE.md or FILE.html. Repeatable."),
-]
-Json = Annotated[bool, showing("--json", help="Print one JSON object on stdout.")]
-Quiet = Annotated[bool, showing("--quiet", "-q", help="No notes or progress. Warnings and errors still show.")]
-Debug = Annotated[bool, general("--debug", "-d", help="Show the traceback of an error.")]
+Flags = dict[str, Any]
+"""The values of a record's flags as they were typed, which are the keywords of the command's function."""
 
 
-def keywords(context: typer.Context, *own: str) -> dict[str, Any]:
-    """A command's flags as the arguments of its function: all but those that only shape what is shown, and `own`."""
-    shown = ("show_all", "report", "as_json", "quiet", "debug")
-    return {name: value for name, value in context.params.items() if name not in (*shown, *own)}
+class ShownFlags(Options):
+    report: Texts = Texts("Also write a report, as FILE.md or FILE.html. Repeatable.", "FILE", SHOWING)
+    json: Switch = Switch("Print one JSON object on stdout.", group=SHOWING)
+    quiet: Switch = Switch("No notes or progress. Warnings and errors still show.", group=SHOWING, aliases=["-q"])
+    debug: Switch = Switch("Show the traceback of an error.", group=GENERAL, aliases=["-d"])
+
+
+class ReportFlags(Options):
+    """For a command whose only output is a report."""
+
+    force: Switch = Switch("For --report: replace an existing one.", group=WRITING)
+    no_fsync: Switch = Switch("For --report: do not wait for it to reach the disk.", group=WRITING)
+
+
+class TableFlags(Options):
+    all: Switch = Switch("Show every row: fold nothing and shorten nothing.", group=SHOWING)
+
+
+def command(
+    record: type[Options], *more: type[Options], output_flag: str | None = None
+) -> Callable[[Callable[..., int]], Callable[..., None]]:
+    """Makes a Typer command of `function(output, flags, ...)`, whose further parameters are its arguments and flags.
+
+    `more` are records of flags that only `Output` reads. With an `output_flag`, the command writes only if it is given.
+    """
+
+    def declare(function: Callable[..., int]) -> Callable[..., None]:
+        _, _, *own = inspect.signature(function, eval_str=True).parameters.values()
+        records: tuple[type[Options], ...] = (record, *more, ShownFlags)
+        parameters = [each.replace(kind=each.KEYWORD_ONLY) for each in own]
+        parameters += (_parameter(flag) for each in records for flag in each.flags() if flag.shell_type)
+
+        def run(**typed: Any) -> None:
+            flags = {flag.name: typed[flag.name] for flag in record.flags() if flag.shell_type}
+            writes = ReportFlags not in more and (output_flag is None or typed[output_flag] is not None)
+            if output_flag and not writes:  # they are the report's
+                flags |= {flag.name: flag.default for flag in ReportFlags.flags()}
+            arguments = {each.name: typed[each.name] for each in own}
+            Output(typed, writes).run(lambda shown: function(shown, {**flags, "progress": shown.progress}, **arguments))
+
+        run.__doc__, run.__annotations__ = function.__doc__, {each.name: each.annotation for each in parameters}
+        vars(run)["__signature__"] = inspect.Signature(parameters)
+        return run
+
+    return declare
+
+
+def _parameter(flag: Flag[Any, Any]) -> inspect.Parameter:
+    option = typer.Option(
+        flag.spelling, *flag.aliases, metavar=flag.metavar, help=flag.help, rich_help_panel=flag.group
+    )
+    default = inspect.Parameter.empty if flag.is_required else False if isinstance(flag, Switch) else None
+    annotation = Annotated[flag.shell_type, option]  # type: ignore[name-defined]
+    return inspect.Parameter(flag.name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=annotation)

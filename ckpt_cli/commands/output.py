@@ -55,7 +55,7 @@ class Output:
         """`flags` are the command's parameters, by name. Unless it `writes`, its only output is a report."""
         self._flags, self._writes = flags, writes
         self._reports: Reports | None = None
-        self.as_json, self.quiet, self.debug = (bool(flags.get(name)) for name in ("as_json", "quiet", "debug"))
+        self.as_json, self.quiet, self.debug = (bool(flags.get(name)) for name in ("json", "quiet", "debug"))
         self.is_muted = False
         """Set on all workers but the first, which speaks for them."""
 
@@ -114,7 +114,7 @@ class Output:
         """Gives a result in each form that was asked for. `inputs` are files that no report may replace."""
         if self.is_muted:
             return
-        show_all = bool(self._flags.get("show_all"))
+        show_all = bool(self._flags.get("all"))
         if self._reports is not None:
             self._reports.write(title, view(Detail.of(show_all, is_report=True)), result.warnings, inputs)
         self.notes(result.notes)

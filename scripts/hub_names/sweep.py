@@ -18,9 +18,8 @@ from safetensors import deserialize
 
 import ckpt_cli
 from ckpt_cli.core.errors import CkptError
-from ckpt_cli.core.io.location import Location
-from ckpt_cli.core.operations.convert import ConvertOptions, convert
-from ckpt_cli.core.publish.write import WriteOptions
+from ckpt_cli.core.operations.convert import convert
+from ckpt_cli.core.options.exporting import ConvertOptions
 
 _HEADS = ("ForConditionalGeneration", "ForCausalLM", "LMHeadModel", "Classification", "Detection", "Segmentation", "")
 _OUTCOMES = ("exact", "warned", "refused", "WRONG")
@@ -61,7 +60,7 @@ def _tensors(folder: Path) -> dict[str, dict]:
 
 
 def outcome(case: Path, with_base: bool) -> tuple[str, str]:
-    options = ConvertOptions(base=Location(str(case / "base")) if with_base else None, write=WriteOptions(fsync=False))
+    options = ConvertOptions(base=case / "base" if with_base else None, no_fsync=True)
     with tempfile.TemporaryDirectory() as scratch:
         try:
             warnings = convert(case / "run", f"{scratch}/out", options).warnings

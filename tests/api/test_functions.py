@@ -1,6 +1,6 @@
 """The functions do what the commands do, and their results are the commands' JSON."""
 
-import ast
+import re
 import dataclasses
 import inspect
 import json
@@ -19,10 +19,11 @@ from support.cli import ckpt
 
 THREE_TAGS = "z2-bf16-w2-three-tags"
 FUNCTIONS = {"inspect": "inspect", "convert-zero": "convert", "diff-state": "diff", "restore": "restore"}
-FUNCTIONS |= {"average": "average", "prune": "prune"}
+FUNCTIONS |= {"average": "average", "prune": "prune", "load-mismatch": "load_mismatch"}
 ONLY_FLAGS = {
     "inspect": {"all", "tensors", "optimizer", "force", "no_fsync", "strict"},
     "average": set(),
+    "load-mismatch": {"all"},
     "prune": {"all", "force", "no_fsync"},
     "convert-zero": {"distributed", "safe_serialization"},
     "diff-state": {"all", "force", "no_fsync"},
@@ -38,6 +39,9 @@ CALLS = {
     ),
     "diff-state run run --tag-a best --tag global_step9 --metadata": lambda: ckpt_cli.diff(
         "run", "run", tag_a="best", tag="global_step9", metadata=True
+    ),
+    "load-mismatch run run --tag best --model-tag global_step9 --exclude head.*": lambda: ckpt_cli.load_mismatch(
+        "run", "run", tag="best", model_tag="global_step9", exclude="head.*"
     ),
     "diff-state new.json old.json": lambda: ckpt_cli.diff("new.json", "old.json"),
     "restore run --args new.json --ignore-arg x": lambda: ckpt_cli.restore("run", args="new.json", ignore_arg="x"),
@@ -69,11 +73,19 @@ def test_keywords_are_named_as_the_flags(command):
         assert (keywords.get(option.name, option.default) or None) == (option.default or None), option.name
 
 
-@pytest.mark.parametrize("name", [*FUNCTIONS.values(), "open_checkpoint"])
-def test_no_argument_is_taken_and_then_ignored(name):
-    function = getattr(ckpt_cli, name)
-    used = {node.id for node in ast.walk(ast.parse(inspect.getsource(function))) if isinstance(node, ast.Name)}
-    assert inspect.signature(function).parameters.keys() - used == set()
+def test_a_keyword_that_is_no_flag_is_an_error():
+    with pytest.raises(TypeError, match="tags"):
+        ckpt_cli.convert("run", "out", tags="best")
+    with pytest.raises(TypeError, match="keep_last"):
+        ckpt_cli.prune("run")
+
+
+def test_a_type_checker_knows_the_keywords(tmp_path):
+    calls = ['convert("a", "b", dtype="bf16", exclude="x")', 'convert("a", "b", forse=True)', 'prune("a", keep_last="2")']
+    (tmp_path / "user.py").write_text("import ckpt_cli\n" + "".join(f"ckpt_cli.{each}\n" for each in calls))
+    command = [sys.executable, "-m", "mypy", "--strict", tmp_path / "user.py"]
+    found = subprocess.run(command, cwd=corpus.ROOT, capture_output=True, text=True).stdout
+    assert re.findall(r"user\.py:(\d+): error", found) == ["3", "4"]
 
 
 def records_in(value, fields):

@@ -10,14 +10,14 @@ from ckpt_cli.core.formatting import counted, share_text
 from ckpt_cli.core.matching.model import BuiltModel
 from ckpt_cli.core.matching.renames import Rename
 from ckpt_cli.core.matching.report import RENAMES, Group, Match
+from ckpt_cli.core.operations.mismatch import Mismatch
 from ckpt_cli.core.table.checkpoint import Checkpoint
-from ckpt_cli.live.load_mismatch import Mismatch
 from ckpt_cli.live.tables import IN_MEMORY
 
 
 def mismatch_view(mismatch: Mismatch, detail: Detail) -> Document:
     match = mismatch.match
-    yield Verdict([mismatch.verdict], mismatch.passes)
+    yield Verdict([mismatch.verdict], mismatch.passed)
     loaded = f"{len(match.loaded):,} of {counted(len(match.model.entries), 'key')}"
     loaded += f", {match.loaded_parameters:,} of {counted(match.parameters, 'parameter')}"
     facts = [("Checkpoint", _described(match.checkpoint)), ("Model", _described(match.model)), ("Fits", loaded)]
@@ -95,7 +95,7 @@ def _group(group: Group, mismatch: Mismatch, detail: Detail) -> Document:
     label = "Harmless. " if cause.is_harmless else "Resized. " if is_resized else ""
     yield Heading(f"{label}{cause.message} ({counted(len(cells), 'key')})", Tone.GOOD if label else Tone.BAD)
     yield from detail.folded_table(["Key", ">Checkpoint", ">Model"], [[name, *each] for name, each in cells.items()])
-    if cause.hint and not is_resized and not mismatch.passes:
+    if cause.hint and not is_resized and not mismatch.passed:
         yield Paragraph(cause.hint, Tone.WARNING)
 
 

@@ -7,7 +7,7 @@ from dataclasses import replace
 from math import prod
 
 from ckpt_cli.core.adapters.adapter_file import with_saved_embeddings
-from ckpt_cli.core.adapters.config import ADAPTER_CONFIG, AdapterConfig, find_config
+from ckpt_cli.core.adapters.config import AdapterConfig
 from ckpt_cli.core.adapters.finding import config_around
 from ckpt_cli.core.adapters.health import untrained, without_alpha, zero_layers
 from ckpt_cli.core.adapters.keys import PREFIX, adapter_names, in_adapter_file, is_adapter_key, rooted
@@ -16,18 +16,12 @@ from ckpt_cli.core.adapters.merge.base import fit_to, lacking_in, trained_config
 from ckpt_cli.core.adapters.placement import Fit
 from ckpt_cli.core.data.tiles import Shape
 from ckpt_cli.core.dtypes import FLOAT32
-from ckpt_cli.core.io.location import Location
 from ckpt_cli.core.matching.match import match
 from ckpt_cli.core.matching.model import BuiltModel, NoValues
 from ckpt_cli.core.matching.report import RENAMES, Cause, Match
-from ckpt_cli.core.models.model_files import ModelFiles
 from ckpt_cli.core.names import is_vocabulary
-from ckpt_cli.core.operations.export import Export, Output
-from ckpt_cli.core.publish.write import WriteOptions
 from ckpt_cli.core.table.checkpoint import Checkpoint, Entry, Tensor, amended
-from ckpt_cli.core.table.gate import Gate, Remarks
 from ckpt_cli.core.trainers.names import ADAPTER_FILES
-from ckpt_cli.core.writers.formats import OutputKind
 
 _MISSING = Cause(
     "adapter",
@@ -82,18 +76,6 @@ def adapter_match(checkpoint: Checkpoint, base: Checkpoint, auto_rename: bool) -
         checkpoint, notes=notes, warnings=[*without_alpha(adapter.config), *untrained(adapter, zero_layers(adapter))]
     )
     return _explained(match(checkpoint, model, auto_rename))
-
-
-def write_adapter(found: Match, out: Location, write: WriteOptions, gate: Gate) -> Remarks:
-    """Under the names that PEFT looks for. A folder also gets the adapter's config."""
-    table, kind = replace(found.checkpoint, warnings=(), problems=()), OutputKind.of(out)
-    side_files = {}
-    if kind.is_folder:
-        kind, side_files = (
-            OutputKind.of(out, "peft"),
-            {ADAPTER_CONFIG: find_config(table.model.folders, None, config_around(table, None)).location},
-        )
-    return Export(table, Output(out, kind, FLOAT32, ModelFiles(side_files)), write).publish(gate)[1]
 
 
 def _in_file(adapter: Adapter, key: str) -> str:

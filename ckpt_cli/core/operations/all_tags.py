@@ -6,11 +6,11 @@ import hashlib
 import json
 import posixpath
 import re
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
-from ckpt_cli.core.containers.metadata import MADE_FROM, read_metadata
+from ckpt_cli.core.containers.metadata import MADE_FROM
 from ckpt_cli.core.errors import (
     CkptError,
     DamagedError,
@@ -25,7 +25,9 @@ from ckpt_cli.core.io.location import Location
 from ckpt_cli.core.layouts.options import ReadOptions
 from ckpt_cli.core.layouts.slimmed import stamps
 from ckpt_cli.core.models.model_files import is_known
-from ckpt_cli.core.operations.convert import ConvertOptions, convert, refuse_idle_flags
+from ckpt_cli.core.operations.convert import convert
+from ckpt_cli.core.options.exporting import ConvertOptions
+from ckpt_cli.core.pipeline.steps import refuse_idle_flags
 from ckpt_cli.core.records import as_json, json_fields
 from ckpt_cli.core.runs.in_progress import Watch, is_fresh
 from ckpt_cli.core.runs.opening import open_checkpoint
@@ -33,11 +35,12 @@ from ckpt_cli.core.runs.scan import Candidate, is_resume_point
 from ckpt_cli.core.runs.series import Save, identity_of, one_for_each_step, saves_of, unfinished_among
 from ckpt_cli.core.runs.status import files_of
 from ckpt_cli.core.trainers.names import ADAPTER_FILES, MODEL_FILES
-from ckpt_cli.core.writers.formats import DEFAULT_SHARD_NBYTES, OutputKind
+from ckpt_cli.core.writers.registry import BY_SUFFIX, destination_of
+from ckpt_cli.core.writers.writer import DEFAULT_SHARD_NBYTES, Destination
 
 _FIELD = re.compile(r"\{tag\}|\{step(?::(0\d{1,2})d?)?\}")
 _SETTINGS = re.compile(r"(^|/)(config|adapter_config|lora_train_meta)\.json$")
-_SUFFIX = re.compile(r"\.(ckpt|pt|pth|bin|safetensors)$", re.IGNORECASE)
+_SUFFIX = re.compile(rf"\.({'|'.join(BY_SUFFIX)})$", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -65,8 +68,8 @@ def convert_all(run: Location, pattern: Location, options: ConvertOptions) -> Ru
     if not _FIELD.search(pattern.path):
         hint = "Put {step} or {tag} in it, as in 'out/step-{step}'."
         raise CkptError("usage", "is one name, and --all-tags needs one for each checkpoint", pattern, hint)
-    kind, saves = OutputKind.of(pattern, options.format), saves_of(run)
-    refuse_idle_flags(kind, options)
+    destination, saves = destination_of(pattern, options.format), saves_of(run)
+    refuse_idle_flags(destination, options)
     chosen = saves if "{tag}" in pattern.path else one_for_each_step(saves)
     notes = [save.repeat_note for save in saves if save not in chosen]
     unfinished = unfinished_among(chosen, saves, options.read)
@@ -79,7 +82,7 @@ def convert_all(run: Location, pattern: Location, options: ConvertOptions) -> Ru
         watch = Watch([save.candidate.own_path] if is_recent else [])
         try:
             if save not in unfinished:
-                out = _output_for(save, pattern, kind, taken)
+                out = _output_for(save, pattern, destination.is_folder, taken)
                 row = replace(row, output=str(out))
                 row = replace(row, state=_convert(save, out, options, flags, notes, warnings))
         except CkptError as error:
@@ -93,7 +96,7 @@ def convert_all(run: Location, pattern: Location, options: ConvertOptions) -> Ru
     return RunConversion(str(run), outputs, list(dict.fromkeys(notes)), list(dict.fromkeys(warnings)))
 
 
-def _output_for(save: Save, pattern: Location, kind: OutputKind, taken: set[Location]) -> Location:
+def _output_for(save: Save, pattern: Location, is_folder: bool, taken: set[Location]) -> Location:
     """A tag's name becomes one plain name, which changes neither the output's folder nor its format."""
 
     def filled(match: re.Match[str]) -> str:
@@ -104,7 +107,7 @@ def _output_for(save: Save, pattern: Location, kind: OutputKind, taken: set[Loca
         return format(save.step, f"{match[1] or ''}d")
 
     out = replace(pattern, path=_FIELD.sub(filled, pattern.path))
-    if _SUFFIX.search(out.name) and kind.is_folder:
+    if _SUFFIX.search(out.name) and is_folder:
         out = out.parent / out.name.replace(".", "_")
     if out in taken:
         raise CkptError(
@@ -112,50 +115,61 @@ def _output_for(save: Save, pattern: Location, kind: OutputKind, taken: set[Loca
         )
     home = save.candidate.path.parent
     is_in_run = out.parent == home if out.is_remote or home.is_remote else out.parent.real_path() == home.real_path()
-    if is_in_run and is_resume_point(out.name, kind.is_folder):
+    if is_in_run and is_resume_point(out.name, is_folder):
         raise CkptError("usage", "would be taken for one of the run's checkpoints", out, "Write to another folder.")
     taken.add(out)
     return out
 
 
 def _flags(options: ConvertOptions) -> dict[str, Any]:
-    """Those that shape an output. Defaults are left out, so that a flag of a later release changes nothing."""
+    """Those that shape an output. Defaults are left out, so that a flag of a later release changes nothing.
 
-    def given(value: Any, default: Any) -> Any:
-        if not isinstance(value, dict):
-            return value
-        return {key: given(each, default[key]) for key, each in value.items() if each != default[key]}
+    Outputs hold a digest of this, so its names and their order are part of their format. Add new ones at the end.
+    """
 
-    # Files count by what they are, however their paths were spelled.
-    named = {"base": options.base, "adapter_config": options.adapter_config, "tp_rules": options.read.tp_rules}
-    options = replace(options, base=None, adapter_config=None, read=replace(options.read, tp_rules=None))
-    options = replace(options, max_shard_nbytes=options.max_shard_nbytes or DEFAULT_SHARD_NBYTES)
-    own, defaults = (
-        {name: as_json(value) for name, value in vars(each).items() if name not in ("write", "gate")}
-        for each in (options, ConvertOptions(max_shard_nbytes=DEFAULT_SHARD_NBYTES))
+    def given(**values: Any) -> dict[str, Any]:
+        return {name: as_json(value) for name, value in values.items() if value}
+
+    flags = given(
+        read=given(key=options.key, also=options.also, without_masters=options.without_masters),
+        keys=given(**asdict(options.keys)),
+        dtype=options.dtype,
+        format=options.format,
+        max_shard_nbytes=options.max_shard_size != DEFAULT_SHARD_NBYTES and options.max_shard_size,
+        exclude_frozen=options.exclude_frozen_parameters,
+        drop_tied=options.tied == "drop",
+        copy_tied=options.tied == "copy",
+        names=options.names,
+        new_keys=options.new_keys,
+        merge_lora=options.merge_lora,
+        adapter=options.adapter,
+        allow_missing=options.allow_missing,
+        side_files=options.side_file,
     )
-    return {"flags": given(own, defaults), **{flag: stamps(each.files()) for flag, each in named.items() if each}}
+    # Files count by what they are, however their paths were spelled.
+    named = {"base": options.base, "adapter_config": options.adapter_config, "tp_rules": options.tp_rules}
+    return {"flags": flags, **{flag: stamps(each.files()) for flag, each in named.items() if each}}
 
 
 def _convert(
     save: Save, out: Location, options: ConvertOptions, flags: Any, notes: list[str], warnings: list[Problem]
 ) -> str:
-    candidate, is_folder = save.candidate, OutputKind.of(out, options.format).is_folder
+    candidate, destination = save.candidate, destination_of(out, options.format)
     if candidate.source is None:
         assert candidate.trouble is not None
         raise DamagedError.of([candidate.trouble])
     # An output of the same save and flags is ours to write again, as when an adapter's alpha has been corrected.
     owner = _digest([identity_of(candidate.source), flags])
-    of_weights, marks = f"{owner}-{_digest(_files_around(candidate, _SETTINGS.search))}", _marks(out)
-    made_from = f"{of_weights}-{_digest(_files_around(candidate, is_known))}" if is_folder else of_weights
+    of_weights, marks = f"{owner}-{_digest(_files_around(candidate, _SETTINGS.search))}", _marks(destination)
+    made_from = f"{of_weights}-{_digest(_files_around(candidate, is_known))}" if destination.is_folder else of_weights
     is_ours = {str(mark).partition("-")[0] for mark in marks} == {owner}
-    write = replace(options.write, force=options.write.force or is_ours, metadata={MADE_FROM: made_from})
+    options, metadata = options.changed(force=options.force or is_ours), {MADE_FROM: made_from}
     # A mark need not cover the side files, as those of earlier releases do not.
     is_current = marks in ({made_from}, {of_weights})
-    if is_current and _is_whole(candidate, out, replace(options, write=replace(write, dry_run=True))):
+    if is_current and _is_whole(candidate, destination, options.changed(dry_run=True), metadata):
         return "up-to-date"
     try:
-        conversion = convert(candidate.own_path, out, replace(options, write=write))
+        conversion = convert(candidate.own_path, out, options, metadata)
     except CkptError as error:
         if error.kind != "exists":
             raise
@@ -163,15 +177,15 @@ def _convert(
         raise CkptError("exists", message, error.path, error.hint) from None
     notes += conversion.notes
     warnings += (each if each.path else replace(each, path=conversion.source) for each in conversion.warnings)
-    return "planned" if write.dry_run else "written"
+    return "planned" if options.dry_run else "written"
 
 
-def _marks(out: Location) -> set[str | None]:
-    marks = set()
+def _marks(destination: Destination) -> set[str | None]:
+    out, marks = destination.location, set()
     for name in out.files():
         if not name or (_SUFFIX.search(name) and (MODEL_FILES.fullmatch(name) or ADAPTER_FILES.fullmatch(name))):
             with if_readable():
-                marks.add(read_metadata((out / name if name else out).open()).get(MADE_FROM))
+                marks.add(destination.writer.metadata_in((out / name if name else out).open()).get(MADE_FROM))
     return marks
 
 
@@ -187,14 +201,20 @@ def _files_around(candidate: Candidate, is_meant: Callable[[str], object]) -> li
     return [hashlib.sha256(file.read_whole()).hexdigest() for file in files]
 
 
-def _is_whole(candidate: Candidate, out: Location, dry_run: ConvertOptions) -> bool:
+def _is_whole(
+    candidate: Candidate, destination: Destination, dry_run: ConvertOptions, metadata: Mapping[str, str]
+) -> bool:
     """Whether it opens, and has every file that a conversion would write now."""
+    out = destination.location
     try:
-        planned = convert(candidate.own_path, out, dry_run).files
+        planned = convert(candidate.own_path, out, dry_run, metadata).files
     except (StrictError, RefusedError):
         raise
     except CkptError:  # such as a disk without room for it a second time
         planned = []
+    sizes = {str(out / name if name else out): listed.nbytes for name, listed in out.files().items()}
+    if not destination.writer.is_readable:
+        return all(sizes.get(file.path) == file.bytes for file in planned)
     try:
         written = open_checkpoint(out, ReadOptions())
         diverged = damaged_at_ends(written.tensors)
@@ -203,4 +223,4 @@ def _is_whole(candidate: Candidate, out: Location, dry_run: ConvertOptions) -> b
     except CkptError:
         return False
     dry_run.gate.check([not_finite(diverged, out)] if diverged else [])  # an earlier release, or --accept, wrote it
-    return {file.path for file in planned} <= {str(out / name if name else out) for name in out.files()}
+    return {file.path for file in planned} <= sizes.keys()

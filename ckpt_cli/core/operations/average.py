@@ -5,14 +5,16 @@ from __future__ import annotations
 import json
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 
 from ckpt_cli.core.containers.metadata import AVERAGE_OF
 from ckpt_cli.core.errors import CkptError, some_of
 from ckpt_cli.core.formatting import counted
 from ckpt_cli.core.io.location import Location
 from ckpt_cli.core.layouts.options import ReadOptions
-from ckpt_cli.core.operations.convert import Conversion
+from ckpt_cli.core.operations.convert import Conversion, convert
+from ckpt_cli.core.options.exporting import AverageOptions, ConvertOptions
+from ckpt_cli.core.options.shared import ReadFlags
 from ckpt_cli.core.records import as_json, json_fields
 from ckpt_cli.core.runs.opening import locate_for, open_checkpoint, require_sliced, settled
 from ckpt_cli.core.runs.series import Save, one_for_each_step, saves_of, unfinished_among
@@ -39,7 +41,16 @@ class Averaging(Conversion):
     inputs: Sequence[AveragedInput] = ()
 
 
-def mean_of(
+def average(sources: Sequence[Location], options: AverageOptions) -> Averaging:
+    assert options.output is not None
+    table, keys, inputs = _mean_of(sources, options.last, options.weights, options.read, options.keys)
+    # The inputs have been opened, so the flags that choose among them are spent.
+    spent = {flag.name: flag.default for flag in ReadFlags.flags()}
+    converting = ConvertOptions.taken_from(options).changed(**spent, **asdict(keys))
+    return Averaging(**vars(convert(table, options.output, converting)), inputs=inputs)
+
+
+def _mean_of(
     sources: Sequence[Location],
     last: int | None,
     weights: str | Sequence[float] | None,

@@ -13,6 +13,7 @@ from ckpt_cli.core.io.location import Location
 from ckpt_cli.core.operations.diff.settings import read_arguments
 from ckpt_cli.core.operations.restore_arguments import ArgumentCheck, check_arguments
 from ckpt_cli.core.operations.restore_loading import fitted_to, load_arguments, resuming_call
+from ckpt_cli.core.options.runs import RestoreOptions
 from ckpt_cli.core.publish.write import WriteOptions
 from ckpt_cli.core.records import Alias, json_fields
 from ckpt_cli.core.runs.apply import apply_repairs
@@ -29,20 +30,6 @@ from ckpt_cli.core.table.gate import Gate
 from ckpt_cli.core.table.run import RunState
 from ckpt_cli.core.trainers.lightning_progress import progress_warnings
 from ckpt_cli.core.trainers.names import BRIDGE_STATE, POINTER_FILES
-
-
-@dataclass(frozen=True)
-class RestoreOptions:
-    tag: str | None = None
-    also: Sequence[Location] = ()
-    model: Checkpoint | None = None
-    arguments: Location | None = None
-    ignored_arguments: Sequence[str] = ()
-    at_least: Level | None = None
-    gate: Gate = field(default_factory=Gate)
-    apply: bool = False
-    copy: CopyOptions | None = None
-    write: WriteOptions = field(default_factory=WriteOptions)
 
 
 @json_fields(
@@ -95,9 +82,12 @@ class Restoration:
         return arguments["tag"] if arguments else self.choice.candidate.tag
 
 
-def restore(run: Location, options: RestoreOptions) -> Restoration:
+def restore(run: Location, options: RestoreOptions, model: Checkpoint | None = None) -> Restoration:
+    """`model` is the table of `options.model`, which may have needed torch to be built."""
+    copy = CopyOptions.of(options.to, options.resize, options.fix_progress, options.accumulate_grad_batches)
+    write, gate = options.writing(options.stream), options.gate
     _refuse_bad_combinations(run, options)
-    new_arguments = options.arguments and read_arguments(options.arguments)
+    new_arguments = options.args and read_arguments(options.args)
     everything = find_candidates(run)
     watch = watch_over(everything) if options.apply else None
     candidates = everything if options.tag is None else find_candidates(run, options.tag)
@@ -107,8 +97,8 @@ def restore(run: Location, options: RestoreOptions) -> Restoration:
     if options.also and not any(each.tag for each in candidates):
         raise CkptError("usage", "--also is for DeepSpeed tags, and this run has none", run, "Leave out that flag.")
     candidates = [replace(each, also=tuple(options.also)) for each in candidates]
-    adjust = partial(fitted_to, options.model) if options.model else lambda finding: finding
-    chooser = Chooser(run, candidates, options.write.stream, options.copy is None, adjust)
+    adjust = partial(fitted_to, model) if model else lambda finding: finding
+    chooser = Chooser(run, candidates, write.stream, copy is None, adjust)
     while True:
         choice = chooser.choose()
         if not (choice.finding.loads_in_deepspeed or choice.finding.is_slimmed or choice.level is Level.PARTIAL):
@@ -117,29 +107,27 @@ def restore(run: Location, options: RestoreOptions) -> Restoration:
             raise _only_convertible(choice)
         _require_level(choice, options.at_least)
         repairs = plan_repairs(choice, everything)
-        is_repairable = options.copy is None and not choice.finding.is_slimmed
+        is_repairable = copy is None and not choice.finding.is_slimmed
         result = _described(choice, repairs.actions if is_repairable else ())
         doubts = doubts_about(choice, candidates, run if options.tag is None else None)
         if watch is not None and doubts:  # a save that is being written may be unreadable only for now
             watch.require_still(each.finding.candidate.path for each in choice.skipped)
-        result = _passed(result, doubts, options.gate)
-        if options.arguments is not None:
-            checked = check_arguments(choice.finding, run, new_arguments, options.ignored_arguments)
+        result = _passed(result, doubts, gate)
+        if options.args is not None:
+            checked = check_arguments(choice.finding, run, new_arguments, options.ignore_arg)
             result = replace(result, args=checked)
-        if options.copy is None or not result.arguments_fit:
+        if copy is None or not result.arguments_fit:
             if not chooser.has_read(choice.candidate):  # nothing will be written, so nothing else checks it
                 chooser.doubt(choice.candidate)
                 continue
             if watch is None or not result.arguments_fit:
                 return result
-            carry_out(choice, repairs, watch, options.write)
+            carry_out(choice, repairs, watch, write)
             return replace(result, location=repairs.path, actions=[replace(each, done=True) for each in result.actions])
         is_verified = chooser.has_read(choice.candidate)
-        if is_verified or can_check_while_copying(choice.finding, options.copy):
+        if is_verified or can_check_while_copying(choice.finding, copy):
             try:
-                return _with_copy(
-                    result, copy_checkpoint(choice, options.copy, options.write, is_verified, options.gate)
-                )
+                return _with_copy(result, copy_checkpoint(choice, copy, write, is_verified, gate))
             except DamagedError:
                 if is_verified:
                     raise
@@ -177,11 +165,11 @@ def carry_out(choice: Choice, repairs: Repairs, watch: Watch, write: WriteOption
 
 
 def _refuse_bad_combinations(run: Location, options: RestoreOptions) -> None:
-    if options.apply and options.copy is not None:
+    if options.apply and options.to is not None:
         raise CkptError("usage", "--apply changes the run, and --to leaves it alone", hint="Choose one of them.")
-    if options.ignored_arguments and options.arguments is None:
+    if options.ignore_arg and options.args is None:
         raise CkptError("usage", "--ignore-arg is for --args", hint="Add that flag, or leave this one out.")
-    if options.copy is None and (options.write.force or not options.write.fsync):
+    if options.to is None and (options.force or options.no_fsync):
         raise CkptError("usage", "--force and --no-fsync are for --to", hint="Add that flag, or leave these out.")
     if options.apply and options.also:
         hint = "Gather them with --to DIR instead."

@@ -27,8 +27,6 @@ class WriteOptions:
     dry_run: bool = False
     stream: StreamOptions = field(default_factory=StreamOptions)
     workers: Workers = field(default_factory=OneWorker)
-    metadata: Mapping[str, str] = field(default_factory=dict)
-    """To note in each weights file."""
 
 
 @dataclass(frozen=True)

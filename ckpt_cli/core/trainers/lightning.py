@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
 
 from ckpt_cli.core.containers.nodes import Ordered
 from ckpt_cli.core.containers.plain import version_tuple
@@ -41,11 +39,3 @@ def recognise(checkpoint: Checkpoint) -> Checkpoint:
         module_versions=versions,
         notes=[*checkpoint.notes, f"Removed the prefix `{prefix}` that Lightning {version} added to every key."],
     )
-
-
-def lightning_content(client_state: Mapping[Any, Any], state_dict: Mapping[str, Any]) -> dict[Any, Any]:
-    """What `LightningModule.load_from_checkpoint` opens."""
-    content = {**client_state, "state_dict": state_dict}
-    # Its loader insists on a version. One from before any migration would have it rewrite the keys.
-    content.setdefault(VERSION_KEY, "2.1.0")
-    return content

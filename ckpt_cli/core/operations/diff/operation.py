@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import codecs
 import math
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 from ckpt_cli.core import hints
@@ -16,30 +16,19 @@ from ckpt_cli.core.io.secrets import with_secrets_marked
 from ckpt_cli.core.layouts.options import ReadOptions
 from ckpt_cli.core.models.families.comparing import across_trainers
 from ckpt_cli.core.models.hub_names.aligning import comparable
+from ckpt_cli.core.operations.diff.numbers import Tolerance
 from ckpt_cli.core.operations.diff.report import ArgumentsDiff, StateDiff, Strictness
 from ckpt_cli.core.operations.diff.settings import compare_settings, leaves, metadata_of, name_of, read_arguments
 from ckpt_cli.core.operations.diff.tables import compare_tables
 from ckpt_cli.core.operations.diff.verdicts import verdicts_of
+from ckpt_cli.core.options.reading import DiffOptions
 from ckpt_cli.core.runs.missing import diagnose_hollow, with_frozen_noted
 from ckpt_cli.core.runs.opening import PathLike, looked_at, open_checkpoint, opened, require_sliced
-from ckpt_cli.core.stream.engine import StreamOptions
 from ckpt_cli.core.table.checkpoint import Checkpoint, Value
-from ckpt_cli.core.table.gate import Gate, sort_findings
+from ckpt_cli.core.table.gate import sort_findings
 from ckpt_cli.core.table.keys import KeyRules
 
 _HEAD_NBYTES = 512
-
-
-@dataclass(frozen=True)
-class DiffOptions:
-    read_a: ReadOptions = field(default_factory=ReadOptions)
-    read_b: ReadOptions = field(default_factory=ReadOptions)
-    keys: KeyRules = field(default_factory=KeyRules)
-    strictness: Strictness = field(default_factory=Strictness)
-    stream: StreamOptions = field(default_factory=StreamOptions)
-    optimizer: bool = False
-    metadata: bool = False
-    gate: Gate = field(default_factory=Gate)
 
 
 @dataclass(frozen=True)
@@ -49,10 +38,14 @@ class _Arguments:
 
 
 def diff(a: PathLike | Checkpoint, b: PathLike | Checkpoint, options: DiffOptions) -> StateDiff | ArgumentsDiff:
-    tolerance = options.strictness.tolerance
+    sides_own = (("tag", options.tag, options.tag_a, options.tag_b), ("key", options.key, options.key_a, options.key_b))
+    for name, shared, *own in sides_own:
+        if shared and all(own):
+            raise CkptError("usage", f"--{name} has no side left by --{name}-a and --{name}-b", hint="Leave it out.")
+    tolerance = _strictness(options).tolerance
     if not all(math.isfinite(bound) and bound >= 0 for bound in (tolerance.atol, tolerance.rtol)):
         raise CkptError("usage", "--atol and --rtol must be finite, and not negative")
-    if (options.strictness.allow_rounding or tolerance) and options.strictness.keys_only:
+    if (options.allow_rounding or tolerance) and options.keys_only:
         raise CkptError("usage", "--allow-rounding, --atol and --rtol compare values, and --keys-only reads none")
     sides, errors = [], []
     for path, read in ((a, options.read_a), (b, options.read_b)):
@@ -101,7 +94,7 @@ def _is_text(location: Location) -> bool:
 
 def _arguments(a: _Arguments, b: _Arguments, options: DiffOptions) -> ArgumentsDiff:
     keys = options.keys
-    strictness, reads = options.strictness, (options.read_a, options.read_b)
+    strictness, reads = _strictness(options), (options.read_a, options.read_b)
     flags = {
         "--optimizer": options.optimizer,
         "--metadata": options.metadata,
@@ -121,7 +114,7 @@ def _arguments(a: _Arguments, b: _Arguments, options: DiffOptions) -> ArgumentsD
         a.content or b.content
     ):
         raise CkptError("nothing-to-compare", "no setting is left to compare", a.location)
-    return ArgumentsDiff(a.location, b.location, settings, options.strictness.keys_only, settings.notes)
+    return ArgumentsDiff(a.location, b.location, settings, options.keys_only, settings.notes)
 
 
 def _renamed(content: Any, keys: KeyRules) -> dict[str, Any]:
@@ -144,7 +137,7 @@ def _checkpoints(a: Checkpoint, b: Checkpoint, options: DiffOptions) -> StateDif
     for side in (a, b):
         warnings += _require_comparable(side, options)
     a, b = comparable(a, b)
-    found = compare_tables(a, b, options.strictness, options.optimizer, options.stream)
+    found = compare_tables(a, b, _strictness(options), options.optimizer, options.stream)
     metadata = None
     if options.metadata:
         sections = [metadata_of(a), metadata_of(b)]
@@ -185,3 +178,8 @@ def _require_comparable(side: Checkpoint, options: DiffOptions) -> list[Problem]
         hint = "--optimizer needs DeepSpeed tags that were saved with their optimizer."
         raise CkptError("nothing-to-compare", "has no optimizer state by parameter name", side.location, hint)
     return [*side.warnings, *side.problems]
+
+
+def _strictness(options: DiffOptions) -> Strictness:
+    tolerance = Tolerance(options.atol or 0.0, options.rtol or 0.0)
+    return Strictness(tolerance, options.keys_only, options.ignore_dtype, options.auto_rename, options.allow_rounding)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 
 import ckpt_cli
 from ckpt_cli.core.adapters.keys import is_adapter_key
@@ -21,6 +21,7 @@ from ckpt_cli.core.layouts.nested import EVERY_MODEL
 from ckpt_cli.core.layouts.options import FOR_RESUME, ReadOptions
 from ckpt_cli.core.operations.inspect.statistics import statistics_of
 from ckpt_cli.core.operations.inspect.summary import Inspection
+from ckpt_cli.core.options.reading import InspectOptions
 from ckpt_cli.core.runs.metrics import metrics_of
 from ckpt_cli.core.runs.missing import diagnose_hollow, missing_weights, with_frozen_noted
 from ckpt_cli.core.runs.opening import PathLike, locate_for, open_pick, require_sliced, settled
@@ -32,22 +33,11 @@ from ckpt_cli.core.runs.tables import open_source
 from ckpt_cli.core.stream.engine import Stream, StreamOptions
 from ckpt_cli.core.table.checkpoint import Checkpoint, Role, amended
 from ckpt_cli.core.table.gate import as_note, sort_findings
-from ckpt_cli.core.table.keys import KeyRules
 from ckpt_cli.core.table.select import with_rules
 from ckpt_cli.core.trainers.lightning_progress import progress_warnings
 
 _SPARE_FILES = 64
 """How many files of a run's other checkpoints are opened although their listing looks right."""
-
-
-@dataclass(frozen=True)
-class InspectOptions:
-    read: ReadOptions = field(default_factory=ReadOptions)
-    keys: KeyRules = field(default_factory=KeyRules)
-    stream: StreamOptions = field(default_factory=StreamOptions)
-    statistics: bool = False
-    verify: bool = False
-    history: bool = False
 
 
 def inspect(path: PathLike, options: InspectOptions) -> Inspection:
@@ -84,7 +74,7 @@ def inspect(path: PathLike, options: InspectOptions) -> Inspection:
         problems = list(dict.fromkeys([*problems, *torn, *verification.problems]))
         found += [each for each in doubts if each not in problems]
     non_finite = verification.non_finite if verification else []
-    if options.statistics:
+    if options.stats:
         try:
             statistics = statistics_of(checkpoint, options.stream)
             suspects = {name: checkpoint.tensors[name] for name, each in statistics.items() if each.nan or each.inf}

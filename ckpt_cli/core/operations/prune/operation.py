@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import partial
 
-from ckpt_cli.core.dtypes import FLOAT32, DType
+from ckpt_cli.core.dtypes import FLOAT32
 from ckpt_cli.core.errors import CkptError, Problem, UnsupportedError
 from ckpt_cli.core.io.location import Location
 from ckpt_cli.core.io.retry import io_error
@@ -17,6 +17,7 @@ from ckpt_cli.core.operations.prune.deleting import begun_deletion, deletion
 from ckpt_cli.core.operations.prune.keeping import Kept, Policy, keep
 from ckpt_cli.core.operations.prune.lineage import Lineage
 from ckpt_cli.core.operations.prune.slimming import slimming
+from ckpt_cli.core.options.runs import PruneOptions
 from ckpt_cli.core.publish.transaction import Transaction
 from ckpt_cli.core.records import json_fields
 from ckpt_cli.core.runs.apply import run_transaction
@@ -24,21 +25,11 @@ from ckpt_cli.core.runs.examine import Finding
 from ckpt_cli.core.runs.in_progress import Watch, is_fresh
 from ckpt_cli.core.runs.series import Save, saves_of
 from ckpt_cli.core.runs.status import files_of
-from ckpt_cli.core.stream.engine import StreamOptions
 
 _STOPPING = ("disk-full", "still-growing")
 """These would be the same for every later checkpoint."""
 _OWN_ADVICE = ("would-lose", "permission", "no-masters", "exists")
 """The hints of other kinds name flags of other commands."""
-
-
-@dataclass(frozen=True)
-class PruneOptions:
-    policy: Policy
-    dtype: DType | None = None
-    delete: bool = False
-    apply: bool = False
-    stream: StreamOptions = field(default_factory=StreamOptions)
 
 
 @dataclass(frozen=True)
@@ -98,7 +89,8 @@ def _prune(run: Location, saves: Sequence[Save], options: PruneOptions, transact
     files = {save: files_of(save.candidate) for save in saves}
     fresh = [save.candidate.own_path for save in saves if is_fresh(files[save])]
     watch = Watch(fresh)
-    kept = keep(run, saves, options.policy, options.stream)
+    assert options.keep_last is not None
+    kept = keep(run, saves, Policy(options.keep_last, options.keep_every, options.keep), options.stream)
     lineage = Lineage(kept.verified, kept.spans)
     growing = watch.changed(fresh) if fresh and len(kept.reasons) < len(saves) else []
     found, needed = [], 0

@@ -1,41 +1,32 @@
-"""From a finished table to a published model. Every command that writes weights ends here."""
+"""The end of the pipeline: a finished draft is laid out by its writer, and published."""
 
 from __future__ import annotations
 
 import hashlib
 import json
 import re
+from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from glob import escape
 
+from ckpt_cli.core import hints
 from ckpt_cli.core.adapters.config import ADAPTER_CONFIG
 from ckpt_cli.core.containers.metadata import AVERAGE_OF
-from ckpt_cli.core.dtypes import DType
-from ckpt_cli.core.errors import CkptError, some_of
+from ckpt_cli.core.dtypes import FLOAT32, DType
+from ckpt_cli.core.errors import CkptError, Problem, some_of
+from ckpt_cli.core.folding import folded_text
 from ckpt_cli.core.health.finite import written_findings
 from ckpt_cli.core.io.location import Location
-from ckpt_cli.core.models.model_files import ModelFiles
-from ckpt_cli.core.publish.bundle import Bundle
-from ckpt_cli.core.publish.write import Published, WriteOptions, publish
+from ckpt_cli.core.pipeline.draft import Draft
+from ckpt_cli.core.publish.write import Published, publish
 from ckpt_cli.core.runs.scan import is_resume_point
-from ckpt_cli.core.table.checkpoint import Checkpoint, amended
+from ckpt_cli.core.table.checkpoint import Checkpoint, Tensor, Value, amended, is_extra_state
 from ckpt_cli.core.table.gate import Gate, Remarks
 from ckpt_cli.core.trainers.names import MODEL_FILES, OPTIMIZER, is_save_file
-from ckpt_cli.core.writers.formats import DEFAULT_SHARD_NBYTES, Content, OutputKind, bundle_of
 from ckpt_cli.core.writers.private import Redaction
 from ckpt_cli.core.writers.side_files import side_files_for
-
-
-@dataclass(frozen=True)
-class Output:
-    location: Location
-    kind: OutputKind
-    dtype: DType
-    """For the config."""
-    side_files: ModelFiles = field(default_factory=ModelFiles)
-    max_shard_nbytes: int = DEFAULT_SHARD_NBYTES
-    settings: Mapping[str, object] = field(default_factory=dict)
-    """Other changes to the config."""
+from ckpt_cli.core.writers.writer import DEFAULT_SHARD_NBYTES, Content, Writer
 
 
 @dataclass(frozen=True)
@@ -47,26 +38,36 @@ class WrittenFile:
 class Export:
     """Laid out when it is made, and written by `publish`."""
 
-    def __init__(self, table: Checkpoint, output: Output, write: WriteOptions) -> None:
-        self.output, self._write = output, write
-        out, kind = output.location, output.kind
-        if kind.is_folder:
+    def __init__(self, draft: Draft, metadata: Mapping[str, str] | None = None) -> None:
+        """`metadata` is noted in each weights file."""
+        table, destination, options = draft.table, draft.destination, draft.options
+        out, writer = destination.location, destination.writer
+        self.destination, self.merge, self._options = destination, draft.merge, options
+        self.dtype = draft.dtype or _commonest_dtype(table)
+        if destination.is_folder:
             _refuse_another_save(out, table)
-            _refuse_other_kind(out, kind)
-        sources = output.side_files.by_name if kind.is_folder else {}
-        redaction = Redaction(table.location, output.side_files.added)
-        side_files, kept = side_files_for(sources, output.dtype, output.settings, out, write.force, redaction)
-        client_state = redaction.of_client_state(table.client_state) if kind.format == "lightning" else {}
+            _refuse_other_kind(out, writer.is_adapter)
+        redaction = Redaction(table.location, draft.files.added)
+        side_files, kept = side_files_for(
+            draft.files.by_name, self.dtype, draft.side.settings, out, options.force, redaction
+        )
+        entries, dropped = _storable(table, writer)
+        content = Content(
+            entries,
+            {**_provenance(table), **(metadata or {})},
+            table.module_versions,
+            redaction.of_client_state(table.client_state) if writer.holds_client_state else {},
+            draft.config,
+            side_files,
+            options.max_shard_size or DEFAULT_SHARD_NBYTES,
+        )
         self.table = amended(table, notes=redaction.notes)
-        metadata = _provenance(table) | dict(write.metadata)
-        content = Content(table.entries, client_state, table.module_versions, side_files, metadata)
-        self._bundle: Bundle
-        self._bundle, dropped = bundle_of(content, kind, out, output.max_shard_nbytes)
+        self._bundle = destination.bundle(content)
         self._findings = [*table.warnings, *kept, *dropped]
 
     @property
     def files(self) -> list[WrittenFile]:
-        out, is_folder = self.output.location, self.output.kind.is_folder
+        out, is_folder = self.destination.location, self.destination.is_folder
         return [WrittenFile(str(out / file.name if is_folder else out), file.nbytes) for file in self._bundle.files]
 
     @property
@@ -83,8 +84,30 @@ class Export:
             return gate.check([*self._findings, *written], self.table.problems)
 
         remarks_after(Published())
-        published = publish(self._bundle, self.output.location, self.table.files, self._write, remarks_after)
+        out, write = self.destination.location, self._options.write
+        published = publish(self._bundle, out, self.table.files, write, remarks_after)
         return published, remarks_after(published)
+
+
+def _commonest_dtype(table: Checkpoint) -> DType:
+    sizes = Counter({FLOAT32: 0})
+    for tensor in table.tensors.values():
+        sizes[tensor.dtype] += tensor.numel if tensor.holds_numbers else 0
+    return sizes.most_common(1)[0][0]
+
+
+def _storable(table: Checkpoint, writer: Writer) -> tuple[Mapping[str, Tensor | Value], list[Problem]]:
+    """The entries that the format can hold, and a refusal for those that it cannot."""
+    if not table.tensors:
+        raise CkptError("no-tensors", "no tensor is left to write")
+    if writer.holds_objects or not table.values:
+        return {name: entry for name, entry in table.entries.items() if isinstance(entry, Tensor | Value)}, []
+    objects = list(table.values)
+    message = f"{writer.title} holds only tensors, and has no place for this extra state: {folded_text(objects)}"
+    globs = dict.fromkeys("*_extra_state" if is_extra_state(name) else escape(name) for name in objects)
+    flags = hints.arguments(*(word for glob in list(globs)[:8] for word in ("--exclude", glob)))
+    hint = f"A torch output (.pt) keeps it. If the model does without it, add {flags}"
+    return table.tensors, [Problem("extra-state-dropped", message, hint=hint, tensors=tuple(objects))]
 
 
 def _refuse_another_save(out: Location, table: Checkpoint) -> None:
@@ -96,9 +119,9 @@ def _refuse_another_save(out: Location, table: Checkpoint) -> None:
         raise CkptError("would-lose", message, out, "Choose another output.")
 
 
-def _refuse_other_kind(out: Location, kind: OutputKind) -> None:
+def _refuse_other_kind(out: Location, is_adapter: bool) -> None:
     """`from_pretrained` adds a folder's adapter to that folder's model, and neither replaces the other."""
-    names, is_adapter = out.listing() if out.is_folder() else {}, kind.format == "peft"
+    names = out.listing() if out.is_folder() else {}
     if others := [name for name in names if (MODEL_FILES.fullmatch(name) if is_adapter else name == ADAPTER_CONFIG)]:
         new = "take for this adapter's base" if is_adapter else "add to these weights"
         message = (

@@ -1,0 +1,53 @@
+"""An output on its way through the pipeline."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+
+from ckpt_cli.core.adapters.finding import MergeSummary
+from ckpt_cli.core.dtypes import DType
+from ckpt_cli.core.errors import Problem
+from ckpt_cli.core.models.architecture import Architecture
+from ckpt_cli.core.models.config import ModelConfig
+from ckpt_cli.core.models.model_files import ModelFiles
+from ckpt_cli.core.models.side_files import SideFiles
+from ckpt_cli.core.options.exporting import ConvertOptions
+from ckpt_cli.core.table.checkpoint import Checkpoint, amended
+from ckpt_cli.core.table.keys import KeyRules
+from ckpt_cli.core.writers.writer import Destination
+
+
+@dataclass(frozen=True)
+class Draft:
+    """Each step returns it with a new table, or with one more fact that later steps need."""
+
+    table: Checkpoint
+    destination: Destination
+    options: ConvertOptions
+    dtype: DType | None
+    """None leaves each tensor as it is."""
+    side: SideFiles = field(default_factory=SideFiles)
+    """The base, and the folders that side files come from."""
+    rules: KeyRules = field(default_factory=KeyRules)
+    """The key rules that also hold for what comes from the base. None do once the keys have been mapped or merged."""
+    source_names: Sequence[str] = ()
+    """The keys as they were saved."""
+    selected_from: Sequence[str] = ()
+    """The keys that `rules` were applied to."""
+    merge: MergeSummary | None = None
+    files: ModelFiles = field(default_factory=ModelFiles)
+    """The side files of a folder."""
+    config: ModelConfig | None = None
+    """The one that the output will be loaded by."""
+    wants_hub_names: bool = False
+    is_remote_code: bool = False
+    architecture: Architecture | None = None
+    """None unless the table is of a model that transformers has."""
+    release: Checkpoint | None = None
+    """The base under state-dict names, if it is a saved transformers model."""
+    is_unmerged_adapter: bool = False
+    """The table is an adapter's, so it is refused, and there is no sense in checking it against a model."""
+
+    def saying(self, notes: Sequence[str] = (), warnings: Sequence[Problem] = ()) -> Draft:
+        return replace(self, table=amended(self.table, notes=notes, warnings=warnings))

@@ -1,0 +1,68 @@
+"""The order of the steps that every output takes. A step that does not apply gives its draft back as it is."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from functools import reduce
+
+from ckpt_cli.core.dtypes import DType
+from ckpt_cli.core.errors import CkptError
+from ckpt_cli.core.models.side_files import SideFiles
+from ckpt_cli.core.options.exporting import ConvertOptions
+from ckpt_cli.core.pipeline import loader, release, weights
+from ckpt_cli.core.pipeline.draft import Draft
+from ckpt_cli.core.pipeline.export import Export
+from ckpt_cli.core.table.checkpoint import Checkpoint
+from ckpt_cli.core.writers.writer import Destination
+
+STEPS: tuple[Callable[[Draft], Draft], ...] = (
+    weights.find_base,
+    weights.map_trainer_names,
+    weights.merge_adapter,
+    weights.check_base,
+    weights.extract_adapter,
+    weights.fill,
+    weights.select_keys,
+    weights.require_whole,
+    loader.choose_side_files,
+    loader.find_config,
+    loader.find_code,
+    loader.find_architecture,
+    loader.cast,
+    loader.check_fit,
+    release.name_as_released,
+    release.carry_from_release,
+)
+
+
+def plan_export(
+    table: Checkpoint,
+    destination: Destination,
+    options: ConvertOptions,
+    dtype: DType | None,
+    side: SideFiles | None = None,
+    metadata: Mapping[str, str] | None = None,
+) -> Export:
+    """A `dtype` of None leaves each tensor as it is. `side` names a model that the output is to be like."""
+    draft = Draft(table, destination, options, dtype, side or SideFiles(), options.keys, list(table.entries))
+    return Export(reduce(lambda each, step: step(each), STEPS, draft), metadata)
+
+
+def refuse_idle_flags(destination: Destination, options: ConvertOptions) -> None:
+    is_adapter, is_folder = destination.writer.is_adapter, destination.is_folder
+    needs = (
+        ("--adapter", options.adapter, is_adapter or options.merge_lora, "--format peft or --merge-lora"),
+        ("--adapter-config", options.adapter_config, is_adapter or options.merge_lora, "--format peft or --merge-lora"),
+        ("--new-keys", options.new_keys, (options.base and not is_adapter) or options.merge_lora, "a model's --base"),
+        ("--names", options.names, not is_adapter, "a whole model"),
+        ("--side-file", options.side_file, is_folder, "a folder, and this output is one file"),
+        (
+            "--max-shard-size",
+            options.max_shard_size,
+            is_folder and not is_adapter,
+            "a model's folder, and this output is one file",
+        ),
+    )
+    for flag, is_given, takes_effect, purpose in needs:
+        if is_given and not takes_effect:
+            raise CkptError("usage", f"{flag} is for {purpose}", hint="Leave it out, or change the other flags.")

@@ -1,0 +1,136 @@
+"""The steps that decide which weights an output holds."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from fnmatch import fnmatchcase
+
+from ckpt_cli.core.adapters.adapter_file import adapter_only
+from ckpt_cli.core.adapters.config import ADAPTER_CONFIG
+from ckpt_cli.core.adapters.finding import MergeRequest, base_vocabulary, chosen_adapter, unlike_named_base
+from ckpt_cli.core.errors import CkptError, Problem
+from ckpt_cli.core.kinds import INCOMPLETE, PARTS, PICKS, UNSOUND
+from ckpt_cli.core.models.config import CONFIG
+from ckpt_cli.core.models.families import as_transformers, has_trainers_names
+from ckpt_cli.core.models.side_files import missing_code, side_files_of
+from ckpt_cli.core.pipeline.draft import Draft
+from ckpt_cli.core.runs.missing import frozen_not_saved, missing_weights, with_frozen_noted
+from ckpt_cli.core.table.keys import KeyRules
+from ckpt_cli.core.table.select import with_rules, without_frozen, without_ties
+from ckpt_cli.core.transforms.base import base_as_named_in, fill_from_base
+
+_OF_A_BASE = PICKS | PARTS | UNSOUND
+
+
+def find_base(draft: Draft) -> Draft:
+    """A merge finds its own base, and a caller may have chosen one."""
+    if draft.options.merge_lora or draft.side.base is not None:
+        return draft
+    return replace(draft, side=side_files_of(draft.table, draft.options.base))
+
+
+def map_trainer_names(draft: Draft) -> Draft:
+    """From the tensors of a trainer's own model to those of transformers, where the output is meant for that."""
+    options = draft.options
+    is_for_transformers = options.base or draft.destination.is_folder or options.names == "hub"
+    if options.merge_lora or not is_for_transformers or not has_trainers_names(draft.table):
+        return draft
+    config = draft.side.config()
+    if config is None or not config.model_type:
+        return draft.saying([f"Found no {CONFIG}, so the tensors keep the trainer's own names; --base FOLDER has one."])
+    return replace(draft, table=as_transformers(with_rules(draft.table, draft.rules), config), rules=KeyRules())
+
+
+def merge_adapter(draft: Draft) -> Draft:
+    options = draft.options
+    if not options.merge_lora:
+        return draft
+    from ckpt_cli.core.adapters.merging import merge  # numpy is slow to import
+
+    if draft.destination.writer.is_adapter or options.exclude_frozen_parameters:
+        flag = "--exclude-frozen-parameters" if options.exclude_frozen_parameters else f"--format {options.format}"
+        raise CkptError("usage", f"--merge-lora writes a whole model, and {flag} does not", hint="Leave out one.")
+    request = MergeRequest(
+        options.base,
+        options.adapter,
+        options.adapter_config,
+        options.dtype,
+        options.new_keys,
+        options.allow_missing,
+        draft.destination.is_folder,
+    )
+    table, side, summary = merge(with_rules(draft.table, draft.rules), request)
+    return replace(draft, table=table, side=side, merge=summary, rules=KeyRules())
+
+
+def check_base(draft: Draft) -> Draft:
+    """Doubts about a base are doubts about the output. So is a `--new-keys` that names nothing."""
+    names, base = [*draft.source_names, *draft.table.entries], draft.side.base
+    idle = (glob for glob in draft.options.new_keys if not any(fnmatchcase(name, glob) for name in names))
+    found = [Problem("unused-rule", f"--new-keys {glob} matches no key") for glob in idle]
+    if base is not None and _takes_from_base(draft):
+        found += (each for each in base.warnings if each.kind in _OF_A_BASE)
+    return draft.saying(warnings=found)
+
+
+def _takes_from_base(draft: Draft) -> bool:
+    return bool(draft.options.base or draft.merge) and not draft.destination.writer.is_adapter
+
+
+def extract_adapter(draft: Draft) -> Draft:
+    if not draft.destination.writer.is_adapter:
+        return draft
+    options = draft.options
+    adapter, config = chosen_adapter(draft.table, options.adapter, options.adapter_config)
+    side = replace(draft.side, globs=options.side_file)
+    files, table = side.chosen(draft.table, draft.destination.location, for_adapter=True)
+    files.by_name[ADAPTER_CONFIG] = config.location
+    draft = replace(draft, table=table, files=files).saying(warnings=missing_code(files.missing_code))
+    vocabulary = base_vocabulary(options.base, config)
+    return replace(draft, table=adapter_only(draft.table, adapter=adapter, config=config, base_vocabulary=vocabulary))
+
+
+def fill(draft: Draft) -> Draft:
+    """Takes what was never saved from the base. Without a base, it says what is lacking."""
+    options, base = draft.options, draft.side.base
+    if draft.destination.writer.is_adapter:
+        return draft
+    if base is not None and options.base and not draft.merge:
+        named = base_as_named_in(draft.table, base)
+        draft = draft.saying(warnings=unlike_named_base(draft.table, base))
+        return replace(
+            draft, table=fill_from_base(draft.table, base=named, keys=draft.rules, new_keys=options.new_keys)
+        )
+    if options.exclude_frozen_parameters:
+        return draft
+    if draft.destination.is_folder:  # a loader would make up what a folder lacks
+        return draft.saying(warnings=frozen_not_saved(draft.table))
+    return replace(draft, table=with_frozen_noted(draft.table))
+
+
+def select_keys(draft: Draft) -> Draft:
+    table = with_rules(draft.table, draft.rules)
+    if draft.options.tied == "drop":
+        table = without_ties(table)
+    if draft.options.exclude_frozen_parameters:
+        table = without_frozen(table)
+    return replace(draft, table=table, selected_from=list(draft.table.entries))
+
+
+def require_whole(draft: Draft) -> Draft:
+    """Stops at a table that is not all of its model, before later steps find a hundred faults that follow from it."""
+    table, options = draft.table, draft.options
+
+    def with_way_out(problem: Problem) -> Problem:
+        if problem.kind not in INCOMPLETE or problem.kind == "hollow":
+            return problem
+        hint = "The base does not supply them." if options.base and problem.kind == "missing-weights" else problem.hint
+        return replace(problem, hint=f"{hint or ''} --allow-missing writes what there is.".strip())
+
+    found = [with_way_out(each) for each in (*table.warnings, *missing_weights(table))]
+    if options.exclude_frozen_parameters or draft.destination.writer.is_adapter:
+        found = [each for each in found if each.kind != "frozen-not-saved"]
+    gate = options.gate
+    if not all(gate.marked(each).is_accepted for each in found if each.kind in INCOMPLETE):
+        gate.check(found)
+    return replace(draft, table=replace(table, warnings=found))
