@@ -1,9 +1,9 @@
 """The functions do what the commands do, and their results are the commands' JSON."""
 
-import re
 import dataclasses
 import inspect
 import json
+import re
 import subprocess
 import sys
 import typing
@@ -81,7 +81,11 @@ def test_a_keyword_that_is_no_flag_is_an_error():
 
 
 def test_a_type_checker_knows_the_keywords(tmp_path):
-    calls = ['convert("a", "b", dtype="bf16", exclude="x")', 'convert("a", "b", forse=True)', 'prune("a", keep_last="2")']
+    calls = [
+        'convert("a", "b", dtype="bf16", exclude="x")',
+        'convert("a", "b", forse=True)',
+        'prune("a", keep_last="2")',
+    ]
     (tmp_path / "user.py").write_text("import ckpt_cli\n" + "".join(f"ckpt_cli.{each}\n" for each in calls))
     command = [sys.executable, "-m", "mypy", "--strict", tmp_path / "user.py"]
     found = subprocess.run(command, cwd=corpus.ROOT, capture_output=True, text=True).stdout
