@@ -1,6 +1,5 @@
 """Checks that pass a right export and fail a wrong one."""
 
-import re
 import shlex
 import shutil
 
@@ -8,7 +7,7 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from support import corpus
+from support import corpus, manual
 from support.cli import ckpt
 from support.hub_models import case, change_weights, weights
 
@@ -76,7 +75,7 @@ def test_the_manuals_ci_job(name, tmp_path, monkeypatch):
     shutil.copytree(corpus.CORPUS / name / "ckpt", "runs/trainer")
     config = transformers.AutoConfig.from_pretrained(corpus.source(name))
     transformers.AutoModelForCausalLM.from_config(config).save_pretrained("base-model")
-    block = re.search(r"```bash\n(.*?)```", (corpus.ROOT / "docs/scripting.md").read_text(), re.DOTALL)[1]
+    block = manual.blocks("docs/recipes.md", "bash")[-1]
     commands = [shlex.split(line)[1:] for line in block.splitlines()]
     for words in commands:
         ckpt(*words).expect(0)

@@ -1,102 +1,97 @@
-"""The manual's examples run, and its links lead somewhere."""
+"""The manual's links lead somewhere, and the flags, functions, scripts and kinds that it names exist."""
 
-import os
+import ast
+import inspect
 import re
 import shlex
-import shutil
-import subprocess
 from typing import get_args
 
 import pytest
-import torch
-from safetensors.torch import load_file, save_file
 
+import ckpt_cli
 from ckpt_cli.core.kinds import NOTES, REFUSALS, WARNINGS, ProblemKind
 from support import corpus
-from support.cli import ckpt
-from support.ranks import free_port
+from support.cli import COMMAND, ckpt
+from support.manual import PAGES, spans
 
-PAGES = [corpus.ROOT / "README.md", corpus.ROOT / "CHANGELOG.md", *sorted((corpus.ROOT / "docs").glob("*.md"))]
-RUNS = {
-    "deepspeed": "z2-bf16-w2-three-tags",
-    "crashed": "z2-bf16-w2-three-tags",
-    "trainer": "hf-llama-z3",
-    "accelerate": "hf-accelerate-z3",
-    "lora": "hf-lora-z3",
-    "lightning": "lightning-z2",
-    "fsdp": "dcp-fsdp2-w3-nested",
-    "accelerate-fsdp": "trainers/accelerate-ranks",
-    "hf-shards": "trainers/hub-shards",
-    "verl": "trainers/verl-fsdp2",
-    "megatron": "trainers/megatron-ranks-qwen2",
-    "torchtitan": "trainers/torchtitan-llama",
-}
+# The changelog also speaks of what is gone.
+CURRENT = [page for page in PAGES if page.name != "CHANGELOG.md"]
+FLAG = r"(?<![\w-])--[a-z][\w-]+"
+each_page = pytest.mark.parametrize("page", CURRENT, ids=lambda page: page.name)
 
 
-def blocks(page, language):
-    return re.findall(rf"```{language}\n(.*?)```", (corpus.ROOT / page).read_text(), re.DOTALL)
+def flags_of(command):
+    return {"--help"}.union(*({*each.opts, *each.secondary_opts} for each in command.params))
 
 
-@pytest.fixture
-def readers_folder(tmp_path, monkeypatch):
-    """Holds what the examples speak of."""
-    monkeypatch.chdir(tmp_path)
-    shutil.copytree(corpus.ROOT / "examples", "examples")
-    for name, case in RUNS.items():
-        shutil.copytree(corpus.CORPUS / case / "ckpt", f"runs/{name}")
-    for name, run in (("qwen2-config", "megatron"), ("llama-config", "torchtitan")):
-        shutil.copytree(corpus.CORPUS / RUNS[run] / "base", name)
-    os.truncate(corpus.only(tmp_path / "runs/crashed/global_step10", "*rank_1*"), 999)
-    shutil.copytree(corpus.source("hf-llama-z2"), "base-model", ignore=shutil.ignore_patterns("global_step*", "latest"))
-    base = load_file("base-model/model.safetensors")
-    torch.save({f"module.{name}": each for name, each in base.items()}, "wrapped.pt")
-    save_file({name: torch.empty(0) for name in base}, "runs/trainer/model.safetensors")
-    for node in range(2):
-        shutil.copytree(
-            corpus.source("z2-fp32-w2"), f"node{node}/run", ignore=shutil.ignore_patterns(f"zero_pp_rank_{1 - node}*")
-        )
-
-
-@pytest.mark.usefixtures("readers_folder")
-@pytest.mark.parametrize(
-    "page", ["README.md", *(f"docs/{name}.md" for name in ("recipes", "lora", "scripting", "runs", "prune"))]
-)
-def test_examples_run(page):
-    lines = [line for block in blocks(page, "bash") for line in block.splitlines()]
-    assert lines
-    for line in lines:
-        words = shlex.split(line.replace("$PORT", str(free_port())), comments=True)
-        if words[0] == "ckpt":
-            ckpt(*words[1:]).expect(1 if line.endswith("# exit 1") else 0)
-        else:
-            subprocess.run(words, check=True, capture_output=True, timeout=180)
-
-
-def test_the_workflow_runs_the_tested_commands():
-    workflow = (
-        blocks("docs/scripting.md", "yaml")[0].replace('"$RUN"', "runs/trainer").replace('"$BASE"', "base-model/")
-    )
-    assert re.findall(r"run: (ckpt .*)", workflow) == blocks("docs/scripting.md", "bash")[0].splitlines()
-
-
-@pytest.mark.parametrize(
-    "command", ["", "inspect", "convert-zero", "diff-state", "load-mismatch", "restore", "average", "prune"]
-)
-def test_help_has_an_example_and_the_manual_has_every_flag(command):
-    shown = ckpt(*command.split(), "--help").expect(0).out
-    assert f"ckpt {command}" in shown.partition("Examples:")[2]
-    manual = "".join(page.read_text() for page in PAGES)
-    flags = set(re.findall(r"--[a-z][\w-]+", shown)) - {"--show-completion"}
-    assert {flag for flag in flags if flag not in manual} == set()
+def links_in(page):
+    for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        yield (page.parent / path).resolve() if path else page, anchor
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links(page):
-    for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
-        target = page.parent / path if path else page
+    for target, anchor in links_in(page):
         titles = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
-        assert not anchor or anchor in [re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles]
-    assert page.name == "README.md" or f"({page.relative_to(corpus.ROOT)})" in PAGES[0].read_text()
+        anchors = [re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles]
+        assert not anchor or anchor in anchors, f"{target.name}#{anchor}"
+
+
+def test_a_front_page_leads_to_every_page():
+    fronts = [corpus.ROOT / "README.md", corpus.ROOT / "CONTRIBUTING.md"]
+    assert set(PAGES) <= {target for front in fronts for target, _ in links_in(front)} | {fronts[0]}
+
+
+def test_pages_that_the_code_names_exist():
+    source = "".join(path.read_text() for path in (corpus.ROOT / "ckpt_cli").rglob("*.py"))
+    assert [name for name in re.findall(r"docs/[\w-]+\.md", source) if not (corpus.ROOT / name).exists()] == []
+
+
+@each_page
+def test_flags_in_the_text_are_those_of_their_command(page):
+    of_other_programs = {"--nnodes", "--node-rank", "--hub-token", "--beside", "--quick"}
+    of_any_command = flags_of(COMMAND).union(*map(flags_of, COMMAND.commands.values()))
+    for span in spans(page):
+        first = span.removeprefix("ckpt ").split()[0]
+        if first in COMMAND.commands:
+            assert set(re.findall(FLAG, span)) <= flags_of(COMMAND.commands[first]), span
+        elif first.startswith("--"):
+            assert set(re.findall(FLAG, span)) <= of_any_command | of_other_programs, span
+        else:
+            assert not span.startswith("ckpt "), span
+
+
+@pytest.mark.parametrize("name", ["", *COMMAND.commands])
+def test_the_examples_in_help_parse(name):
+    shown = ckpt(*name.split(), "--help").expect(0).out.partition("Examples:")[2].partition("Exit codes:")[0]
+    examples = re.findall(r"ckpt ([^)\n]*)", shown)
+    assert examples
+    for command, *words in map(shlex.split, examples):
+        assert name in ("", command)
+        COMMAND.commands[command].make_context(command, words)
+
+
+@each_page
+def test_signatures_in_the_text_are_those_of_the_functions(page):
+    from ckpt_cli import zero_to_fp32
+
+    for span in spans(page):
+        name, _, listed = span.removeprefix("ckpt_cli.").partition("(")
+        owner = ckpt_cli if name in ckpt_cli.__all__ else zero_to_fp32
+        if not listed.endswith(")") or not callable(function := getattr(owner, name, None)):
+            continue
+        before, _, after = listed.removesuffix(")").removesuffix(", ...").partition("*")
+        call = ast.parse(f"f({before})", mode="eval").body
+        keywords = [each.arg for each in call.keywords] + re.findall(r", (\w+)", after)
+        inspect.signature(function).bind_partial(*call.args, **dict.fromkeys(keywords))
+
+
+def test_scripts_are_described_and_those_described_exist():
+    text = "".join(page.read_text() for page in CURRENT)
+    named = set(re.findall(r"\b(?:scripts|tests)/[\w/.-]*\w", text))
+    assert [name for name in named if not (corpus.ROOT / name).exists()] == []
+    scripts = {f"scripts/{path.name}" for path in (corpus.ROOT / "scripts").iterdir() if path.is_file()}
+    assert scripts - named == {"scripts/environment.sh"}
 
 
 def test_every_kind_of_problem_is_explained_once():

@@ -1,0 +1,3 @@
+from reference.page import PAGE, page
+
+PAGE.write_text(page())
