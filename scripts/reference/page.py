@@ -6,7 +6,6 @@ from string import Template
 
 import ckpt_cli
 from ckpt_cli.commands.output import SCHEMA_VERSION
-from ckpt_cli.live.load_mismatch import Mismatch
 from reference.fields import Field, fields
 from reference.flags import APP, flags_of, shared_flags
 
@@ -18,7 +17,7 @@ RESULTS = {
     "convert-zero": ckpt_cli.Conversion,
     "convert-zero --all-tags": ckpt_cli.RunConversion,
     "diff-state": ckpt_cli.StateDiff,
-    "load-mismatch": Mismatch,
+    "load-mismatch": ckpt_cli.Mismatch,
     "restore": ckpt_cli.Restoration,
     "average": ckpt_cli.Averaging,
     "prune": ckpt_cli.Pruning,
@@ -51,7 +50,7 @@ def field_table(title: str, listed: list[Field]) -> str:
 
 def result_section(title: str, record: type) -> str:
     listed = [field for field in fields(record) if field.path not in IN_EVERY_RESULT]
-    lead = f"Python gets these as a `{record.__name__}`."
+    lead = f"In Python, the result is `{record.__name__}`."
     for other_title, other in RESULTS.items():
         if other is not record and issubclass(record, other):
             inherited = list(fields(other))
