@@ -99,6 +99,7 @@ def test_remote_code_is_never_run(tmp_path):
     assert not (tmp_path / "ran").exists()
 
 
+@pytest.mark.slow
 def test_distilgpt2():
     import huggingface_hub
 

@@ -25,6 +25,7 @@ def saved(folder, template, keys, *others):
     return folder
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("template", ["model.blocks.{}.up.weight", "head_{}.weight"])
 @pytest.mark.parametrize("command", COMMANDS)
 def test_four_times_the_unmatched_keys_take_at_most_five_times_the_calls(command, template, tmp_path):
