@@ -12,6 +12,7 @@ from typing import Any
 from ckpt_cli.core.health.finite import damaged_among
 from ckpt_cli.core.models import quantized
 from ckpt_cli.core.table.checkpoint import Role, is_extra_state
+from ckpt_cli.core.table.optimizer_state import is_optimizer
 from ckpt_cli.live.tables import table_of_state_dict, with_values
 from ckpt_cli.live.tensors import import_torch, non_finite_in
 
@@ -43,7 +44,7 @@ def diverged_in(state: Any) -> list[str]:
     torch = import_torch("save")
     found, groups, parameter = [], [], torch.nn.Parameter
     for prefix, holder, members in _holders([state] if torch.is_tensor(state) else state):
-        if _is_optimizer(members):
+        if _has_moments(members):
             found += [prefix + name for name in diverged_moments(members["state"])]
         elif tensors := {name: each for name, each in with_values(members).items() if _has_shape(each)}:
             groups.append(_Group(prefix, holder, tensors))
@@ -71,8 +72,8 @@ def _has_shape(value: Any) -> bool:
     return import_torch("save").is_tensor(value) and not value.is_nested
 
 
-def _is_optimizer(members: Mapping[str, Any]) -> bool:
-    return "param_groups" in members and isinstance(members.get("state"), Mapping)
+def _has_moments(members: Mapping[str, Any]) -> bool:
+    return is_optimizer(members) and isinstance(members.get("state"), Mapping)
 
 
 def _holders(state: Any) -> Iterator[tuple[str, Any, dict[str, Any]]]:
@@ -82,7 +83,7 @@ def _holders(state: Any) -> Iterator[tuple[str, Any, dict[str, Any]]]:
         if id(holder) not in seen and (members := _members(holder)):
             seen.add(id(holder))
             yield prefix, holder, members
-            inner = members.keys() - ({"state", "param_groups"} if _is_optimizer(members) else set())
+            inner = members.keys() - ({"state", "param_groups"} if _has_moments(members) else set())
             pending += [
                 (f"{prefix}{key}.", members[key]) for key in members if key in inner and not is_extra_state(key)
             ]

@@ -26,6 +26,7 @@ from ckpt_cli.core.runs.opening import open_checkpoint
 from ckpt_cli.core.runs.state_files import check_file
 from ckpt_cli.core.stream.engine import Stream
 from ckpt_cli.core.table.checkpoint import is_extra_state
+from ckpt_cli.core.table.optimizer_state import is_named_as_training_state, is_optimizer
 from ckpt_cli.core.trainers.names import backup_name
 from ckpt_cli.live.divergence import diverged_in
 from ckpt_cli.live.gating import Kinds, gate_of, pass_gate
@@ -34,7 +35,6 @@ from ckpt_cli.live.tables import table_of_state_dict
 from ckpt_cli.live.tensors import import_torch, overflowed_in
 from ckpt_cli.live.usage import require_count, require_flags, require_having
 
-_NOT_WEIGHTS = re.compile(r"(?<![a-z])(optim|schedul|scaler|rng|random)|^opt$", re.IGNORECASE)
 _LASTING_ERRNOS = {
     *(errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EEXIST),
     *(errno.EISDIR, errno.ENOTDIR, errno.ENAMETOOLONG, errno.EINVAL, errno.ELOOP, errno.EXDEV),
@@ -187,11 +187,11 @@ def with_weights_as(state: Any, dtype: Any) -> tuple[Any, list[Problem]]:
         if isinstance(value, torch.nn.Module):
             message = f"dtype cannot cast a whole {type(value).__name__}"
             raise CkptError("usage", message, hint="Save its `state_dict()`, or leave out `dtype`.")
-        if isinstance(value, dict) and "param_groups" not in value:
+        if isinstance(value, dict) and not is_optimizer(value):
             converted = copy.copy(value)  # which keeps a state dict's `_metadata`
             kept = _quantized_among(value)
             for key, member in value.items():
-                is_other_state = is_extra_state(str(key)) or ("." not in str(key) and _NOT_WEIGHTS.search(str(key)))
+                is_other_state = is_extra_state(str(key)) or ("." not in str(key) and is_named_as_training_state(key))
                 converted[key] = member if is_other_state or str(key) in kept else convert(member, str(key))
             return converted
         return type(value)(convert(member, name) for member in value) if type(value) in (list, tuple) else value

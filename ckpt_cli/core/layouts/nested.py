@@ -16,20 +16,24 @@ from ckpt_cli.core.dtypes import UINT8
 from ckpt_cli.core.errors import CkptError, UnsupportedError, some_of
 from ckpt_cli.core.layouts.state_dict import unread_tensor
 from ckpt_cli.core.table.checkpoint import is_extra_state
+from ckpt_cli.core.table.optimizer_state import (
+    are_moments,
+    is_named_as_optimizer,
+    is_named_as_training_state,
+    is_optimizer,
+)
 
 EVERY_MODEL = "*"
 """As a key, it takes all of a file's models, each under its own key."""
 
 _USUAL_NAMES = ("state_dict", "model", "module", "model_state_dict")
 _LIGHTNINGS_STATE = ("callbacks", "loops", "hyper_parameters")
-_STATE_WORD = re.compile(r"(?<![a-z])(opt|optims?|optimi[sz]ers?|schedulers?|scaler|rng|random_states?)(?![a-z])")
-_MOMENTS = {"step", "exp_avg", "exp_avg_sq", "max_exp_avg_sq", "momentum_buffer", "square_avg", "exp_inf"}
 _SECOND_COPY = re.compile(r"(?<![a-z])(ema|swa|avg|averaged?)(?![a-z])")
 _MOST_DICTS = 200_000
 Path = tuple[Any, ...]
 
 
-class _Rank(IntEnum):
+class _Standing(IntEnum):
     """What a dict of tensors is taken for. The first wins."""
 
     USUAL = 0
@@ -40,7 +44,7 @@ class _Rank(IntEnum):
 
 
 @dataclass(frozen=True)
-class Found:
+class FoundWeights:
     key: str | None
     weights: dict[Any, Any]
     rest: dict[Any, Any]
@@ -49,7 +53,7 @@ class Found:
     """Other keys that hold weights."""
 
 
-def find_weights(root: Any, key: str | None, file: object) -> Found:
+def find_weights(root: Any, key: str | None, file: object) -> FoundWeights:
     if isinstance(root, TorchTensor):
         root = {"tensor": root}
     if isinstance(root, list | tuple):
@@ -65,14 +69,16 @@ def find_weights(root: Any, key: str | None, file: object) -> Found:
     holders = dict(_holders(root))
     ranks = _ranks(root, holders)
     if key == EVERY_MODEL:
-        return _every_model(root, {path: each for path, each in holders.items() if ranks[path] <= _Rank.AVERAGE})
+        return _every_model(root, {path: each for path, each in holders.items() if ranks[path] <= _Standing.AVERAGE})
     if key is not None:
         return _at_key(root, key, holders, ranks, file)
-    if isinstance(root.get("state"), dict) and isinstance(root.get("param_groups"), list):
+    if is_optimizer(root) and isinstance(root.get("state"), dict):
         elsewhere = "The model's weights are in another file of the same save."
         raise CkptError("optimizer-file", "holds an optimizer's state, and no weights", file, elsewhere)
     winners = _winners(holders, ranks)
-    if not winners or not any(_is_module(holders[path]) or not _is_named_as_state(path) for path in winners):
+    if not winners or not any(
+        _is_module(holders[path]) or not any(map(is_named_as_training_state, path)) for path in winners
+    ):
         hint = f"Choose with --key: {some_of(map(_dotted, holders))}" if holders else None
         raise CkptError("no-weights", "holds no model weights", file, hint)
     if len(winners) > 1:
@@ -83,8 +89,8 @@ def find_weights(root: Any, key: str | None, file: object) -> Found:
             f"Choose one, as with {hints.arguments('--key', _dotted(winners[-1]))}",
         )
     path = winners[0]
-    others = [_dotted(other) for other in holders if other != path and other and ranks[other] <= _Rank.AVERAGE]
-    return Found(_dotted(path) if path else None, holders[path], _without(root, path), others)
+    others = [_dotted(other) for other in holders if other != path and other and ranks[other] <= _Standing.AVERAGE]
+    return FoundWeights(_dotted(path) if path else None, holders[path], _without(root, path), others)
 
 
 def other_weights(rest: Mapping[Any, Any]) -> dict[str, dict[str, Shape]]:
@@ -93,23 +99,23 @@ def other_weights(rest: Mapping[Any, Any]) -> dict[str, dict[str, Shape]]:
     return {
         _dotted(path): {str(name): each.shape for name, each in holders[path].items() if isinstance(each, TorchTensor)}
         for path, rank in _ranks(root, holders).items()
-        if rank <= _Rank.OTHER
+        if rank <= _Standing.OTHER
     }
 
 
-def _winners(holders: Mapping[Path, dict[Any, Any]], ranks: Mapping[Path, _Rank]) -> list[Path]:
-    best = min((rank for rank in ranks.values() if rank is not _Rank.TRAINING_STATE), default=None)
+def _winners(holders: Mapping[Path, dict[Any, Any]], ranks: Mapping[Path, _Standing]) -> list[Path]:
+    best = min((rank for rank in ranks.values() if rank is not _Standing.TRAINING_STATE), default=None)
     winners = [path for path, rank in ranks.items() if rank is best]
-    if best is not _Rank.USUAL:
+    if best is not _Standing.USUAL:
         return winners
     # A usual name speaks only for its own dict: `teacher.state_dict` is no better than `student`.
     winners = [path for path in winners if len(path) == len(winners[0])]
     home = winners[0][:-1]
-    outside = (path for path, rank in ranks.items() if rank <= _Rank.OTHER and path[: len(home)] != home)
+    outside = (path for path, rank in ranks.items() if rank <= _Standing.OTHER and path[: len(home)] != home)
     return list(dict.fromkeys([*winners, *(path for path in outside if _is_module(holders[path]))]))
 
 
-def _every_model(root: dict[Any, Any], models: Mapping[Path, dict[Any, Any]]) -> Found:
+def _every_model(root: dict[Any, Any], models: Mapping[Path, dict[Any, Any]]) -> FoundWeights:
     weights = {
         ".".join(map(str, (*path, name))): each
         for path, model in models.items()
@@ -117,7 +123,7 @@ def _every_model(root: dict[Any, Any], models: Mapping[Path, dict[Any, Any]]) ->
         if _is_tensor(each)
     }
     tops = {path[0] for path in models if path}
-    return Found(None, weights, {key: each for key, each in root.items() if key not in tops}, [])
+    return FoundWeights(None, weights, {key: each for key, each in root.items() if key not in tops}, [])
 
 
 def _is_tensor(value: Any) -> bool:
@@ -143,22 +149,26 @@ def _holders(root: dict[Any, Any]) -> Iterator[tuple[Path, dict[Any, Any]]]:
     return ((path, holder) for path, holder in _dicts(root) if any(map(_is_tensor, holder.values())))
 
 
-def _ranks(root: dict[Any, Any], holders: Mapping[Path, dict[Any, Any]]) -> dict[Path, _Rank]:
+def _ranks(root: dict[Any, Any], holders: Mapping[Path, dict[Any, Any]]) -> dict[Path, _Standing]:
     """Only its structure shows that a dict is no model. A name alone could be that of an upscaler."""
     optimizers = set(_optimizers(root))
 
-    def rank(path: Path, holder: dict[Any, Any]) -> _Rank:
+    def rank(path: Path, holder: dict[Any, Any]) -> _Standing:
         names = [str(part).lower() for part in path]
         tensors = {str(name): each for name, each in holder.items() if _is_tensor(each)}
         is_inside = any(path[:depth] in optimizers for depth in range(1, len(path) + 1))
-        has_moments = all(name.rpartition(".")[2] in _MOMENTS for name in tensors) and not _is_module(holder)
+        has_moments = are_moments(tensors) and not _is_module(holder)
         if is_inside or has_moments or (names and names[0] in _LIGHTNINGS_STATE):
-            return _Rank.TRAINING_STATE
+            return _Standing.TRAINING_STATE
         if any(_SECOND_COPY.search(name) for name in names):
-            return _Rank.AVERAGE
+            return _Standing.AVERAGE
         if names and names[-1] in _USUAL_NAMES:
-            return _Rank.USUAL
-        return _Rank.COUNTERS if all(map(_is_counter, tensors.values())) and not _is_module(holder) else _Rank.OTHER
+            return _Standing.USUAL
+        return (
+            _Standing.COUNTERS
+            if all(map(_is_counter, tensors.values())) and not _is_module(holder)
+            else _Standing.OTHER
+        )
 
     return {path: rank(path, holder) for path, holder in holders.items()}
 
@@ -166,14 +176,10 @@ def _ranks(root: dict[Any, Any], holders: Mapping[Path, dict[Any, Any]]) -> dict
 def _optimizers(root: dict[Any, Any]) -> Iterator[Path]:
     """Where the state of torch's optimizers lies; and that of a wrapper around one, if its name says so too."""
     for path, holder in _dicts(root):
-        if any(isinstance(key, str) and key.partition(".")[0] == "param_groups" for key in holder):
+        if is_optimizer(holder):
             is_shared = not path or not holder.keys().isdisjoint(_USUAL_NAMES)
             yield from [(*path, "state"), (*path, "param_groups")] if is_shared else [path]
-            yield from (path[:depth] for depth in range(1, len(path)) if _is_named_as_state(path[depth - 1 : depth]))
-
-
-def _is_named_as_state(path: Path) -> bool:
-    return any(_STATE_WORD.search(str(part).lower()) for part in path)
+            yield from (path[:depth] for depth in range(1, len(path)) if is_named_as_optimizer(path[depth - 1]))
 
 
 def _is_module(holder: Mapping[Any, Any]) -> bool:
@@ -188,24 +194,24 @@ def _is_counter(tensor: Any) -> bool:
 
 
 def _at_key(
-    root: dict[Any, Any], key: str, holders: dict[Path, dict[Any, Any]], ranks: Mapping[Path, _Rank], file: object
-) -> Found:
+    root: dict[Any, Any], key: str, holders: dict[Path, dict[Any, Any]], ranks: Mapping[Path, _Standing], file: object
+) -> FoundWeights:
     wanted = key.strip(".")
     for path, holder in holders.items():
         if _dotted(path).strip(".") == wanted:
-            return Found(wanted or None, holder, _without(root, path), [])
+            return FoundWeights(wanted or None, holder, _without(root, path), [])
     for path, holder in holders.items():  # the key may go on into dotted names
         own = f"{_dotted(path)}." if path else ""
         prefix = f"{wanted}.".removeprefix(own)
         if f"{wanted}.".startswith(own):
             inside = {name.removeprefix(prefix): v for name, v in holder.items() if str(name).startswith(prefix)}
             if inside:
-                return Found(wanted, inside, _without(root, path), [])
+                return FoundWeights(wanted, inside, _without(root, path), [])
     below = [
         path for path in holders if _dotted(path).startswith(f"{wanted}.") and str(path[-1]).lower() in _USUAL_NAMES
     ]
     if len(below) == 1:
-        return Found(_dotted(below[0]), holders[below[0]], _without(root, below[0]), [])
+        return FoundWeights(_dotted(below[0]), holders[below[0]], _without(root, below[0]), [])
     choices = some_of((_described(path, holders[path]) for path in sorted(holders, key=ranks.__getitem__)), 8)
     raise CkptError(
         "no-such-key", f"has no weights under the key '{key}'", file, f"Tensors are under: {choices or 'no key'}"

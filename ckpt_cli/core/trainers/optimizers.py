@@ -2,26 +2,25 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Mapping
 from typing import Any
 
-_OPTIMIZER_KEY = re.compile(r"optim|^opt(_|$)", re.IGNORECASE)
+from ckpt_cli.core.containers.nodes import TorchTensor, descendants
+from ckpt_cli.core.table.optimizer_state import is_named_as_optimizer, is_only_optimizer, is_optimizer
+
+_SETTINGS = ("hyper_parameters", "args", "config")
 _DEEPEST = 4
 
 
-def holds_optimizer(state: Mapping[Any, Any], depth: int = 2) -> bool:
-    """It goes by names too, since a wrong yes only overrates what can be resumed."""
-    return any(
-        isinstance(value, dict | list | tuple)
-        and bool(value)
-        and (
-            bool(_OPTIMIZER_KEY.search(str(key)))
-            or (isinstance(value, dict) and ("param_groups" in value or (depth > 1 and holds_optimizer(value, 1))))
-        )
-        for key, value in state.items()
-        if key not in ("loops", "hyper_parameters", "args", "config")
-    )
+def holds_optimizer(state: Mapping[Any, Any]) -> bool:
+    """An optimizer that is not in torch's form counts if it is named as one and holds tensors, unlike its settings."""
+    nodes = descendants({key: value for key, value in state.items() if key not in _SETTINGS})
+    holders = [node for node in nodes if isinstance(node, dict)]
+    if any(map(is_optimizer, holders)):
+        return True
+    named = [value for holder in holders for key, value in holder.items() if is_named_as_optimizer(key)]
+    containers = [value for value in named if isinstance(value, dict | list | tuple)]
+    return any(isinstance(node, TorchTensor) for node in descendants(containers))
 
 
 def without_optimizers(value: Any, depth: int = _DEEPEST) -> Any:
@@ -29,14 +28,9 @@ def without_optimizers(value: Any, depth: int = _DEEPEST) -> Any:
     if not depth or not isinstance(value, dict | list):
         return value
     members = dict(value.items() if isinstance(value, dict) else enumerate(value))
-    rest = {key: without_optimizers(each, depth - 1) for key, each in members.items() if not _is_optimizer(each)}
+    rest = {key: without_optimizers(each, depth - 1) for key, each in members.items() if not is_only_optimizer(each)}
     # Lightning would resume from an empty list of optimizers without a word.
     rest = {key: each for key, each in rest.items() if each is members[key] or each}
     if len(rest) == len(members) and all(rest[key] is members[key] for key in rest):
         return value
     return rest if isinstance(value, dict) else list(rest.values())
-
-
-def _is_optimizer(value: Any) -> bool:
-    """A distributed checkpoint may have it flattened, with keys such as `state.NAME.exp_avg`."""
-    return isinstance(value, dict) and {str(key).partition(".")[0] for key in value} == {"state", "param_groups"}

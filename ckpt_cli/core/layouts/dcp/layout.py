@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any, ClassVar
@@ -18,8 +17,7 @@ from ckpt_cli.core.layouts.layout import Layout, Source
 from ckpt_cli.core.layouts.nested import other_weights
 from ckpt_cli.core.layouts.options import ReadOptions
 from ckpt_cli.core.table.checkpoint import Checkpoint, amended, is_extra_state
-
-_OPTIMIZER = re.compile(r"optim(i[sz]er)?s?([_\d].*)?")
+from ckpt_cli.core.table.optimizer_state import are_moments, is_named_as_optimizer, is_optimizer
 
 
 class Dcp(Layout):
@@ -48,16 +46,29 @@ class Dcp(Layout):
 def nested_table(stored: Stored, options: ReadOptions) -> Checkpoint:
     root: dict[Any, Any] = {}
     needed = []
+    optimizers = _optimizers(stored) if options.key is None else set()
     for name in stored.names:
         *parents, last = stored.paths.get(name) or (name,)
-        is_spare = bool(parents) and bool(_OPTIMIZER.fullmatch(str(parents[0]))) and options.key is None
-        needed += [] if is_spare else [name]
+        is_spare = bool(parents) and parents[0] in optimizers
+        if not is_spare:
+            needed.append(name)
         holder = root
         for part in parents:
             holder = holder.setdefault(part, {})
         is_lazy = is_spare and not options.thorough
         holder[last] = stored.tensor(name, is_lazy) if stored.is_tensor(name) else stored.value(name)
     return amended(_table(_with_lists(root), stored, options.key), warnings=stored.stray_file_warnings(needed))
+
+
+def _optimizers(stored: Stored) -> set[Any]:
+    """The top-level keys that hold an optimizer. Its many chunks are located only if they are read."""
+    paths = [path for path in stored.paths.values() if path[1:]]
+    named = set(filter(is_named_as_optimizer, {path[0] for path in paths}))
+    found = set()
+    for top, *inner in paths:
+        if top in named and top not in found and (are_moments(inner[-1:]) or is_optimizer(dict.fromkeys(inner))):
+            found.add(top)
+    return found
 
 
 def _table(root: dict[Any, Any], stored: Stored, key: str | None) -> Checkpoint:

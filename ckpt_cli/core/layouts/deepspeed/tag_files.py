@@ -25,10 +25,6 @@ def is_tag_file(name: str) -> bool:
     return any(pattern.fullmatch(name) for pattern in (_MODEL, _SHARD, _LAYER, _EXPERT, _EXPERT_OPTIMIZER))
 
 
-def holds_tag_files(names: Iterable[str]) -> bool:
-    return any(map(is_tag_file, names))
-
-
 def ranks_in_name(name: str) -> tuple[int, int] | None:
     """The data-parallel and model-parallel rank of a shard, or of a stage 3 model file."""
     if match := _SHARD.fullmatch(name):

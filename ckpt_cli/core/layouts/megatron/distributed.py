@@ -27,10 +27,8 @@ from ckpt_cli.core.layouts.dcp.stored import METADATA, Stored
 from ckpt_cli.core.layouts.layout import Source
 from ckpt_cli.core.layouts.megatron.records import (
     FRAMEWORK,
-    MASTERS_UNNAMED,
-    MASTERS_USED,
+    WeightSource,
     arguments_in,
-    own_weights_used,
     run_state,
 )
 from ckpt_cli.core.layouts.options import ReadOptions
@@ -102,10 +100,11 @@ class MegatronDistributed(Dcp):
             raise UnsupportedError("megatron-format", message, folder, "Convert it with Megatron's own tools.")
         masters = {match[1]: match[0] for match in map(_MASTER.fullmatch, tensors) if match}
         has_optimizer = any(map(_OPTIMIZER.match, stored.names))
-        weights, note = _weights(stored, names, {} if options.without_masters else masters)
-        if note is None and any(each.dtype.itemsize < 4 for each in weights.values()):
-            note = MASTERS_UNNAMED if has_optimizer else own_weights_used("no optimizer was saved")
-            note = own_weights_used("they were not asked for") if options.without_masters else note
+        weights, taken = _weights(stored, names, {} if options.without_masters else masters), None
+        if any(each.copy is not None for each in weights.values()):
+            taken = WeightSource.MASTERS
+        elif any(each.dtype.itemsize < 4 for each in weights.values()):
+            taken = WeightSource.without_masters(options, has_optimizer)
         return Checkpoint(
             folder,
             "megatron-dist",
@@ -113,10 +112,10 @@ class MegatronDistributed(Dcp):
             [*stored.files, *files],
             client_state=saved,
             framework=FRAMEWORK,
-            notes=[note] if note else [],
+            notes=[taken.value] if taken else [],
             warnings=stored.stray_file_warnings(names),
             problems=problems,
-            run=replace(run_state(saved, has_optimizer, note), has_lost_weight_files=bool(problems)),
+            run=replace(run_state(saved, has_optimizer, taken), has_lost_weight_files=bool(problems)),
         )
 
 
@@ -138,18 +137,18 @@ def _common_state(stored: Stored) -> tuple[Mapping[Any, Any], list[File], list[P
         return {}, [], list(error.problems)
 
 
-def _weights(stored: Stored, names: Sequence[str], masters: Mapping[str, str]) -> tuple[dict[str, Tensor], str | None]:
+def _weights(stored: Stored, names: Sequence[str], masters: Mapping[str, str]) -> dict[str, Tensor]:
     """With the masters of all that have one, or of none."""
     own = {name: stored.tensor(name) for name in names}
     plain = {name: Tensor(each.shape, each.data) for name, each in own.items()}
     found = {name: _shaped(stored.tensor(masters[name]), own[name].shape) for name in names if name in masters}
     usable = {name: data for name, data in found.items() if data is not None and own[name].dtype.itemsize < 4}
     if None in found.values():
-        return plain, None
+        return plain
     trained = {
         name: Tensor(own[name].shape, data, Role.TRAINABLE, copy=plain[name].data) for name, data in usable.items()
     }
-    return plain | trained, MASTERS_USED if trained else None
+    return plain | trained
 
 
 def _shaped(master: TorchTensor, shape: Shape) -> Data | None:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -12,13 +11,12 @@ from ckpt_cli.core import limits
 from ckpt_cli.core.containers.nodes import TorchTensor
 from ckpt_cli.core.containers.plain import integer
 from ckpt_cli.core.containers.torch_reader import read_torch
-from ckpt_cli.core.data.computed import cast
 from ckpt_cli.core.dtypes import FLOAT32
 from ckpt_cli.core.errors import DamagedError, UnsupportedError
 from ckpt_cli.core.io.location import COPY_AGAIN, File, Location
 from ckpt_cli.core.layouts.megatron.records import arguments_in, parallel_size
 from ckpt_cli.core.layouts.state_dict import unread_tensor
-from ckpt_cli.core.stream.samples import samples
+from ckpt_cli.core.layouts.unnamed_masters import name_by_value, possible_parameters
 from ckpt_cli.core.table.checkpoint import is_extra_state
 
 RANK_FOLDER = re.compile(r"mp_rank_\d{2,9}(_\d{3,9}){0,2}")
@@ -108,25 +106,20 @@ class RankFile:
         return arguments_in(self.saved)
 
     def masters(self) -> dict[TorchTensor, TorchTensor] | None:
-        """They have no names. Each belongs to the tensor that it rounds to; among equals, order decides in a group."""
-        weights = list({each.identity: each for chunk in self.chunks for each in chunk.values()}.values())
-        weights = [each for each in weights if each.dtype.is_floating and each.dtype.itemsize == 2]
-        masters = [(number, each) for number, group in enumerate(self.master_groups) for each in group]
-        if not weights or any(each.dtype is not FLOAT32 for _, each in masters):
-            return None if masters else {}
-        by_value: defaultdict[object, list[TorchTensor]] = defaultdict(list)
-        for weight, sample in zip(weights, samples([each.data for each in weights]), strict=True):
-            by_value[weight.shape, sample].append(weight)
-        claims: defaultdict[object, list[tuple[int, TorchTensor]]] = defaultdict(list)
-        rounded = samples([cast(each.data, weights[0].dtype) for _, each in masters])
-        for (number, master), sample in zip(masters, rounded, strict=True):
-            claims[master.shape, sample].append((number, master))
-        found: dict[TorchTensor, TorchTensor] = {}
-        for value, claiming in claims.items():
-            if len(claiming) != len(by_value[value]) or len({number for number, _ in claiming}) > 1:
-                return None
-            found.update(zip(by_value[value], (master for _, master in claiming), strict=True))
-        return found
+        """Each 16-bit weight's master. None unless every master rounds to a weight, and that weight is known."""
+        if any(master.dtype is not FLOAT32 for group in self.master_groups for master in group):
+            return None
+        weights = {
+            f"{number}.{name}": weight
+            for number, chunk in enumerate(self.chunks)
+            for name, weight in chunk.items()
+            if weight.dtype.itemsize == 2
+        }
+        found = name_by_value(self.master_groups, possible_parameters(weights))
+        if found.unresolved or found.changed:
+            return None
+        masters = {weights[name].identity: self.master_groups[g][i] for (g, i), name in found.names.items()}
+        return {weight: masters[weight.identity] for weight in weights.values() if weight.identity in masters}
 
 
 def _tensors(state_dict: Mapping[Any, Any], file: File) -> dict[str, TorchTensor]:

@@ -18,10 +18,8 @@ from ckpt_cli.core.layouts.megatron.rank_file import MODEL_FILES, RANK_FOLDER, G
 from ckpt_cli.core.layouts.megatron.records import (
     EMBEDDING,
     FRAMEWORK,
-    MASTERS_UNNAMED,
-    MASTERS_USED,
     OUTPUT_LAYER,
-    own_weights_used,
+    WeightSource,
     run_state,
 )
 from ckpt_cli.core.layouts.options import ReadOptions
@@ -69,7 +67,8 @@ class MegatronRanks(Layout):
             raise CkptError("usage", "has no keys to choose from", folder, hint)
         grid, ranks = _read_ranks(folder)
         first = next(iter(ranks.values()))
-        masters, note = _masters(ranks, options)
+        has_optimizer = all(rank.has_optimizer for rank in ranks.values())
+        masters, taken = _masters(ranks, options, has_optimizer)
         copies = _copies(ranks, grid, folder)
         is_tied = {EMBEDDING, OUTPUT_LAYER} <= copies.keys() and _is_tied(first.args)
         for rank, held in copies[OUTPUT_LAYER].items() if is_tied else ():  # the last stage has a copy
@@ -86,7 +85,6 @@ class MegatronRanks(Layout):
         if is_tied and isinstance(embedding := entries.get(EMBEDDING), Tensor):
             entries[OUTPUT_LAYER] = replace(embedding, tied_to=EMBEDDING)
         files, problems = _optimizer_files(ranks) if options.thorough else ([], [])
-        has_optimizer = all(rank.has_optimizer for rank in ranks.values())
         return Checkpoint(
             folder,
             "megatron-ranks",
@@ -94,10 +92,10 @@ class MegatronRanks(Layout):
             [*(rank.file for rank in ranks.values()), *files],
             client_state=first.saved,
             framework=FRAMEWORK,
-            notes=[note] if note else [],
+            notes=[taken.value] if taken else [],
             problems=problems,
             run=replace(
-                run_state(first.saved, has_optimizer, note),
+                run_state(first.saved, has_optimizer, taken),
                 has_lost_only_optimizer=bool(problems),
             ),
         )
@@ -138,19 +136,18 @@ def _read_ranks(folder: Location) -> tuple[Grid, _Ranks]:
     return grid, {place: ranks[name] for name, place in places.items()}
 
 
-def _masters(ranks: _Ranks, options: ReadOptions) -> tuple[dict[TorchTensor, TorchTensor], str | None]:
-    """Those of all ranks or of none, and the note that says which."""
+def _masters(
+    ranks: _Ranks, options: ReadOptions, has_optimizer: bool
+) -> tuple[dict[TorchTensor, TorchTensor], WeightSource | None]:
+    """Those of all ranks or of none. A run in fp32 has no choice of weights."""
     tensors = (each for rank in ranks.values() for chunk in rank.chunks for each in chunk.values())
     if not any(each.dtype.is_floating and each.dtype.itemsize < 4 for each in tensors):
         return {}, None
-    if options.without_masters:
-        return {}, own_weights_used("they were not asked for")
-    if not all(rank.has_optimizer for rank in ranks.values()):
-        return {}, own_weights_used("no optimizer was saved")
-    found = [rank.masters() if rank.master_groups else None for rank in ranks.values()]
-    if None in found:
-        return {}, MASTERS_UNNAMED
-    return {weight: master for each in found for weight, master in (each or {}).items()}, MASTERS_USED
+    if has_optimizer and not options.without_masters:
+        found = [rank.masters() if rank.master_groups else None for rank in ranks.values()]
+        if None not in found:
+            return {weight: master for each in found for weight, master in (each or {}).items()}, WeightSource.MASTERS
+    return {}, WeightSource.without_masters(options, has_optimizer)
 
 
 def _copies(ranks: _Ranks, grid: Grid, folder: Location) -> _Copies:

@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from enum import Enum
 from typing import Any
 
 from ckpt_cli.core.containers.nodes import Instance
 from ckpt_cli.core.containers.plain import integer
+from ckpt_cli.core.layouts.options import ReadOptions
 from ckpt_cli.core.table.run import Engine, RunState, model_parallel_mesh
 
 FRAMEWORK = "megatron"
 EMBEDDING = "embedding.word_embeddings.weight"
 OUTPUT_LAYER = "output_layer.weight"
-MASTERS_USED = "The weights are the optimizer's fp32 masters."
+_OWN_WEIGHTS = "The weights are the model's own, and not the fp32 masters"
 _AXES = ("tensor", "pipeline", "expert")
 
 
@@ -26,15 +28,22 @@ def parallel_size(args: Mapping[Any, Any], axis: str) -> int:
     return integer(args.get(f"{axis}_model_parallel_size")) or 1
 
 
-def own_weights_used(reason: str) -> str:
-    return f"The weights are the model's own, and not the fp32 masters: {reason}."
+class WeightSource(Enum):
+    """Which weights a 16-bit run gives, and why. Each value is the note that says so."""
+
+    MASTERS = "The weights are the optimizer's fp32 masters."
+    MASTERS_NOT_ASKED_FOR = f"{_OWN_WEIGHTS}: they were not asked for."
+    MASTERS_NOT_SAVED = f"{_OWN_WEIGHTS}: no optimizer was saved."
+    MASTERS_UNNAMED = f"{_OWN_WEIGHTS}: the optimizer saved them without names."
+
+    @classmethod
+    def without_masters(cls, options: ReadOptions, has_optimizer: bool) -> WeightSource:
+        if options.without_masters:
+            return cls.MASTERS_NOT_ASKED_FOR
+        return cls.MASTERS_UNNAMED if has_optimizer else cls.MASTERS_NOT_SAVED
 
 
-MASTERS_UNNAMED = own_weights_used("the optimizer saved them without names")
-
-
-def run_state(saved: Mapping[Any, Any], has_optimizer: bool, note: str | None) -> RunState:
-    """`note` says which weights were taken."""
+def run_state(saved: Mapping[Any, Any], has_optimizer: bool, weights: WeightSource | None) -> RunState:
     args = arguments_in(saved)
     return RunState(
         Engine.TORCH,
@@ -42,5 +51,5 @@ def run_state(saved: Mapping[Any, Any], has_optimizer: bool, note: str | None) -
         world_size=integer(args.get("world_size")) or 0,
         mesh=model_parallel_mesh(*(parallel_size(args, axis) for axis in _AXES)),
         has_optimizer=has_optimizer,
-        has_unread_masters=note == MASTERS_UNNAMED,
+        has_unread_masters=weights is WeightSource.MASTERS_UNNAMED,
     )

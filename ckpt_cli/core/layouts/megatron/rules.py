@@ -8,7 +8,7 @@ from typing import Any
 
 from ckpt_cli.core.containers.plain import integer
 from ckpt_cli.core.layouts.megatron.records import EMBEDDING, OUTPUT_LAYER
-from ckpt_cli.core.layouts.tensor_parallel.rules import COLUMN_PARALLEL, GATED, REPLICATE, ROW_PARALLEL, Rule
+from ckpt_cli.core.layouts.tensor_parallel.rules import COLUMN_PARALLEL, GATED, REPLICATE, ROW_PARALLEL, MergeRule
 from ckpt_cli.core.layouts.tensor_parallel.slices import Slices
 
 _FIRST_OF_MLP = re.compile(r"(.*\.linear_fc)1\.(?:weight|bias)(\d*)")
@@ -20,12 +20,12 @@ _RULES = (
 )
 
 
-def rules_for(slices: Slices, args: Mapping[Any, Any]) -> dict[str, Rule]:
+def rules_for(slices: Slices, args: Mapping[Any, Any]) -> dict[str, MergeRule]:
     """A tensor of any other layer gets no rule, so that the user is asked for one."""
     return {name: rule for name in slices.tensors if (rule := _rule(name, slices, args))}
 
 
-def _rule(name: str, slices: Slices, args: Mapping[Any, Any]) -> Rule | None:
+def _rule(name: str, slices: Slices, args: Mapping[Any, Any]) -> MergeRule | None:
     if first := _FIRST_OF_MLP.fullmatch(name):
         # A gated layer gives twice what the next one takes, and each rank has its part of the gate, then of the up.
         second = f"{first[1]}2.weight{first[2]}"

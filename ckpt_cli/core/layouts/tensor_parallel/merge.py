@@ -16,11 +16,11 @@ from ckpt_cli.core.layouts.tensor_parallel.rules import (
     ROW_PARALLEL,
     Affine,
     Combine,
-    Rule,
+    MergeRule,
     Undecided,
 )
 from ckpt_cli.core.layouts.tensor_parallel.rules_file import UserRules, starter
-from ckpt_cli.core.layouts.tensor_parallel.slices import Likeness, Slices, Table
+from ckpt_cli.core.layouts.tensor_parallel.slices import SliceLikeness, Slices, Table
 from ckpt_cli.core.table.checkpoint import Absent, Entry, Role, Tensor
 from ckpt_cli.core.table.keys import rekeyed
 
@@ -29,8 +29,8 @@ _MISFIT_HINT = "Give it a rule that fits with --tp-rules FILE. docs/tensor-paral
 _DRIFTED = Undecided(
     "its copies differ",
     {
-        "they drifted apart": Rule(Combine("average")),
-        "rank 0's is wanted": Rule(Combine("first")),
+        "they drifted apart": MergeRule(Combine("average")),
+        "rank 0's is wanted": MergeRule(Combine("first")),
         "it is an embedding that was cut along its width": ROW_PARALLEL,
     },
 )
@@ -43,10 +43,10 @@ def side_by_side(tables: Sequence[Table]) -> dict[str, Entry]:
     return {name: entry for rank in range(len(tables)) for name, entry in marked(rank).items()}
 
 
-def merge(slices: Slices, known: Mapping[str, Rule | Undecided], user: UserRules) -> dict[str, Entry]:
+def merge(slices: Slices, known: Mapping[str, MergeRule | Undecided], user: UserRules) -> dict[str, Entry]:
     """`known` is what the trainer's files say of each tensor. The user's rules win over it."""
     rules = {name: user.rule_for(name) or known.get(name) or _of_buffer(held) for name, held in slices.tensors.items()}
-    decided = {name: rule for name, rule in rules.items() if isinstance(rule, Rule)}
+    decided = {name: rule for name, rule in rules.items() if isinstance(rule, MergeRule)}
     if len(decided) < len(rules):
         raise _rules_needed(slices, rules)
     merged = {
@@ -69,39 +69,39 @@ def merge(slices: Slices, known: Mapping[str, Rule | Undecided], user: UserRules
     return merged
 
 
-def _of_buffer(held: Sequence[Tensor]) -> Rule | None:
+def _of_buffer(held: Sequence[Tensor]) -> MergeRule | None:
     return REPLICATE if held[0].role is Role.BUFFER and len({each.shape for each in held}) == 1 else None
 
 
-def _rules_needed(slices: Slices, rules: Mapping[str, Rule | Undecided | None]) -> UnsupportedError:
-    likeness = slices.likeness(name for name, rule in rules.items() if not isinstance(rule, Rule))
+def _rules_needed(slices: Slices, rules: Mapping[str, MergeRule | Undecided | None]) -> UnsupportedError:
+    likeness = slices.likeness(name for name, rule in rules.items() if not isinstance(rule, MergeRule))
     message = f"is split over {len(slices.tables)} tensor-parallel ranks, and nothing says how these parameters merge."
     for is_split, heading in ((True, "They differ between ranks"), (False, "They look the same on every rank")):
-        if names := [name for name, found in likeness.items() if (found is Likeness.DIFFERENT) == is_split]:
+        if names := [name for name, found in likeness.items() if (found is SliceLikeness.DIFFERENT) == is_split]:
             message += f"\n{heading}: {folded_text(names, 40)}"
     draft = {name: rule or _drafted(slices.tensors[name][0], likeness[name]) for name, rule in rules.items()}
     return UnsupportedError(RULES_NEEDED, message, slices.folder, starter(draft), tensors=likeness)
 
 
-def _drafted(first: Tensor, likeness: Likeness) -> Rule | Undecided:
+def _drafted(first: Tensor, likeness: SliceLikeness) -> MergeRule | Undecided:
     """Only `replicate` is ever filled in from values, since it alone is checked when it is applied."""
-    if likeness is Likeness.SAME:
+    if likeness is SliceLikeness.SAME:
         return REPLICATE
     choices = {"column-parallel": COLUMN_PARALLEL} if first.shape else {}
     choices |= {"row-parallel": ROW_PARALLEL} if len(first.shape) > 1 else {}
-    if likeness is Likeness.CONSTANT:
+    if likeness is SliceLikeness.CONSTANT:
         return Undecided(f"constant slices of {shape_text(first.shape)}", {"not split": REPLICATE} | choices)
     return Undecided(f"slices of {shape_text(first.shape)}, which need sub_parameters if the layer is fused", choices)
 
 
-def _replicas_differ(name: str, slices: Slices, rules: Mapping[str, Rule]) -> DamagedError:
+def _replicas_differ(name: str, slices: Slices, rules: Mapping[str, MergeRule]) -> DamagedError:
     """Copies drift in families, so the others that visibly did are named in the same refusal."""
     copied = [
         other
         for other, rule in rules.items()
         if rule == REPLICATE or (isinstance(rule.how, Affine) and rule.how.is_replicated)
     ]
-    differing = [name, *(other for other, found in slices.likeness(copied).items() if found is Likeness.DIFFERENT)]
+    differing = [name, *(other for other, found in slices.likeness(copied).items() if found is SliceLikeness.DIFFERENT)]
     message = f"{name} should be the same on every tensor-parallel rank, but differs"
     hint = starter({**rules, **dict.fromkeys(differing, _DRIFTED)})
     return DamagedError("replicas-differ", message, slices.folder, hint)

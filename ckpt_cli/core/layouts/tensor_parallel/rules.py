@@ -132,7 +132,7 @@ def _weights_alone(tensor: Tensor, data: Data) -> Tensor:
 
 
 @dataclass(frozen=True)
-class Rule:
+class MergeRule:
     how: Concatenate | Combine | Affine
     rows: int | None = None
     """Keep only this many, as for a vocabulary that was padded to divide evenly."""
@@ -146,10 +146,10 @@ class Rule:
         return cutting.narrow(whole, 0, 0, self.rows)
 
 
-REPLICATE = Rule(Combine("replicate"))
-COLUMN_PARALLEL = Rule(Concatenate(0))
-ROW_PARALLEL = Rule(Concatenate(1))
-GATED = Rule(Concatenate(0, 2))
+REPLICATE = MergeRule(Combine("replicate"))
+COLUMN_PARALLEL = MergeRule(Concatenate(0))
+ROW_PARALLEL = MergeRule(Concatenate(1))
+GATED = MergeRule(Concatenate(0, 2))
 
 
 @dataclass(frozen=True)
@@ -157,5 +157,5 @@ class Undecided:
     """What stands in place of a rule where the files leave a choice. Only the user can make it."""
 
     reason: str
-    choices: Mapping[str, Rule] = field(default_factory=dict)
+    choices: Mapping[str, MergeRule] = field(default_factory=dict)
     """The likely rules, each under the case in which it is right."""

@@ -12,7 +12,7 @@ from typing import Any
 from ckpt_cli.core.containers.settings import read_settings
 from ckpt_cli.core.errors import CkptError, some_of
 from ckpt_cli.core.io.location import Location
-from ckpt_cli.core.layouts.tensor_parallel.rules import Combine, Concatenate, Rule, Undecided
+from ckpt_cli.core.layouts.tensor_parallel.rules import Combine, Concatenate, MergeRule, Undecided
 from ckpt_cli.core.names import INDEX
 
 _BLANK = "TODO"
@@ -35,22 +35,22 @@ class UserRules:
             raise CkptError("bad-rules", f"still has {_BLANK} for {some_of(blank)}", location, _RULE_FORMS)
         self._rules = [(str(pattern), _parsed(str(pattern), rule, location)) for pattern, rule in rules.items()]
 
-    def rule_for(self, name: str) -> Rule | None:
+    def rule_for(self, name: str) -> MergeRule | None:
         return next((rule for pattern, rule in self._rules if fnmatchcase(name, pattern)), None)
 
 
-def _parsed(pattern: str, rule: Any, location: Location | None) -> Rule:
+def _parsed(pattern: str, rule: Any, location: Location | None) -> MergeRule:
     if isinstance(rule, str) and rule in _COMBINATIONS:
-        return Rule(Combine(rule))
+        return MergeRule(Combine(rule))
     if isinstance(rule, dict) and rule.keys() <= {"concat", "sub_parameters", "rows"}:
         dim, parts, rows = rule.get("concat"), rule.get("sub_parameters", 1), rule.get("rows")
         counts = [*(parts if isinstance(parts, list) and parts else [parts]), 1 if rows is None else rows]
         if type(dim) is int and all(type(count) is int and count > 0 for count in counts):
-            return Rule(Concatenate(dim, parts), rows)
+            return MergeRule(Concatenate(dim, parts), rows)
     raise CkptError("bad-rules", f"the rule for '{pattern[:200]}' is not one that we know", location, _RULE_FORMS)
 
 
-def starter(rules: Mapping[str, Rule | Undecided]) -> str:
+def starter(rules: Mapping[str, MergeRule | Undecided]) -> str:
     """A hint that ends in a rules file. `UserRules` refuses that file until each open question has an answer."""
     values = {name: _spelled(rule) for name, rule in rules.items()}
     families: defaultdict[str, list[str]] = defaultdict(list)
@@ -74,7 +74,7 @@ def starter(rules: Mapping[str, Rule | Undecided]) -> str:
     )
 
 
-def _spelled(rule: Rule | Undecided) -> str:
+def _spelled(rule: MergeRule | Undecided) -> str:
     """Empty for a recorded rule that a file cannot express. That rule goes on holding."""
     if isinstance(rule, Undecided):
         choices = "; ".join(f"{_spelled(choice)} if {case}" for case, choice in rule.choices.items())

@@ -14,7 +14,7 @@ from ckpt_cli.core.table.checkpoint import Entry, Role, Tensor
 Table = Mapping[str, Entry]
 
 
-class Likeness(Enum):
+class SliceLikeness(Enum):
     DIFFERENT = auto()
     SAME = auto()
     CONSTANT = auto()  # the same, as the slices of an untrained bias also are
@@ -39,13 +39,13 @@ class Slices:
     def total(self, name: str, dim: int) -> int:
         return sum(each.shape[dim] for each in self.tensors[name])
 
-    def likeness(self, names: Iterable[str]) -> dict[str, Likeness]:
+    def likeness(self, names: Iterable[str]) -> dict[str, SliceLikeness]:
         """By samples: a difference is certain, and sameness is proved only when `replicate` reads them."""
         chosen = {name: self.tensors[name] for name in names}
         sampled = iter(samples([each.data for held in chosen.values() for each in held]))
         found = {}
         for name, held in chosen.items():
             (_, sample), *others = {(each.shape, next(sampled)) for each in held}
-            alike = Likeness.CONSTANT if is_constant(sample, held[0].dtype) else Likeness.SAME
-            found[name] = Likeness.DIFFERENT if others else alike
+            alike = SliceLikeness.CONSTANT if is_constant(sample, held[0].dtype) else SliceLikeness.SAME
+            found[name] = SliceLikeness.DIFFERENT if others else alike
         return found

@@ -26,10 +26,10 @@ from ckpt_cli.core.layouts.tensor_parallel.rules import (
     REPLICATE,
     ROW_PARALLEL,
     Concatenate,
-    Rule,
+    MergeRule,
     Undecided,
 )
-from ckpt_cli.core.layouts.tensor_parallel.slices import Likeness, Slices
+from ckpt_cli.core.layouts.tensor_parallel.slices import SliceLikeness, Slices
 from ckpt_cli.core.names import may_be_lookup_table
 from ckpt_cli.core.table.checkpoint import Role
 
@@ -41,7 +41,7 @@ _PRESET_COLUMNS = re.compile(r"\.(([qkv]|gate|up|q_b|kv_b)_proj|w[13]|query_key_
 _BLOCK = re.compile(r"(.*?\.)??[0-9]+\.")
 
 
-def rules(slices: Slices, model: ModelFile, record: SliceRecord) -> dict[str, Rule | Undecided]:
+def rules(slices: Slices, model: ModelFile, record: SliceRecord) -> dict[str, MergeRule | Undecided]:
     known = record.rules(slices)
     unlisted = [name for name, held in slices.tensors.items() if name not in known and held[0].role is not Role.BUFFER]
     weights = [name for name in unlisted if _is_matrix(name, slices)]
@@ -58,15 +58,15 @@ def rules(slices: Slices, model: ModelFile, record: SliceRecord) -> dict[str, Ru
         weight = name.removesuffix("bias") + "weight"
         if weight in slices.tensors:
             known |= {name: rule} if (rule := _rule_of_bias(known.get(weight))) else {}
-        elif likeness[name] is Likeness.SAME:
+        elif likeness[name] is SliceLikeness.SAME:
             known[name] = REPLICATE
     return known
 
 
-def _rule_of_bias(weight: Rule | Undecided | None) -> Rule | Undecided | None:
+def _rule_of_bias(weight: MergeRule | Undecided | None) -> MergeRule | Undecided | None:
     if weight in (REPLICATE, ROW_PARALLEL):
         return REPLICATE
-    is_by_rows = isinstance(weight, Rule) and isinstance(weight.how, Concatenate) and weight.how.dim == 0
+    is_by_rows = isinstance(weight, MergeRule) and isinstance(weight.how, Concatenate) and weight.how.dim == 0
     return weight if is_by_rows or isinstance(weight, Undecided) else None
 
 
@@ -89,7 +89,9 @@ def _parent(name: str) -> str:
 
 
 class _Run:
-    def __init__(self, slices: Slices, model: ModelFile, record: SliceRecord, likeness: dict[str, Likeness]) -> None:
+    def __init__(
+        self, slices: Slices, model: ModelFile, record: SliceRecord, likeness: dict[str, SliceLikeness]
+    ) -> None:
         self.slices, self.model, self.record, self.likeness = slices, model, record, likeness
         self.specs = model.setting("tensor_parallel", "partition_config", "layer_specs") or ()
         self.preset = model.setting("tensor_parallel", "preset_model")
@@ -101,15 +103,15 @@ class _Run:
         for name in rows:
             self.widths[_block(name)].add(slices.tensors[name][0].shape[0])
 
-    def rule_of_weight(self, name: str) -> Rule | Undecided | None:
+    def rule_of_weight(self, name: str) -> MergeRule | Undecided | None:
         """For a matrix that the record does not list. None leaves it to the user, with nothing more to say."""
         likeness = self.likeness[name]
         if self.record.has_unknown_names:  # then it may be listed after all, under another name
             return None
-        if likeness is not Likeness.DIFFERENT:
+        if likeness is not SliceLikeness.DIFFERENT:
             if self.lists_unsplit or self._is_column(name):
                 return Undecided("it should be split, but its slices look the same", {"it is split": COLUMN_PARALLEL})
-            return REPLICATE if likeness is Likeness.SAME else None
+            return REPLICATE if likeness is SliceLikeness.SAME else None
         if UNSUPPORTED in self.record.info:
             return COLUMN_PARALLEL
         if not self.model.setting("tensor_parallel", "autotp_size"):  # so nothing shows which policy split it
@@ -118,7 +120,7 @@ class _Run:
             return fused
         return COLUMN_PARALLEL if self.lists_unsplit or self._is_column(name) else None
 
-    def _fused(self, name: str) -> Rule | Undecided | None:
+    def _fused(self, name: str) -> MergeRule | Undecided | None:
         """Under the automatic policy or a `tp_plan`, the layers whose slices may not be plain ranges."""
         if "gpt_neox.layers." in name:  # transformers' class, which every policy cuts into plain ranges
             return None
@@ -139,7 +141,7 @@ class _Run:
         choices = {"its rows go head by head (Bloom, Falcon), or a tp_plan split it": COLUMN_PARALLEL}
         if 0 < queries < total:
             sizes = [queries, (total - queries) // 2, (total - queries) // 2]
-            choices["they are all q, all k, all v (Phi-3, GLM, MPT, Qwen)"] = Rule(Concatenate(0, sizes))
+            choices["they are all q, all k, all v (Phi-3, GLM, MPT, Qwen)"] = MergeRule(Concatenate(0, sizes))
         return Undecided("the split depends on the model's class, which is not recorded", choices)
 
     def _is_column(self, name: str) -> bool:

@@ -12,13 +12,13 @@ from ckpt_cli.core.formatting import ranks_text
 from ckpt_cli.core.io.location import File
 from ckpt_cli.core.layouts.deepspeed import partition
 from ckpt_cli.core.layouts.deepspeed.read import moe, zero0, zero3, zero12
-from ckpt_cli.core.layouts.deepspeed.read.matching import possible_parameters
-from ckpt_cli.core.layouts.deepspeed.read.naming import Masters
+from ckpt_cli.core.layouts.deepspeed.read.naming import NamedMasters
 from ckpt_cli.core.layouts.deepspeed.read.ranks import MISSING_HINT, RankSet
 from ckpt_cli.core.layouts.deepspeed.read.records import Shard, read_dict
 from ckpt_cli.core.layouts.deepspeed.read.swap_files import SwapFiles
 from ckpt_cli.core.layouts.deepspeed.tag_files import TagFiles
 from ckpt_cli.core.layouts.reading import read_each
+from ckpt_cli.core.layouts.unnamed_masters import possible_parameters
 
 
 @dataclass
@@ -31,7 +31,7 @@ class MasterReader:
     problems: list[Problem] = field(default_factory=list)
     expert_parallel: int = 1
 
-    def read(self, stages: Sequence[RankSet]) -> Masters:
+    def read(self, stages: Sequence[RankSet]) -> NamedMasters:
         """`stages` are the rank sets of one tensor-parallel rank: one for each pipeline stage."""
         first = stages[0]
         if first.shards and first.model.setting("zero_optimization", "zenflow") is not None:
@@ -39,7 +39,7 @@ class MasterReader:
         if first.is_stage_3:
             return self._stage_3(first)
         if first.shards:
-            found = Masters()
+            found = NamedMasters()
             for ranks in stages:
                 for group in range(len(ranks.shards[0].masters)):
                     found.add(self._flat_group(ranks, group))
@@ -50,7 +50,7 @@ class MasterReader:
         optimizers = [ranks.model.saved.get("optimizer") for ranks in stages]
         return zero0.read_masters(optimizers, possible_parameters(self.saved, buffers), self.tag.folder, self.cloned)
 
-    def _flat_group(self, ranks: RankSet, group: int) -> Masters:
+    def _flat_group(self, ranks: RankSet, group: int) -> NamedMasters:
         model, shards = ranks.model, ranks.shards
         counts = shards[0].partition_counts
         size = len(shards) // counts[min(group, len(counts) - 1)]
@@ -62,7 +62,7 @@ class MasterReader:
         data_first = bool(model.setting("use_data_before_expert_parallelism"))
         experts = self.experts
 
-        def read(rank: int, local: Mapping[str, Any]) -> Masters:
+        def read(rank: int, local: Mapping[str, Any]) -> NamedMasters:
             held = [shards[index] for index in partition.expert_shards(len(shards), size, rank, data_first)]
             own = {name: value for name, value in local.items() if experts.is_expert(name)}
             masters = zero12.read_group(model, held, group, own, self.cloned)
@@ -72,14 +72,16 @@ class MasterReader:
 
         return experts.gather(size, read)
 
-    def _stage_3(self, ranks: RankSet) -> Masters:
-        shards, found = ranks.shards, Masters()
+    def _stage_3(self, ranks: RankSet) -> NamedMasters:
+        shards, found = ranks.shards, NamedMasters()
         swap_files = SwapFiles(self.tag, shards, (ranks.model.count("mp_world_size") or 1) > 1)
         for index, shapes in enumerate(zero3.sub_group_shapes(ranks.model, shards)):
             teams = _teams(shards, index)
 
-            def read(rank: int, _: object, index: int = index, shapes: Any = shapes, teams: Any = teams) -> Masters:
-                return Masters(zero3.read_sub_group(shapes, teams[rank], index, swap_files))
+            def read(
+                rank: int, _: object, index: int = index, shapes: Any = shapes, teams: Any = teams
+            ) -> NamedMasters:
+                return NamedMasters(zero3.read_sub_group(shapes, teams[rank], index, swap_files))
 
             if len(teams) == 1:
                 found.add(read(0, None))
@@ -92,7 +94,7 @@ class MasterReader:
         self.problems += swap_files.problems
         return found
 
-    def _experts_without_zero(self, ranks: RankSet, experts: moe.Experts) -> Masters:
+    def _experts_without_zero(self, ranks: RankSet, experts: moe.Experts) -> NamedMasters:
         """Each expert rank has a file with its whole optimizer."""
         read, problems = read_each(self.tag.expert_optimizers, lambda _, each: read_dict(each, "an optimizer"))
         if problems:
@@ -109,7 +111,7 @@ class MasterReader:
             raise DamagedError("missing-rank", message, self.tag.folder, MISSING_HINT)
         self.files += [file for file, _ in read.values()]
 
-        def read_rank(rank: int, local: Mapping[str, Any]) -> Masters:
+        def read_rank(rank: int, local: Mapping[str, Any]) -> NamedMasters:
             candidates = possible_parameters(local, ranks.model.buffer_names)
             return zero0.read_masters([optimizers[rank]], candidates, self.tag.folder, self.cloned)
 

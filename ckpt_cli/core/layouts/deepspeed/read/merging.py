@@ -8,7 +8,7 @@ from ckpt_cli.core.layouts.deepspeed.read.records import ModelFile
 from ckpt_cli.core.layouts.deepspeed.read.slice_record import SliceRecord
 from ckpt_cli.core.layouts.options import ReadOptions
 from ckpt_cli.core.layouts.tensor_parallel.merge import merge, side_by_side
-from ckpt_cli.core.layouts.tensor_parallel.rules import Rule, Undecided
+from ckpt_cli.core.layouts.tensor_parallel.rules import MergeRule, Undecided
 from ckpt_cli.core.layouts.tensor_parallel.rules_file import UserRules
 from ckpt_cli.core.layouts.tensor_parallel.slices import Slices
 from ckpt_cli.core.table.checkpoint import Entry, Tensor
@@ -21,7 +21,7 @@ def merged(
     if not options.merge_tensor_parallel:
         return side_by_side(tables), []
     slices, user = Slices(tables, folder, whole), UserRules(options.tp_rules)
-    known: dict[str, Rule | Undecided]
+    known: dict[str, MergeRule | Undecided]
     if neox.wrote(model):
         known, notes = neox.rules(slices, model, user)
     else:

@@ -15,13 +15,13 @@ from ckpt_cli.core.data.tiles import Shape
 from ckpt_cli.core.errors import DamagedError, Problem
 from ckpt_cli.core.folding import folded_text
 from ckpt_cli.core.formatting import shape_text
-from ckpt_cli.core.layouts.deepspeed.read.matching import copies_of, digest, possible_parameters
 from ckpt_cli.core.layouts.deepspeed.read.ranks import MIXED_HINT, RankSet
 from ckpt_cli.core.layouts.deepspeed.read.records import shapes_in
 from ckpt_cli.core.layouts.deepspeed.read.renames import find_keys
 from ckpt_cli.core.layouts.deepspeed.read.views import is_reused_module, is_same_tensor, views_of_masters
 from ckpt_cli.core.layouts.deepspeed.read.zero12 import UNKNOWN_SHAPE
 from ckpt_cli.core.layouts.state_dict import entry_of
+from ckpt_cli.core.layouts.unnamed_masters import copies_of, digest, possible_parameters
 from ckpt_cli.core.stream.samples import is_constant, samples
 from ckpt_cli.core.table.checkpoint import Absent, Entry, Role, Tensor, is_extra_state
 from ckpt_cli.core.table.keys import rekeyed

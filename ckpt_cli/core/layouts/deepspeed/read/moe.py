@@ -12,7 +12,7 @@ from ckpt_cli.core.data.pieces import chain
 from ckpt_cli.core.errors import DamagedError, Problem, UnsupportedError, some_of
 from ckpt_cli.core.folding import folded_text
 from ckpt_cli.core.io.location import File
-from ckpt_cli.core.layouts.deepspeed.read.naming import Masters
+from ckpt_cli.core.layouts.deepspeed.read.naming import NamedMasters
 from ckpt_cli.core.layouts.deepspeed.read.ranks import MISSING_HINT
 from ckpt_cli.core.layouts.deepspeed.read.records import ModelFile, read_dict
 from ckpt_cli.core.layouts.deepspeed.read.zero12 import UNKNOWN_SHAPE
@@ -108,13 +108,13 @@ class Experts:
             by_layer[self._stacked[name]["expert_key_prefix"].removesuffix("experts")][name] = stack
         return by_layer
 
-    def gather(self, size: int, read: Callable[[int, Mapping[str, Any]], Masters]) -> Masters:
+    def gather(self, size: int, read: Callable[[int, Mapping[str, Any]], NamedMasters]) -> NamedMasters:
         """Join what `read(expert rank, the module as that rank has it)` gives, over `size` expert ranks."""
-        found = Masters()
+        found = NamedMasters()
         stacks: defaultdict[str, list[Tensor]] = defaultdict(list)
         for rank in range(size):
             local = read(rank, self._as_seen_by(rank, size))
-            renamed = Masters(warnings=local.warnings)
+            renamed = NamedMasters(warnings=local.warnings)
             for name, master in local.tensors.items():
                 if name in self._stacked:
                     stacks[name].append(master)

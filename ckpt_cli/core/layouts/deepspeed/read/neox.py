@@ -15,7 +15,7 @@ from ckpt_cli.core.layouts.tensor_parallel.rules import (
     ROW_PARALLEL,
     Combine,
     Concatenate,
-    Rule,
+    MergeRule,
     Undecided,
 )
 from ckpt_cli.core.layouts.tensor_parallel.rules_file import UserRules
@@ -23,7 +23,7 @@ from ckpt_cli.core.layouts.tensor_parallel.slices import Slices
 
 _OWN_ARGS = {"hidden_size", "make_vocab_size_divisible_by", "padded_vocab_size", "model_parallel_size"}
 _LAYER = re.compile(r"(?:(?:sequential\.)?[0-9]+|tied_modules\.embed)\.(.*)")
-_SUM = Rule(Combine("sum"))
+_SUM = MergeRule(Combine("sum"))
 _NORMS = ("input_layernorm", "post_attention_layernorm", "norm")
 # `dense_h_to_4h`, `dense_4h_to_h` and `w1` to `w3` are the MLP's names until September 2024.
 _MLP_OUTPUTS = {"mlp.linear1": "mlp.linear2", "mlp.dense_h_to_4h": "mlp.dense_4h_to_h"}
@@ -46,7 +46,7 @@ def wrote(model: ModelFile) -> bool:
     return isinstance(args, dict) and args.keys() >= _OWN_ARGS
 
 
-def rules(slices: Slices, model: ModelFile, user: UserRules) -> tuple[dict[str, Rule | Undecided], list[str]]:
+def rules(slices: Slices, model: ModelFile, user: UserRules) -> tuple[dict[str, MergeRule | Undecided], list[str]]:
     """The rules, and a note that says which were used."""
     args = model.saved["args"]
     bias, reason = _row_bias(slices.folder / "configs", args)
@@ -65,7 +65,7 @@ def rules(slices: Slices, model: ModelFile, user: UserRules) -> tuple[dict[str, 
     return known, [note] if known else []
 
 
-def _by_shape(name: str, key: str, slices: Slices, args: dict[str, Any]) -> Rule | Undecided | None:
+def _by_shape(name: str, key: str, slices: Slices, args: dict[str, Any]) -> MergeRule | Undecided | None:
     """`key` is the name within its layer. Shapes tell these apart more surely than configs, whose defaults moved."""
     prefix, layer = name.removesuffix(key), key.rpartition(".")[0]
     held, hidden = slices.tensors[name], args["hidden_size"]
@@ -80,7 +80,7 @@ def _by_shape(name: str, key: str, slices: Slices, args: dict[str, Any]) -> Rule
         total = slices.total(name, 0)
         if total == 3 * hidden:
             return COLUMN_PARALLEL
-        grouped = Rule(Concatenate(0, [hidden, (total - hidden) // 2, (total - hidden) // 2]))
+        grouped = MergeRule(Concatenate(0, [hidden, (total - hidden) // 2, (total - hidden) // 2]))
         choices = {"`gqa_project` splits the whole output": grouped, "it first reshapes by head": COLUMN_PARALLEL}
         return Undecided("GPT-NeoX has had two layouts for num_kv_heads, and records neither", choices)
     if layer == "attention.qk_layernorm":
@@ -88,7 +88,7 @@ def _by_shape(name: str, key: str, slices: Slices, args: dict[str, Any]) -> Rule
     return None
 
 
-def _row_bias(folder: Location, args: dict[str, Any]) -> tuple[Rule | Undecided, str]:
+def _row_bias(folder: Location, args: dict[str, Any]) -> tuple[MergeRule | Undecided, str]:
     """With gpt_j_residual each rank adds its bias before the ranks' outputs are summed. Without, after."""
 
     def undecided(reason: str) -> tuple[Undecided, str]:

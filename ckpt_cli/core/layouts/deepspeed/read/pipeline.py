@@ -10,11 +10,11 @@ from ckpt_cli.core.containers.nodes import TorchTensor
 from ckpt_cli.core.errors import DamagedError
 from ckpt_cli.core.formatting import ranges_text
 from ckpt_cli.core.io.location import File, Location
-from ckpt_cli.core.layouts.deepspeed.read.matching import copies_of
 from ckpt_cli.core.layouts.deepspeed.read.module import Module
 from ckpt_cli.core.layouts.deepspeed.read.ranks import MISSING_HINT
 from ckpt_cli.core.layouts.deepspeed.read.records import read_dict
 from ckpt_cli.core.layouts.reading import read_each
+from ckpt_cli.core.layouts.unnamed_masters import copies_of
 from ckpt_cli.core.table.checkpoint import Tensor
 
 _TIED = "tied_modules."

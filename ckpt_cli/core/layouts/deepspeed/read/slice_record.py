@@ -16,7 +16,7 @@ from ckpt_cli.core.layouts.tensor_parallel.rules import (
     Affine,
     Combine,
     Concatenate,
-    Rule,
+    MergeRule,
     Undecided,
 )
 from ckpt_cli.core.layouts.tensor_parallel.slices import Slices
@@ -29,7 +29,7 @@ UNSUPPORTED = "autotp_unsupported_parameter_patterns"
 _AFFINE = "affine_map"
 _PATTERN_LISTS = {
     REPLICATED: REPLICATE,
-    "parameter_to_average_patterns": Rule(Combine("average")),
+    "parameter_to_average_patterns": MergeRule(Combine("average")),
     "parameter_with_2_sub_params_cat_dim_0": GATED,
 }
 _LITERAL = re.compile(r"\^((?:\w|\\\W)*)\$")
@@ -85,12 +85,12 @@ class SliceRecord:
         for each in self.lists.values():
             each.literal = {found[name]: pattern for name, pattern in each.literal.items() if name in found}
 
-    def rules(self, slices: Slices) -> dict[str, Rule | Undecided]:
+    def rules(self, slices: Slices) -> dict[str, MergeRule | Undecided]:
         return {name: rule for name in slices.tensors if (rule := self._rule_for(name, slices))}
 
-    def _rule_for(self, name: str, slices: Slices) -> Rule | Undecided | None:
+    def _rule_for(self, name: str, slices: Slices) -> MergeRule | Undecided | None:
         if pattern := self.lists[_AFFINE].find(name):
-            return Rule(Affine(self._affine[pattern]))
+            return MergeRule(Affine(self._affine[pattern]))
         if self.lists[UNSUPPORTED].find(name):
             return Undecided("DeepSpeed recorded that it cannot describe how this is split")
         # AutoTP never pads, and lists any split layer that has "embed" or "lm_head" in its name.
@@ -98,13 +98,13 @@ class SliceRecord:
         rows = self.info.get("original_vocab_size") if is_vocabulary else None
         for key, rule in _PATTERN_LISTS.items():
             if self.lists[key].find(name):
-                return Rule(rule.how, rows)
+                return MergeRule(rule.how, rows)
         if pattern := self.lists[SUB_PARAMETERS].find(name):
             how = self._sub_parameters(pattern, name, slices)
-            return Rule(how, rows) if how else Undecided("it is recorded through a view whose sizes are not given")
+            return MergeRule(how, rows) if how else Undecided("it is recorded through a view whose sizes are not given")
         if self.lists[ROWS].find(name):
-            return Rule(ROW_PARALLEL.how, rows)
-        return Rule(COLUMN_PARALLEL.how, rows) if is_vocabulary else None
+            return MergeRule(ROW_PARALLEL.how, rows)
+        return MergeRule(COLUMN_PARALLEL.how, rows) if is_vocabulary else None
 
     def _sub_parameters(self, pattern: str, name: str, slices: Slices) -> Concatenate | None:
         view, dim = self._specs[pattern]["shape"], self._specs[pattern]["partition_dim"]

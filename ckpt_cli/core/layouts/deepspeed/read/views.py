@@ -10,7 +10,7 @@ from typing import Any
 
 from ckpt_cli.core.containers.nodes import TorchTensor
 from ckpt_cli.core.data.tiles import is_row_major, reach
-from ckpt_cli.core.layouts.deepspeed.read.matching import digest
+from ckpt_cli.core.layouts.unnamed_masters import digest
 from ckpt_cli.core.stream.samples import samples
 from ckpt_cli.core.table import cutting
 from ckpt_cli.core.table.checkpoint import Tensor, is_extra_state

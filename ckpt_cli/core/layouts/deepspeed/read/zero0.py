@@ -10,7 +10,8 @@ from ckpt_cli.core.containers.nodes import TorchTensor
 from ckpt_cli.core.data.pieces import Data
 from ckpt_cli.core.errors import DamagedError, Problem
 from ckpt_cli.core.formatting import shape_text
-from ckpt_cli.core.layouts.deepspeed.read.naming import Masters, name_by_order, name_flat, name_shaped
+from ckpt_cli.core.layouts.deepspeed.read.naming import NamedMasters, name_flat, name_shaped
+from ckpt_cli.core.layouts.unnamed_masters import name_by_order
 from ckpt_cli.core.stream.samples import samples
 from ckpt_cli.core.table.checkpoint import Role, Tensor
 
@@ -32,9 +33,9 @@ def keeps_masters(optimizer: Any) -> bool:
 
 def read_masters(
     optimizers: Sequence[Any], candidates: Mapping[str, TorchTensor], path: object, cloned: bool
-) -> Masters:
+) -> NamedMasters:
     """`optimizers` has one entry for each pipeline stage."""
-    found = Masters()
+    found = NamedMasters()
     wrappers = [each for each in optimizers if keeps_masters(each)]
     for optimizer in wrappers:
         states, _ = inner_optimizer(optimizer)
@@ -66,7 +67,7 @@ def _per_element(state: Mapping[Any, Any], like: TorchTensor) -> dict[str, Data]
     }
 
 
-def _own_masters(optimizers: Sequence[Any], candidates: Mapping[str, TorchTensor], path: object) -> Masters:
+def _own_masters(optimizers: Sequence[Any], candidates: Mapping[str, TorchTensor], path: object) -> NamedMasters:
     """A plain torch optimizer updates the module itself. Only its states need names, which order gives."""
     groups: list[list[tuple[TorchTensor, Mapping[Any, Any]]]] = []
     earlier_stages: set[bytes] = set()
@@ -91,7 +92,7 @@ def _own_masters(optimizers: Sequence[Any], candidates: Mapping[str, TorchTensor
     if lost and len(optimizers) > 1:
         message = f"a layer file is missing: none holds the optimizer's parameter of shape {shape_text(min(lost))}"
         raise DamagedError("missing-layer", message, path, "Copy the missing file here, or use an earlier tag.")
-    found = Masters()
+    found = NamedMasters()
     for (g, i), name in name_by_order(shapes, candidates).items():
         own = candidates[name]
         found.tensors[name] = Tensor(

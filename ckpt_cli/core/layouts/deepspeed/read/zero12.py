@@ -12,10 +12,10 @@ from ckpt_cli.core.data.pieces import chain
 from ckpt_cli.core.data.tiles import Shape, is_row_major
 from ckpt_cli.core.errors import DamagedError, UnsupportedError
 from ckpt_cli.core.layouts.deepspeed import partition
-from ckpt_cli.core.layouts.deepspeed.read.matching import possible_parameters
-from ckpt_cli.core.layouts.deepspeed.read.naming import Masters, master_in, name_flat
+from ckpt_cli.core.layouts.deepspeed.read.naming import NamedMasters, master_in, name_flat
 from ckpt_cli.core.layouts.deepspeed.read.ranks import MIXED_HINT
 from ckpt_cli.core.layouts.deepspeed.read.records import ModelFile, Shard, shapes_in
+from ckpt_cli.core.layouts.unnamed_masters import possible_parameters
 from ckpt_cli.core.table.checkpoint import Role, Tensor
 
 UNKNOWN_SHAPE: Shape = (-1,)
@@ -33,7 +33,7 @@ def is_shuffled(model: ModelFile, shard: Shard) -> bool:
 
 def read_group(
     model: ModelFile, shards: Sequence[Shard], group: int, saved: Mapping[str, Any], cloned: bool
-) -> Masters:
+) -> NamedMasters:
     """The masters of one parameter group. `shards` hold its partitions, in order."""
     folder = shards[0].file.location.parent
     lengths = [shard.masters[group].numel for shard in shards]
@@ -50,7 +50,7 @@ def read_group(
         raise DamagedError("size-mismatch", message, folder, MIXED_HINT) from None
     placed = dict(zip(members, offsets, strict=False))
     _check_against_views(placed, saved, model)
-    return Masters({name: master_in(flat, placed[name], shape, numel) for name, (shape, numel) in members.items()})
+    return NamedMasters({name: master_in(flat, placed[name], shape, numel) for name, (shape, numel) in members.items()})
 
 
 def _flat(shards: Sequence[Shard], group: int, held: Sequence[int]) -> Tensor:

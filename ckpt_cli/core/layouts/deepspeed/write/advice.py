@@ -7,7 +7,7 @@ from typing import Any
 from ckpt_cli.core.containers.plain import integer
 from ckpt_cli.core.formatting import counted
 from ckpt_cli.core.layouts.deepspeed.read.records import ModelFile
-from ckpt_cli.core.layouts.deepspeed.write.options import Remarks
+from ckpt_cli.core.layouts.deepspeed.write.options import ResizeRemarks
 from ckpt_cli.core.layouts.deepspeed.write.target import Target
 from ckpt_cli.core.table.run import RunState
 
@@ -19,7 +19,9 @@ _SETTING_NAMES = {
 }
 
 
-def advise(model: ModelFile, run: RunState, framework: str | None, target: Target, remarks: Remarks) -> int | None:
+def advise(
+    model: ModelFile, run: RunState, framework: str | None, target: Target, remarks: ResizeRemarks
+) -> int | None:
     """Returns the micro-batch size that it advises, if it does."""
     notes, size, micro = remarks.notes, target.world_size, None
     if (model_parallel := run.tensor_parallel * run.pipeline_parallel) > 1:

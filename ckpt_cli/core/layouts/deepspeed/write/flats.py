@@ -9,7 +9,7 @@ from typing import Any
 from ckpt_cli.core.containers.nodes import Ordered, Size
 from ckpt_cli.core.data.pieces import Batch, Data, Zeros, chain
 from ckpt_cli.core.layouts.deepspeed import partition
-from ckpt_cli.core.layouts.deepspeed.write.groups import Group
+from ckpt_cli.core.layouts.deepspeed.write.groups import SourceGroup
 from ckpt_cli.core.layouts.deepspeed.write.target import Target, sub_groups
 from ckpt_cli.core.table.checkpoint import Tensor
 
@@ -24,7 +24,7 @@ def _part(tensor: Tensor, key: str | None) -> Data:
 class Flat:
     """Stages 1 and 2: a group's parameters end to end, cut into equal partitions."""
 
-    def __init__(self, group: Group, target: Target) -> None:
+    def __init__(self, group: SourceGroup, target: Target) -> None:
         self.group = group
         self.partition_count = target.world_size // len(group.copies)
         names = list(group.parameters)
@@ -62,7 +62,7 @@ class Flat:
 class SubGroup:
     """Stage 3: each rank has one slice of every parameter."""
 
-    def __init__(self, group: Group, names: Sequence[str], world_size: int) -> None:
+    def __init__(self, group: SourceGroup, names: Sequence[str], world_size: int) -> None:
         self.group, self.names = group, names
         self._partition_count = world_size // len(group.copies)
         self._sliced: dict[tuple[int, str | None], Sliced] = {}
@@ -74,7 +74,7 @@ class SubGroup:
         return self._sliced[copy, key].of_rank(index)
 
 
-def cut_sub_groups(groups: Sequence[Group], module: Mapping[str, Any], target: Target) -> list[SubGroup]:
+def cut_sub_groups(groups: Sequence[SourceGroup], module: Mapping[str, Any], target: Target) -> list[SubGroup]:
     return [
         SubGroup(group, names, target.world_size)
         for group in groups

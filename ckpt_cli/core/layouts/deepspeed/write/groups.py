@@ -15,7 +15,7 @@ from ckpt_cli.core.layouts.deepspeed.read.ranks import RankSet
 from ckpt_cli.core.layouts.deepspeed.read.records import Shard
 from ckpt_cli.core.layouts.deepspeed.read.swap_files import SwapFiles
 from ckpt_cli.core.layouts.deepspeed.tag_files import TagFiles
-from ckpt_cli.core.layouts.deepspeed.write.options import Remarks
+from ckpt_cli.core.layouts.deepspeed.write.options import ResizeRemarks
 from ckpt_cli.core.layouts.deepspeed.write.states import shared_state
 from ckpt_cli.core.table.checkpoint import Tensor
 
@@ -23,7 +23,7 @@ PLACEMENT_KEY = "ds_zero_partition_groups"
 
 
 @dataclass(frozen=True)
-class Group:
+class SourceGroup:
     copies: Sequence[Mapping[str, Tensor]]
     """Its parameters in the optimizer's order. A group of experts has other values on each expert rank."""
     state: Mapping[Any, Any]
@@ -40,7 +40,7 @@ class Group:
         return self.copies[0]
 
 
-def read_groups(tag: TagFiles, ranks: RankSet, remarks: Remarks) -> list[Group]:
+def read_groups(tag: TagFiles, ranks: RankSet, remarks: ResizeRemarks) -> list[SourceGroup]:
     if ranks.is_stage_3:
         return _stage_3_groups(tag, ranks, remarks)
     module = module_of(ranks)
@@ -61,7 +61,7 @@ def experts_come_last(ranks: RankSet) -> bool:
     return bool(ranks.model.setting("use_data_before_expert_parallelism"))
 
 
-def _flat_group(ranks: RankSet, index: int, module: Mapping[str, Any], remarks: Remarks) -> Group:
+def _flat_group(ranks: RankSet, index: int, module: Mapping[str, Any], remarks: ResizeRemarks) -> SourceGroup:
     shards, first = ranks.shards, ranks.shards[0]
     teams = _teams(ranks, len(shards) // first.partition_counts[min(index, len(first.partition_counts) - 1)])
     copies = [zero12.read_group(ranks.model, team, index, module, cloned=False).tensors for team in teams]
@@ -71,12 +71,14 @@ def _flat_group(ranks: RankSet, index: int, module: Mapping[str, Any], remarks: 
     names = partition.undo_round_robin(saved, len(teams[0])) if is_shuffled else saved
     state = _state(shards, [index], copies, index, remarks)
     hyperparameters = first.param_groups[index] if first.param_groups else None
-    return Group(
+    return SourceGroup(
         [{name: each[name] for name in names} for each in copies], state, hyperparameters, [saved], was_shuffled
     )
 
 
-def _shuffle_shown(team: Sequence[Shard], index: int, flat: Mapping[str, Tensor], remarks: Remarks) -> bool | None:
+def _shuffle_shown(
+    team: Sequence[Shard], index: int, flat: Mapping[str, Tensor], remarks: ResizeRemarks
+) -> bool | None:
     """Unless parameters are aligned, the slice mappings keep the order that round robin started from."""
     gaps = team[0].inner.get("param_alignment_paddings")
     if not all(shard.inner.get("param_slice_mappings") for shard in team) or (gaps and any(gaps[index])):
@@ -94,7 +96,7 @@ def _shuffle_shown(team: Sequence[Shard], index: int, flat: Mapping[str, Tensor]
     return None if as_is and shuffled else shuffled
 
 
-def _stage_3_groups(tag: TagFiles, ranks: RankSet, remarks: Remarks) -> list[Group]:
+def _stage_3_groups(tag: TagFiles, ranks: RankSet, remarks: ResizeRemarks) -> list[SourceGroup]:
     shards = ranks.shards
     swap_files = SwapFiles(tag, shards, (ranks.model.count("mp_world_size") or 1) > 1)
     flats = [
@@ -113,11 +115,11 @@ def _stage_3_groups(tag: TagFiles, ranks: RankSet, remarks: Remarks) -> list[Gro
             for copy in range(sizes.pop())
         ]
         state = _state(shards, indexes, copies, number, remarks)
-        groups.append(Group(copies, state, hyperparameters, [list(flats[index][0]) for index in indexes]))
+        groups.append(SourceGroup(copies, state, hyperparameters, [list(flats[index][0]) for index in indexes]))
     return groups
 
 
-def _stage_3_teams(ranks: RankSet, index: int, remarks: Remarks) -> list[list[Shard]]:
+def _stage_3_teams(ranks: RankSet, index: int, remarks: ResizeRemarks) -> list[list[Shard]]:
     """Under AutoEP, each shard records the ranks with which it shares a sub-group."""
     if PLACEMENT_KEY not in ranks.shards[0].inner:
         return [ranks.shards]
@@ -144,7 +146,11 @@ def _teams(ranks: RankSet, expert_parallel: int) -> list[list[Shard]]:
 
 
 def _state(
-    shards: Sequence[Shard], flats: Sequence[int], copies: Sequence[Mapping[str, Tensor]], group: int, remarks: Remarks
+    shards: Sequence[Shard],
+    flats: Sequence[int],
+    copies: Sequence[Mapping[str, Tensor]],
+    group: int,
+    remarks: ResizeRemarks,
 ) -> dict[Any, Any]:
     held = [set(tensor.states) for each in copies for tensor in each.values()]
     per_element = set.intersection(*held) if held else set()

@@ -20,9 +20,9 @@ from ckpt_cli.core.layouts.deepspeed.read.ranks import RankSet
 from ckpt_cli.core.layouts.deepspeed.read.records import MASTERS_KEY, ModelFile
 from ckpt_cli.core.layouts.deepspeed.tag_files import TagFiles, model_file_name
 from ckpt_cli.core.layouts.deepspeed.write.flats import Sliced
-from ckpt_cli.core.layouts.deepspeed.write.groups import Group, experts_come_last, module_of
+from ckpt_cli.core.layouts.deepspeed.write.groups import SourceGroup, experts_come_last, module_of
 from ckpt_cli.core.layouts.deepspeed.write.module import flat_views, keys_of_module, placeholders, with_parameters
-from ckpt_cli.core.layouts.deepspeed.write.options import Remarks
+from ckpt_cli.core.layouts.deepspeed.write.options import ResizeRemarks
 from ckpt_cli.core.layouts.deepspeed.write.shards import Shards
 from ckpt_cli.core.layouts.deepspeed.write.target import Target
 from ckpt_cli.core.stream.output import OutputFile
@@ -65,11 +65,17 @@ def _checksums(location: Location) -> object:
     return digest.digest()
 
 
-class ModelFiles:
+class ResizedModelFiles:
     """The model files of one model-parallel rank."""
 
     def __init__(
-        self, tag: TagFiles, ranks: RankSet, groups: Sequence[Group], shards: Shards, target: Target, remarks: Remarks
+        self,
+        tag: TagFiles,
+        ranks: RankSet,
+        groups: Sequence[SourceGroup],
+        shards: Shards,
+        target: Target,
+        remarks: ResizeRemarks,
     ) -> None:
         self._tag, self._ranks, self._target, self._remarks = tag, ranks, target, remarks
         self._has_experts = moe.has_experts(tag, ranks.model)

@@ -16,7 +16,7 @@ from ckpt_cli.core.layouts.deepspeed.read.rank_models import read_rank_models
 from ckpt_cli.core.layouts.deepspeed.read.ranks import RankSet
 from ckpt_cli.core.layouts.deepspeed.tag_files import TagFiles
 from ckpt_cli.core.layouts.deepspeed.write.flats import Flat
-from ckpt_cli.core.layouts.deepspeed.write.groups import Group, module_of
+from ckpt_cli.core.layouts.deepspeed.write.groups import SourceGroup, module_of
 from ckpt_cli.core.table.checkpoint import Absent, Entry, Role, Tensor
 
 
@@ -37,7 +37,7 @@ class ModuleKeys:
     """`exclude_frozen_parameters` removes only the first name of a tie. The new run builds these weights itself."""
 
 
-def keys_of_module(tag: TagFiles, ranks: RankSet, groups: Sequence[Group]) -> ModuleKeys:
+def keys_of_module(tag: TagFiles, ranks: RankSet, groups: Sequence[SourceGroup]) -> ModuleKeys:
     model, saved = ranks.model, module_of(ranks)
     trained = {name: tensor for group in groups for name, tensor in group.parameters.items()}
     listed: dict[str, Tensor | Absent]

@@ -12,7 +12,7 @@ from ckpt_cli.core.kinds import ProblemKind
 
 
 @dataclass
-class Remarks:
+class ResizeRemarks:
     """What planning has to tell the user."""
 
     folder: Location

@@ -17,8 +17,8 @@ from ckpt_cli.core.layouts.deepspeed.read.ranks import RankSet
 from ckpt_cli.core.layouts.deepspeed.read.records import MASTERS_KEY, STAGE_3_MASTERS_KEY
 from ckpt_cli.core.layouts.deepspeed.tag_files import shard_name
 from ckpt_cli.core.layouts.deepspeed.write.flats import MASTERS, Flat, SubGroup, cut_sub_groups, param_shapes
-from ckpt_cli.core.layouts.deepspeed.write.groups import PLACEMENT_KEY, Group, experts_come_last, placement
-from ckpt_cli.core.layouts.deepspeed.write.options import Remarks
+from ckpt_cli.core.layouts.deepspeed.write.groups import PLACEMENT_KEY, SourceGroup, experts_come_last, placement
+from ckpt_cli.core.layouts.deepspeed.write.options import ResizeRemarks
 from ckpt_cli.core.layouts.deepspeed.write.states import PER_ELEMENT, holds_arrays, own_copy
 from ckpt_cli.core.layouts.deepspeed.write.target import Target
 from ckpt_cli.core.stream.output import OutputFile
@@ -37,7 +37,7 @@ _RECORDS_GAPS_FROM = (0, 20, 3)
 class Shards:
     """The shards of one model-parallel rank."""
 
-    def __init__(self, ranks: RankSet, groups: Sequence[Group], target: Target, remarks: Remarks) -> None:
+    def __init__(self, ranks: RankSet, groups: Sequence[SourceGroup], target: Target, remarks: ResizeRemarks) -> None:
         self._ranks, self._groups, self._target = ranks, groups, target
         self._source = source = ranks.shards[0]
         self.flats = [Flat(group, target) for group in groups] if target.stage < 3 else []
@@ -76,7 +76,7 @@ class Shards:
             inner["zero_stage"] = max(stage, 2) if self._ranks.model.version < (0, 7) else stage
         return inner | (self._stage_3(rank) if stage == 3 else self._below_stage_3(rank))
 
-    def _place(self, group: Group, rank: int) -> tuple[int, int]:
+    def _place(self, group: SourceGroup, rank: int) -> tuple[int, int]:
         return partition.expert_place(self._target.world_size, len(group.copies), rank, experts_come_last(self._ranks))
 
     def _stage_3(self, rank: int) -> dict[str, Any]:
@@ -163,7 +163,7 @@ class Shards:
         return {**saved, "state": {i: state for i, state in enumerate(states) if state}, "param_groups": groups}
 
 
-def _state(group: Group, share: Callable[[str], Data]) -> dict[Any, Any]:
+def _state(group: SourceGroup, share: Callable[[str], Data]) -> dict[Any, Any]:
     return {
         key: TorchTensor.of(share(key)) if value is PER_ELEMENT else own_copy(value)
         for key, value in group.state.items()

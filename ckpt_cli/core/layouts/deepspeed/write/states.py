@@ -10,7 +10,7 @@ from ckpt_cli.core.containers.nodes import Storage, TorchTensor, descendants
 from ckpt_cli.core.containers.plain import plain
 from ckpt_cli.core.errors import some_of
 from ckpt_cli.core.layouts.deepspeed.read.ranks import RankSet
-from ckpt_cli.core.layouts.deepspeed.write.options import Remarks
+from ckpt_cli.core.layouts.deepspeed.write.options import ResizeRemarks
 
 PER_ELEMENT = object()
 """Stands for a state that has one value for each element of the masters."""
@@ -22,7 +22,7 @@ _FAMILIES = (
 )
 
 
-def refuse_by_name(ranks: RankSet, remarks: Remarks) -> None:
+def refuse_by_name(ranks: RankSet, remarks: ResizeRemarks) -> None:
     shard, kind = ranks.shards[0], ranks.model.setting("optimizer", "type")
     if str(kind).lower() == "muon" or any(group.get("use_muon") is True for group in shard.param_groups):
         message = "was trained with Muon, whose momentum is not partitioned like the weights"
@@ -35,7 +35,7 @@ def refuse_by_name(ranks: RankSet, remarks: Remarks) -> None:
 
 
 def shared_state(
-    states: Sequence[Mapping[Any, Any]], per_element: Collection[str], group: int, remarks: Remarks
+    states: Sequence[Mapping[Any, Any]], per_element: Collection[str], group: int, remarks: ResizeRemarks
 ) -> dict[Any, Any]:
     """The one state that all `states` of a group have, on every rank and in every sub-group."""
     keys = list(dict.fromkeys(key for state in states for key in state))

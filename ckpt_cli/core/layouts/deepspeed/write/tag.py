@@ -10,8 +10,8 @@ from ckpt_cli.core.layouts.deepspeed.read.ranks import RankSet, load_rank_sets
 from ckpt_cli.core.layouts.deepspeed.tag_files import SWAP_FOLDER, TagFiles, is_tag_file, model_file_name
 from ckpt_cli.core.layouts.deepspeed.write.advice import advise
 from ckpt_cli.core.layouts.deepspeed.write.groups import read_groups
-from ckpt_cli.core.layouts.deepspeed.write.model_files import ModelFiles, resized
-from ckpt_cli.core.layouts.deepspeed.write.options import Remarks
+from ckpt_cli.core.layouts.deepspeed.write.model_files import ResizedModelFiles, resized
+from ckpt_cli.core.layouts.deepspeed.write.options import ResizeRemarks
 from ckpt_cli.core.layouts.deepspeed.write.shards import Shards
 from ckpt_cli.core.layouts.deepspeed.write.states import refuse_by_name
 from ckpt_cli.core.layouts.deepspeed.write.target import Target, refuse_layout, round_robin_remedy, settle_target
@@ -22,7 +22,7 @@ from ckpt_cli.core.table.checkpoint import Checkpoint
 
 def resized_tag(tag: TagFiles, name: str, checkpoint: Checkpoint, options: ResizeOptions) -> Resized:
     """`checkpoint` is the tag's table, which proves that it is one whole, consistent save."""
-    run, remarks = checkpoint.run, Remarks(tag.folder)
+    run, remarks = checkpoint.run, ResizeRemarks(tag.folder)
     if checkpoint.layout == "universal":
         remedy = "DeepSpeed loads it at any world size with `checkpoint.load_universal`."
         raise remarks.refusal("universal", "is a universal checkpoint, which has no partitions", remedy)
@@ -55,13 +55,13 @@ def resized_tag(tag: TagFiles, name: str, checkpoint: Checkpoint, options: Resiz
 
 
 def _plan_ranks(
-    tag: TagFiles, ranks: RankSet, name: str, options: ResizeOptions, plan: Resized, remarks: Remarks
+    tag: TagFiles, ranks: RankSet, name: str, options: ResizeOptions, plan: Resized, remarks: ResizeRemarks
 ) -> Target:
     refuse_by_name(ranks, remarks)
     groups = read_groups(tag, ranks, remarks)
     target = settle_target(ranks, groups, plan.world_size, plan.stage, options, remarks)
     shards = Shards(ranks, groups, target, remarks)
-    models = ModelFiles(tag, ranks, groups, shards, target, remarks)
+    models = ResizedModelFiles(tag, ranks, groups, shards, target, remarks)
     plan.files += [partial(models.file, name, rank) for rank in range(models.count)]
     plan.files += [partial(shards.file, name, rank) for rank in range(target.world_size)]
     return target

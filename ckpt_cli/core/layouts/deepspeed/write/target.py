@@ -19,8 +19,8 @@ from ckpt_cli.core.layouts.deepspeed.read.module import saved_parameters
 from ckpt_cli.core.layouts.deepspeed.read.ranks import RankSet
 from ckpt_cli.core.layouts.deepspeed.read.zero12 import STAGE_1_SHUFFLES_FROM
 from ckpt_cli.core.layouts.deepspeed.tag_files import TagFiles
-from ckpt_cli.core.layouts.deepspeed.write.groups import Group, model_dtype
-from ckpt_cli.core.layouts.deepspeed.write.options import Remarks
+from ckpt_cli.core.layouts.deepspeed.write.groups import SourceGroup, model_dtype
+from ckpt_cli.core.layouts.deepspeed.write.options import ResizeRemarks
 from ckpt_cli.core.layouts.options import ResizeOptions
 from ckpt_cli.core.table.run import RunState
 
@@ -50,7 +50,9 @@ class Target:
         return {**saved, "zero_optimization": zero}
 
 
-def refuse_layout(tag: TagFiles, ranks: RankSet, run: RunState, world_size: int, stage: int, remarks: Remarks) -> None:
+def refuse_layout(
+    tag: TagFiles, ranks: RankSet, run: RunState, world_size: int, stage: int, remarks: ResizeRemarks
+) -> None:
     """Everything that is decided by the kind of run alone."""
     model = ranks.model
     if world_size % run.expert_parallel:
@@ -89,7 +91,12 @@ def _why_stage_is_fixed(tag: TagFiles, ranks: RankSet, stage: int) -> str | None
 
 
 def settle_target(
-    ranks: RankSet, groups: Sequence[Group], world_size: int, stage: int, options: ResizeOptions, remarks: Remarks
+    ranks: RankSet,
+    groups: Sequence[SourceGroup],
+    world_size: int,
+    stage: int,
+    options: ResizeOptions,
+    remarks: ResizeRemarks,
 ) -> Target:
     if (options.round_robin if stage == 3 else options.sub_group_size) is not None:
         other = "round_robin_gradients" if stage == 3 else "sub_group_size"
@@ -116,7 +123,7 @@ def settle_target(
     return Target(world_size, stage, round_robin=round_robin, alignment=_alignment(ranks, groups))
 
 
-def sub_groups(group: Group, module: Mapping[str, Any], world_size: int, sub_group_size: int) -> list[list[str]]:
+def sub_groups(group: SourceGroup, module: Mapping[str, Any], world_size: int, sub_group_size: int) -> list[list[str]]:
     """Stage 3 cuts each dtype of a group by itself. The source has them in order already."""
     cut, world_size = [], world_size // len(group.copies)
     for _, flats in groupby(group.saved_flats, key=lambda names: model_dtype(names[0], module)):
@@ -134,7 +141,9 @@ def _sub_group_size_in(setting: Any) -> int:
     return _DEFAULT_SUB_GROUP_SIZE
 
 
-def _sub_group_size(ranks: RankSet, groups: Sequence[Group], options: ResizeOptions, remarks: Remarks) -> int:
+def _sub_group_size(
+    ranks: RankSet, groups: Sequence[SourceGroup], options: ResizeOptions, remarks: ResizeRemarks
+) -> int:
     if options.sub_group_size is not None:
         return options.sub_group_size
     size, module = (
@@ -148,7 +157,7 @@ def _sub_group_size(ranks: RankSet, groups: Sequence[Group], options: ResizeOpti
     return size
 
 
-def _refuse_unflattenable(ranks: RankSet, groups: Sequence[Group], remarks: Remarks) -> None:
+def _refuse_unflattenable(ranks: RankSet, groups: Sequence[SourceGroup], remarks: ResizeRemarks) -> None:
     module, stay = saved_parameters(ranks), "It can stay at stage 3."
     for number, group in enumerate(groups):
         if not group.parameters:
@@ -172,7 +181,9 @@ def _runs_bf16_optimizer(ranks: RankSet, stage: int) -> bool:
     return stage == 1 != ranks.stage and model.precision == "bf16" and accumulates_in_fp32 and not is_offloaded
 
 
-def _round_robin(ranks: RankSet, groups: Sequence[Group], stage: int, options: ResizeOptions, remarks: Remarks) -> bool:
+def _round_robin(
+    ranks: RankSet, groups: Sequence[SourceGroup], stage: int, options: ResizeOptions, remarks: ResizeRemarks
+) -> bool:
     if options.round_robin is not None:
         return options.round_robin
     shown = {group.was_shuffled for group in groups} - {None}
@@ -189,7 +200,7 @@ def round_robin_remedy() -> str:
     return f"Say what the new run does: {hints.arguments('--round-robin')} or {hints.arguments('--no-round-robin')}."
 
 
-def _alignment(ranks: RankSet, groups: Sequence[Group]) -> int:
+def _alignment(ranks: RankSet, groups: Sequence[SourceGroup]) -> int:
     model, gaps = ranks.model, ranks.shards[0].inner.get("param_alignment_paddings")
     is_known = gaps is not None or ranks.is_stage_3  # an older release ignored the setting
     if not any(map(any, gaps or ())) and not (is_known and model.setting("zero_optimization", "parameter_alignment")):
