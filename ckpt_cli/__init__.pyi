@@ -35,11 +35,11 @@ from .core.operations.convert import Conversion as Conversion
 from .core.operations.diff.numbers import Difference as Difference
 from .core.operations.diff.numbers import Tolerance as Tolerance
 from .core.operations.diff.report import ArgumentsDiff as ArgumentsDiff
-from .core.operations.diff.report import ChangedArgument as ChangedArgument
 from .core.operations.diff.report import Compared as Compared
 from .core.operations.diff.report import DtypePair as DtypePair
-from .core.operations.diff.report import Layer as Layer
+from .core.operations.diff.report import LayerDrift as LayerDrift
 from .core.operations.diff.report import OneSided as OneSided
+from .core.operations.diff.report import OneSidedSetting as OneSidedSetting
 from .core.operations.diff.report import ShapePair as ShapePair
 from .core.operations.diff.report import SideRename as SideRename
 from .core.operations.diff.report import StateDiff as StateDiff

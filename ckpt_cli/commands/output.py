@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from ckpt_cli.commands.reports import Reports
     from ckpt_cli.core.io.location import File
 
-SCHEMA_VERSION = 1
+SCHEMA_VERSION = 2
 DONE, NO, FAILED, INTERRUPTED = 0, 1, 2, 130
 
 _MOST_PROBLEMS = 20

@@ -15,7 +15,7 @@ NoteKind = Literal[
 
 WarningKind = Literal[
     "arguments-differ",
-    "companion-kept",
+    "config-kept",
     "degraded",
     "fast-writer-names",
     "filled",

@@ -17,6 +17,7 @@ RESULTS = {
     "convert-zero": ckpt_cli.Conversion,
     "convert-zero --all-tags": ckpt_cli.RunConversion,
     "diff-state": ckpt_cli.StateDiff,
+    "diff-state of argument files": ckpt_cli.ArgumentsDiff,
     "load-mismatch": ckpt_cli.Mismatch,
     "restore": ckpt_cli.Restoration,
     "average": ckpt_cli.Averaging,

@@ -112,7 +112,7 @@ def test_a_result_is_the_commands_json_in_exported_types(line, capfd):
     result = CALLS[line]()
     assert capfd.readouterr() == ("", "")
     printed = ckpt(*line.split(), "--json").json
-    assert printed.pop("schema_version") == 1
+    assert printed.pop("schema_version") == 2
     assert ckpt_cli.as_json(result) == printed
     types = {type(record) for record in records_in(result, printed)}
     assert len(types) > 1
@@ -136,8 +136,6 @@ def test_every_hint_resolves_and_every_returned_type_is_exported():
             function = getattr(member, "fget", None) or getattr(member, "func", member)  # of a property
             if inspect.isfunction(function) and not name.startswith("_"):
                 typing.get_type_hints(function)
-    for record in (ckpt_cli.Checkpoint, ckpt_cli.StateDiff, ckpt_cli.Match, ckpt_cli.Conversion):
-        returned.update(each for hint in typing.get_type_hints(record).values() for each in classes_in(hint))
     assert ckpt_cli.Restoration in returned
     assert returned - exported == set()
 

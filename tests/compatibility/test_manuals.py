@@ -17,6 +17,12 @@ from support.compatibility import RELEASES, released
 from support.examples import run_examples
 
 BREAKS = {
+    "`schema_version` is 2": r"\.json\.schema_version: was 1, is 2",
+    "The result for two argument files has no fields that only tensors fill": (
+        r"^diff-state a.json b.yaml.*\.(layout|tag|key|shape|dtype|renamed|max_abs|rel_l2|metadata|layers|renames"
+        r"|shape_mismatch|dtype_mismatch|not_compared|not_checkable): is gone"
+    ),
+    "The warning `companion-kept` is called `config-kept`": r"^kinds\.companion-kept:",
     "A rule that matches no key is refused": r"^inspect z3 .* --strip-prefix blocks\.",
     "`load_into` raises `mismatch` unless the whole model loads": r"^load_into\.defaults\.strict:",
     "`resume` wants the level `full`": r"^resume\.defaults\.at_least:",

@@ -195,6 +195,6 @@ def test_json_fields(tmp_path):
         *("schema_version", "source", "layout", "tag", "key", "output", "format", "dtype", "dry_run", "files"),
         *("tensors", "parameters", "bytes", "free_bytes", "not_checkable", "merge", "notes", "warnings"),
     ]
-    assert (report["schema_version"], report["tensors"], report["parameters"]) == (1, 16, 519)
+    assert (report["schema_version"], report["tensors"], report["parameters"]) == (2, 16, 519)
     error = convert(TIED, tmp_path / "out.pt", "--json").expect(2).json["error"]
     assert list(error) == ["kind", "path", "message", "hint", "tensors", "problems"]

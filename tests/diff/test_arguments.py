@@ -78,7 +78,7 @@ def test_keys_only_shows_values_and_fails_on_keys(run):
     changed = AS_YAML.replace("1e-3", "3e-4")
     run(changed).expect(1)
     found = run(changed, "--keys-only").expect(0).json
-    assert found["changed"] == [{"name": "lr", "a": 0.001, "b": 0.0003, "max_abs": None, "rel_l2": None}]
+    assert found["changed"] == [{"name": "lr", "a": 0.001, "b": 0.0003}]
     fewer = AS_YAML.replace("  local_rank: 0\n", "")
     assert names(run(fewer, "--keys-only").expect(1).json["only_in_a"]) == ["zero.local_rank"]
     for glob in ("local_rank", "zero.local_rank", "zero", "*_rank"):
@@ -93,9 +93,13 @@ def test_values_that_look_alike_are_spelled_out(tmp_path):
     assert '"a\\u00a0b"' in ckpt("diff-state", tmp_path / "a", tmp_path / "b").expect(1).out
 
 
-def test_fields_are_those_of_checkpoints(run):
-    source = corpus.source("z2-fp32-w1")
-    assert run(AS_YAML).json.keys() == ckpt("diff-state", source, source, "--json").json.keys()
+def test_there_are_no_fields_that_only_tensors_fill(run, tmp_path):
+    found = run(AS_YAML + "seed: 1").json
+    assert found.keys() == {
+        *("schema_version", "equal", "verdict", "verdicts", "a", "b", "compared"),
+        *("only_in_a", "only_in_b", "changed", "notes", "warnings"),
+    }
+    assert (found["a"], found["only_in_b"]) == ({"path": str(tmp_path / "a.json")}, [{"name": "seed"}])
 
 
 BOMB = "a0: &a0 {x: 1}\n" + "".join(f"a{n + 1}: &a{n + 1} {{<<: [{', '.join([f'*a{n}'] * 9)}]}}\n" for n in range(12))

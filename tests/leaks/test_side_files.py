@@ -249,7 +249,7 @@ def test_a_config_in_the_output_that_differs_only_in_its_dtype_is_kept(run, out)
     write(out, {"config.json": json.loads((run / "config.json").read_text()), "LICENSE": "mine"})
     write(run, {"LICENSE": "theirs"})
     assert convert("--dry-run").json["warnings"] == []
-    assert convert("--dtype", "bf16").kinds("warnings") == ["companion-kept"]
+    assert convert("--dtype", "bf16").kinds("warnings") == ["config-kept"]
     assert (out / "LICENSE").read_text() == "mine"
 
 

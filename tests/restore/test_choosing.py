@@ -49,7 +49,7 @@ def test_the_json_fields(tmp_path):
     assert [set(each) for each in problems] == [{"kind", "path", "message", "hint", "tensors"}]
     kept = f"{run}/.ckpt-set-aside/latest"
     assert found == {
-        "schema_version": 1,
+        "schema_version": 2,
         "path": f"{run}/global_step9",
         "source": f"{run}/global_step9",
         "tag": "global_step9",

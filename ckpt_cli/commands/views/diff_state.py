@@ -25,7 +25,7 @@ from ckpt_cli.core.folding import fold
 from ckpt_cli.core.formatting import counted, share_text
 from ckpt_cli.core.names import INDEX
 from ckpt_cli.core.operations.diff.numbers import Difference, pooled
-from ckpt_cli.core.operations.diff.report import ArgumentsDiff, Compared, Layer, OneSided, StateDiff
+from ckpt_cli.core.operations.diff.report import ArgumentsDiff, Compared, LayerDrift, OneSided, StateDiff
 from ckpt_cli.core.operations.diff.settings import SettingsDiff
 
 _BARS_PER_ROW = 4
@@ -68,7 +68,7 @@ def _renames(diff: StateDiff) -> Document:
 
 
 def _one_sided(title: str, keys: Sequence[OneSided], detail: Detail) -> Document:
-    rows = [[key.name, shape(key.shape), key.dtype or "-"] for key in keys if not (key.is_renamed and detail.folds)]
+    rows = [[key.name, shape(key.shape), key.dtype or "-"] for key in keys if not (key.renamed and detail.folds)]
     if rows:
         yield Heading(f"{title} ({len(rows):,})")
         yield from detail.folded_table(["Key", ">Shape", "Dtype"], rows)
@@ -114,7 +114,7 @@ def _changes(title: str, changed: Sequence[Compared], detail: Detail) -> Documen
     yield from more(len(changed) - len(shown), "more tensor")
 
 
-def _drift(layers: Sequence[Layer], detail: Detail) -> Document:
+def _drift(layers: Sequence[LayerDrift], detail: Detail) -> Document:
     if len(layers) < 2 or not any(layer.changed_tensors for layer in layers):
         return
     drifts = [
@@ -136,12 +136,12 @@ def _drift(layers: Sequence[Layer], detail: Detail) -> Document:
     yield from more(len(drifts) - len(shown))
 
 
-def _runs(layers: Sequence[Layer], detail: Detail) -> Iterator[Sequence[Layer]]:
+def _runs(layers: Sequence[LayerDrift], detail: Detail) -> Iterator[Sequence[LayerDrift]]:
     """Neighbours that did not move share a bar. In a very deep model, so do a few that did."""
     moved = sum(layer.changed_tensors > 0 for layer in layers)
     size = 1 if detail.rows is None else max(1, math.ceil(moved / (detail.rows * _BARS_PER_ROW)))
 
-    def kind(layer: Layer) -> tuple[str, bool, bool]:
+    def kind(layer: LayerDrift) -> tuple[str, bool, bool]:
         stack = INDEX.sub("0", layer.name) if detail.folds else layer.name
         return stack, layer.changed_tensors > 0, math.isinf(layer.difference.rel_l2)
 

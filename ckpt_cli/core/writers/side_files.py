@@ -58,7 +58,7 @@ def side_files_for(
         elif name == CONFIG and not dtypes_in(_parsed(name, held)) <= dtypes_in(_parsed(name, whole)):
             message = f"keeps its own {name}, which gives another dtype than the {dtype.name} of these weights"
             hint = "Write to a new folder. --force replaces that file too, unless it is the one that was read."
-            warnings.append(Problem("companion-kept", message, str(out), hint))
+            warnings.append(Problem("config-kept", message, str(out), hint))
     if own:
         message = f"holds the only {some_of(own)} that there is, and these weights need another"
         raise CkptError("exists", message, out, "Choose another output.")

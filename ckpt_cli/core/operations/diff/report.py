@@ -18,10 +18,7 @@ from ckpt_cli.core.operations.diff.settings import ChangedSetting, SettingsDiff
 from ckpt_cli.core.records import Alias, json_fields, named
 from ckpt_cli.core.table.checkpoint import Checkpoint
 
-_FIELDS = (
-    *("equal", "verdict", "verdicts", "only_in_a", "only_in_b", "changed", "shape_mismatch", "dtype_mismatch"),
-    *("not_compared", "layers", "renames", "not_checkable", "notes", "warnings"),
-)
+_SHARED_FIELDS = ("equal", "verdict", "verdicts", "only_in_a", "only_in_b", "changed", "notes", "warnings")
 
 
 class _Measured:
@@ -37,16 +34,13 @@ class _Measured:
     non_finite_b = Alias[int | None]("difference.non_finite_b")
 
 
-@json_fields("name", "shape", "dtype", "renamed")
 @dataclass(frozen=True, slots=True)
 class OneSided:
     name: str
     shape: Shape | None
     dtype: str | None
-    is_renamed: bool = False
+    renamed: bool = False
     """Whether the other side has it under another name."""
-
-    renamed = Alias[bool]("is_renamed")
 
 
 @json_fields("name", "name_in_b", "state", *STATISTICS)
@@ -91,7 +85,7 @@ class Unread:
 
 @json_fields("name", "tensors", "changed_tensors", *STATISTICS)
 @dataclass(frozen=True)
-class Layer(_Measured):
+class LayerDrift(_Measured):
     name: str
     difference: Difference
     tensors: int
@@ -107,11 +101,8 @@ class SideRename(Rename):
 
 
 @dataclass(frozen=True)
-class ChangedArgument(ChangedSetting):
-    """It has the two statistics by which scripts sort changed tensors."""
-
-    max_abs: None = None
-    rel_l2: None = None
+class OneSidedSetting:
+    name: str
 
 
 @dataclass(frozen=True)
@@ -139,12 +130,11 @@ def _settings(settings: SettingsDiff | None) -> dict[str, object] | None:
     return {"only_in_a": named(settings.only_in_a), "only_in_b": named(settings.only_in_b), "changed": settings.changed}
 
 
-def _side(location: Location) -> Checkpoint:
-    return Checkpoint(location, "arguments", {})
-
-
 @json_fields(
-    *_FIELDS, "a", "b", compared=lambda diff: len(diff.compared), metadata=lambda diff: _settings(diff.metadata)
+    *_SHARED_FIELDS,
+    *("a", "b", "shape_mismatch", "dtype_mismatch", "not_compared", "layers", "renames", "not_checkable"),
+    compared=lambda diff: len(diff.compared),
+    metadata=lambda diff: _settings(diff.metadata),
 )
 @dataclass(frozen=True)
 class StateDiff:
@@ -213,14 +203,14 @@ class StateDiff:
         return bool(sides)
 
     @cached_property
-    def layers(self) -> list[Layer]:
+    def layers(self) -> list[LayerDrift]:
         """The weights' drift, pooled by numbered layer, or by module outside the layers."""
         members: dict[str, list[Difference]] = {}
         for each in self.compared:
             if each.state is None and each.difference is not None and each.difference.numel:
                 members.setdefault(layer_of(each.name), []).append(each.difference)
         layers = [
-            Layer(name, pooled(parts), len(parts), sum(part.changed > 0 for part in parts))
+            LayerDrift(name, pooled(parts), len(parts), sum(part.changed > 0 for part in parts))
             for name, parts in members.items()
         ]
         # safetensors sorts its keys as text, which puts layer 10 before layer 2.
@@ -241,25 +231,19 @@ def layer_of(name: str) -> str:
 
 
 @json_fields(
-    *_FIELDS,
-    "metadata",
-    a=lambda diff: _side(diff.a),
-    b=lambda diff: _side(diff.b),
+    *_SHARED_FIELDS,
+    a=lambda diff: {"path": diff.a},
+    b=lambda diff: {"path": diff.b},
     compared=lambda diff: len(diff.compared),
 )
 @dataclass(frozen=True)
 class ArgumentsDiff:
-    """It has the fields of a `StateDiff`; those that only tensors can fill are empty."""
-
     a: Location
     b: Location
     settings: SettingsDiff
     keys_only: bool = False
     notes: Sequence[str] = ()
     warnings: Sequence[Problem] = ()
-
-    shape_mismatch = dtype_mismatch = not_compared = layers = renames = not_checkable = ()
-    metadata = None
 
     @property
     def compared(self) -> list[str]:
@@ -274,16 +258,16 @@ class ArgumentsDiff:
         return self.settings.has_same_keys if self.keys_only else self.settings.equal
 
     @property
-    def only_in_a(self) -> list[OneSided]:
-        return [OneSided(name, None, None) for name in self.settings.only_in_a]
+    def only_in_a(self) -> list[OneSidedSetting]:
+        return [OneSidedSetting(name) for name in self.settings.only_in_a]
 
     @property
-    def only_in_b(self) -> list[OneSided]:
-        return [OneSided(name, None, None) for name in self.settings.only_in_b]
+    def only_in_b(self) -> list[OneSidedSetting]:
+        return [OneSidedSetting(name) for name in self.settings.only_in_b]
 
     @property
-    def changed(self) -> list[ChangedArgument]:
-        return [ChangedArgument(each.name, each.a, each.b) for each in self.settings.changed]
+    def changed(self) -> list[ChangedSetting]:
+        return self.settings.changed
 
     @property
     def verdicts(self) -> list[Verdict]:

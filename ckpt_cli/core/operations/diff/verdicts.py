@@ -65,7 +65,7 @@ def _keys(diff: StateDiff) -> Iterator[Verdict]:
         yield Verdict("disjoint", "A and B have no key in common, so no values were compared.")
         return
     for side, keys in (("A", diff.only_in_a), ("B", diff.only_in_b)):
-        if names := [key.name for key in keys if not key.is_renamed]:
+        if names := [key.name for key in keys if not key.renamed]:
             yield Verdict("keys", f"Only {side} has {_named(names)}.")
 
 

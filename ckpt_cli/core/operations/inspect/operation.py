@@ -20,7 +20,7 @@ from ckpt_cli.core.layouts.files import entry_point, read_file
 from ckpt_cli.core.layouts.nested import EVERY_MODEL
 from ckpt_cli.core.layouts.options import FOR_RESUME, ReadOptions
 from ckpt_cli.core.operations.inspect.statistics import statistics_of
-from ckpt_cli.core.operations.inspect.summary import Inspection
+from ckpt_cli.core.operations.inspect.summary import Inspection, with_checkpoint
 from ckpt_cli.core.options.reading import InspectOptions
 from ckpt_cli.core.runs.metrics import metrics_of
 from ckpt_cli.core.runs.missing import diagnose_hollow, missing_weights, with_frozen_noted
@@ -49,7 +49,7 @@ def inspect(path: PathLike, options: InspectOptions) -> Inspection:
         checkpoint = _open(located, read)
     except DamagedError as error:
         own = Status(located.pick, State.DAMAGED, error.problems) if located.pick else None
-        return _with_run(Inspection(located, notes=located.notes, problems=error.problems), located, own, options)
+        return _with_run(replace(_begun(located), notes=located.notes, problems=error.problems), located, own, options)
     assert located.pick is not None
     assert located.pick.source is not None
     require_sliced([checkpoint], read)
@@ -85,10 +85,23 @@ def inspect(path: PathLike, options: InspectOptions) -> Inspection:
     problems += [not_finite(non_finite, checkpoint.location)] if non_finite else []
     remarks = sort_findings([*found, *about_adapters])
     notes += remarks.notes
-    inspection = Inspection(
-        located, (), checkpoint, nbytes, statistics, verification, notes, remarks.warnings, problems, adapters
+    inspection = replace(
+        with_checkpoint(_begun(located), checkpoint),
+        bytes=nbytes,
+        statistics=statistics,
+        verify=verification,
+        adapters=adapters,
+        notes=notes,
+        warnings=remarks.warnings,
+        problems=problems,
     )
     return _with_run(inspection, located, Status.of(located.pick, checkpoint, problems), options)
+
+
+def _begun(located: Located) -> Inspection:
+    """What is known before the checkpoint is opened."""
+    path = located.source.location if located.source else located.root
+    return Inspection(located.root, str(path), located.pick.tag if located.pick else None, located.latest)
 
 
 def _adapters(checkpoint: Checkpoint) -> tuple[Sequence[ckpt_cli.AdapterSummary], list[Problem]]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -15,11 +15,9 @@ from ckpt_cli.core.errors import Problem
 from ckpt_cli.core.health.verify import Verification
 from ckpt_cli.core.io.location import Location
 from ckpt_cli.core.operations.inspect.statistics import Statistics
-from ckpt_cli.core.records import Alias, json_fields, named
-from ckpt_cli.core.runs.pick import Located
+from ckpt_cli.core.records import json_fields, named
 from ckpt_cli.core.runs.status import Status
-from ckpt_cli.core.table.checkpoint import Checkpoint, count_parameters
-from ckpt_cli.core.table.run import RunState
+from ckpt_cli.core.table.checkpoint import Checkpoint, Tensor, count_parameters
 
 TIED = "tied"
 _ROLES = ("trainable", "frozen", "unknown", "buffer", "extra_state", TIED)
@@ -73,7 +71,12 @@ class MissingWeight:
 class Inspection:
     """Every field is always there; those that could not be read are None or empty. Any problem is damage."""
 
-    _located: Located = field(repr=False)
+    root: Location
+    """What was asked for, such as a run."""
+    path: str
+    """What was read."""
+    tag: str | None = None
+    latest: str | None = None
     tags: Sequence[Status] = ()
     checkpoint: Checkpoint | None = field(default=None, repr=False)
     """None if it is too damaged to open. Its entries are those that the key rules keep."""
@@ -87,44 +90,25 @@ class Inspection:
     adapters: Sequence[ckpt_cli.AdapterSummary] = ()
     metric_name: str | None = None
     history: ckpt_cli.History | None = field(default=None, repr=False)
-
-    root = Alias[Location]("_located.root")
-    tag = Alias[str | None]("_located.pick.tag")
-    latest = Alias[str | None]("_located.latest")
-    metadata = Alias[Mapping[str, str] | None]("checkpoint.metadata")
-    layout = Alias[str | None]("checkpoint.layout")
-    framework = Alias[str | None]("checkpoint.framework")
-    key = Alias[str | None]("checkpoint.key")
-    zero_stage = Alias[int | None]("_deepspeed.zero_stage")
-    tensor_parallel = Alias[int | None]("_deepspeed.tensor_parallel")
-    pipeline_parallel = Alias[int | None]("_deepspeed.pipeline_parallel")
-    expert_parallel = Alias[int | None]("_deepspeed.expert_parallel")
-    precision = Alias[str | None]("checkpoint.run.precision")
-    global_steps = Alias[int | None]("checkpoint.step")
-    global_samples = Alias[int | None]("checkpoint.run.samples")
-    skipped_steps = Alias[int | None]("checkpoint.run.skipped_steps")
-    ds_version = Alias[str | None]("checkpoint.run.engine_version")
+    metadata: Mapping[str, str] | None = None
+    layout: str | None = None
+    framework: str | None = None
+    key: str | None = None
+    world_size: int | None = None
+    mesh: Mapping[str, int] | None = None
+    zero_stage: int | None = None
+    tensor_parallel: int | None = None
+    pipeline_parallel: int | None = None
+    expert_parallel: int | None = None
+    precision: str | None = None
+    global_steps: int | None = None
+    global_samples: int | None = None
+    skipped_steps: int | None = None
+    ds_version: str | None = None
 
     @property
-    def _table(self) -> Checkpoint:
-        return self.checkpoint or Checkpoint(self.root, "", {})
-
-    @property
-    def world_size(self) -> int | None:
-        return self._table.run.world_size or None
-
-    @property
-    def mesh(self) -> Mapping[str, int] | None:
-        return self._table.run.mesh if self._table.run.is_torch else None
-
-    @property
-    def _deepspeed(self) -> RunState | None:
-        return self._table.run if self._table.run.is_deepspeed else None
-
-    @property
-    def path(self) -> str:
-        source = self._located.source
-        return str(source.location if source else self.root)
+    def _tensors(self) -> Mapping[str, Tensor]:
+        return self.checkpoint.tensors if self.checkpoint else {}
 
     @property
     def parameters(self) -> int | None:
@@ -135,7 +119,7 @@ class Inspection:
         """A tied tensor counts under its role once, and under "tied" for each further name."""
         tensors: Counter[str] = Counter()
         elements: Counter[str] = Counter()
-        for tensor in self._table.tensors.values():
+        for tensor in self._tensors.values():
             role = TIED if tensor.tied_to else tensor.role.value
             tensors[role] += 1
             elements[role] += tensor.numel
@@ -146,33 +130,64 @@ class Inspection:
         statistics = self.statistics or {}
         return [
             TensorSummary(name, each.shape, each.dtype.name, each.role.value, each.tied_to, statistics.get(name))
-            for name, each in self._table.tensors.items()
+            for name, each in self._tensors.items()
         ]
 
     @property
     def extra_state(self) -> list[str]:
-        return list(self._table.values)
+        return list(self.checkpoint.values) if self.checkpoint else []
 
     @property
     def missing(self) -> list[MissingWeight]:
-        return [MissingWeight(name, absent.reason) for name, absent in self._table.absent.items()]
+        if self.checkpoint is None:
+            return []
+        return [MissingWeight(name, absent.reason) for name, absent in self.checkpoint.absent.items()]
 
     @cached_property
     def optimizer(self) -> OptimizerSummary | None:
-        run, tensors = self._table.run, self._table.tensors.values()
-        if not run.is_deepspeed:
+        if self.checkpoint is None or not self.checkpoint.run.is_deepspeed:
             return None
-        states = list(dict.fromkeys(str(key) for tensor in tensors for key in tensor.states))
-        groups = _parameter_groups(self._table, run.groups)
+        run = self.checkpoint.run
+        states = list(dict.fromkeys(str(key) for tensor in self._tensors.values() for key in tensor.states))
+        groups = _parameter_groups(self.checkpoint, run.groups)
         return OptimizerSummary(run.optimizer_step, states, groups, shown(run.scheduler), run.loss_scale)
 
     @cached_property
     def ds_config(self) -> Any:
-        return shown(self._table.run.config)
+        return shown(self.checkpoint.run.config) if self.checkpoint else None
 
     @cached_property
     def client_state(self) -> Any:
-        return shown(dict(self._table.client_state))
+        return shown(dict(self.checkpoint.client_state)) if self.checkpoint else {}
+
+
+def with_checkpoint(inspection: Inspection, checkpoint: Checkpoint) -> Inspection:
+    """Fills in what the table and its run record say."""
+    run = checkpoint.run
+    inspection = replace(
+        inspection,
+        checkpoint=checkpoint,
+        metadata=checkpoint.metadata,
+        layout=checkpoint.layout,
+        framework=checkpoint.framework,
+        key=checkpoint.key,
+        world_size=run.world_size or None,
+        mesh=run.mesh if run.is_torch else None,
+        precision=run.precision,
+        global_steps=run.step,
+        global_samples=run.samples,
+        skipped_steps=run.skipped_steps,
+        ds_version=run.engine_version,
+    )
+    if not run.is_deepspeed:
+        return inspection
+    return replace(
+        inspection,
+        zero_stage=run.zero_stage,
+        tensor_parallel=run.tensor_parallel,
+        pipeline_parallel=run.pipeline_parallel,
+        expert_parallel=run.expert_parallel,
+    )
 
 
 def _parameter_groups(checkpoint: Checkpoint, saved: Sequence[Mapping[Any, Any]]) -> list[ParameterGroup]:
