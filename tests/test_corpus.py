@@ -13,7 +13,7 @@ from support.cli import ckpt
 
 
 def flags_for(facts):
-    return ["--allow-missing"] if facts.get("not_stored") else []
+    return ["--allow-missing"] if facts.get("not_stored") or facts.get("not_saved_keys") else []
 
 
 def under_expected_names(found, facts):

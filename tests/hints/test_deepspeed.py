@@ -91,7 +91,7 @@ def test_one_nodes_share_of_a_tag(folder):
     other = moved_away(run, "*pp_rank_1_*")
     shutil.copytree(corpus.source("z2-bf16-w3") / "global_step3", run / "global_step2")
     restore = "restore", run, "--to", folder / "whole", "--json"
-    hint = ckpt("restore", run, "--apply", "--json").expect(2).json["error"]["problems"][1]["hint"]
+    hint = ckpt("restore", run, "--apply", "--json").expect(2).json["error"]["hint"]
     assert ckpt(*restore, *filled(hint, "--also", other)).expect(0).json["tag"] == "global_step3"
     assert_gives(corpus.expected("z2-bf16-w3"), folder / "whole")
 

@@ -52,7 +52,9 @@ def may_refuse(facts, source, with_base):
     if facts["stage"] < 3:
         return source.endswith(".pt") and with_base and facts["has_new_head"]
     lacks_weights = source.endswith(".pt") or (source == "without-frozen" and facts["frozen"] and not with_base)
-    return lacks_weights or facts["has_unclear_names"]
+    # DeepSpeed lists no tie of a reused layer. Without its frozen keys, the two places no longer look alike.
+    hides_tie = source == "without-frozen" and facts["frozen"] and facts["has_reused_layer"]
+    return lacks_weights or hides_tie or facts["has_unclear_names"]
 
 
 @pytest.mark.parametrize("with_base", [False, True])

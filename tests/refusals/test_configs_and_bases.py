@@ -56,7 +56,8 @@ def test_a_base_that_names_the_frozen_part_otherwise():
     source, whole = corpus.source("z2-bf16-w2-exclude-frozen"), corpus.expected("z2-bf16-w3-frozen")
     save_file({name.replace("embed.", "wte."): each for name, each in whole.items()}, "base.safetensors")
     error = Job(source).run("--base", "base.safetensors").expect(2).json["error"]
-    pasted(error["hint"]).expect(0)
+    assert "one of embed, extras as MODULE" in error["hint"].replace(" and ", ", ")
+    pasted(error["hint"].replace("MODULE", "embed")).expect(0)
     Job(source).run("--base", "renamed.safetensors", "--strict").expect(0)
     assert load_file("out.safetensors").keys() == whole.keys()
 

@@ -60,7 +60,7 @@ def differences(ours, native):
 def test_a_live_engine_holds_the_same_masters_and_moments(case, world_size, stage, zero, tmp_path):
     facts, out = corpus.facts(case), tmp_path / "out"
     options = {"sub_group_size": zero.get("sub_group_size"), "round_robin": zero.get("round_robin_gradients")}
-    resize(corpus.source(case), out, world_size, stage, **options)
+    resize(corpus.source(case), out, world_size, stage, accept=["taken-as-frozen"] * ("frozen" in case), **options)
     processes = world_size * (2 if case.startswith(("pipe", "tp")) else 1)
     results = run_ranks(resized_runs.resume, case, stage, zero, "out", world_size=processes, folder=tmp_path)
     weights, moments, steps = results[0]

@@ -164,6 +164,9 @@ def train(seed):
         plain = truth if stage == 3 else {key: widened(tensor) for key, tensor in state.items()}
         facts = {"stage": stage, "truth": truth, "plain": plain, "hidden": hidden, "frozen": frozen}
         facts["has_new_head"] = model is not net and "v_head.weight" not in base
+        facts["has_reused_layer"] = len(list(net.layers.modules())) < len(
+            list(net.layers.named_modules(remove_duplicate=False))
+        )
         facts["has_unclear_names"] = hasattr(model, "teacher") or bool(getattr(model, "shown_as", ""))
         torch.save(facts, folder / "facts.pt")
     engine.destroy()

@@ -56,13 +56,22 @@ class Mismatch:
 
     warnings = Alias[Sequence[Problem]]("remarks.warnings")
     output = Alias[Location | None]("written")
-    resized = Alias[Sequence[str] | None]("adapted.resized")
-    filled = Alias[Sequence[str] | None]("adapted.filled")
-    dropped = Alias[Sequence[str] | None]("adapted.dropped")
 
     def __getattr__(self, name: str) -> Any:
         """Delegates other attributes to `self.match`."""
         return getattr(self.match, name)
+
+    @property
+    def resized(self) -> Sequence[str]:
+        return self.adapted.resized if self.adapted else ()
+
+    @property
+    def filled(self) -> Sequence[str]:
+        return self.adapted.filled if self.adapted else ()
+
+    @property
+    def dropped(self) -> Sequence[str]:
+        return self.adapted.dropped if self.adapted else ()
 
     @property
     def loads(self) -> bool:

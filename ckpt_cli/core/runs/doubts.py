@@ -39,7 +39,11 @@ def doubts_about(choice: Choice, candidates: Sequence[Candidate], run: Location 
     is_unique = sum(each.name == chosen.name for each in candidates) == 1
     flag = hints.arguments("--tag", chosen.name if is_unique else chosen.own_path)
     hint = f"To go on from {chosen.name}, add {flag}"
-    found += [Problem("unread-candidate", f"may be newer, but {each.reason}", each.path, hint) for each in unread]
+    for each in unread:
+        ways = dict.fromkeys(problem.hint for problem in each.finding.problems if problem.hint)
+        found.append(
+            Problem("unread-candidate", f"may be newer, but {each.reason}", each.path, "\n".join([*ways, hint]))
+        )
     if others:
         message = f"is the best checkpoint, but may be of another experiment than {some_of(others)}"
         found.append(Problem("several-runs", message, str(chosen.path), f"Name the one that is meant. {hint}"))

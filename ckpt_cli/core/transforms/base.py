@@ -14,7 +14,7 @@ from ckpt_cli.core.adapters.keys import is_adapter_key
 from ckpt_cli.core.adapters.layers import adapters_of
 from ckpt_cli.core.adapters.placement import Fit
 from ckpt_cli.core.data.tiles import Shape
-from ckpt_cli.core.errors import CkptError, Problem
+from ckpt_cli.core.errors import CkptError, Problem, some_of
 from ckpt_cli.core.folding import folded_text
 from ckpt_cli.core.formatting import counted
 from ckpt_cli.core.layouts.nested import other_weights
@@ -162,16 +162,19 @@ def _require_all_used(
 
 
 def _likely_rename(unplaced: Sequence[str], base: Checkpoint, places: Counterparts) -> str:
-    """The rule, if one top module of the base is unplaced, and one of the run has the same modules inside it."""
+    """The rule, if one top module of the base is unplaced, and some of the run have the same modules inside it."""
     roots = {name.partition(".")[0] for name in unplaced}
     inner = {name.partition(".")[2].rpartition(".")[0] for name in unplaced}
     taken = {name.partition(".")[0] for name in base.entries}
     tops = [top for top in places.listed if top and "." not in top and top not in taken]
     fitting = [top for top in tops if all(f"{top}.{each}".rstrip(".") in places.listed for each in inner)]
-    if len(roots) != 1 or len(fitting) != 1:
+    if len(roots) != 1 or not fitting:
         return "."
-    rule = rf"^{re.escape(roots.pop())}\.={fitting[0]}."
-    return f": {hints.command('convert-zero', base.location, 'renamed.safetensors', '--rename', rule)}"
+    module, choice = (
+        (fitting[0], "") if len(fitting) == 1 else ("MODULE", f", with one of {some_of(fitting)} as MODULE")
+    )
+    rule = rf"^{re.escape(roots.pop())}\.={module}."
+    return f": {hints.command('convert-zero', base.location, 'renamed.safetensors', '--rename', rule)}{choice}"
 
 
 def _other_shapes(checkpoint: Checkpoint, base: Checkpoint, places: Counterparts) -> list[str]:

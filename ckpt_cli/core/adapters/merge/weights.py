@@ -56,11 +56,17 @@ class Weights:
         }
         adapted = {fit.home(f"{layer.module}.weight") for layer in adapter.layers} if is_base_chosen else set()
         # A plain file does not say what was frozen, but a weight under a LoRA layer was.
-        self._unmarked: dict[str, Tensor] = {
+        unmarked = {
             name: entry
             for name, entry in held.items()
             if name in adapted and isinstance(entry, Tensor) and entry.role is Role.UNKNOWN and not is_vocabulary(name)
         }
+        own, base = {**self._passed_over, **unmarked}, fit.base.tensors
+        pairs = {name: (each, base[name]) for name, each in own.items() if name in base and each.holds_numbers}
+        self._differing = differing(pairs)
+        # They may hold the update already. So if the user accepts that the base differs, it is the base that counts.
+        self._maybe_fused = {name: unmarked[name] for name in self._differing if name in unmarked}
+        self._passed_over |= self._maybe_fused
         held = {name: entry for name, entry in held.items() if name not in self._passed_over}
         # What a save has no values for is the base's, if training did not change it.
         held = {name: entry for name, entry in held.items() if not (isinstance(entry, Absent) and entry.is_untrained)}
@@ -79,11 +85,9 @@ class Weights:
 
     def warnings(self) -> Iterator[Problem]:
         base = self._fit.base
-        own = {**self._passed_over, **self._unmarked}
-        pairs = {name: (each, base.tensors[name]) for name, each in own.items() if name in base.tensors}
-        if names := differing({name: pair for name, pair in pairs.items() if pair[0].holds_numbers}):
+        if names := self._differing:
             message = f"is not what the checkpoint holds as its frozen weights: {folded_text(names, 4)}"
             hint = "If it is another model, leave out --base to merge into the ones that the checkpoint holds."
-            if self._unmarked:
+            if self._maybe_fused:
                 hint += " If the checkpoint was saved with its LoRA fused, they hold the update already."
             yield Problem("base-differs", message, str(base.location), hint, tuple(names))
