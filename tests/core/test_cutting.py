@@ -79,6 +79,15 @@ def test_one_step_after_another(seed):
         assert_all_hold(cutting.chunk(tensor, 0, 2), values.chunk(2))
 
 
+@pytest.mark.parametrize("seed", SEEDS)
+def test_one_tensor_over_the_corner_of_another(seed):
+    rng, shape, _ = drawn(seed)
+    top, under = torch.randn(shape), torch.randn([rng.randint(1, 5) for _ in shape])
+    corner, wanted = tuple(map(slice, map(min, top.shape, under.shape))), under.clone()
+    wanted[corner] = top[corner]
+    assert_holds(cutting.overlay(lazy(top), lazy(under)), wanted)
+
+
 def test_more_runs_than_are_read_one_by_one():
     values = torch.randn(3000, 3, 2, generator=torch.Generator().manual_seed(0))
     parts = cutting.split(lazy(values), 1, [1, 2])

@@ -26,7 +26,7 @@ TORCHS = {"state": {0: {"exp_avg": torch.ones(2, 3)}}, "param_groups": [{"lr": 0
 def test_an_optimizers_settings_are_not_its_state(beside, has_optimizer, tmp_path):
     torch.save({"model": WEIGHTS, "step": 3, **beside}, tmp_path / "step_3.pt")
     level = ckpt("restore", tmp_path, "--json").expect(0).json["level"]
-    assert (level not in ("weights", "no-optimizer")) == has_optimizer
+    assert level == ("full" if has_optimizer else "weights")
 
 
 @pytest.mark.parametrize("key", ["opt_125m", "optimized_model", "random_init"])

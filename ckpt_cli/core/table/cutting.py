@@ -161,6 +161,23 @@ def unstack(tensor: Tensor, dim: int) -> list[Tensor]:
     return [reshape(narrow(tensor, dim, index, 1), shape) for index in range(count)]
 
 
+def overlay(top: Tensor, under: Tensor) -> Tensor:
+    """`under`, with the values of `top` in the corner that both have."""
+    if len(top.shape) != len(under.shape):
+        raise ValueError("the two differ in their number of dimensions")
+    overlap = tuple(map(min, top.shape, under.shape))
+    strides, origin = row_major_strides(under.shape), (0,) * len(overlap)
+
+    def arrange(parts: Sequence[Data]) -> Data:
+        tiles = [Tile(origin, overlap, parts[0], 0, row_major_strides(top.shape))]
+        for dim, (size, whole) in enumerate(zip(overlap, under.shape, strict=True)):
+            shape = (*overlap[:dim], whole - size, *under.shape[dim + 1 :])
+            tiles.append(Tile(_resized(origin, dim, size), shape, parts[1], size * strides[dim], strides))
+        return tiled(under.shape, tiles)
+
+    return rearranged([top, under], under.shape, arrange)
+
+
 def interleave(tensor: Tensor, dim: int, groups: int = 1, inverse: bool = False) -> Tensor:
     """In each group along `dim`, entries i and i + half become neighbours; `inverse` parts the neighbours again.
 

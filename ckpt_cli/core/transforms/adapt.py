@@ -7,12 +7,13 @@ from dataclasses import dataclass, replace
 from math import prod
 
 from ckpt_cli.core.data.computed import cast
-from ckpt_cli.core.data.tiles import Shape, Tile, row_major_strides, tiled
+from ckpt_cli.core.data.tiles import Shape
 from ckpt_cli.core.dtypes import FLOAT32
 from ckpt_cli.core.matching.causes import TRANSPOSED
 from ckpt_cli.core.matching.match import lost_by_filling
 from ckpt_cli.core.matching.model import NoValues, conventions_of, first_names
 from ckpt_cli.core.matching.report import Match
+from ckpt_cli.core.table import cutting
 from ckpt_cli.core.table.checkpoint import Entry, Tensor, Value, count_parameters
 
 
@@ -100,15 +101,8 @@ def _is_resizable(saved: Tensor, wanted: Tensor) -> bool:
 def _resized(saved: Tensor, wanted: Tensor) -> tuple[Tensor, int]:
     """The corner that both have from the checkpoint, and the rest from the model; and that corner's size."""
     dtype = saved.dtype if saved.dtype is wanted.dtype or saved.dtype.itemsize > 1 else FLOAT32
-    own, rest = cast(saved.data, dtype), cast(wanted.data, dtype)
-    overlap: Shape = tuple(map(min, saved.shape, wanted.shape))
-    strides, origin = row_major_strides(wanted.shape), (0,) * len(overlap)
-    tiles = [Tile(origin, overlap, own, 0, row_major_strides(saved.shape))]
-    for dim, (size, whole) in enumerate(zip(overlap, wanted.shape, strict=True)):
-        corner = (*origin[:dim], size, *origin[dim + 1 :])
-        shape = (*overlap[:dim], whole - size, *wanted.shape[dim + 1 :])
-        tiles.append(Tile(corner, shape, rest, size * strides[dim], strides))
-    return Tensor(wanted.shape, tiled(wanted.shape, tiles), saved.role), prod(overlap)
+    own, rest = (Tensor(each.shape, cast(each.data, dtype), saved.role) for each in (saved, wanted))
+    return cutting.overlay(own, rest), prod(map(min, saved.shape, wanted.shape))
 
 
 def _with_ties(entries: Mapping[str, Entry]) -> dict[str, Entry]:

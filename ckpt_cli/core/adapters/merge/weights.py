@@ -9,11 +9,12 @@ from dataclasses import replace
 from ckpt_cli.core.adapters.layers import Adapter
 from ckpt_cli.core.adapters.placement import Fit
 from ckpt_cli.core.data.computed import Cast
-from ckpt_cli.core.data.pieces import InMemory, chain
+from ckpt_cli.core.data.pieces import Zeros
 from ckpt_cli.core.dtypes import FLOAT32, DType
 from ckpt_cli.core.errors import Problem
 from ckpt_cli.core.folding import folded_text
 from ckpt_cli.core.names import LM_HEAD, is_vocabulary
+from ckpt_cli.core.table import cutting
 from ckpt_cli.core.table.checkpoint import Absent, Checkpoint, Entry, Role, Tensor
 from ckpt_cli.core.table.keys import rekeyed
 from ckpt_cli.core.table.likeness import differing
@@ -80,8 +81,9 @@ class Weights:
         """BART's is a buffer, which PEFT does not save. `resize_token_embeddings` gave it zeros for added tokens."""
         bias, head = self.entries.get(_LOGITS_BIAS), self.entries.get(LM_HEAD)
         if isinstance(bias, Tensor) and isinstance(head, Tensor) and head.shape and head.shape[0] > bias.numel:
-            zeros = InMemory(bytes((head.shape[0] - bias.numel) * bias.data.dtype.itemsize), bias.data.dtype)
-            self.entries[_LOGITS_BIAS] = Tensor((1, head.shape[0]), chain([bias.data, zeros]), bias.role)
+            added = head.shape[0] - bias.numel
+            parts = [cutting.reshape(bias, (1, bias.numel)), Tensor((1, added), Zeros(bias.dtype, added))]
+            self.entries[_LOGITS_BIAS] = cutting.join(parts, 1)
 
     def warnings(self) -> Iterator[Problem]:
         base = self._fit.base
