@@ -6,7 +6,8 @@ from .api import load_mismatch as load_mismatch
 from .api import open_checkpoint as open_checkpoint
 from .api import prune as prune
 from .api import restore as restore
-from .core.adapters.finding import MergeSummary as MergeSummary
+from .core.adapters.health import AdapterSummary as AdapterSummary
+from .core.adapters.merging import MergeSummary as MergeSummary
 from .core.containers.nodes import Global as Global
 from .core.containers.nodes import Instance as Instance
 from .core.dtypes import DType as DType
@@ -48,7 +49,6 @@ from .core.operations.diff.report import Unread as Unread
 from .core.operations.diff.report import Verdict as Verdict
 from .core.operations.diff.settings import ChangedSetting as ChangedSetting
 from .core.operations.diff.settings import SettingsDiff as SettingsDiff
-from .core.operations.inspect.adapters import AdapterSummary as AdapterSummary
 from .core.operations.inspect.history import History as History
 from .core.operations.inspect.history import LayerHistory as LayerHistory
 from .core.operations.inspect.history import LoggedLoss as LoggedLoss

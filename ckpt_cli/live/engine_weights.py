@@ -11,7 +11,7 @@ from ckpt_cli.core.table.checkpoint import Checkpoint, Entry
 from ckpt_cli.live.agreement import each_for_itself, on_every_rank
 from ckpt_cli.live.loading import read_entry
 from ckpt_cli.live.masters import Masters
-from ckpt_cli.live.naming import config_of_module, match_module
+from ckpt_cli.live.naming import match_module
 from ckpt_cli.live.tables import table_of_module
 from ckpt_cli.live.targets import Targets
 from ckpt_cli.live.values import read_extra_state
@@ -20,7 +20,7 @@ from ckpt_cli.live.values import read_extra_state
 def match_engine(engine: Any, checkpoint: Checkpoint, state: dict[str, Any]) -> Match:
     """`state` is that of the engine's module."""
     model = table_of_module(engine.module, type(engine.module).__name__, state)
-    return match_module(checkpoint, model, config_of_module(engine.module), auto_rename=False)
+    return match_module(checkpoint, model, auto_rename=False)
 
 
 def load_weights(engine: Any, checkpoint: Checkpoint, trusted: bool) -> None:

@@ -17,8 +17,7 @@ from ckpt_cli.core.errors import CkptError, missing_extra
 from ckpt_cli.core.io.hub import input_location
 from ckpt_cli.core.io.location import Location
 from ckpt_cli.core.layouts.options import ReadOptions
-from ckpt_cli.core.matching.model import BuiltModel
-from ckpt_cli.core.models.config import CONFIG
+from ckpt_cli.core.models.config import CONFIG, ModelConfig
 from ckpt_cli.core.models.folders import Surroundings
 from ckpt_cli.core.models.model import Model
 from ckpt_cli.core.runs.opening import open_checkpoint
@@ -33,7 +32,7 @@ _OWN_CODE = "Write a function that builds the model, and give it as file.py:func
 def open_model(spec: str, options: ReadOptions | None = None) -> Checkpoint:
     """Weights are read from their headers. A config or a factory is built on the meta device, and has no values."""
     model = _opened(spec, options)
-    if isinstance(model, BuiltModel) and options is not None and (options.tag or options.key):
+    if model.model.built is not None and options is not None and (options.tag or options.key):
         flag = "--model-tag" if options.tag else "--model-key"
         raise CkptError("usage", f"holds no saves or sets of weights for {flag} to choose from", spec, "Leave it out.")
     return model
@@ -139,12 +138,10 @@ def _from_config(location: Location) -> Checkpoint:
     except Exception as error:
         message = f"transformers cannot build a model from it ({type(error).__name__}: {str(error)[:300]})"
         raise CkptError("bad-config", message, location, _OWN_CODE) from error
-    return replace(
-        table_of_module(module, str(location)),
-        save_folder=location.parent,
-        model=Model.found_in(Surroundings(lambda: [location.parent])),
-        notes=notes,
-    )
+    table = table_of_module(module, str(location))
+    built_by = ModelConfig(location, {**settings, "architectures": [type(module).__name__]})
+    model = Model(Surroundings(lambda: [location.parent]), built_by, table.model.built)
+    return replace(table, save_folder=location.parent, model=model, notes=notes)
 
 
 def _model_class(transformers: Any, config: Any, location: Location) -> tuple[Any, list[str]]:

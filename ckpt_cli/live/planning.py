@@ -9,8 +9,8 @@ from typing import Any
 from ckpt_cli.core.adapters.keys import is_adapter_key
 from ckpt_cli.core.errors import CkptError, Problem, UnsupportedError
 from ckpt_cli.core.folding import folded_text
+from ckpt_cli.core.matching.comparing import renaming_is_not_enough
 from ckpt_cli.core.matching.report import Key, Match, OtherShape
-from ckpt_cli.core.models.families.comparing import renaming_is_not_enough
 from ckpt_cli.core.names import without_wrappers
 from ckpt_cli.core.runs.missing import diagnose_hollow
 from ckpt_cli.core.table.checkpoint import Checkpoint
@@ -18,7 +18,7 @@ from ckpt_cli.core.table.gate import Gate
 from ckpt_cli.core.table.keys import KeyRules
 from ckpt_cli.core.table.select import with_rules
 from ckpt_cli.live.gating import pass_gate
-from ckpt_cli.live.naming import config_of_module, match_module, without_trainers_names
+from ckpt_cli.live.naming import match_module, without_trainers_names
 from ckpt_cli.live.tables import IN_MEMORY, table_of_module
 from ckpt_cli.live.values import read_extra_state, value_findings
 
@@ -53,15 +53,15 @@ class Load:
 def plan_load(module: Any, checkpoint: Checkpoint, options: LoadOptions) -> Load:
     """Reads all that will be loaded, so a CRC that fails does so here."""
     state, gate = module.state_dict(keep_vars=True), options.gate
-    model, config = table_of_module(module, type(module).__name__, state), config_of_module(module)
+    model = table_of_module(module, type(module).__name__, state)
     if checkpoint.layout != IN_MEMORY:  # else a post-process has taken that on itself
-        checkpoint = without_trainers_names(checkpoint, model, config)
+        checkpoint = without_trainers_names(checkpoint, model)
         if options.auto_rename and (nonsense := renaming_is_not_enough(checkpoint, model)):
             raise CkptError.of(nonsense)
     chosen = with_rules(checkpoint, options.keys)
     # The model shows which frozen weights are lacking, if any.
     pass_gate(gate, [each for each in chosen.warnings if each.kind != "frozen-not-saved"], chosen.problems)
-    report = match_module(chosen, model, config, options.auto_rename)
+    report = match_module(chosen, model, options.auto_rename)
     if not report.loaded:
         raise CkptError("nothing-matched", str(report), checkpoint.location)
     _refuse_other_ranks_experts(module, report)

@@ -9,10 +9,12 @@ from math import prod
 from typing import Any
 
 from ckpt_cli.core.containers.nodes import TorchTensor
+from ckpt_cli.core.data.computed import NoValues
 from ckpt_cli.core.errors import CkptError
 from ckpt_cli.core.io.location import Location
 from ckpt_cli.core.layouts.state_dict import HOLLOW, entries_of
-from ckpt_cli.core.matching.model import BuiltModel, Conventions, NoValues
+from ckpt_cli.core.models.config import ModelConfig
+from ckpt_cli.core.models.model import BuiltModule, Model
 from ckpt_cli.core.table.checkpoint import Absent, Checkpoint, Entry, Role, Tensor, Value, is_extra_state
 from ckpt_cli.live.tensors import data_of, dtype_of, has_known_dtype, import_torch
 
@@ -50,7 +52,7 @@ def with_values(state: Mapping[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in state.items() if not is_lazy(value)}
 
 
-def table_of_module(module: Any, label: str, state: Mapping[str, Any] | None = None) -> BuiltModel:
+def table_of_module(module: Any, label: str, state: Mapping[str, Any] | None = None) -> Checkpoint:
     """`state` is the module's `state_dict(keep_vars=True)`, if the caller has it already."""
     torch = import_torch("Reading a model")
     state = module.state_dict(keep_vars=True) if state is None else state
@@ -59,8 +61,7 @@ def table_of_module(module: Any, label: str, state: Mapping[str, Any] | None = N
         raise CkptError("usage", f"{lazy[0]} belongs to a lazy module, and has no shape yet", label, hint)
     roles = {id(each): Role.TRAINABLE if each.requires_grad else Role.FROZEN for each in module.parameters()}
     roles |= {id(each): Role.BUFFER for each in module.buffers()}
-    conventions = _conventions(module, state)
-    return BuiltModel(Location(label), IN_MEMORY, _entries(state, roles), conventions=conventions)
+    return Checkpoint(Location(label), IN_MEMORY, _entries(state, roles), model=_model_of(module, state))
 
 
 def _entries(state: Mapping[Any, Any], roles: Mapping[int, Role]) -> dict[str, Entry]:
@@ -84,13 +85,18 @@ def _entries(state: Mapping[Any, Any], roles: Mapping[int, Role]) -> dict[str, E
     return entries
 
 
-def _conventions(module: Any, state: Mapping[str, Any]) -> Conventions:
-    if not any(each.__name__ == "PreTrainedModel" for each in type(module).__mro__):
-        return Conventions()
-    unsaved = [rf"^{re.escape(name)}$" for name, _ in module.named_buffers() if name not in state]
-    return Conventions(
-        True,
-        [module.base_model_prefix] if module.base_model_prefix else [],
+def _model_of(module: Any, state: Mapping[str, Any]) -> Model:
+    classes = type(module).__mro__
+    if not any(each.__name__ == "PreTrainedModel" for each in classes):
+        return Model(built=BuiltModule())
+    # FSDP2 makes a subclass of the model's class, as users do.
+    own = next(each for each in classes if each.__module__.startswith("transformers."))
+    name = own.__name__ if own.__module__.startswith("transformers.models.") else type(module).__name__
+    config = ModelConfig(Location(f"the config of {name}"), {**module.config.to_dict(), "architectures": [name]})
+    unsaved = [rf"^{re.escape(key)}$" for key, _ in module.named_buffers() if key not in state]
+    built = BuiltModule(
+        f"{module.base_model_prefix}." if module.base_model_prefix else "",
         list(getattr(module, "_keys_to_ignore_on_load_missing", None) or ()),
         [*(getattr(module, "_keys_to_ignore_on_load_unexpected", None) or ()), *unsaved],
     )
+    return Model(config_source=config, built=built)

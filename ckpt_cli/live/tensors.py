@@ -5,10 +5,10 @@ from __future__ import annotations
 from typing import Any
 
 from ckpt_cli.core import dtypes
+from ckpt_cli.core.data.computed import NoValues
 from ckpt_cli.core.data.pieces import Batch, Data
 from ckpt_cli.core.data.tiles import Shape
 from ckpt_cli.core.errors import UnsupportedError, missing_extra
-from ckpt_cli.core.matching.model import NoValues
 from ckpt_cli.core.stream.engine import Stream, read_into
 from ckpt_cli.core.stream.output import NonFinite
 

@@ -17,7 +17,7 @@ LAYERS = [
     *("core.adapters.config", "core.models.config", "core.models.folders", "core.models.mapping.rules"),
     *("core.models.architecture", "core.models.naming", "core.models.model", "core.table", "core.layouts"),
     *("core.adapters.layers", "core.trainers", "core.models.quantized", "core.health", "core.publish", "core.runs"),
-    *("core.matching", "core.models", "core.adapters", "core.transforms", "core.writers"),
+    *("core.models", "core.matching", "core.adapters", "core.transforms", "core.writers"),
     *("core.options", "core.pipeline"),
     *("core.operations", "live", "api", "zero_to_fp32", "commands", "__main__"),
 ]

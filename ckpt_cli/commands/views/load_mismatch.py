@@ -7,7 +7,6 @@ from collections import Counter
 from ckpt_cli.commands.document import Code, Detail, Document, Facts, Heading, Paragraph, Tone, Verdict
 from ckpt_cli.commands.views.cells import described, shape
 from ckpt_cli.core.formatting import counted, share_text
-from ckpt_cli.core.matching.model import BuiltModel
 from ckpt_cli.core.matching.renames import Rename
 from ckpt_cli.core.matching.report import RENAMES, Group, Match
 from ckpt_cli.core.operations.mismatch import Mismatch
@@ -44,7 +43,7 @@ def mismatch_view(mismatch: Mismatch, detail: Detail) -> Document:
 
 
 def _described(checkpoint: Checkpoint) -> str:
-    if isinstance(checkpoint, BuiltModel):
+    if checkpoint.model.built is not None:
         return str(checkpoint.location)
     return f"{checkpoint.location} (post-processed)" if checkpoint.layout == IN_MEMORY else described(checkpoint)
 

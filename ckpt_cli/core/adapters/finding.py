@@ -1,50 +1,35 @@
-"""Finds what goes with an adapter: which one is meant, its config, and its base."""
+"""Finds what goes with an adapter: which one is meant, its config, its base, and the embeddings saved beside it."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import replace
 
 from ckpt_cli.core.adapters.config import ADAPTER_CONFIG, AdapterConfig, config_in, find_config, folder_of
-from ckpt_cli.core.adapters.keys import adapter_names, choose_adapter, is_adapter_key
-from ckpt_cli.core.dtypes import DType
+from ckpt_cli.core.adapters.keys import (
+    PREFIX,
+    adapter_names,
+    choose_adapter,
+    in_adapter_file,
+    is_adapter_key,
+    rooted,
+    without_levels,
+)
+from ckpt_cli.core.adapters.layers import adapter_of
 from ckpt_cli.core.errors import CkptError, Problem, if_readable
 from ckpt_cli.core.folding import folded_text
 from ckpt_cli.core.io.hub import input_location
 from ckpt_cli.core.io.location import Location
+from ckpt_cli.core.layouts.files import read_file
 from ckpt_cli.core.layouts.options import ReadOptions
 from ckpt_cli.core.models.config import CONFIG, read_config
 from ckpt_cli.core.names import is_vocabulary
 from ckpt_cli.core.runs.opening import PathLike, open_checkpoint
-from ckpt_cli.core.table.checkpoint import Checkpoint
+from ckpt_cli.core.table.checkpoint import Absent, Checkpoint, Entry, Role, Tensor, amended
 from ckpt_cli.core.table.likeness import likeness
 from ckpt_cli.core.trainers import verl
 from ckpt_cli.core.trainers.names import ADAPTER_FILES
 
-
-@dataclass(frozen=True)
-class MergeRequest:
-    base: Location | None
-    adapter: str | None
-    adapter_config: Location | None
-    dtype: DType | None
-    new_keys: Sequence[str]
-    allow_missing: bool
-    has_config: bool
-    """Whether the output is a folder, which can say that weights are untied."""
-
-
-@dataclass(frozen=True)
-class MergeSummary:
-    adapter: str | None
-    """Its name inside the keys, which an adapter's own file has none of."""
-    layers: int
-    base: str
-    base_source: str
-    """`--base`, `checkpoint` or `base_model_name_or_path`."""
-    untied: bool
-    rounding_loss: float | None
-    """The rounding error as a share of the update, estimated from samples. None if nothing was rounded."""
+_NEVER_GATHERED = "the vocabulary was resized, and the adapter's file beside the tag was saved without gathering them"
 
 
 def open_with_adapter(source: PathLike, read: ReadOptions, wanted: str | None) -> Checkpoint:
@@ -110,3 +95,47 @@ def unlike_named_base(checkpoint: Checkpoint, base: Checkpoint, config: AdapterC
 def base_vocabulary(base: Location | None, config: AdapterConfig) -> int | None:
     folder = base or named_base(config)
     return read_config(folder / CONFIG).vocabulary if folder and (folder / CONFIG).is_file() else None
+
+
+def with_saved_embeddings(checkpoint: Checkpoint, adapter: str | None = None, trusts_base: bool = False) -> Checkpoint:
+    """Trainer leaves frozen weights out of a tag. Embeddings that were resized are only in PEFT's file beside it.
+
+    Those that the file lacks too are marked as absent. With `trusts_base` they are left for a base to give.
+    """
+    folder, names = checkpoint.save_folder, adapter_names(checkpoint.entries)
+    adapter = adapter or ("default" if "default" in names else next(iter(names), None))
+    if folder is None or adapter is None or ADAPTER_FILES.fullmatch(checkpoint.location.name):
+        return checkpoint
+    files = (folder_of(adapter, folder) / f"adapter_model.{suffix}" for suffix in ("safetensors", "bin"))
+    if (file := next((each for each in files if each.is_file()), None)) is None:
+        return checkpoint
+    try:
+        own, saved = adapter_of(checkpoint, adapter, None), adapter_of(read_file(file, None), None, None)
+    except CkptError as error:
+        message = f"cannot be read, so any resized embeddings in it are lost: it {error.message}"
+        return amended(checkpoint, warnings=[Problem("adapter-incomplete", message, str(file))])
+    adapted = {layer.module for layer in saved.layers}
+    if not adapted or not adapted <= {layer.module for layer in own.layers}:
+        return checkpoint  # another adapter's
+    trained = {in_adapter_file(key) for key in own.copies.values()}
+    taken: dict[str, Entry] = {}
+    for name, key in saved.held.items():
+        own_key = own.held.get(name, own.root + rooted(key).removeprefix(PREFIX))
+        if not is_vocabulary(name) or own_key in checkpoint.tensors or rooted(key) in trained:
+            continue
+        entry = saved.checkpoint.entries[key]
+        if isinstance(entry, Tensor):
+            taken[own_key] = replace(entry, role=Role.FROZEN, tied_to=None)
+        elif without_levels(key) == key and not key.endswith("bias"):  # no adapter is on it, so PEFT saw it resized
+            taken[own_key] = Absent(_NEVER_GATHERED)
+    if not taken:
+        return checkpoint
+    found = [key for key, entry in taken.items() if isinstance(entry, Tensor)]
+    notes = [f"Took the frozen {folded_text(found, 4)} from {file}."] if found else []
+    entries, warnings = {**checkpoint.entries, **taken}, []
+    if trusts_base and (lost := [key for key, entry in taken.items() if isinstance(entry, Absent)]):
+        message = f"has no values for {folded_text(lost)}, as {_NEVER_GATHERED}"
+        hint = "The base's are right only if it was saved after it was resized."
+        warnings.append(Problem("adapter-incomplete", message, str(checkpoint.location), hint, tuple(lost)))
+        entries = {name: entry for name, entry in entries.items() if name not in lost}
+    return amended(replace(checkpoint, files=[*checkpoint.files, *saved.checkpoint.files]), entries, notes, warnings)

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 from ckpt_cli.core.errors import CkptError, some_of
-from ckpt_cli.core.names import without_torch_wrappers
+from ckpt_cli.core.names import module_of, without_torch_wrappers
 
 PREFIX = "base_model.model."
 PROMPT_PREFIX = "base_model."
@@ -61,6 +61,25 @@ def choose_adapter(names: Iterable[str], wanted: str | None) -> str | None:
 def without_levels(name: str) -> str:
     """As the base calls it: `q_proj.base_layer.weight` is `q_proj.weight`."""
     return _LEVELS.sub("", name)
+
+
+def wrapped_module(name: str) -> str:
+    """The module of a key. For an adapter's key, it is the one to which PEFT moved the base's own layer."""
+    match = _ADAPTER_KEY.search(name)
+    if match is None:
+        return module_of(name)
+    return name[: match.start()] + ("original_module" if match["holder"] == "modules_to_save" else "base_layer")
+
+
+def is_adapter_alone(names: Collection[str]) -> bool:
+    """Whether these are mostly an adapter's keys, without the layers that it wraps."""
+    return not any(".base_layer." in name for name in names) and 2 * sum(map(is_adapter_key, names)) > len(names)
+
+
+def leaf_parts(name: str) -> list[str]:
+    """The last module of a key and what follows it, which are the same in a running model and in a file."""
+    parts = [part for part in name.split(".") if part not in ("default", "base_layer", "modules_to_save")]
+    return parts[-3:] if "lora_" in name else parts[-2:]
 
 
 def rooted(name: str, prefix: str = PREFIX) -> str:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 from ckpt_cli.core.adapters.config import AdapterConfig
 from ckpt_cli.core.adapters.keys import (
@@ -23,7 +24,7 @@ TOKEN_ROWS = "trainable_tokens_delta"
 
 
 @dataclass(frozen=True)
-class Layer:
+class AdapterLayer:
     """What the adapter adds to one module."""
 
     path: str
@@ -59,7 +60,7 @@ class Adapter:
     config: AdapterConfig | None
     root: str
     """What the keys have before the wrapped model's names."""
-    layers: Sequence[Layer]
+    layers: Sequence[AdapterLayer]
     copies: Mapping[str, str]
     """The key of each parameter of `modules_to_save`. It is a copy, so no tie reaches it."""
     held: Mapping[str, str]
@@ -69,6 +70,14 @@ class Adapter:
 
     def tensor(self, key: str) -> Tensor:
         return self.checkpoint.tensors[key]
+
+    @cached_property
+    def wrapped(self) -> Checkpoint:
+        """The table of the wrapped model, with this adapter's keys and no other's."""
+        keys = [*(key for layer in self.layers for key in layer.keys.values()), *self.copies.values()]
+        names = {key: without_torch_wrappers(key).removeprefix(self.root) for key in [*keys, *self.held.values()]}
+        entries = {name: self.checkpoint.entries[key] for key, name in names.items()}
+        return Checkpoint(self.checkpoint.location, self.checkpoint.layout, entries)
 
     @property
     def has_whole_base(self) -> bool:
@@ -112,7 +121,7 @@ def adapter_of(checkpoint: Checkpoint, name: str | None, config: AdapterConfig |
                 copies.setdefault(path + rest, key)  # a file with a resized embedding has its copy under both names
             else:
                 _put(layers.setdefault(path, {}), match["holder"] + rest.removesuffix(".weight"), key)
-    found = [Layer(path, keys) for path, keys in layers.items()]
+    found = [AdapterLayer(path, keys) for path, keys in layers.items()]
     return Adapter(checkpoint, name, config, root, found, copies, held, outside)
 
 

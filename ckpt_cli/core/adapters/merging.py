@@ -2,25 +2,19 @@
 
 from __future__ import annotations
 
-import math
 import re
-from collections.abc import Iterator, Mapping
-from dataclasses import replace
-
-import numpy as np
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 
 from ckpt_cli.core import hints
-from ckpt_cli.core.adapters.adapter_file import NEVER_GATHERED, with_saved_embeddings
 from ckpt_cli.core.adapters.config import config_in
-from ckpt_cli.core.adapters.finding import MergeRequest, MergeSummary, chosen_adapter, named_base, unlike_named_base
+from ckpt_cli.core.adapters.finding import chosen_adapter, named_base, unlike_named_base, with_saved_embeddings
 from ckpt_cli.core.adapters.health import untrained, zero_layers
 from ckpt_cli.core.adapters.keys import is_adapter_key
 from ckpt_cli.core.adapters.layers import Adapter, adapter_of
-from ckpt_cli.core.adapters.merge.merge import MergedModel, MergeOptions, merged
-from ckpt_cli.core.adapters.merge.settings import altered_by, require_mergeable
-from ckpt_cli.core.data.casts import as_numbers
-from ckpt_cli.core.data.computed import cast
-from ckpt_cli.core.dtypes import FLOAT32, DType
+from ckpt_cli.core.adapters.mergeable import altered_by, require_fit, require_mergeable, require_plain
+from ckpt_cli.core.adapters.placement import Fit, fit_to
+from ckpt_cli.core.dtypes import DType
 from ckpt_cli.core.errors import CkptError, Problem
 from ckpt_cli.core.folding import folded_text
 from ckpt_cli.core.formatting import share_text
@@ -30,59 +24,121 @@ from ckpt_cli.core.models.folders import TOKENIZER, side_files_in
 from ckpt_cli.core.models.side_files import SideFiles, side_files_of
 from ckpt_cli.core.names import EMBEDDING, is_vocabulary
 from ckpt_cli.core.runs.missing import missing_weights
-from ckpt_cli.core.stream.reader import Reader
-from ckpt_cli.core.stream.threads import one_blas_thread
-from ckpt_cli.core.table.checkpoint import Checkpoint, Role, amended
+from ckpt_cli.core.table.checkpoint import Checkpoint, Role, amended, with_config
+from ckpt_cli.core.table.keys import rekeyed
 from ckpt_cli.core.trainers import verl
 
 _TOKENIZER_FILE = "tokenizer.json"
 _ADDED_TOKENS_NBYTES = 4 << 20
 _LARGE_LOSS = 0.1
-_SAMPLED_WEIGHTS = 48
-_SAMPLED_PLACES = 3
-_SAMPLE_NUMEL = 1 << 13
 
 
-def merge(checkpoint: Checkpoint, request: MergeRequest) -> tuple[Checkpoint, SideFiles, MergeSummary]:
+@dataclass(frozen=True)
+class MergeRequest:
+    base: Location | None
+    adapter: str | None
+    adapter_config: Location | None
+    dtype: DType | None
+    new_keys: Sequence[str]
+    allow_missing: bool
+    has_config: bool
+    """Whether the output is a folder, which can say that weights are untied."""
+
+
+@dataclass(frozen=True)
+class MergeSummary:
+    adapter: str | None
+    """Its name inside the keys, which an adapter's own file has none of."""
+    layers: int
+    base: str
+    base_source: str
+    """`--base`, `checkpoint` or `base_model_name_or_path`."""
+    untied: bool
+    rounding_loss: float | None
+    """The rounding error as a share of the update, estimated from samples. None if nothing was rounded."""
+
+
+@dataclass(frozen=True)
+class MergeResult:
+    table: Checkpoint
+    side: SideFiles
+    summary: MergeSummary
+
+
+def merge(checkpoint: Checkpoint, request: MergeRequest) -> MergeResult:
+    from ckpt_cli.core.adapters.summing import summed_model  # numpy is slow to import
+
+    adapter = _mergeable_adapter(checkpoint, request)
+    side, source = _base_for(adapter, request.base)
+    config, is_own_base = side.config(), side.base is None
+    base = with_config(side.base or _frozen_base(adapter), config)
+    require_plain(base)
+    fit = fit_to(adapter, base)
+    require_fit(fit, request.new_keys, is_own_base)
+    summed = summed_model(fit, config, is_own_base, request.dtype)
+
+    origin = {"--base": "given by --base", "checkpoint": "its own frozen weights"}.get(source, f"from {source}")
+    notes = [f"The base is {base.location} ({origin})."]
+    warnings = [*_left_untrained(fit, request), *_left_outside(adapter), *untrained(adapter, zero_layers(adapter))]
+    loss = summed.rounding_loss
+    if loss is not None and (loss < _LARGE_LOSS or request.dtype):
+        notes.append(f"Rounding the sums lost about {share_text(min(loss, 1))} of the update.")
+    elif loss is not None:
+        message = f"rounding the sums to the base's dtype would lose about {share_text(min(loss, 1))} of the update"
+        hint = "--dtype fp32 keeps all of it, if it is served in fp32 too. --dtype bf16 or fp16 takes the loss."
+        warnings.append(Problem("update-rounded", message, hint=hint))
+    if summed.is_untied and not (request.has_config and config):
+        notes.append("Its tied weights now differ, so load it into a model with `tie_word_embeddings=False`.")
+    warnings += _base_doubts(adapter, side.base, source)
+    if request.has_config:
+        beside = side_files_in(checkpoint.model.folders)
+        warnings += _tokens_without_rows(summed.table, beside, side)
+        if summed.has_new_tokens and not any(map(TOKENIZER.fullmatch, beside)):
+            notes.append("No tokenizer lies with the adapter. Put the one that has the added tokens into the output.")
+    layers, where = len(adapter.layers), str(base.location)
+    return MergeResult(
+        amended(summed.table, notes=notes, warnings=warnings),
+        replace(side, settings=summed.settings),
+        MergeSummary(adapter.name, layers, where, source, summed.is_untied, loss and round(loss, 4)),
+    )
+
+
+def _mergeable_adapter(checkpoint: Checkpoint, request: MergeRequest) -> Adapter:
+    """Raises unless the checkpoint holds all of one adapter, whose config describes a plain sum."""
     if not any(is_adapter_key(name) or name.endswith("prompt_embeddings") for name in checkpoint.entries):
         raise _no_adapter(checkpoint)
     lost = [each for each in missing_weights(checkpoint) if any(map(is_adapter_key, each.tensors))]
     if lost := lost + [each for each in checkpoint.warnings if each.kind == "one-rank"]:
         raise CkptError.of(lost)
-    name, adapter_config = chosen_adapter(checkpoint, request.adapter, request.adapter_config)
-    checkpoint = with_saved_embeddings(checkpoint, name)
-    checkpoint = _trusting_base(checkpoint) if request.base else checkpoint
-    adapter = adapter_of(checkpoint, name, adapter_config)
-    require_mergeable(adapter_config, adapter.has_whole_base)
-    side, source = _base_for(adapter, request.base)
-    base, config = side.base, side.config()
-    options = MergeOptions(
-        name, adapter_config, base, config, not request.dtype, request.new_keys, request.allow_missing
-    )
-    table = merged(checkpoint, options)
+    name, config = chosen_adapter(checkpoint, request.adapter, request.adapter_config)
+    adapter = adapter_of(with_saved_embeddings(checkpoint, name, trusts_base=request.base is not None), name, config)
+    require_mergeable(config, adapter.has_whole_base)
+    return adapter
 
-    where = str(base.location if base else checkpoint.location)
-    origin = {"--base": "given by --base", "checkpoint": "its own frozen weights"}.get(source, f"from {source}")
-    notes, warnings = [f"The base is {where} ({origin})."], untrained(adapter, zero_layers(adapter))
-    loss = _rounding_loss(table, request.dtype)
-    if loss is not None:
-        message = f"rounding the sums lost about {share_text(min(loss, 1))} of the update"
-        if loss < _LARGE_LOSS or request.dtype:
-            notes.append(f"{message.capitalize()}.")
-        else:
-            message = f"rounding the sums to the base's dtype would lose about {share_text(min(loss, 1))} of the update"
-            hint = "--dtype fp32 keeps all of it, if it is served in fp32 too. --dtype bf16 or fp16 takes the loss."
-            warnings.append(Problem("update-rounded", message, hint=hint))
-    if table.is_untied and not (request.has_config and config):
-        notes.append("Its tied weights now differ, so load it into a model with `tie_word_embeddings=False`.")
-    warnings += _base_doubts(adapter, base, source)
-    if request.has_config:
-        beside = side_files_in(checkpoint.model.folders)
-        warnings += _tokens_without_rows(table, beside, side)
-        if table.has_new_tokens and not any(map(TOKENIZER.fullmatch, beside)):
-            notes.append("No tokenizer lies with the adapter. Put the one that has the added tokens into the output.")
-    summary = MergeSummary(name, len(adapter.layers), where, source, table.is_untied, loss and round(loss, 4))
-    return amended(table, notes=notes, warnings=warnings), replace(side, settings=table.settings), summary
+
+def _frozen_base(adapter: Adapter) -> Checkpoint:
+    """The base that a checkpoint of a whole PeftModel holds."""
+    names = {key: name for name, key in adapter.held.items()}
+    return replace(adapter.checkpoint, entries=rekeyed(adapter.checkpoint.entries, names.get), notes=(), warnings=())
+
+
+def _left_untrained(fit: Fit, request: MergeRequest) -> Iterator[Problem]:
+    if lacking := fit.lacking:
+        message = f"has nothing for weights of the base that its config says were trained: {folded_text(lacking, 4)}"
+        hint = (
+            "The base may be a deeper model, or the save incomplete. --allow-missing leaves those weights as they are."
+        )
+        problem = Problem("adapter-incomplete", message, str(fit.adapter.checkpoint.location), hint, tuple(lacking))
+        yield replace(problem, hint=None, is_accepted=True) if request.allow_missing else problem
+
+
+def _left_outside(adapter: Adapter) -> Iterator[Problem]:
+    tensors = adapter.checkpoint.tensors
+    names = [key for key in adapter.outside if key in tensors and tensors[key].role in (Role.TRAINABLE, Role.UNKNOWN)]
+    if names:
+        message = f"has weights beside the PEFT model, which are left out: {folded_text(names, 4)}"
+        hint = "--exclude GLOB says that this is meant, and a conversion without --merge-lora keeps them."
+        yield Problem("trained-outside-adapter", message, str(adapter.checkpoint.location), hint, tuple(names))
 
 
 def _base_doubts(adapter: Adapter, base: Checkpoint | None, source: str) -> list[Problem]:
@@ -107,19 +163,6 @@ def _no_adapter(checkpoint: Checkpoint) -> CkptError:
             command = hints.command("convert-zero", adapter, "OUT", "--merge-lora", "--base", folder)
             hint = f"It is the base of the adapter inside it, which {command} merges."
     return CkptError("no-adapter", "has no key of a PEFT adapter", checkpoint.location, hint)
-
-
-def _trusting_base(checkpoint: Checkpoint) -> Checkpoint:
-    """Resized embeddings that were never saved can only be in a base that the user has resized in the same way."""
-    lost = [name for name, absent in checkpoint.absent.items() if absent.reason == NEVER_GATHERED]
-    if not lost:
-        return checkpoint
-    message = f"has no values for {folded_text(lost)}, as {NEVER_GATHERED}"
-    hint = "The base's are right only if it was saved after it was resized."
-    problem = Problem("adapter-incomplete", message, str(checkpoint.location), hint, tuple(lost))
-    return amended(
-        checkpoint, {name: each for name, each in checkpoint.entries.items() if name not in lost}, (), [problem]
-    )
 
 
 def _tokens_without_rows(table: Checkpoint, beside: Mapping[str, Location], side: SideFiles) -> Iterator[Problem]:
@@ -174,24 +217,3 @@ def _unquantized(side: SideFiles) -> SideFiles:
     if own is None or config is None or not config.settings.get("quantization_config"):
         return side
     return replace(side, folders=[own.location.parent, *side.folders])
-
-
-def _rounding_loss(table: MergedModel, dtype: DType | None) -> float | None:
-    """The norm of the rounding error over the norm of the update, from samples. None if nothing is rounded."""
-    sums = [(each, dtype or held) for each, held in table.sums if (dtype or held) is not FLOAT32]
-    error = update = 0.0
-    with Reader() as reader, one_blas_thread(), np.errstate(all="ignore"):
-        # A stride that is no whole number does not land on the same module of every layer.
-        for index in dict.fromkeys(len(sums) * step // _SAMPLED_WEIGHTS for step in range(_SAMPLED_WEIGHTS) if sums):
-            exact, target = sums[index]
-            count = min(exact.numel, _SAMPLE_NUMEL)
-            starts = {(exact.numel - count) * place // (_SAMPLED_PLACES - 1) for place in range(_SAMPLED_PLACES)}
-            for start in sorted(starts):
-                data = (exact.weight, exact, cast(exact, target))
-                raws = reader.read(*((each, start, start + count) for each in data))
-                before, after, rounded = (as_numbers(raw, each.dtype) for raw, each in zip(raws, data, strict=True))
-                share = exact.numel / (count * len(starts))
-                error += share * float(np.square(rounded - after, dtype=np.float64).sum())
-                update += share * float(np.square(after - before, dtype=np.float64).sum())
-            exact.forget()  # this read checked no checksum, so the write must not build on it
-    return math.sqrt(error / update) if update > 0 and math.isfinite(error + update) else None

@@ -2,32 +2,46 @@
 
 from __future__ import annotations
 
+import contextlib
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import permutations, product
 from math import prod
 
-from ckpt_cli.core.adapters.layers import LORA_BIAS, MAGNITUDE, TOKEN_ROWS, Adapter, Layer
+from ckpt_cli.core.adapters.keys import is_adapter_key
+from ckpt_cli.core.adapters.layers import LORA_BIAS, MAGNITUDE, TOKEN_ROWS, Adapter, AdapterLayer, adapters_of
 from ckpt_cli.core.data.tiles import Shape
+from ckpt_cli.core.errors import CkptError, UnsupportedError
 from ckpt_cli.core.formatting import shape_text
-from ckpt_cli.core.matching.base import prefixes_between
-from ckpt_cli.core.names import INDEX, is_head, is_vocabulary
-from ckpt_cli.core.table.checkpoint import Checkpoint, Role
+from ckpt_cli.core.matching.align import Alignment, ModuleTree, align
+from ckpt_cli.core.models.architecture import Architecture, derived
+from ckpt_cli.core.models.config import ModelConfig
+from ckpt_cli.core.models.hub_names import to_state_dict
+from ckpt_cli.core.models.hub_names.saving import dropped_on_loading
+from ckpt_cli.core.models.ties import find_twins, recorded_ties, with_twins
+from ckpt_cli.core.names import INDEX, LM_HEAD, is_head, is_vocabulary
+from ckpt_cli.core.table.checkpoint import Checkpoint, Role, amended, with_config
+from ckpt_cli.core.table.keys import rekeyed
 
 _OWN_WEIGHTS = ("weight", "in_proj_weight")
 _MOST_TARGETS = 4
 _LEAF = re.compile(r"\.weight\..*|\.[^.]*$")
 _STACK = re.compile(rf".*?(?={INDEX.pattern})")
+_TASKS = {
+    "SEQ_CLS": "ForSequenceClassification",
+    "TOKEN_CLS": "ForTokenClassification",
+    "QUESTION_ANS": "ForQuestionAnswering",
+}
 
 
 @dataclass(frozen=True)
 class Placement:
     """One way in which a layer's A and B fit a weight of the base."""
 
-    layer: Layer
+    layer: AdapterLayer
     weight: str
     is_transposed: bool
     """The weight is stored with its inputs first, as an embedding's or a `Conv1D`'s is."""
@@ -64,25 +78,28 @@ class Misfit:
 
 
 class Fit:
-    """`base` has the names that it has in memory, each tied one included."""
+    """An adapter laid over a base. `alignment` is that of the base with `adapter.wrapped`."""
 
-    def __init__(self, adapter: Adapter, base: Checkpoint) -> None:
-        self.adapter, self.base = adapter, base
-        modules = {layer.module for layer in adapter.layers}
-        modules |= {name.rpartition(".")[0] for name in [*adapter.copies, *adapter.held]}
-        self.dropped, self.added = prefixes_between(modules, base) or ("", "")
+    def __init__(self, adapter: Adapter, alignment: Alignment) -> None:
+        if alignment.doubts:
+            raise CkptError.of(alignment.doubts)
+        self.adapter, self.alignment, self.base = adapter, alignment, alignment.a
+        self.dropped, self.added = alignment.shift.dropped, alignment.shift.added
         """What the base's names have in front that the adapter's lack, and the reverse."""
+        self._twins = {name: group for group in recorded_ties(self.base) for name in group}
         self.misfits: list[Misfit] = []
         self.ways: list[list[tuple[Placement, ...]]] = []
         """For each adapted module, every way in which all its layers fit. Shapes may leave more than one."""
-        self.token_rows: dict[str, Layer] = {}
+        self.token_rows: dict[str, AdapterLayer] = {}
         """By the weight whose rows they replace."""
-        self._shapes = {name: tensor.shape for name, tensor in base.tensors.items()}
+        self._shapes = {name: tensor.shape for name, tensor in self.base.tensors.items()}
         self._take_stored_shapes()
         self._weights: defaultdict[str, list[str]] = defaultdict(list)
         for name, shape in self._shapes.items():
-            self._weights[name.rpartition(".")[0]] += [name] if len(shape) > 1 else []
-        by_module: defaultdict[str, list[Layer]] = defaultdict(list)
+            weights = self._weights[name.rpartition(".")[0]]  # a module without a matrix is listed too
+            if len(shape) > 1:
+                weights.append(name)
+        by_module: defaultdict[str, list[AdapterLayer]] = defaultdict(list)
         for layer in adapter.layers:
             by_module[self.home(layer.module)].append(layer)
         self._layers = dict(by_module)
@@ -90,8 +107,8 @@ class Fit:
             self._place(module, layers)
 
     def home(self, name: str) -> str:
-        """The base's name for one of the adapter's. A head that lies outside their common part keeps its own."""
-        return self.dropped + name.removeprefix(self.added) if name.startswith(self.added) else name
+        """The base's name for one of the adapter's."""
+        return self.alignment.moved_to_a(name)
 
     @cached_property
     def packed(self) -> set[str]:
@@ -122,7 +139,7 @@ class Fit:
         placed |= {weight for each in self.misfits for weight in self._weights.get(each.name, ())}
         lacking = []
         for name, tensor in self.base.tensors.items():
-            own, stack = self.added + name.removeprefix(self.dropped), _STACK.match(name)
+            own, stack = self.alignment.moved_to_b(name), _STACK.match(name)
             module, _, leaf = own.rpartition(".")
             if config.saves_copy_of(own):
                 is_lacking = name not in copied and tensor.dtype.is_floating and leaf in ("weight", "bias")
@@ -131,8 +148,13 @@ class Fit:
                 is_target = config.targets_parameter(own) or (leaf == "weight" and config.targets_module(module))
                 is_lacking = bool(is_target and stack and stack[0] in stacks and tensor.shape[1:])
                 is_lacking &= name not in placed
-            lacking += [name] if is_lacking else []
-        return lacking
+            if is_lacking:
+                lacking.append(name)
+        if not lacking or self.base.model.architecture is None:
+            return lacking
+        # Only the base's files have some layers, such as those that predict further tokens.
+        unloaded = dropped_on_loading(self.base, self.base.model.architecture)
+        return [name for name in lacking if name not in unloaded]
 
     @cached_property
     def untargeted(self) -> list[Placement]:
@@ -175,20 +197,11 @@ class Fit:
             else:
                 self._shapes.update(dict.fromkeys(self.twins(name), tensor.shape))
 
-    def twins(self, name: str) -> list[str]:
+    def twins(self, name: str) -> Sequence[str]:
         """Every name of a tensor of the base, its first one first."""
-        tensor = self.base.tensors.get(name)
-        return self._ties.get(tensor.tied_to or name, [name]) if tensor else [name]
+        return self._twins.get(name, [name])
 
-    @cached_property
-    def _ties(self) -> dict[str, list[str]]:
-        ties: dict[str, list[str]] = {}
-        for name, tensor in self.base.tensors.items():
-            if tensor.tied_to:
-                ties.setdefault(tensor.tied_to, [tensor.tied_to]).append(name)
-        return ties
-
-    def _place(self, module: str, layers: Sequence[Layer]) -> None:
+    def _place(self, module: str, layers: Sequence[AdapterLayer]) -> None:
         tensors, config = self.adapter.checkpoint.tensors, self.adapter.config
         keys = [key for layer in layers for key in layer.keys.values() if key in tensors]
         weights = self._weights.get(module, [])
@@ -198,7 +211,8 @@ class Fit:
         candidates = (targeted or own or (weights if config is None else []))[:_MOST_TARGETS]
         if not candidates:
             is_known = module in self._weights and not any(layer.factors for layer in layers)  # as LN tuning's norms
-            self.misfits += [] if is_known else [Misfit(key, module, tensors[key].shape, None) for key in keys]
+            if not is_known:
+                self.misfits += [Misfit(key, module, tensors[key].shape, None) for key in keys]
             return
         for layer in layers:
             if (key := layer.keys.get(TOKEN_ROWS)) in tensors:
@@ -212,14 +226,15 @@ class Fit:
             for way in self._conceivable(paired, candidates, bool(targeted) or not own)
         ]
         if ways := [way for way, misfits in judged if not misfits]:
-            self.ways += [ways] if paired else []
+            if paired:
+                self.ways.append(ways)
         elif judged:
             self.misfits += min(judged, key=lambda each: len(each[1]))[1]
         else:
             self.misfits += [Misfit(key, module, tensors[key].shape, None) for key in keys]
 
     def _conceivable(
-        self, layers: Sequence[Layer], weights: Sequence[str], is_parameter: bool
+        self, layers: Sequence[AdapterLayer], weights: Sequence[str], is_parameter: bool
     ) -> Iterator[tuple[Placement, ...]]:
         """The keys do not say which parameter of a module a layer is for, nor which way round it is stored."""
         for order, is_transposed in product(permutations(weights, len(layers)), (False, True)):
@@ -247,3 +262,74 @@ class Fit:
         for key, needed in wanted.items():
             if (found := self.adapter.tensor(key).shape) != needed:
                 yield Misfit(key, module, found, needed)
+
+
+def fit_to(adapter: Adapter, base: Checkpoint) -> Fit:
+    """An adapter has the names that its release of transformers held in memory, which in 4 were those on disk."""
+    if base.model.built is not None:
+        return Fit(adapter, align(base, adapter.wrapped))
+    base = with_config(base, _trained_config(adapter, base.model.config))
+    return Fit(adapter, align(_as_loaded(base, adapter), adapter.wrapped, release=base))
+
+
+def shape_misfits(alignment: Alignment) -> list[str]:
+    """Where the shapes of a base differ from a checkpoint's.
+
+    An adapter's A and B say what shape its frozen weights had, and an adapter may bring a larger vocabulary.
+    """
+    base, checkpoint = alignment.a, alignment.b
+    if any(map(is_adapter_key, checkpoint.entries)):
+        with contextlib.suppress(CkptError):  # several PeftModels in one module
+            fits = [Fit(each, Alignment(base, ModuleTree(each.wrapped))) for each in adapters_of(checkpoint)]
+            return [str(each) for fit in fits for each in fit.misfits if each.wanted is not None]
+    return alignment.other_shapes
+
+
+def with_memory_names(table: Checkpoint) -> Checkpoint:
+    """The few models that have no mapping keep their own names. An adapter may not touch what they store otherwise."""
+    try:
+        return to_state_dict(table, table.model.config)
+    except UnsupportedError:
+        return table
+
+
+def _trained_config(adapter: Adapter, config: ModelConfig | None) -> ModelConfig | None:
+    """The base's config, naming the class that was trained: a classifier's base is usually a language model."""
+    if config is None or config.model_type is None or adapter.config is None or not any(map(is_head, adapter.copies)):
+        return config
+    mapping, task = adapter.config["auto_mapping"], _TASKS.get(adapter.config["task_type"])
+    named = mapping.get("base_model_class") if isinstance(mapping, dict) else None
+    for name, record in derived()["classes"].items():
+        if record.get("type") == config.model_type and (name.endswith(task) if task else name == named):
+            return replace(config, settings={**config.settings, "architectures": [name]})
+    return config
+
+
+def _as_loaded(base: Checkpoint, adapter: Adapter) -> Checkpoint:
+    """The base as the trained model held it: under in-memory names, with its prefix and with every tied name."""
+    base = with_memory_names(base)
+    config, architecture = base.model.config, base.model.architecture
+    if config is None or architecture is None:
+        # Only a name can show that a model which transformers lacks has an output layer.
+        adapted = [f"{layer.module}.weight" for layer in adapter.layers]
+        if LM_HEAD not in {*adapter.copies, *adapter.held, *adapted, *base.entries}:
+            return base
+        return with_twins(base, find_twins(base, [LM_HEAD], base.model.usual_ties))
+    base = _with_prefix(base, architecture)
+    if config.settings.get("is_encoder_decoder"):  # they share their embeddings even where the config unties the head
+        config = replace(config, settings={**config.settings, "tie_word_embeddings": True})
+    tied = with_config(base, config)
+    return with_twins(base, find_twins(tied, [name for group in tied.model.ties for name in group]))
+
+
+def _with_prefix(base: Checkpoint, architecture: Architecture) -> Checkpoint:
+    """`from_pretrained` adds or removes it, as between GPT-2's release and its model with a head."""
+    prefix = architecture.prefix
+    is_wanted = any(part.path == prefix for part in architecture.parts)
+    if not prefix or not is_wanted or any(name.startswith(prefix) for name in base.entries):
+        return base
+
+    def spelled(name: str) -> str:
+        return name if architecture.has(name) and architecture.spelled(name) == name else prefix + name
+
+    return amended(base, rekeyed(base.entries, spelled))

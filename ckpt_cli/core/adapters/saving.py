@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 
 from ckpt_cli.core.adapters.config import AdapterConfig
+from ckpt_cli.core.adapters.finding import with_saved_embeddings
+from ckpt_cli.core.adapters.health import untrained, without_alpha, zero_layers
 from ckpt_cli.core.adapters.keys import (
     PREFIX,
     PROMPT_PREFIX,
@@ -14,8 +16,10 @@ from ckpt_cli.core.adapters.keys import (
     rooted,
     without_levels,
 )
-from ckpt_cli.core.errors import CkptError, Problem, UnsupportedError, some_of
+from ckpt_cli.core.adapters.layers import Adapter, adapter_of
+from ckpt_cli.core.errors import CkptError, Problem, UnsupportedError, if_readable, some_of
 from ckpt_cli.core.folding import folded_text
+from ckpt_cli.core.names import EMBEDDING, is_vocabulary
 from ckpt_cli.core.table.checkpoint import Checkpoint, Role, Tensor, amended
 from ckpt_cli.core.table.keys import rekeyed
 
@@ -26,9 +30,11 @@ _RENAMED_ONLY = ("LORA", "IA3", "LOHA", "LOKR", "OFT", "LN_TUNING", "TRAINABLE_T
 _PROMPT_TABLES = ("PROMPT_TUNING", "PREFIX_TUNING")
 # For a classifier, PEFT lists all of these, whichever the model has.
 _EITHER_HEAD = {"classifier", "pre_classifier", "score"}
+# PEFT saves the frozen embeddings of an adapter that targets one of these.
+_SAVED_IF_TARGETED = ("embed_tokens", "lm_head")
 
 
-def as_adapter_file(
+def _as_adapter_file(
     checkpoint: Checkpoint, adapter: str | None, config: AdapterConfig, frozen: Collection[str] = ()
 ) -> Checkpoint:
     """`frozen` are keys of the base that go into the file too."""
@@ -98,3 +104,49 @@ def _unsaved(lacking: Sequence[str], checkpoint: Checkpoint, config: AdapterConf
     is_known = lists_modules and bool(listed)
     to_save = () if is_known else config["modules_to_save"] or ()
     return [name for name in lacking if name in to_save or any(f".{name}." in path for path in paths)]
+
+
+def adapter_only(
+    checkpoint: Checkpoint, adapter: str | None, config: AdapterConfig, base_vocabulary: int | None
+) -> Checkpoint:
+    """`base_vocabulary` is the `vocab_size` that training began with, if that is known."""
+    checkpoint = amended(checkpoint, warnings=without_alpha(config))
+    with if_readable():  # prompt tuning has no layers
+        layers = adapter_of(checkpoint, adapter, config)
+        checkpoint = amended(checkpoint, warnings=untrained(layers, zero_layers(layers)))
+    if adapter is None or config["num_virtual_tokens"]:
+        return _as_adapter_file(checkpoint, adapter, config)
+    given = with_saved_embeddings(checkpoint, adapter)
+    parts = adapter_of(given, adapter, config)
+    frozen = {name: key for name, key in parts.held.items() if is_vocabulary(name)}
+    sizes = set(_vocabulary_sizes(parts))
+    is_resized = base_vocabulary is not None and bool(sizes) and base_vocabulary not in sizes
+    adapted = {layer.module for layer in parts.layers if layer.factors}
+    kept = {key for key in frozen.values() if is_resized or given.entries[key] is not checkpoint.entries.get(key)}
+    if any(module.rpartition(".")[2] in _SAVED_IF_TARGETED for module in adapted):
+        is_wanted = not config["trainable_token_indices"]
+        kept |= {key for name, key in frozen.items() if is_wanted and name.rpartition(".")[0] in adapted}
+    # Where the frozen weights of a layer that is not resized were left out of the save, the base still has them.
+    kept -= {key for key in kept if key in given.absent and not is_resized and given.absent[key].is_untrained}
+    notes, warnings = [], []
+    if is_resized and not any(map(EMBEDDING.search, [*frozen, *parts.copies])):
+        message = (
+            f"was trained with {max(sizes):,} tokens, not the base's {base_vocabulary:,}, "
+            "and does not hold the frozen rows of the added ones"
+        )
+        hint = "They are in an adapter that the run saved with `save_pretrained`. Put its file beside the tag."
+        warnings.append(Problem("adapter-incomplete", message, str(checkpoint.location), hint))
+    elif base_vocabulary is None and frozen and not kept:
+        notes.append("The frozen embeddings are left out. If tokens were added, give --base MODEL, and they are kept.")
+    return amended(_as_adapter_file(given, adapter, config, kept), notes=notes, warnings=warnings)
+
+
+def _vocabulary_sizes(adapter: Adapter) -> Iterator[int]:
+    tensors = adapter.checkpoint.tensors
+    for name, key in [*adapter.held.items(), *adapter.copies.items()]:
+        if EMBEDDING.search(name) and key in tensors:
+            yield from tensors[key].shape[:1]
+    for layer in adapter.layers:
+        if is_vocabulary(f"{layer.module}.weight") and layer.factors and set(layer.factors) <= tensors.keys():
+            shape_a, shape_b = (tensors[key].shape for key in layer.factors)
+            yield from shape_a[1:2] if layer.is_embedding else shape_b[:1]

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 
 from ckpt_cli.core.data.pieces import Batch, Data
 from ckpt_cli.core.dtypes import FLOAT32, FLOAT64, DType
+from ckpt_cli.core.errors import CkptError
 
 
 class Cast(Data):
@@ -108,3 +109,15 @@ def _requested(data: Data, start: int, stop: int, batch: Batch) -> memoryview:
     raw = batch.scratch((stop - start) * data.dtype.itemsize)
     data.request(start, stop, raw, batch)
     return raw
+
+
+class NoValues(Data):
+    """The elements of a tensor on the meta device."""
+
+    __slots__ = ()
+
+    def __init__(self, dtype: DType, numel: int) -> None:
+        self.dtype, self.numel = dtype, numel
+
+    def request(self, start: int, stop: int, out: memoryview, batch: Batch) -> None:
+        raise CkptError("no-values", "a tensor is on the meta device, and has no values")

@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cache, cached_property
 
-from ckpt_cli.core.adapters.keys import is_adapter_key
+from ckpt_cli.core.adapters.keys import is_adapter_alone, is_adapter_key
 from ckpt_cli.core.data.tiles import Shape
 from ckpt_cli.core.matching.renames import Rename
 from ckpt_cli.core.matching.report import Cause
@@ -15,11 +15,16 @@ from ckpt_cli.core.names import INDEX, is_head, may_be_lookup_table
 from ckpt_cli.core.runs.missing import fill_hint, rebuild_hint
 from ckpt_cli.core.table.checkpoint import Absent, Checkpoint, is_extra_state
 
-FILL_HINT = "; --fill --output OUT takes the rest from the model"
-_WARM_START = f"For a warm start, --min-coverage sets the bar{FILL_HINT}."
 _RESIZE = "--resize --output OUT copies the part that overlaps, and takes the rest from the model."
 _TOKEN_WORDS = re.compile(r"(?<![a-z])(shared|tok|vocab|lm_head|predictions)(?![a-z])")
 _POSITIONS = re.compile(r"(?<![a-z])(pos|position|positions|patch|token_type|wpe|relative_attention_bias)(?![a-z])")
+
+
+def _warm_start(kind: str, message: str, lead: str = "") -> Cause:
+    hint = f"{lead}For a warm start, --min-coverage sets the bar"
+    fill = "--fill --output OUT takes the rest from the model"
+    return Cause(kind, message, f"{hint}; {fill}.", without_fill=Cause(kind, message, f"{hint}."))
+
 
 TIED = Cause("tied", "Tied to a weight that loads under another name", is_harmless=True)
 COUNTER = Cause("batch-counter", "BatchNorm's `num_batches_tracked`, which holds no weights", is_harmless=True)
@@ -30,10 +35,10 @@ TRANSPOSED = Cause(
     "Transposed matrices, as between `Conv1D` and `Linear`",
     "Transpose them with --post-process. Square ones are probably transposed too, which no shape can show.",
 )
-_NEW_HEAD = Cause("head", "Another task head", f"A new head is trained from scratch. {_WARM_START}")
+_NEW_HEAD = _warm_start("head", "Another task head", "A new head is trained from scratch. ")
 _OTHER_SHAPE = Cause("shape", "Other shapes", "Check that the model's config is the one that was trained.")
 _EXTRA_STATE = Cause("extra-state", "Extra state on one side only", "safetensors files hold only tensors.")
-_NOT_IN_CHECKPOINT = Cause("missing", "Not in the checkpoint", _WARM_START)
+_NOT_IN_CHECKPOINT = _warm_start("missing", "Not in the checkpoint")
 _NOT_IN_MODEL = Cause("unexpected", "Not in the model", "--exclude GLOB leaves them out.")
 _ADAPTER_ALONE = Cause(
     "adapter",
@@ -45,11 +50,11 @@ _ADAPTER_UNUSED = Cause(
     "Adapter weights that the model has no place for",
     "Wrap the model with PEFT, or merge the adapter with --merge-lora. Without them, the fine-tuning is lost.",
 )
-_ADAPTER_NEW = Cause("adapter", "The model's adapter is not in the checkpoint", _WARM_START)
+_ADAPTER_NEW = _warm_start("adapter", "The model's adapter is not in the checkpoint")
 
 
 def base_prefix(prefix: str) -> Cause:
-    message = f"The base model's prefix `{prefix}.`, which `from_pretrained` adds or removes itself"
+    message = f"The base model's prefix `{prefix}`, which `from_pretrained` adds or removes itself"
     return Cause("base-prefix", message, "`load_state_dict` does not: it needs the rename.", is_harmless=True)
 
 
@@ -138,9 +143,7 @@ class Diagnosis:
 
     @cached_property
     def _is_adapter_alone(self) -> bool:
-        names = self._checkpoint.tensors
-        has_base = any(".base_layer." in name for name in names)
-        return not has_base and any(map(is_adapter_key, names)) and 2 * sum(map(is_adapter_key, names)) > len(names)
+        return is_adapter_alone(self._checkpoint.tensors)
 
     @cached_property
     def _stacks(self) -> Sequence[Mapping[str, set[str]]]:

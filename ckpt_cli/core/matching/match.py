@@ -5,38 +5,38 @@ from __future__ import annotations
 import re
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
-from functools import cache
 
 from ckpt_cli.core.data.tiles import Shape
 from ckpt_cli.core.matching import causes
-from ckpt_cli.core.matching.model import Conventions, conventions_of, first_names
 from ckpt_cli.core.matching.renames import Rename, infer_renames, shapes_of, sure_pairs
 from ckpt_cli.core.matching.report import RENAMES, Cause, Key, Match, OtherDtype, OtherShape
-from ckpt_cli.core.matching.unused import is_old_buffer, trained_among
-from ckpt_cli.core.names import EMBEDDING, LM_HEAD, is_head
+from ckpt_cli.core.matching.unused import trained_among
+from ckpt_cli.core.models.hub_names.fitting import is_old_buffer
+from ckpt_cli.core.models.model import BuiltModule, Model
+from ckpt_cli.core.models.ties import find_twins, first_names
+from ckpt_cli.core.names import find_prefixes, is_head
 from ckpt_cli.core.table.checkpoint import Absent, Checkpoint, Entry, Tensor, Value, count_parameters, is_extra_state
 from ckpt_cli.core.table.keys import KeyRules
 
 _COUNTER = "num_batches_tracked"
+# A config does not record `base_model_prefix`. For a model that transformers lacks, it is the type or one of these.
+_USUAL_PREFIXES = ("model.", "transformer.", "roberta.", "deberta.", "bert.")
 _RESIZABLE = ("vocabulary", "head")
 
 
 def match(checkpoint: Checkpoint, model: Checkpoint, auto_rename: bool = False) -> Match:
-    conventions = conventions_of(model)
     renames = infer_renames(shapes_of(checkpoint.entries), shapes_of(model.entries))
     sure = [rename for rename in renames if rename.doubt is None]
     if auto_rename and sure:
-        return _once_renamed(checkpoint, model, conventions, renames)
-    found = _Matcher(checkpoint, model, conventions, renames).report()
+        return _once_renamed(checkpoint, model, renames)
+    found = _Matcher(checkpoint, model, renames).report()
     is_explained = all(group.cause.kind in RENAMES or group.cause.is_harmless for group in found.groups)
     if sure and not (is_explained and found.coverage_if_renamed == 1):
-        return replace(found, if_renamed=_once_renamed(checkpoint, model, conventions, renames))
+        return replace(found, if_renamed=_once_renamed(checkpoint, model, renames))
     return found
 
 
-def _once_renamed(
-    checkpoint: Checkpoint, model: Checkpoint, conventions: Conventions, renames: Sequence[Rename]
-) -> Match:
+def _once_renamed(checkpoint: Checkpoint, model: Checkpoint, renames: Sequence[Rename]) -> Match:
     sure = [rename for rename in renames if rename.doubt is None]
     rules = KeyRules(rename=[rename.rule for rename in sure])
     renamed = replace(checkpoint, entries=rules.apply(checkpoint.entries))
@@ -44,7 +44,7 @@ def _once_renamed(
         replace(rename, pairs={rules.new_name(old): new for old, new in rename.pairs.items()})
         for rename in renames[len(sure) :]
     ]
-    return replace(_Matcher(renamed, model, conventions, doubtful).report(), applied_renames=sure)
+    return replace(_Matcher(renamed, model, doubtful).report(), applied_renames=sure)
 
 
 def lost_by_filling(found: Match, resized: Collection[str]) -> tuple[list[str], list[str]]:
@@ -55,11 +55,6 @@ def lost_by_filling(found: Match, resized: Collection[str]) -> tuple[list[str], 
     unused = [key.name for key in found.unexpected if not key.cause.is_harmless]
     unused += [found.sources[name] for name in filled if name in found.sources]
     return trained_among({name: saved[name] for name in unused}, {name: wanted[name] for name in filled}), filled
-
-
-@cache
-def _without_fill(cause: Cause) -> Cause:
-    return replace(cause, hint=cause.hint and cause.hint.replace(causes.FILL_HINT, ""))
 
 
 def _shape(entry: Entry) -> Shape | None:
@@ -78,12 +73,11 @@ def _fits(name: str, saved: Entry, wanted: Entry) -> bool:
 
 
 class _Matcher:
-    def __init__(
-        self, checkpoint: Checkpoint, model: Checkpoint, conventions: Conventions, renames: Sequence[Rename]
-    ) -> None:
-        self._checkpoint, self._model, self._conventions, self._renames = checkpoint, model, conventions, renames
-        self._ties = first_names(model, conventions)
-        prefix, prefixed = _base_prefix(checkpoint.entries, model.entries, conventions)
+    def __init__(self, checkpoint: Checkpoint, model: Checkpoint, renames: Sequence[Rename]) -> None:
+        self._checkpoint, self._model, self._renames = checkpoint, model, renames
+        self._built = model.model.built or BuiltModule()
+        prefix, prefixed = _base_prefix(checkpoint.entries, model.model)
+        self._ties = first_names(model)
         self._prefix_cause = causes.base_prefix(prefix)
         self._sources = {name: name for name in model.entries if name in checkpoint.entries} | prefixed
         sure = sure_pairs(renames)
@@ -98,6 +92,7 @@ class _Matcher:
         rules = KeyRules(rename=[rename.rule for rename in renames if rename.doubt is None])
         names = {old: new for new, old in prefixed.items()} | sure
         names |= {name: rules.new_name(name) for name in checkpoint.entries if rules and name not in names}
+        self._left_out = _left_out_ties(checkpoint, model, names)
         self._diagnosis = causes.Diagnosis(checkpoint, model, names)
         self._renamed: tuple[dict[str, Cause], dict[str, Cause]] = ({}, {})
         for rename in reversed(renames):
@@ -145,6 +140,7 @@ class _Matcher:
             self._checkpoint,
             self._model,
             self._sources,
+            self._ties | self._left_out,
             self._loaded,
             missing,
             unexpected,
@@ -156,13 +152,13 @@ class _Matcher:
             self._share(self._parameters(self._filled), parameters, self._loaded_if_renamed),
             self._renames,
         )
-        offers_fill = any(causes.FILL_HINT in (key.cause.hint or "") for key in (*missing, *unexpected))
+        offers_fill = any(key.cause.without_fill for key in (*missing, *unexpected))
         resized = [key.name for key in shapes if key.cause.kind in _RESIZABLE]
         if missing and offers_fill and lost_by_filling(found, resized)[0]:
             return replace(
                 found,
-                missing=[replace(key, cause=_without_fill(key.cause)) for key in missing],
-                unexpected=[replace(key, cause=_without_fill(key.cause)) for key in unexpected],
+                missing=[replace(key, cause=key.cause.without_fill or key.cause) for key in missing],
+                unexpected=[replace(key, cause=key.cause.without_fill or key.cause) for key in unexpected],
             )
         return found
 
@@ -188,7 +184,7 @@ class _Matcher:
             return causes.COUNTER
         if self._is_old_buffer(name, self._model.entries[name]):
             return causes.STALE
-        if any(re.search(pattern, name) for pattern in self._conventions.optional):
+        if any(re.search(pattern, name) for pattern in self._built.optional):
             return causes.WAIVED
         if (saved := self._sources_if_renamed.get(first)) is not None:  # tied to a weight that does not fit
             return self._why_unfit(first, self._checkpoint.entries[saved], self._model.entries[first])
@@ -197,13 +193,13 @@ class _Matcher:
     def _why_unexpected(self, name: str, entry: Entry) -> Cause:
         if name in self._renamed[0]:
             return self._renamed[0][name]
-        if isinstance(entry, Tensor) and ((entry.tied_to or name) in self._used or self._is_dropped_head(name, entry)):
+        if isinstance(entry, Tensor) and ((entry.tied_to or name) in self._used or name in self._left_out):
             return causes.TIED
         if name.endswith(_COUNTER):
             return causes.COUNTER
         if self._is_old_buffer(name, entry):
             return causes.STALE
-        if any(re.search(pattern, name) for pattern in self._conventions.ignored):
+        if any(re.search(pattern, name) for pattern in self._built.ignored):
             return causes.WAIVED
         return self._diagnosis.unexpected(name)
 
@@ -213,27 +209,45 @@ class _Matcher:
                 return self._diagnosis.absent(entry, bool(is_the_models))
         return self._diagnosis.other_shape(name, _shape(saved) or (), _shape(wanted) or ())
 
-    def _is_dropped_head(self, name: str, tensor: Tensor) -> bool:
-        """`save_pretrained` leaves a tied `lm_head` out of a folder, although the model has it."""
-        if self._conventions.ties_head is False or not f".{name}".endswith(f".{LM_HEAD}"):
-            return False
-        tensors = self._model.tensors
-        return any(tensors[each].shape == tensor.shape for each in filter(EMBEDDING.search, tensors))
-
     def _is_old_buffer(self, name: str, entry: Entry) -> bool:
-        return self._conventions.is_transformers and is_old_buffer(name, entry)
+        return self._model.model.config is not None and is_old_buffer(name, entry)
 
 
-def _base_prefix(
-    saved: Collection[str], wanted: Collection[str], conventions: Conventions
-) -> tuple[str, dict[str, str]]:
+def _left_out_ties(checkpoint: Checkpoint, model: Checkpoint, names: Mapping[str, str]) -> dict[str, str]:
+    """Keys of the checkpoint that `save_pretrained` left out of the model's folder as tied, each with its twin there.
+
+    `names` gives the checkpoint's keys as the model would.
+    """
+    if model.model.built is not None or model.model.config is None:
+        return {}
+    saved, wanted = checkpoint.tensors, model.tensors
+    spare = {name: key for key in saved if (name := names.get(key, key)) not in model.entries}
+    twins = find_twins(model, spare, model.model.usual_ties)
+    return {spare[name]: first for name, first in twins.items() if saved[spare[name]].shape == wanted[first].shape}
+
+
+def _base_prefix(saved: Collection[str], model: Model) -> tuple[str, dict[str, str]]:
     """As transformers does between a base model and one with a head: the prefix, and the keys that it matches."""
-    for prefix in conventions.base_prefixes:
-        dotted = f"{prefix}."
-        in_saved, in_wanted = (any(name.startswith(dotted) for name in side) for side in (saved, wanted))
-        if in_saved != in_wanted:
-            pairs = {dotted + name if in_wanted else name.removeprefix(dotted): name for name in saved}
-            pairs = {new: old for new, old in pairs.items() if new in wanted and old not in wanted and new not in saved}
-            if pairs:
-                return prefix, pairs
+    wanted = model.entries
+    if model.config is None:
+        return "", {}
+    unexpected, missing = {name for name in saved if name not in wanted}, {name for name in wanted if name not in saved}
+    added = find_prefixes(missing, unexpected.__contains__, deepest=1)
+    dropped = find_prefixes(unexpected, missing.__contains__, deepest=1)
+    if not (added or dropped):
+        return "", {}
+    for prefix in _base_prefixes(model):
+        if prefix in added and not any(name.startswith(prefix) for name in saved):
+            return prefix, {prefix + name: name for name in saved if name in unexpected and prefix + name in missing}
+        if prefix in dropped and not any(name.startswith(prefix) for name in wanted):
+            return prefix, {name: prefix + name for name in wanted if name in missing and prefix + name in unexpected}
     return "", {}
+
+
+def _base_prefixes(model: Model) -> Sequence[str]:
+    if model.built is not None:
+        return [model.built.base_prefix]
+    if model.architecture is not None:
+        return [model.architecture.prefix]
+    assert model.config is not None
+    return [f"{model.config.model_type}.".replace("-", "_"), *_USUAL_PREFIXES]

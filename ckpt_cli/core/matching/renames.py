@@ -83,7 +83,7 @@ def sure_pairs(renames: Sequence[Rename]) -> dict[str, str]:
 
 def infer_renames(source: Shapes, target: Shapes) -> list[Rename]:
     """The unambiguous renames, which apply in order; then doubtful ones, each of which applies after those."""
-    search = _Search(source, target)
+    search = _RenameSearch(source, target)
     if search.is_done:
         return []
     search.unwrap()
@@ -120,7 +120,7 @@ class _Candidate:
         return None
 
 
-class _Search:
+class _RenameSearch:
     def __init__(self, source: Shapes, target: Shapes) -> None:
         self._source, self._target = source, target
         self._given = {name: name for name in source}  # by the name that a key has now

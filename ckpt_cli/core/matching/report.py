@@ -31,6 +31,8 @@ class Cause:
     message: str
     hint: str | None = None
     is_harmless: bool = False
+    without_fill: Cause | None = field(default=None, repr=False, compare=False)
+    """Where the hint offers `--fill`: the same cause, for a match in which filling would lose trained weights."""
 
 
 @json_fields("name", "shape", "harmless", cause=attrgetter("cause.kind"))
@@ -96,6 +98,8 @@ class Match:
     model: Checkpoint = field(repr=False)
     sources: Mapping[str, str] = field(repr=False)
     """For each key of the model that the checkpoint has, in any shape: its name there."""
+    ties: Mapping[str, str] = field(repr=False)
+    """For each tied name of the model, even one that its files leave out: the first name of that tensor."""
     loaded: Sequence[str] = field(repr=False)
     """The model's keys that take the checkpoint's values."""
     missing: Sequence[Key]

@@ -6,7 +6,6 @@ from collections.abc import Callable, Sequence
 
 from ckpt_cli.core.data.computed import cast
 from ckpt_cli.core.errors import Problem, some_of
-from ckpt_cli.core.matching.model import conventions_of, first_names
 from ckpt_cli.core.matching.report import Match
 from ckpt_cli.core.stream.engine import Stream
 from ckpt_cli.core.table.checkpoint import Tensor
@@ -14,12 +13,15 @@ from ckpt_cli.core.table.checkpoint import Tensor
 
 def differing_ties(found: Match, are_same: Callable[[Tensor, Tensor], bool]) -> list[Problem]:
     """`are_same` is asked only about tensors that the checkpoint stores apart."""
-    ties, saved = first_names(found.model, conventions_of(found.model)), found.checkpoint.tensors
+    ties, saved = found.ties, found.checkpoint.tensors
+    sources = {name: found.sources[name] for name in found.loaded}
+    # A model's folder leaves out its tied head, so the checkpoint's head loads only through its twin.
+    sources |= {key.name: key.name for key in found.unexpected if key.name in ties}
     firsts: dict[str, str] = {}
     pairs = []
-    for name in (name for name in found.loaded if found.sources[name] in saved):
+    for name in (name for name in sources if sources[name] in saved):
         first = firsts.setdefault(ties.get(name, name), name)
-        one, other = found.sources[first], found.sources[name]
+        one, other = sources[first], sources[name]
         is_apart = (saved[one].tied_to or one) != (saved[other].tied_to or other)
         if is_apart and not are_same(saved[one], saved[other]):
             pairs.append((first, name))

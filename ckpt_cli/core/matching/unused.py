@@ -7,18 +7,9 @@ from collections.abc import Mapping, Sequence
 
 from ckpt_cli.core.errors import Problem
 from ckpt_cli.core.folding import folded_text
+from ckpt_cli.core.models.hub_names.fitting import is_old_buffer
 from ckpt_cli.core.names import is_head
 from ckpt_cli.core.table.checkpoint import Absent, Entry, Role, Tensor
-
-_OLD_BUFFERS = (".masked_bias", "position_ids", "rotary_emb.inv_freq")
-_OLD_MASKS = ("attn.bias", "attention.bias")
-
-
-def is_old_buffer(name: str, entry: Entry) -> bool:
-    """One that transformers once saved, and now makes for itself."""
-    if not isinstance(entry, Tensor) or entry.role is Role.TRAINABLE:
-        return False
-    return name.endswith(_OLD_BUFFERS) or (name.endswith(_OLD_MASKS) and len(entry.shape) == 4)
 
 
 def trained_among(unused: Mapping[str, Entry], filled: Mapping[str, Entry]) -> list[str]:

@@ -42,6 +42,11 @@ class ModelConfig:
         return next((size for size in sizes if type(size) is int), None)
 
     @property
+    def unties_head(self) -> bool:
+        """Whether it says so. A config that is silent leaves it to the model's class."""
+        return self.settings.get("tie_word_embeddings") is False
+
+    @property
     def is_diffusers(self) -> bool:
         return self.model_type is None and bool(self.settings.keys() & {"_class_name", "_diffusers_version"})
 

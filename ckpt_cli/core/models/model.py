@@ -118,7 +118,7 @@ class Model:
     @property
     def usual_ties(self) -> TieGroups:
         """`lm_head` with the only token embedding, unless the config unties them. Other evidence must confirm it."""
-        if self.config is not None and self.config.settings.get("tie_word_embeddings") is False:
+        if self.config is not None and self.config.unties_head:
             return []
         embeddings = list(filter(EMBEDDING.search, self.entries))
         return [[embeddings[0], LM_HEAD]] if len(embeddings) == 1 else []

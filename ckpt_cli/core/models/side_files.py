@@ -7,7 +7,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from ckpt_cli.core.adapters.config import ADAPTER_CONFIG
+from ckpt_cli.core.adapters.keys import without_levels
 from ckpt_cli.core.containers.metadata import AVERAGE_OF
+from ckpt_cli.core.data.tiles import Shape
 from ckpt_cli.core.errors import CkptError, Problem, if_readable, some_of
 from ckpt_cli.core.io.location import Location
 from ckpt_cli.core.layouts import registry
@@ -15,6 +17,7 @@ from ckpt_cli.core.layouts.files import entry_point
 from ckpt_cli.core.models.config import CONFIG, ModelConfig, read_config
 from ckpt_cli.core.models.extra_files import files_matching
 from ckpt_cli.core.models.model_files import ModelFiles, config_in, is_known, is_trainers_own, model_files_in
+from ckpt_cli.core.names import find_prefixes
 from ckpt_cli.core.runs.opening import open_checkpoint
 from ckpt_cli.core.runs.scan import is_resume_point
 from ckpt_cli.core.table.checkpoint import Checkpoint, amended
@@ -169,19 +172,23 @@ def _component(pipeline: Location, checkpoint: Checkpoint) -> Location:
     names = [
         name for name, each in pipeline.listing().items() if each.is_folder and (pipeline / name / CONFIG).is_file()
     ]
-    own = {
-        (".".join(parts[depth:]), tensor.shape)
-        for name, tensor in checkpoint.tensors.items()
-        for parts in [name.replace(".base_layer.", ".").split(".")]
-        for depth in range(max(1, min(4, len(parts) - 1)))
-    }
-    shared = {}
-    for name in names:
-        base = _open_base(pipeline / name)
-        shared[name] = sum((key, each.shape) in own for key, each in base.tensors.items()) if base else 0
+    shapes = {without_levels(name): tensor.shape for name, tensor in checkpoint.tensors.items()}
+    shared = {name: _count_shared(shapes, _open_base(pipeline / name)) for name in names}
     best = [name for name in names if shared[name] and 2 * shared[name] > max(shared.values())]
     if len(best) != 1:
         message = f"is a pipeline, and the checkpoint fits {some_of(best) if best else 'none'} of its parts"
         hint = f"Give the folder of the part that was trained as --base: {some_of(best or names)}."
         raise CkptError("base-differs", message, pipeline, hint)
     return pipeline / best[0]
+
+
+def _count_shared(shapes: Mapping[str, Shape], part: Checkpoint | None) -> int:
+    """The most tensors of `part` that lie, with their shapes, under one prefix of `shapes`."""
+    tensors = part.tensors if part else {}
+    return max(
+        (
+            sum(shapes.get(prefix + name) == tensor.shape for name, tensor in tensors.items())
+            for prefix in find_prefixes(shapes, tensors.__contains__, deepest=3)
+        ),
+        default=0,
+    )

@@ -6,7 +6,8 @@ from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 
-from ckpt_cli.core.adapters.finding import MergeSummary, open_with_adapter
+from ckpt_cli.core.adapters.finding import open_with_adapter
+from ckpt_cli.core.adapters.merging import MergeSummary
 from ckpt_cli.core.dtypes import FLOAT32
 from ckpt_cli.core.errors import CkptError, Problem
 from ckpt_cli.core.io.remote import location_of

@@ -7,19 +7,18 @@ from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 from typing import Any
 
+from ckpt_cli.core.adapters.matching import adapter_match
 from ckpt_cli.core.errors import CkptError, Problem
 from ckpt_cli.core.folding import folded_text
 from ckpt_cli.core.formatting import counted, share_text
 from ckpt_cli.core.io.location import Location
 from ckpt_cli.core.kinds import PARTS
 from ckpt_cli.core.matching.codes import require_same_codes
+from ckpt_cli.core.matching.comparing import match_across, renaming_is_not_enough
 from ckpt_cli.core.matching.report import MATCH_FIELDS, Match
 from ckpt_cli.core.matching.ties import differing_ties, read_the_same
 from ckpt_cli.core.matching.unused import trained_unused
-from ckpt_cli.core.models.families.comparing import renaming_is_not_enough
-from ckpt_cli.core.models.hub_names.aligning import match_across
 from ckpt_cli.core.models.side_files import SideFiles
-from ckpt_cli.core.operations.adapter_match import adapter_match
 from ckpt_cli.core.options.exporting import ConvertOptions, MismatchOptions
 from ckpt_cli.core.pipeline.steps import plan_export
 from ckpt_cli.core.records import Alias, json_fields, named

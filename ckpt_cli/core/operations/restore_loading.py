@@ -5,16 +5,16 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any
 
-from ckpt_cli.core.adapters.adapter_file import with_saved_embeddings
+from ckpt_cli.core.adapters.finding import with_saved_embeddings
 from ckpt_cli.core.adapters.keys import in_adapter_file, is_adapter_key
 from ckpt_cli.core.adapters.layers import adapters_of
-from ckpt_cli.core.adapters.merge.base import fit_to
+from ckpt_cli.core.adapters.placement import fit_to
 from ckpt_cli.core.errors import CkptError, Problem
 from ckpt_cli.core.folding import folded_text
 from ckpt_cli.core.io.location import Location
 from ckpt_cli.core.layouts.options import ReadOptions
+from ckpt_cli.core.matching.comparing import match_across
 from ckpt_cli.core.matching.report import Match
-from ckpt_cli.core.models.hub_names.aligning import match_across
 from ckpt_cli.core.runs.examine import Finding
 from ckpt_cli.core.runs.levels import Level
 from ckpt_cli.core.runs.state_files import is_trainers
@@ -63,7 +63,7 @@ def _on_base(finding: Finding, checkpoint: Checkpoint, base: Checkpoint) -> Find
     """The run wraps its base with PEFT before it resumes, so the question is whether the adapter fits that base."""
     try:
         adapters = adapters_of(with_saved_embeddings(checkpoint))
-        unfit = [str(each) for adapter in adapters for each in fit_to(adapter, base, base.model.config).misfits]
+        unfit = [str(each) for adapter in adapters for each in fit_to(adapter, base).misfits]
     except CkptError as error:
         unfit = [f"it {error.message}"]
     if unfit:

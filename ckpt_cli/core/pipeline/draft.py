@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
-from ckpt_cli.core.adapters.finding import MergeSummary
+from ckpt_cli.core.adapters.merging import MergeSummary
 from ckpt_cli.core.dtypes import DType
 from ckpt_cli.core.errors import Problem
 from ckpt_cli.core.models.architecture import Architecture

@@ -9,7 +9,7 @@ from typing import Any
 
 from ckpt_cli.core.errors import CkptError, Problem, UnsupportedError, some_of
 from ckpt_cli.core.folding import folded_text
-from ckpt_cli.core.models.architecture import Architecture, architecture_of, derived
+from ckpt_cli.core.models.architecture import Architecture, derived
 from ckpt_cli.core.models.config import CONFIG, ModelConfig
 from ckpt_cli.core.models.hub_names import to_state_dict
 from ckpt_cli.core.models.hub_names.fitting import adapter_misfit, base_misfits, is_value_head, misfits, unwrapped
@@ -18,8 +18,9 @@ from ckpt_cli.core.models.hub_names.saving import (
     kept_in_fp32,
 )
 from ckpt_cli.core.models.side_files import missing_code
+from ckpt_cli.core.names import find_prefixes
 from ckpt_cli.core.pipeline.draft import Draft
-from ckpt_cli.core.table.checkpoint import Checkpoint
+from ckpt_cli.core.table.checkpoint import Checkpoint, with_config
 from ckpt_cli.core.table.select import without
 from ckpt_cli.core.transforms.cast import in_dtype
 from ckpt_cli.core.transforms.mending import with_mended_config
@@ -92,9 +93,10 @@ def find_architecture(draft: Draft) -> Draft:
         return replace(draft, is_unmerged_adapter=True).saying(warnings=[problem])
     if draft.is_remote_code:
         return draft
+    table = with_config(table, config)
     if draft.wants_hub_names:
-        table = unwrapped(table, config)
-    return replace(draft, table=table, architecture=architecture_of(config, table.entries))
+        table = unwrapped(table)
+    return replace(draft, table=table, architecture=table.model.architecture)
 
 
 def cast(draft: Draft) -> Draft:
@@ -136,7 +138,7 @@ def _misfits(table: Checkpoint, config: ModelConfig, architecture: Architecture,
     base = draft.release
     problems = list(misfits(in_memory, architecture, base.entries if base else ()))
     if base is not None:
-        dropped = dropped_on_loading(base, architecture_of(base.model.config, base.entries) or architecture)
+        dropped = dropped_on_loading(base, base.model.architecture or architecture)
         problems += base_misfits(in_memory, without(base, dropped), architecture)
     return problems
 
@@ -146,10 +148,9 @@ def _unknown_misfits(
 ) -> Iterator[Problem]:
     """Without the model's own names, only a base can show whether the table's are right."""
     if base is not None and config.is_a_models and not base.run.is_deepspeed:
-        first = next(iter(base.tensors), "")
-        prefix = next((name.removesuffix(first) for name in table.tensors if name.endswith(f".{first}")), "")
         # `from_pretrained` takes a base model's weights into a model with a head.
-        if config.model_type and prefix.count(".") == 1:
+        counts = find_prefixes(table.tensors, base.tensors.__contains__, deepest=1)
+        if config.model_type and (prefix := max(counts, key=counts.__getitem__, default="")):
             base = replace(base, entries={prefix + name: entry for name, entry in base.entries.items()})
         yield from base_misfits(table, base, None)
     elif is_mapping_due and not str(config.settings.get("transformers_version", "4")).startswith(("2", "3", "4")):

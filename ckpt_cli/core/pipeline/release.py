@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from ckpt_cli.core.folding import folded_text
 from ckpt_cli.core.formatting import counted
-from ckpt_cli.core.models.architecture import architecture_of, derived
+from ckpt_cli.core.models.architecture import derived
 from ckpt_cli.core.models.hub_names import to_hub
 from ckpt_cli.core.models.hub_names.saving import (
     dropped_on_loading,
@@ -33,7 +33,7 @@ def name_as_released(draft: Draft) -> Draft:
         needless -= {architecture.spelled(name) for name in draft.release.entries}
     needless |= stale_buffers(table, architecture)
     own, pattern = without(table, needless), draft.side.release()
-    is_open = pattern is None and architecture.has_variants and own.model.under(config).naming != "hub"
+    is_open = pattern is None and architecture.has_variants and own.model.naming != "hub"
     if is_open and (beside := saved_beside(table)) and beside.model.under(config).naming == "hub":
         pattern = beside
     saved, notes = to_hub(own, config, pattern), []
@@ -58,7 +58,7 @@ def carry_from_release(draft: Draft) -> Draft:
     config = base.model.config if base else None
     if own is None or architecture is None or base is None or config is None or config.class_name != own.class_name:
         return draft
-    dropped = dropped_on_loading(base, architecture_of(config, base.entries) or architecture)
+    dropped = dropped_on_loading(base, base.model.architecture or architecture)
     held = {spelling for name in draft.table.entries for spelling in architecture.spellings(name)}
     offered = [name for name in base.tensors if name in dropped and name not in held]
     draft = _with_exclusions_used(draft, offered)

@@ -5,9 +5,10 @@ from __future__ import annotations
 from dataclasses import replace
 from fnmatch import fnmatchcase
 
-from ckpt_cli.core.adapters.adapter_file import adapter_only
 from ckpt_cli.core.adapters.config import ADAPTER_CONFIG
-from ckpt_cli.core.adapters.finding import MergeRequest, base_vocabulary, chosen_adapter, unlike_named_base
+from ckpt_cli.core.adapters.finding import base_vocabulary, chosen_adapter, unlike_named_base
+from ckpt_cli.core.adapters.merging import MergeRequest, merge
+from ckpt_cli.core.adapters.saving import adapter_only
 from ckpt_cli.core.errors import CkptError, Problem
 from ckpt_cli.core.kinds import INCOMPLETE, PARTS, PICKS, UNSOUND
 from ckpt_cli.core.models.config import CONFIG
@@ -17,7 +18,7 @@ from ckpt_cli.core.pipeline.draft import Draft
 from ckpt_cli.core.runs.missing import frozen_not_saved, missing_weights, with_frozen_noted
 from ckpt_cli.core.table.keys import KeyRules
 from ckpt_cli.core.table.select import with_rules, without_frozen, without_ties
-from ckpt_cli.core.transforms.base import base_as_named_in, fill_from_base
+from ckpt_cli.core.transforms.base import fill_from_base
 
 _OF_A_BASE = PICKS | PARTS | UNSOUND
 
@@ -45,8 +46,6 @@ def merge_adapter(draft: Draft) -> Draft:
     options = draft.options
     if not options.merge_lora:
         return draft
-    from ckpt_cli.core.adapters.merging import merge  # numpy is slow to import
-
     if draft.destination.writer.is_adapter or options.exclude_frozen_parameters:
         flag = "--exclude-frozen-parameters" if options.exclude_frozen_parameters else f"--format {options.format}"
         raise CkptError("usage", f"--merge-lora writes a whole model, and {flag} does not", hint="Leave out one.")
@@ -59,8 +58,8 @@ def merge_adapter(draft: Draft) -> Draft:
         options.allow_missing,
         draft.destination.is_folder,
     )
-    table, side, summary = merge(with_rules(draft.table, draft.rules), request)
-    return replace(draft, table=table, side=side, merge=summary, rules=KeyRules())
+    merged = merge(with_rules(draft.table, draft.rules), request)
+    return replace(draft, table=merged.table, side=merged.side, merge=merged.summary, rules=KeyRules())
 
 
 def check_base(draft: Draft) -> Draft:
@@ -96,11 +95,8 @@ def fill(draft: Draft) -> Draft:
     if draft.destination.writer.is_adapter:
         return draft
     if base is not None and options.base and not draft.merge:
-        named = base_as_named_in(draft.table, base)
         draft = draft.saying(warnings=unlike_named_base(draft.table, base))
-        return replace(
-            draft, table=fill_from_base(draft.table, base=named, keys=draft.rules, new_keys=options.new_keys)
-        )
+        return replace(draft, table=fill_from_base(draft.table, base=base, keys=draft.rules, new_keys=options.new_keys))
     if options.exclude_frozen_parameters:
         return draft
     if draft.destination.is_folder:  # a loader would make up what a folder lacks

@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from ckpt_cli.core.adapters.keys import leaf_parts
 from ckpt_cli.core.data.computed import cast
 from ckpt_cli.core.data.pieces import Data
 from ckpt_cli.core.dtypes import BFLOAT16, FLOAT16, FLOAT32
@@ -15,7 +16,6 @@ from ckpt_cli.core.table.checkpoint import Tensor
 
 _MOST_TENSORS = 1024
 _MOST_NAMESAKES = 4
-_LEVELS = ("default", "base_layer", "modules_to_save")
 
 
 @dataclass(frozen=True)
@@ -71,5 +71,4 @@ def likeness(tensors: Mapping[str, Tensor], others: Mapping[str, Tensor]) -> Lik
 
 
 def _place(name: str, tensor: Tensor) -> tuple[object, ...]:
-    parts = [part for part in name.split(".") if part not in _LEVELS]
-    return tensor.shape, *re.findall(r"\.(\d+)(?=\.)", f".{name}"), *parts[-3 if "lora_" in name else -2 :]
+    return tensor.shape, *re.findall(r"\.(\d+)(?=\.)", f".{name}"), *leaf_parts(name)

@@ -6,12 +6,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from math import prod
 
-from ckpt_cli.core.data.computed import cast
+from ckpt_cli.core.data.computed import NoValues, cast
 from ckpt_cli.core.data.tiles import Shape
 from ckpt_cli.core.dtypes import FLOAT32
 from ckpt_cli.core.matching.causes import TRANSPOSED
 from ckpt_cli.core.matching.match import lost_by_filling
-from ckpt_cli.core.matching.model import NoValues, conventions_of, first_names
 from ckpt_cli.core.matching.report import Match
 from ckpt_cli.core.table import cutting
 from ckpt_cli.core.table.checkpoint import Entry, Tensor, Value, count_parameters
@@ -37,7 +36,7 @@ class Adapted:
 
 def adapt(match: Match, resize: bool, fill: bool) -> Adapted:
     saved, model = match.checkpoint.entries, match.model
-    ties = first_names(model, conventions_of(model))
+    ties = match.ties
     entries = {name: _first(saved, match.sources[name]) for name in match.loaded}
     resized, filled, needs_values = [], [], []
     overlaps: dict[str, int] = {}
@@ -46,7 +45,7 @@ def adapt(match: Match, resize: bool, fill: bool) -> Adapted:
         if (
             isinstance(own, Tensor)
             and isinstance(wanted, Tensor)
-            and key.cause != TRANSPOSED
+            and key.cause.kind != TRANSPOSED.kind
             and _is_resizable(own, wanted)
         ):
             entries[key.name], overlap = _resized(own, wanted)

@@ -2,51 +2,26 @@
 
 from __future__ import annotations
 
-import contextlib
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from fnmatch import fnmatchcase
 
 from ckpt_cli.core import hints
-from ckpt_cli.core.adapters.adapter_file import with_saved_embeddings
+from ckpt_cli.core.adapters.finding import with_saved_embeddings
 from ckpt_cli.core.adapters.keys import is_adapter_key
-from ckpt_cli.core.adapters.layers import adapters_of
-from ckpt_cli.core.adapters.placement import Fit
-from ckpt_cli.core.data.tiles import Shape
+from ckpt_cli.core.adapters.placement import shape_misfits
 from ckpt_cli.core.errors import CkptError, Problem, some_of
 from ckpt_cli.core.folding import folded_text
 from ckpt_cli.core.formatting import counted
 from ckpt_cli.core.layouts.nested import other_weights
-from ckpt_cli.core.matching.base import Counterparts
+from ckpt_cli.core.matching.align import Alignment, align
 from ckpt_cli.core.matching.unused import trained_among, trained_unused
-from ckpt_cli.core.models.hub_names import to_state_dict
-from ckpt_cli.core.models.hub_names.aligning import namings_of
-from ckpt_cli.core.names import INDEX, is_vocabulary
-from ckpt_cli.core.stream.samples import is_constant, samples
+from ckpt_cli.core.models.ties import equal_matrices, recorded_ties
+from ckpt_cli.core.names import is_vocabulary
 from ckpt_cli.core.table.checkpoint import Absent, Checkpoint, Entry, Role, Tensor, amended
 from ckpt_cli.core.table.keys import KeyRules, rekeyed
 from ckpt_cli.core.table.likeness import differing
-
-
-def base_as_named_in(checkpoint: Checkpoint, base: Checkpoint) -> Checkpoint:
-    """The base under that one of transformers' namings which has the most of the checkpoint's own weights."""
-    config = checkpoint.model.config or base.model.config
-    rivals = list({id(each): each for each in namings_of(base, checkpoint, config)}.values())
-    if len(rivals) == 1:
-        if base.entries.keys().isdisjoint(checkpoint.entries):
-            to_state_dict(base, config, like=checkpoint)  # raises if an operation that is lacking is the cause
-        return base
-
-    def fit(rival: Checkpoint) -> tuple[int, int, float]:
-        try:
-            places = Counterparts(checkpoint, rival)
-        except CkptError:
-            return -1, 0, 0
-        held = sum(name in checkpoint.entries for name in places.names.values())
-        return held, -len(places.other_shapes()), sum(map(places.has_module_for, places.names)) / len(places.names)
-
-    return max(rivals, key=fit)
 
 
 def fill_from_base(checkpoint: Checkpoint, base: Checkpoint, keys: KeyRules, new_keys: Sequence[str]) -> Checkpoint:
@@ -59,29 +34,30 @@ def fill_from_base(checkpoint: Checkpoint, base: Checkpoint, keys: KeyRules, new
     may_omit = not run.is_deepspeed or run.excludes_frozen is not False
     if not may_omit and not checkpoint.absent:
         return checkpoint
-    places = Counterparts(checkpoint, base)
+    alignment = _aligned(base, checkpoint)
+    base, unplaced = alignment.a, set(alignment.unplaced)
     held = {keys.new_name(name) for name in entries if keys.keeps(name)}
-    ties = _held_twins(checkpoint, base, places.names) if not run.is_deepspeed else {}
+    # `save_pretrained` keeps one name of a tied weight. The other must not get the base's untrained copy.
+    ties = {} if run.is_deepspeed else alignment.twins_of_leftovers([*recorded_ties(base), *equal_matrices(base)])
     filled: dict[str, Entry] = {}
-    unplaced = []
-    for name, own_name in places.names.items():
+    for name, own_name in alignment.names.items():
+        if name in unplaced:
+            continue
         own, tensor = entries.get(own_name), base.tensors[name]
         is_omitted = own is None and may_omit and keys.new_name(own_name) not in held
-        if own is None and not places.has_module_for(name):
-            unplaced.append(name)
-        elif is_omitted and own_name in ties:
+        if is_omitted and own_name in ties:
             entries[own_name] = replace(checkpoint.tensors[ties[own_name]], tied_to=ties[own_name])
         elif is_omitted or (isinstance(own, Absent) and own.is_untrained):
-            twin = places.names.get(tensor.tied_to or "")
+            twin = alignment.names.get(tensor.tied_to or "")
             filled[own_name] = replace(tensor, role=Role.FROZEN, tied_to=twin if twin in filled else None)
     guessed = {name: entry for name, entry in filled.items() if name not in entries and keys.keeps(name)}
-    _require_all_used(checkpoint, base, places, guessed, keys, new_keys)
+    _require_all_used(alignment, guessed, keys, new_keys)
     entries |= filled
     for name, entry in entries.items():
         first = entries.get(entry.tied_to or "") if isinstance(entry, Absent) else None
         if isinstance(entry, Absent) and isinstance(first, Tensor):
             entries[name] = replace(first, tied_to=entry.tied_to)
-    order, last = places.listed, len(places.listed)
+    order, last = alignment.modules.listed, len(alignment.modules.listed)
     in_order = sorted(entries, key=lambda name: order.get(name.rpartition(".")[0], last)) if filled else entries
     note = f"Took {counted(len(filled), 'tensor')} from {base.location}"
     notes = [f"{note}: {folded_text(filled, 4)}." if filled else f"{note}."]
@@ -94,49 +70,40 @@ def fill_from_base(checkpoint: Checkpoint, base: Checkpoint, keys: KeyRules, new
         replace(checkpoint, files=[*checkpoint.files, *base.files]),
         rekeyed({name: entries[name] for name in in_order}, lambda name: name),
         notes,
-        list(_warnings(checkpoint, base, places, unplaced, bool(filled))),
+        list(_warnings(alignment, bool(filled))),
     )
 
 
-def _held_twins(checkpoint: Checkpoint, base: Checkpoint, names: Mapping[str, str]) -> dict[str, str]:
-    """`save_pretrained` keeps one name of a tied weight. The other must not get the base's untrained copy."""
-    tensors = base.tensors
-    firsts = {name: tensor.tied_to or name for name, tensor in tensors.items()}
-    # safetensors records no ties. Save layers may be equal and not tied, as when a model was grown by copying.
-    tables = {name: each for name, each in tensors.items() if len(each.shape) > 1 and not INDEX.search(name)}
-    equals: dict[tuple[Shape, bytes], str] = {}
-    for (name, table), sample in zip(tables.items(), samples([each.data for each in tables.values()]), strict=True):
-        if not is_constant(sample, table.dtype):
-            firsts[name] = equals.setdefault((table.shape, sample), firsts[name])
-    held = {first: names[name] for name, first in firsts.items() if names[name] in checkpoint.tensors}
-    return {
-        names[name]: held[first]
-        for name, first in firsts.items()
-        if first in held and names[name] not in checkpoint.entries
-    }
+def _aligned(base: Checkpoint, checkpoint: Checkpoint) -> Alignment:
+    """Raises unless the base fits into the checkpoint in exactly one way."""
+    alignment = align(base, checkpoint)
+    if base.entries.keys().isdisjoint(checkpoint.entries) and not alignment.is_mapped and alignment.obstacle:
+        raise alignment.obstacle
+    if not alignment.shift.shared_modules:
+        hint = "Give the model that training began with."
+        raise CkptError("base-differs", "has no key in common with the checkpoint", base.location, hint)
+    if alignment.doubts:
+        raise CkptError.of(alignment.doubts)
+    return alignment
 
 
 def _require_all_used(
-    checkpoint: Checkpoint,
-    base: Checkpoint,
-    places: Counterparts,
-    filled: Mapping[str, Entry],
-    keys: KeyRules,
-    new_keys: Sequence[str],
+    alignment: Alignment, filled: Mapping[str, Entry], keys: KeyRules, new_keys: Sequence[str]
 ) -> None:
     """Raises if the checkpoint may hold the values of `filled`: under other names, fused, or in other files."""
     if not filled:
         return
+    base, checkpoint = alignment.a, alignment.b
     if parts := [each for each in checkpoint.warnings if each.kind in ("one-rank", "one-shard")]:
         message = f"{parts[0].message}, so what it lacks may be trained, and is not taken from {base.location}"
         raise CkptError.of([replace(parts[0], message=message, tensors=tuple(filled))])
-    matched = {keys.new_name(name) for name in places.names.values()}
+    matched = {keys.new_name(name) for name in alignment.names.values()}
     modules = {name.rpartition(".")[0] for name in filled}
 
     def is_accounted_for(name: str) -> bool:
         module = name.rpartition(".")[0]
         # A listed module is the running model's own, whatever the base has, unless it computes a weight of the base's.
-        is_own = module in places.listed and module.partition(".parametrizations.")[0] not in modules
+        is_own = module in alignment.modules.listed and module.partition(".parametrizations.")[0] not in modules
         is_new = is_own or is_adapter_key(name) or any(fnmatchcase(name, glob) for glob in new_keys)
         return is_new or not keys.keeps(name) or keys.new_name(name) in matched
 
@@ -161,13 +128,14 @@ def _require_all_used(
         raise CkptError.of([trained_unused(unused, list(filled), base.location, checkpoint.location, hint)])
 
 
-def _likely_rename(unplaced: Sequence[str], base: Checkpoint, places: Counterparts) -> str:
+def _likely_rename(alignment: Alignment) -> str:
     """The rule, if one top module of the base is unplaced, and some of the run have the same modules inside it."""
+    base, unplaced = alignment.a, alignment.unplaced
     roots = {name.partition(".")[0] for name in unplaced}
     inner = {name.partition(".")[2].rpartition(".")[0] for name in unplaced}
     taken = {name.partition(".")[0] for name in base.entries}
-    tops = [top for top in places.listed if top and "." not in top and top not in taken]
-    fitting = [top for top in tops if all(f"{top}.{each}".rstrip(".") in places.listed for each in inner)]
+    tops = [top for top in alignment.modules.listed if top and "." not in top and top not in taken]
+    fitting = [top for top in tops if all(f"{top}.{each}".rstrip(".") in alignment.modules.listed for each in inner)]
     if len(roots) != 1 or not fitting:
         return "."
     module, choice = (
@@ -177,19 +145,9 @@ def _likely_rename(unplaced: Sequence[str], base: Checkpoint, places: Counterpar
     return f": {hints.command('convert-zero', base.location, 'renamed.safetensors', '--rename', rule)}{choice}"
 
 
-def _other_shapes(checkpoint: Checkpoint, base: Checkpoint, places: Counterparts) -> list[str]:
-    """An adapter's A and B say what shape its frozen weights had, and it may bring a larger vocabulary."""
-    if any(map(is_adapter_key, checkpoint.entries)):
-        with contextlib.suppress(CkptError):  # several PeftModels in one module
-            fits = [Fit(adapter, base) for adapter in adapters_of(checkpoint)]
-            return [str(each) for fit in fits for each in fit.misfits if each.wanted is not None]
-    return places.other_shapes()
-
-
-def _warnings(
-    checkpoint: Checkpoint, base: Checkpoint, places: Counterparts, unplaced: list[str], is_used: bool
-) -> Iterator[Problem]:
-    if reshaped := _other_shapes(checkpoint, base, places):
+def _warnings(alignment: Alignment, is_used: bool) -> Iterator[Problem]:
+    base, checkpoint, unplaced = alignment.a, alignment.b, alignment.unplaced
+    if reshaped := shape_misfits(alignment):
         message = f"differs in shape from the checkpoint, so it may be another model: {folded_text(reshaped, 3)}"
         yield Problem("base-differs", message, str(base.location))
     if unplaced and checkpoint.run.excludes_frozen:
@@ -198,11 +156,11 @@ def _warnings(
             "If they are frozen weights that the running model holds under other names, the output would lack them. "
             "Give as --base a copy under the run's names, which convert-zero writes with --rename"
         )
-        hint += _likely_rename(unplaced, base, places)
+        hint += _likely_rename(alignment)
         yield Problem("base-unused", message, str(base.location), hint, tuple(unplaced))
     frozen = {
         own_name: (own, base.tensors[name])
-        for name, own_name in places.names.items()
+        for name, own_name in alignment.pairs.items()
         if (own := checkpoint.tensors.get(own_name)) and own.role is Role.FROZEN and not is_vocabulary(name)
         if own.shape == base.tensors[name].shape and own.holds_numbers and base.tensors[name].holds_numbers
     }

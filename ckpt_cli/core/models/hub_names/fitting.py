@@ -2,36 +2,35 @@
 
 from __future__ import annotations
 
-import re
-from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
+from dataclasses import replace
 
 from ckpt_cli.core import hints
 from ckpt_cli.core.adapters.keys import is_adapter_key
 from ckpt_cli.core.errors import Problem
 from ckpt_cli.core.folding import folded_text
 from ckpt_cli.core.formatting import shape_text
-from ckpt_cli.core.matching.unused import is_old_buffer
-from ckpt_cli.core.models.architecture import Architecture, Part, architecture_of, template
+from ckpt_cli.core.models.architecture import Architecture, Part, template
 from ckpt_cli.core.models.config import ModelConfig
-from ckpt_cli.core.models.mapping.rules import loading
-from ckpt_cli.core.names import WRAPPERS, is_head
-from ckpt_cli.core.table.checkpoint import Checkpoint, amended, is_extra_state
+from ckpt_cli.core.models.ties import broken_ties
+from ckpt_cli.core.names import is_head, wrapper_pattern
+from ckpt_cli.core.table.checkpoint import Checkpoint, Entry, Role, Tensor, amended, is_extra_state
 from ckpt_cli.core.table.keys import rekeyed
-from ckpt_cli.core.table.likeness import differing
 
-_INNER_WRAPPER = re.compile(rf"(?<![^.])(?:{'|'.join(each for each in WRAPPERS if each.startswith('_'))})\.")
-_DEEPEST_PREFIX = 5
+_INNER_WRAPPER = wrapper_pattern("torch", "lightning")
+_OLD_BUFFERS = (".masked_bias", "position_ids", "rotary_emb.inv_freq")
+_OLD_MASKS = ("attn.bias", "attention.bias")
 _WIDTHS = ("hidden_size", "d_model", "n_embd")
 _RERUN = "Run the same command with"
 
 
-def unwrapped(table: Checkpoint, config: ModelConfig) -> Checkpoint:
-    """Without what wrappers put into its names, if only one reading makes them the names of the config's model."""
+def unwrapped(table: Checkpoint) -> Checkpoint:
+    """Without what wrappers put into its names, if only one reading makes them the names of its config's model."""
     if any(map(is_adapter_key, table.entries)):
         return table
     names = {name: _INNER_WRAPPER.sub("", name) for name in table.entries}
-    prefixes = _prefixes(list(names.values()), config)
+    is_plain = all(old == new for old, new in names.items())
+    prefixes = (table.model if is_plain else replace(table.model, entries=dict.fromkeys(names.values()))).prefixes
     prefix = prefixes[0] if len(prefixes) == 1 else ""
     names = {old: name.removeprefix(prefix) for old, name in names.items()}
     if all(old == new for old, new in names.items()) or len(set(names.values())) < len(names):
@@ -41,41 +40,8 @@ def unwrapped(table: Checkpoint, config: ModelConfig) -> Checkpoint:
     return amended(table, rekeyed(table.entries, names.__getitem__), [note])
 
 
-def _prefixes(names: Sequence[str], config: ModelConfig) -> list[str]:
-    """Each prefix under which most names are the model's. It is the empty one if they need none taken off."""
-    sample = list({template(name): name for name in names}.values())
-    architecture = architecture_of(config, sample)
-    if architecture is None:
-        return []
-    found: list[str] = []
-    for depth in range(_DEEPEST_PREFIX + 1):
-        cut = [name.split(".") for name in sample if not name.startswith(tuple(found))]
-        counts = Counter("".join(f"{part}." for part in parts[:depth]) for parts in cut if len(parts) > depth)
-        for prefix in (prefix for prefix, count in counts.items() if 8 * count > len(sample)):
-            inner = [name.removeprefix(prefix) for name in sample if name.startswith(prefix)]
-            fitted = architecture_of(config, inner) or architecture
-            steps = loading(inner, fitted.loading_rules)
-            known = sum(len(each.names) for each in steps if fitted.has(each.names[0]) or fitted.has(each.targets[0]))
-            if 2 * known > len(inner) and known > 2:
-                found.append(prefix + _doubled_prefix(inner, fitted))
-    return found
-
-
-def _doubled_prefix(names: Sequence[str], architecture: Architecture) -> str:
-    """A wrapper that calls its model `model` gives `model.model.layers`, which only transformers forgives."""
-    prefix = architecture.prefix
-    if not all(name.startswith(prefix) for name in names):
-        return ""
-    own, stripped = (
-        sum(architecture.has_exactly(step.targets[0]) or architecture.has_exactly(step.names[0]) for step in steps)
-        for cut in ("", prefix)
-        for steps in [loading([name.removeprefix(cut) for name in names], architecture.loading_rules)]
-    )
-    return prefix if stripped > own else ""
-
-
 def misfits(table: Checkpoint, architecture: Architecture, has_base: Collection[str] = ()) -> Iterator[Problem]:
-    """`table` has state-dict names. Those in `has_base` are taken to belong, since the release has them too."""
+    """`table` has state-dict names and this config. `has_base` has the release's names, which belong."""
     path = str(architecture.config.location)
     tensors = {architecture.spelled(name): tensor for name, tensor in table.tensors.items()}
     strays = [
@@ -93,18 +59,16 @@ def misfits(table: Checkpoint, architecture: Architecture, has_base: Collection[
         message = f"does not describe these weights, so they will not load as they are: {'; '.join(faults[:3])}"
         hint = "Put the config that the model was trained with beside the checkpoint, and export all of the model."
         yield Problem("config-misfit", message, path, hint)
-    for target, source in broken_ties(table, architecture).items():
+    for target, source in broken_ties(table).items():
         message = f"ties {target} to {source}, but their values differ, and most loaders will use only one"
         yield Problem("config-misfit", message, path, "Set `tie_word_embeddings` to false in it.", (target,))
 
 
-def broken_ties(table: Checkpoint, architecture: Architecture) -> dict[str, str]:
-    """What the config ties, and was trained apart. `table` has state-dict names."""
-    tensors = {architecture.spelled(name): tensor for name, tensor in table.tensors.items()}
-    ties = {target: sources[0] for target, sources in architecture.ties(tensors).items() if len(sources) == 1}
-    pairs = {target: (tensors[target], tensors[source]) for target, source in ties.items()}
-    apart = {target: pair for target, pair in pairs.items() if not any(each.tied_to for each in pair)}
-    return {target: ties[target] for target in differing(apart)}
+def is_old_buffer(name: str, entry: Entry) -> bool:
+    """One that transformers once saved, and now makes for itself."""
+    if not isinstance(entry, Tensor) or entry.role is Role.TRAINABLE:
+        return False
+    return name.endswith(_OLD_BUFFERS) or (name.endswith(_OLD_MASKS) and len(entry.shape) == 4)
 
 
 def is_value_head(name: str) -> bool:
@@ -123,7 +87,7 @@ def adapter_misfit(table: Checkpoint, config: ModelConfig) -> Problem | None:
 
 def _strays(table: Checkpoint, names: Sequence[str], architecture: Architecture) -> Problem:
     message = f"describes a {architecture.name}, so `from_pretrained` will not load {folded_text(names, 3)}"
-    prefixes = _prefixes(list(table.entries), architecture.config)
+    prefixes = table.model.prefixes
     if prefixes and "" not in prefixes:
         choices = (hints.arguments("--include", f"{each}*", "--strip-prefix", each) for each in prefixes)
         hint = f"There is more than one model. {_RERUN} {' or with '.join(choices)}."

@@ -7,9 +7,8 @@ from collections import Counter
 from collections.abc import Collection
 
 from ckpt_cli.core.dtypes import FLOAT16, FLOAT32, DType
-from ckpt_cli.core.matching.unused import is_old_buffer
 from ckpt_cli.core.models.architecture import Architecture
-from ckpt_cli.core.models.hub_names.fitting import counts_in, stack_indices
+from ckpt_cli.core.models.hub_names.fitting import counts_in, is_old_buffer, stack_indices
 from ckpt_cli.core.models.mapping.rules import loading
 from ckpt_cli.core.table.checkpoint import Checkpoint, Role, Tensor
 

@@ -14,8 +14,7 @@ from ckpt_cli.core.io.hub import input_location
 from ckpt_cli.core.io.location import Location
 from ckpt_cli.core.io.secrets import with_secrets_marked
 from ckpt_cli.core.layouts.options import ReadOptions
-from ckpt_cli.core.models.families.comparing import across_trainers
-from ckpt_cli.core.models.hub_names.aligning import comparable
+from ckpt_cli.core.matching.comparing import across_trainers, comparable
 from ckpt_cli.core.operations.diff.numbers import Tolerance
 from ckpt_cli.core.operations.diff.report import ArgumentsDiff, StateDiff, Strictness
 from ckpt_cli.core.operations.diff.settings import compare_settings, leaves, metadata_of, name_of, read_arguments

@@ -29,7 +29,7 @@ def compare_tables(
 ) -> StateDiff:
     renames, side, are_flags = _renames(a.entries, b.entries)
     renamed = sure_pairs(renames) if side == "a" else {new: old for old, new in sure_pairs(renames).items()}
-    plan = _Plan(strictness, optimizer)
+    plan = _ComparisonPlan(strictness, optimizer)
     for name, entry in a.entries.items():
         name_in_b = renamed.get(name, name)
         if name_in_b in b.entries:
@@ -88,7 +88,7 @@ def _one_sided(
 
 
 @dataclass
-class _Plan:
+class _ComparisonPlan:
     """Records whose numbers are yet to be read, each with its index in `rows`."""
 
     strictness: Strictness

@@ -107,7 +107,7 @@ def _begun(located: Located) -> Inspection:
 def _adapters(checkpoint: Checkpoint) -> tuple[Sequence[ckpt_cli.AdapterSummary], list[Problem]]:
     if not any(map(is_adapter_key, checkpoint.entries)):
         return (), []
-    from ckpt_cli.core.operations.inspect.adapters import adapters_in  # start-up counts
+    from ckpt_cli.core.adapters.health import adapters_in  # start-up counts
 
     return adapters_in(checkpoint)
 

@@ -68,7 +68,7 @@ class Update:
         return self.rows.is_b
 
 
-class Kept:
+class ArrayCache:
     """What every window of one weight needs. Only the latest are kept, so memory does not grow with the adapter."""
 
     def __init__(self) -> None:
@@ -95,13 +95,13 @@ class Kept:
             self._nbytes = 0
 
 
-class _Workspace(threading.local):
+class _ProductBuffers(threading.local):
     def __init__(self) -> None:
         self.product = aligned_empty(_BLOCK_NUMEL, np.float32)
         self.holds: tuple[Merged, int, int] | None = None
 
 
-_workspace = _Workspace()
+_workspace = _ProductBuffers()
 
 
 class Merged(Data):
@@ -109,7 +109,7 @@ class Merged(Data):
 
     __slots__ = ("_block_rows", "_height", "_kept", "_lock", "_width", "update", "weight")
 
-    def __init__(self, weight: Data, update: Update, kept: Kept) -> None:
+    def __init__(self, weight: Data, update: Update, kept: ArrayCache) -> None:
         self.weight, self.update = cast(weight, FLOAT32), update
         self.dtype, self.numel = FLOAT32, weight.numel
         self._height, self._width = update.rows.length, update.columns.length

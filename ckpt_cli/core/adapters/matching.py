@@ -6,19 +6,18 @@ from collections.abc import Iterator
 from dataclasses import replace
 from math import prod
 
-from ckpt_cli.core.adapters.adapter_file import with_saved_embeddings
 from ckpt_cli.core.adapters.config import AdapterConfig
-from ckpt_cli.core.adapters.finding import config_around
+from ckpt_cli.core.adapters.finding import config_around, with_saved_embeddings
 from ckpt_cli.core.adapters.health import untrained, without_alpha, zero_layers
 from ckpt_cli.core.adapters.keys import PREFIX, adapter_names, in_adapter_file, is_adapter_key, rooted
 from ckpt_cli.core.adapters.layers import Adapter, adapter_of
-from ckpt_cli.core.adapters.merge.base import fit_to, lacking_in, trained_config
-from ckpt_cli.core.adapters.placement import Fit
+from ckpt_cli.core.adapters.placement import Fit, fit_to
+from ckpt_cli.core.data.computed import NoValues
 from ckpt_cli.core.data.tiles import Shape
 from ckpt_cli.core.dtypes import FLOAT32
 from ckpt_cli.core.matching.match import match
-from ckpt_cli.core.matching.model import BuiltModel, NoValues
 from ckpt_cli.core.matching.report import RENAMES, Cause, Match
+from ckpt_cli.core.models.model import BuiltModule, Model
 from ckpt_cli.core.names import is_vocabulary
 from ckpt_cli.core.table.checkpoint import Checkpoint, Entry, Tensor, amended
 from ckpt_cli.core.trainers.names import ADAPTER_FILES
@@ -52,10 +51,10 @@ def adapter_match(checkpoint: Checkpoint, base: Checkpoint, auto_rename: bool) -
     if adapter.has_whole_base or not any(layer.factors for layer in adapter.layers):
         return None
     config = base.model.config
-    fit = fit_to(adapter, base, trained_config(adapter, config))
+    fit = fit_to(adapter, base)
     wanted = dict(_wanted(fit, config.class_name if config else None))
     entries: dict[str, Entry] = {key: Tensor(shape, NoValues(FLOAT32, prod(shape))) for key, shape in wanted.items()}
-    entries |= dict(_lacking(fit, lacking_in(fit, config)))
+    entries |= dict(_lacking(fit))
     # A running model's keys lose their wrappers when PEFT saves them. A file's are looked up as they stand,
     # which in PEFT 0.22 also finds those which still have the name "default" in them.
     if name is not None and (not is_file or name == "default"):
@@ -71,7 +70,15 @@ def adapter_match(checkpoint: Checkpoint, base: Checkpoint, auto_rename: bool) -
     notes = notes[:1]
     if is_file and name == "default":
         notes.append("Its keys have `.default` in them, which not every loader takes; --format peft drops that.")
-    model = BuiltModel(base.location, base.layout, entries, base.files, notes=base.notes, warnings=base.warnings)
+    model = Checkpoint(
+        base.location,
+        base.layout,
+        entries,
+        base.files,
+        notes=base.notes,
+        warnings=base.warnings,
+        model=Model(built=BuiltModule()),
+    )
     checkpoint = amended(
         checkpoint, notes=notes, warnings=[*without_alpha(adapter.config), *untrained(adapter, zero_layers(adapter))]
     )
@@ -107,9 +114,9 @@ def _wanted(fit: Fit, base_class: str | None) -> Iterator[tuple[str, Shape]]:
             yield PREFIX + (inner if is_headless and not fit.added else fit.home(inner)), shape
 
 
-def _lacking(fit: Fit, names: list[str]) -> Iterator[tuple[str, Tensor]]:
+def _lacking(fit: Fit) -> Iterator[tuple[str, Tensor]]:
     config = fit.adapter.config
-    for name in names:
+    for name in fit.lacking:
         assert config is not None
         module, shape = name.rpartition(".")[0], fit.shape_of(name)
         shapes = {name: shape}

@@ -1,4 +1,4 @@
-"""What a merge changes in the base's config."""
+"""What must change in a config whose weights have new tokens, new labels or an untied head."""
 
 from __future__ import annotations
 

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import struct
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 from ckpt_cli.core.adapters.config import AdapterConfig
-from ckpt_cli.core.adapters.layers import LORA_BIAS, MAGNITUDE, TOKEN_ROWS, Layer
-from ckpt_cli.core.adapters.merge.orientation import Orientation
-from ckpt_cli.core.adapters.merge.product import Factor, Update
+from ckpt_cli.core.adapters.layers import LORA_BIAS, MAGNITUDE, TOKEN_ROWS, AdapterLayer
+from ckpt_cli.core.adapters.mergeable import USE_PEFT
 from ckpt_cli.core.adapters.placement import Fit, Placement
+from ckpt_cli.core.adapters.product import Factor, Update
 from ckpt_cli.core.data.computed import cast
 from ckpt_cli.core.data.pieces import Data, InMemory, chain
 from ckpt_cli.core.dtypes import FLOAT32
@@ -22,12 +24,14 @@ from ckpt_cli.core.table.checkpoint import Tensor
 
 _ONE = Factor(InMemory(struct.pack("<f", 1), FLOAT32), rank=1, is_b=False)
 _OTHER_CONFIG = "It may be another run's config; --adapter-config PATH gives the right one."
-_USE_PEFT = "If PEFT can merge it, use its `merge_and_unload`."
 # Subclasses of Embedding and Linear that are not linear in their weight alone, by the start of the model's type.
 _STEPS_AFTER = {
     "embed_tokens.weight": ("inkling", "muse_glimmer", "muse_spark"),
     "lm_head.weight": ("dory",),
 }
+_CONV1D_NAMES = ("c_attn", "q_attn", "c_proj", "c_fc")
+# The types whose experts have `is_transposed` set, in transformers 5.27.
+TRANSPOSED_EXPERTS = ("aria", "aria_text", "ergo", "gpt_oss", "openai_privacy_filter")
 
 
 def _has_step_after(model_type: str, weight: str) -> bool:
@@ -53,7 +57,8 @@ class TokenRows:
 class Updates:
     """`sums` and `token_rows` go by the base's names. Raises with every cause at once."""
 
-    def __init__(self, fit: Fit, config: AdapterConfig, model_config: ModelConfig | None) -> None:
+    def __init__(self, fit: Fit, config: AdapterConfig) -> None:
+        model_config = fit.base.model.config
         self.sums: dict[str, Update] = {}
         self.token_rows: dict[str, TokenRows] = {}
         self._fit, self._config, self._tensors = fit, config, fit.adapter.checkpoint.tensors
@@ -65,7 +70,7 @@ class Updates:
             if (way := orientation.choose(ways)) is None:
                 self._used.update(key for each in ways[0] for key in each.layer.keys.values())
                 what = "no file says which way round these square weights are stored"
-                self._fault("unmergeable", what, _USE_PEFT, ways[0][0].weight)
+                self._fault("unmergeable", what, USE_PEFT, ways[0][0].weight)
             for placement in way or ():
                 self._add(placement)
         for weight, layer in fit.token_rows.items():
@@ -90,7 +95,7 @@ class Updates:
     def _fault(self, kind: ProblemKind, what: str, hint: str | None, name: str) -> None:
         self._faults.setdefault((kind, what, hint), []).append(name)
 
-    def _take(self, layer: Layer, part: str) -> Data | None:
+    def _take(self, layer: AdapterLayer, part: str) -> Data | None:
         if part not in layer.keys:
             return None
         self._used.add(layer.keys[part])
@@ -114,7 +119,7 @@ class Updates:
         if not all(each.dtype.is_floating and each.numel for each in (a, b, bias, magnitude) if each is not None):
             self._fault("unmergeable", "the adapter's weights are not floating-point numbers", None, target)
         if weight in self.sums or (magnitude is not None and placement.experts > 1):
-            self._fault("unmergeable", "these have more than a LoRA layer can have", _USE_PEFT, weight)
+            self._fault("unmergeable", "these have more than a LoRA layer can have", USE_PEFT, weight)
         scale = config.scale_for(target) * (2 if is_inner and self._applied_output_twice() else 1)
         inputs, outputs = Factor(a, rank, False, placement.experts), Factor(b, rank, True, placement.experts)
         rows, columns = (inputs, outputs) if placement.is_transposed else (outputs, inputs)
@@ -131,7 +136,7 @@ class Updates:
         release, is_final = self._config.release, "dev" not in (self._config["peft_version"] or "")
         return release is None or release < ((0, 22, 0) if is_final else (0, 21, 1))
 
-    def _add_token_rows(self, weight: str, layer: Layer) -> None:
+    def _add_token_rows(self, weight: str, layer: AdapterLayer) -> None:
         rows, indices = self._take(layer, TOKEN_ROWS), self._config.token_indices_for(layer.module)
         assert rows is not None
         count, size = self._tensors[layer.keys[TOKEN_ROWS]].shape[0], self._fit.shape_of(weight)[0]
@@ -161,3 +166,56 @@ class Updates:
             yield Problem(
                 "merge-doubt", message, path, "It would be merged as PEFT reads it. Compare the two models' outputs."
             )
+
+
+class Orientation:
+    """Which way round a square weight is stored. PEFT asks the layer's class, which no file records."""
+
+    def __init__(self, fit: Fit, adapter_config: AdapterConfig, config: ModelConfig | None) -> None:
+        self._tensors, self._adapter_config = fit.base.tensors, adapter_config
+        self._model_type = config.model_type if config else None
+
+    def choose(self, ways: Sequence[tuple[Placement, ...]]) -> tuple[Placement, ...] | None:
+        """None if the files do not settle it."""
+        if len(ways) > 1:
+            first = ways[0][0]
+            is_transposed = self._are_experts_transposed() if first.is_parameter else self._is_conv1d(first.weight)
+            ways = [way for way in ways if any(each.is_transposed for each in way) is is_transposed]
+        return ways[0] if len(ways) == 1 else None
+
+    def _are_experts_transposed(self) -> bool | None:
+        """Before 0.19, PEFT took all experts for transposed, and 0.19.0 had the two kinds the wrong way round."""
+        release = self._adapter_config.release
+        is_final = "dev" not in (self._adapter_config["peft_version"] or "")
+        if release is not None and release < (0, 19, 0) and is_final:
+            return True
+        if release is None or release < (0, 19, 1) or self._model_type is None:
+            return None
+        return self._model_type in TRANSPOSED_EXPERTS
+
+    def _is_conv1d(self, weight: str) -> bool | None:
+        """`fan_in_fan_out` is saved as the last layer left it, or as the user guessed it. So the neighbours decide."""
+        module = weight.rpartition(".")[0]
+        if f"{module}.bias" not in self._tensors:
+            return False  # a Conv1D always has one
+        parts = module.split(".")
+        parents = (".".join(parts[:depth]) for depth in reversed(range(len(parts))))
+        nearest = next((self._kinds[parent] for parent in parents if parent in self._kinds), set())
+        is_flagged = bool(self._adapter_config["fan_in_fan_out"])
+        if nearest == {True}:
+            return True if is_flagged or parts[-1] in _CONV1D_NAMES else None
+        if nearest == {False}:
+            return None if is_flagged and self._model_type is None else False
+        return None if nearest else is_flagged
+
+    @cached_property
+    def _kinds(self) -> dict[str, set[bool]]:
+        """Under each module: whether its layers that are not square are Conv1D, as the lengths of their biases show."""
+        kinds: defaultdict[str, set[bool]] = defaultdict(set)
+        for name, tensor in self._tensors.items():
+            *parts, leaf = name.split(".")
+            bias = self._tensors.get(".".join([*parts, "bias"]))
+            if leaf == "weight" and bias and len(set(tensor.shape)) == len(tensor.shape) == 2:
+                for depth in range(len(parts)):
+                    kinds[".".join(parts[:depth])].add(bias.shape == tensor.shape[1:])
+        return dict(kinds)
