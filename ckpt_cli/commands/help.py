@@ -5,7 +5,6 @@ Typer groups them only in its boxed help, which cuts long flags at 80 columns, a
 
 from __future__ import annotations
 
-import re
 from textwrap import wrap
 from typing import Any
 
@@ -15,7 +14,6 @@ from ckpt_cli.core.options.flag import GENERAL, KEYS, READING, SHOWING, WRITING
 
 _LAST = (READING, KEYS, WRITING, SHOWING, GENERAL)
 _MARGIN = 28
-_RANGE = re.compile(r"\s+\[(x>=\d+|\d+<=x<=\d+)\]$")  # Typer adds it to a flag with bounds, and has no switch for that
 
 
 def examples(*lines: str, exit_codes: str) -> str:
@@ -25,8 +23,8 @@ def examples(*lines: str, exit_codes: str) -> str:
 
 class Command(TyperCommand):
     def collect_usage_pieces(self, ctx: Any) -> list[str]:
-        """Typer puts an argument in braces, which here would look like a placeholder to type, and doubles its dots."""
-        return [re.sub(r"^{|}(\.\.\.)?$", "", piece) for piece in super().collect_usage_pieces(ctx)]
+        """Typer would put an argument in braces, which here look like a placeholder to type."""
+        return ["[OPTIONS]", *(str(each.metavar) for each in self.params if each.param_type_name == "argument")]
 
     def format_options(self, ctx: Any, formatter: Any) -> None:
         groups: dict[str, list[tuple[str, str]]] = {}
@@ -39,7 +37,7 @@ class Command(TyperCommand):
         for title in sorted(groups, key=lambda title: _LAST.index(title) if title in _LAST else -1):
             formatter.write(f"\n{title}:\n")
             for term, meaning in groups[title]:
-                _write_item(formatter, f"  {term}", _RANGE.sub("", meaning), _MARGIN)
+                _write_item(formatter, f"  {term}", meaning, _MARGIN)
 
     def format_epilog(self, ctx: Any, formatter: Any) -> None:
         _write_epilog(formatter, self.epilog)

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Iterable, Sequence
-from contextlib import suppress
 
 from ckpt_cli.core.errors import CkptError
 
 _UNITS = ("B", "KB", "MB", "GB", "TB", "PB")
+_PREFIXES = "kmgtp"
+_SIZE = re.compile(rf"(\d*\.?\d+(?:e\+?\d+)?)\s*(?:([{_PREFIXES}])(i)?)?b?")
 
 
 def size_text(nbytes: float) -> str:
@@ -21,12 +23,12 @@ def size_text(nbytes: float) -> str:
 
 def parse_size(text: str) -> int:
     """Bytes in "5GB", "500 MiB" or "1024"."""
-    import bitmath
-
-    with suppress(ValueError, OverflowError):  # it would read "b" as bits
-        nbytes = int(bitmath.parse_string(text.strip().lower().replace("b", "B"), bitmath.SI, strict=False).bytes)
-        if nbytes > 0:
-            return nbytes
+    if match := _SIZE.fullmatch(text.strip().lower()):
+        number, prefix, is_binary = match.groups()
+        power = _PREFIXES.index(prefix) + 1 if prefix else 0
+        nbytes: float = float(number) * (1024 if is_binary else 1000) ** power
+        if 1 <= nbytes < math.inf:
+            return round(nbytes)
     raise CkptError("usage", f"'{text}' is not a size", hint="Write it like 5GB, 500MB or 2GiB.")
 
 

@@ -266,7 +266,7 @@ def test_what_cannot_be_written_back():
 @rows(
     ("bad-settings", "key 'a' twice", '{"a": 1, "a": 2}'),
     ("bad-settings", "not valid JSON", '{"a": 1'),
-    ("bad-settings", "neither JSON nor YAML", "a: [1"),
+    ("bad-settings", "not valid YAML", "a: [1"),
     ("limit", "its nesting", "[" * 5000 + "]" * 5000),
     ("limit", r"its nesting \(201\)", "[" * 300 + "]" * 300),
     ("limit", r"number of values \(", str([0] * 10_001)),
@@ -280,7 +280,7 @@ def test_what_cannot_be_written_back():
 )
 def test_settings_files(kind, words, source, tmp_path, monkeypatch):
     monkeypatch.setattr(limits, "JSON_VALUES", 10_000)
-    path = tmp_path / "in"
+    path = tmp_path / ("in.json" if str(source).startswith(("[", "{")) else "in.yaml")
     path.mkdir() if source is None else path.write_text(source)
     with pytest.raises(CkptError, match=words) as caught:
         read_settings(Location(str(path)))

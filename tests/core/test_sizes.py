@@ -6,6 +6,7 @@ from ckpt_cli import CkptError
 from ckpt_cli.core.formatting import parse_size
 
 SIZES = {"5GB": 5 * 10**9, " 5 gb ": 5 * 10**9, "5G": 5 * 10**9, "1.5KB": 1500, "1024": 1024, "1024b": 1024}
+SIZES |= {"4.35MB": 4_350_000, "5000000000.0": 5 * 10**9, "5e9": 5 * 10**9}
 BINARY = {"2GiB": 2 << 30, "2Gi": 2 << 30, "500 mib": 500 << 20}
 
 

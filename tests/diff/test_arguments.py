@@ -16,10 +16,13 @@ AS_YAML = "# run\nlr: 1e-3\nname: café\nzero:\n  stage: 2\n  local_rank: 0\nbet
 
 @pytest.fixture
 def run(tmp_path):
-    def run(content, *flags, reference=AS_JSON):
+    def run(content, *flags, reference=AS_JSON, name=None):
+        """Unless it is named, content with a quoted key is saved as JSON, and any other as YAML."""
+        raw = content if isinstance(content, bytes) else content.encode()
+        other = tmp_path / (name or ("b.json" if b'":' in raw else "b.yaml"))
         (tmp_path / "a.json").write_bytes(reference.encode())
-        (tmp_path / "b").write_bytes(content if isinstance(content, bytes) else content.encode())
-        return ckpt("diff-state", tmp_path / "a.json", tmp_path / "b", "--json", *flags)
+        other.write_bytes(raw)
+        return ckpt("diff-state", tmp_path / "a.json", other, "--json", *flags)
 
     return run
 
@@ -29,6 +32,20 @@ def run(tmp_path):
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
 def test_files_as_editors_save_them(run, text, encoding, newline):
     assert run(text.replace("\n", newline).encode(encoding)).expect(0).json["compared"] == 6
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [("b.YML", AS_YAML), ("b.Yaml", "# as GPT-NeoX has it\n" + AS_JSON), ("b.JSON", AS_JSON), ("b", AS_JSON)],
+)
+def test_the_suffix_chooses_the_parser(run, name, text):
+    assert run(text, name=name).expect(0).json["compared"] == 6
+
+
+@pytest.mark.parametrize(("name", "has_hint"), [("b.json", False), ("b.txt", True)])
+def test_yaml_under_another_suffix_is_not_guessed(run, name, has_hint):
+    error = run(AS_YAML, name=name).expect(2).json["error"]
+    assert (error["kind"], ".yaml" in (error["hint"] or "")) == ("bad-settings", has_hint)
 
 
 @pytest.mark.parametrize("text", [AS_JSON, AS_YAML])

@@ -15,26 +15,26 @@ from support.hub_models import case, change_weights, weights
 from support.stores import serving
 
 
-@pytest.mark.parametrize(("variable", "below"), [("HF_HUB_CACHE", ""), ("HF_HOME", "hub")])
-def test_an_id_resolves_in_the_local_cache(variable, below, tmp_path, monkeypatch):
+def test_an_id_resolves_in_the_local_cache(tmp_path, monkeypatch):
     folder = case("MixtralForCausalLM", tmp_path / "case")
-    model = tmp_path / "cache" / below / "models--org--name"
+    model = tmp_path / "cache" / "models--org--name"
     shutil.copytree(folder / "base", model / "snapshots/abc1")
     shutil.copytree(folder / "saved", model / "snapshots/abc2")
     (model / "refs").mkdir()
     (model / "refs/main").write_text("abc1")
-    for name in ("HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE"):
-        monkeypatch.delenv(name, raising=False)
-    monkeypatch.setenv(variable, str(tmp_path / "cache"))
+    (model / "refs/v2").write_text("abc2")
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "cache"))
     monkeypatch.setattr(socket.socket, "connect", lambda *_: pytest.fail("used the network"))
     monkeypatch.chdir(folder)
     (folder / "run/config.json").unlink()
 
+    ckpt_process("inspect", "org/name", env={"HF_HUB_CACHE": str(tmp_path / "cache")}).expect(0)
     ckpt("inspect", "org/name/").expect(0)
     ckpt("load-mismatch", "run", "org/name").expect(0)
     ckpt("diff-state", "org/name", "base").expect(0)
-    ckpt("diff-state", "org/name@abc2", "saved").expect(0)
-    assert ckpt("inspect", "org/nmae", "--json").expect(2).kinds("error") == ["not-found"]
+    ckpt("diff-state", "org/name@v2", "saved").expect(0)
+    for absent in ("org/nmae", "org/name@other", "org/no--id"):
+        assert ckpt("inspect", absent, "--json").expect(2).kinds("error") == ["not-found"]
     assert ckpt("restore", "org/name", "--json").expect(2).kinds("error") == ["not-found"]
     # An output is always a path, and from then on that path wins.
     ckpt("convert-zero", "run", "org/name", "--base", "org/name", "--strict").expect(0)
@@ -46,7 +46,7 @@ def test_an_id_resolves_in_the_local_cache(variable, below, tmp_path, monkeypatc
 def test_only_what_could_be_an_id_is_pointed_to_the_hub(path, tmp_path, monkeypatch):
     (tmp_path / "runs").mkdir()
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "cache"))
     assert ("hf://" in ckpt("inspect", path.format(here=tmp_path)).expect(2).err) == path.startswith("org")
 
 

@@ -85,9 +85,7 @@ def test_the_user_is_not_told_to_write_over_another_jobs_output_at_once():
     assert (error["kind"], error["hint"].split()[0]) == ("target-busy", "Wait")
 
 
-def test_a_lock_that_fails_is_not_taken_for_a_mount_without_locks(tmp_path, monkeypatch):
-    """The fallback would remove the file that the other run holds, and then clear its work."""
-
+def test_a_lock_that_fails_leaves_the_other_runs_work_alone(tmp_path, monkeypatch):
     def fail(*_):
         raise OSError(errno.EPERM, os.strerror(errno.EPERM))
 

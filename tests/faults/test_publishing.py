@@ -78,7 +78,7 @@ def test_ctrl_c_leaves_nothing(stop, tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore:flock not supported")
-@pytest.mark.parametrize("lock_error", [None, errno.ENOSYS, errno.ENOLCK])
+@pytest.mark.parametrize("lock_error", [None, errno.ENOSYS])
 def test_two_runs_onto_one_target(lock_error, tmp_path, monkeypatch):
     def unsupported(*_):
         raise OSError(lock_error, "no locks on this mount")
@@ -94,6 +94,16 @@ def test_two_runs_onto_one_target(lock_error, tmp_path, monkeypatch):
     assert killed_at(6, "convert-zero", NEW, tmp_path / "out.pt", "--jobs", "1")
     ckpt("convert-zero", NEW, tmp_path / "out.pt", "--force").expect(0)
     assert os.listdir(tmp_path) == ["out.pt"]
+
+
+def test_nothing_is_written_without_a_lock(tmp_path, monkeypatch):
+    def unreachable(*_):
+        raise OSError(errno.ENOLCK, "No locks available")
+
+    monkeypatch.setattr(fcntl, "flock", unreachable)
+    error = ckpt("convert-zero", NEW, tmp_path / "out.pt", "--json").expect(2).json["error"]
+    assert (error["kind"], "local_lock=flock" in error["hint"]) == ("io", True)
+    assert not (tmp_path / "out.pt").exists()
 
 
 def test_a_link_in_the_place_of_the_work_folder_is_not_cleared(tmp_path):

@@ -28,8 +28,8 @@ def without(case, tmp_path, *keys):
 def convert(run, rules=None):
     flags = []
     if rules is not None:
-        (run.parent / "rules").write_bytes((rules if isinstance(rules, str) else json.dumps(rules)).encode())
-        flags = ["--tp-rules", run.parent / "rules"]
+        (run.parent / "rules.yaml").write_bytes((rules if isinstance(rules, str) else json.dumps(rules)).encode())
+        flags = ["--tp-rules", run.parent / "rules.yaml"]
     return ckpt("convert-zero", run, run.parent / "out.safetensors", "--json", *flags)
 
 

@@ -241,7 +241,7 @@ def test_base_from_the_hub_cache(adapter, tmp_path, monkeypatch):
     shutil.move(tmp_path / "base", model / "snapshots" / "abc")
     (model / "refs").mkdir()
     (model / "refs" / "main").write_text("abc")
-    monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "cache"))
     edit_config(adapter, base_model_name_or_path="org/name", revision="other")
     assert refusal(adapter)[0] == "no-base"
     edit_config(adapter, revision=None)

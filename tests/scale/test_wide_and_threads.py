@@ -60,7 +60,7 @@ def test_threads_give_the_same_weights_in_bounded_memory(flags, large, tmp_path)
 
 
 def test_without_linuxs_calls(large, tmp_path):
-    calls = ("preadv", "pwrite", "O_DIRECT", "posix_fadvise", "sched_getaffinity", "sysconf")
+    calls = ("O_DIRECT", "RWF_NOWAIT", "posix_fadvise", "sched_getaffinity")
     prelude = f"import os\nfor name in {calls}: delattr(os, name)\n"
     prelude += "from ckpt_cli.core.io import system; system.libc = lambda: None"
     ckpt_process("convert-zero", large[0], tmp_path / "out.pt", prelude=prelude).expect(0)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import os
 import re
 import tempfile
 from collections.abc import Container, Mapping
@@ -118,8 +117,6 @@ def validate(path: str, shown_as: object) -> None:
 
 def validate_header(header: bytes, file_nbytes: int, shown_as: object) -> None:
     """Validate a file that is not on a local disk, through a sparse stand-in with the same header."""
-    if os.name == "nt":  # there, the stand-in would take the file's whole size
-        return
     with tempfile.NamedTemporaryFile() as stand_in:
         try:
             stand_in.write(header)

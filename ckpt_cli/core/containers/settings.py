@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import re
 import warnings
 from collections.abc import Iterable
 from typing import Any
@@ -14,25 +13,32 @@ from ckpt_cli.core.io.location import Location
 from ckpt_cli.core.io.text import text_of
 
 _SLOWLY_PARSED_NBYTES = 1 << 20  # the parsers of YAML and JSON5 are written in Python
-_LIKE_JSON = re.compile(r'\s*(?://|/\*|\{\s*(?:"|//|/\*))')
+_YAML_SUFFIXES = (".yaml", ".yml")
 
 
 def read_settings(location: Location) -> Any:
-    """JSON, JSON5 or YAML 1.2. A key that stands twice is an error."""
+    """YAML 1.2 if its suffix says so, and otherwise JSON or JSON5. A key that stands twice is an error."""
     if not location.is_file():
         raise CkptError("not-found", "no such file", location)
     text = text_of(location.read_whole(), location, "bad-settings").rstrip("\x1a")  # DOS ends a file so
     values = text.count(",") + text.count("[") + text.count("{")
     limits.enforce(values, limits.JSON_VALUES, "its number of values", location)
+    parse = _yaml if location.name.lower().endswith(_YAML_SUFFIXES) else _json
     try:
-        settings = _parsed(text, location)
+        settings = parse(text, location)
     except RecursionError:
         raise limits.exceeded("its nesting", limits.NESTING, location) from None
     _require_bounded(settings, location)
     return settings
 
 
-def _parsed(text: str, location: Location) -> Any:
+def _require_small(text: str, location: Location) -> None:
+    limits.enforce(len(text), _SLOWLY_PARSED_NBYTES, "the size of a file that is not plain JSON", location)
+
+
+def _json(text: str, location: Location) -> Any:
+    """json5 alone would read all of it, but takes minutes over the megabytes of a long run's trainer_state.json."""
+
     def without_repeats(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
         found: dict[str, Any] = {}
         for key, value in pairs:
@@ -45,10 +51,7 @@ def _parsed(text: str, location: Location) -> Any:
     try:
         return json.loads(text, object_pairs_hook=without_repeats)
     except ValueError:
-        limits.enforce(len(text), _SLOWLY_PARSED_NBYTES, "the size of a file that is not plain JSON", location)
-    # YAML would accept much broken JSON, and read its comments and unquoted words as text.
-    if not _LIKE_JSON.match(text):
-        return _yaml(text, location)
+        _require_small(text, location)
     import json5
 
     try:
@@ -56,7 +59,8 @@ def _parsed(text: str, location: Location) -> Any:
         return json.loads(json.dumps(json5.loads(text, object_pairs_hook=without_repeats)))
     except ValueError as error:
         reason = str(error).replace("<string>:", "line ")[:200]
-        raise CkptError("bad-settings", f"is not valid JSON: {reason}", location) from None
+        hint = None if location.name.lower().endswith(".json") else "If it is YAML, its name must end in .yaml or .yml."
+        raise CkptError("bad-settings", f"is not valid JSON: {reason}", location, hint) from None
 
 
 def _yaml(text: str, location: Location) -> Any:
@@ -64,6 +68,8 @@ def _yaml(text: str, location: Location) -> Any:
     from ruamel.yaml.constructor import SafeConstructor
     from ruamel.yaml.error import YAMLError
     from ruamel.yaml.nodes import MappingNode, SequenceNode
+
+    _require_small(text, location)
 
     class Inert(SafeConstructor):
         """Dates stay as they are spelled, and a tag such as `!!python/object` gives the data under it."""
@@ -90,7 +96,7 @@ def _yaml(text: str, location: Location) -> Any:
         # The parser quotes both values of a key that stands twice, and they may be secrets.
         reason = " ".join(str(getattr(error, "problem", None) or error).split()).partition(" with value ")[0][:200]
         where = f" (line {mark.line + 1})" if mark else ""
-        raise CkptError("bad-settings", f"is neither JSON nor YAML: {reason}{where}", location) from None
+        raise CkptError("bad-settings", f"is not valid YAML: {reason}{where}", location) from None
 
 
 def _require_bounded(root: Any, location: Location) -> None:

@@ -37,6 +37,7 @@ _HINTS = {
     errno.EROFS: "Choose a place that can be written to.",
     errno.ENOSPC: "Free some space, or write to another disk.",
     errno.EDQUOT: "Free some of your quota, or write to another disk.",
+    errno.ENOLCK: "Start the NFS lock service, mount with local_lock=flock, or write to another disk.",
     errno.EMFILE: "Lower --jobs and --readers, or raise `ulimit -n`.",
 }
 

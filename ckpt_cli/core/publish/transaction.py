@@ -6,7 +6,6 @@ Everything is first made in `work`. What is still there at the end, or was left 
 from __future__ import annotations
 
 import contextlib
-import errno
 import hashlib
 import json
 import os
@@ -77,7 +76,7 @@ class Transaction:
         if self._lock is not None:
             with contextlib.suppress(OSError):
                 self._clear()
-                # While it is held, so that no other run can own the file that goes. Windows removes it on release.
+                # While it is held, so that no other run can own the file that goes.
                 (self.root / "lock").unlink()
             self._lock.release()
             self._lock = None
@@ -148,8 +147,6 @@ class Transaction:
     def swap(self, new: Path, place: Path) -> None:
         """Put a file or a folder in the place of another: in one step, wherever the system can."""
         if not (place.is_dir() and os.listdir(place)):
-            if place.is_dir() and os.name == "nt":  # there, a rename replaces no folder
-                place.rmdir()
             self.move(new, place)
         elif exchange(new, place):
             self.sync_folders([place.parent])
@@ -204,21 +201,13 @@ class Transaction:
                 left.unlink()
 
     def _acquire(self) -> None:
-        from filelock import FileLock, SoftFileLock, Timeout  # only runs that write need it
+        from filelock import FileLock, Timeout  # only runs that write need it
 
         if self.root.is_symlink():
             raise CkptError("unsafe-path", "should be our own work folder, but is a link", self.root, "Remove it.")
         self.root.mkdir(parents=True, exist_ok=True)
-        path = self.root / "lock"
         try:
-            try:
-                self._lock = FileLock(path, thread_local=False).acquire(blocking=False).lock
-            except OSError as error:  # filelock turns to a marker file only for ENOSYS; NFS says it in other ways
-                if error.errno not in (errno.ENOLCK, errno.EOPNOTSUPP):
-                    raise
-                if path.is_file() and not path.stat().st_size:
-                    path.unlink()
-                self._lock = SoftFileLock(path, thread_local=False).acquire(blocking=False).lock
+            self._lock = FileLock(self.root / "lock", thread_local=False).acquire(blocking=False).lock
         except Timeout:
             hint = f"Wait for it to finish, or choose another output. If none is running, remove {self.root}."
             raise CkptError("target-busy", "is being written by another run of ckpt", self._shown_as, hint) from None

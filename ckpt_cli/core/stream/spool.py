@@ -87,7 +87,6 @@ class _Spooled(Data):
         while done < len(out):
             number, within = divmod(start * self.dtype.itemsize + done, _BLOCK_NBYTES)
             block, part = self._blocks[number - self._first], out[done : done + _BLOCK_NBYTES - within]
-            with block.lock:  # without `preadv`, threads may not share a descriptor
-                count = system.read_at(block.descriptor, part, within)
+            count = system.read_at(block.descriptor, part, within)
             assert count == len(part)
             done += count
