@@ -70,9 +70,8 @@ from .core.pipeline.export import WrittenFile as WrittenFile
 from .core.publish.bundle import Workers as Workers
 from .core.records import as_json as as_json
 from .core.runs.choose import Skipped as Skipped
+from .core.runs.health import State as State
 from .core.runs.levels import Level as Level
-from .core.runs.repairs import Action as Action
-from .core.runs.status import State as State
 from .core.runs.status import Status as Status
 from .core.stream.engine import Progress as Progress
 from .core.table.checkpoint import Absent as Absent
@@ -81,6 +80,7 @@ from .core.table.checkpoint import Role as Role
 from .core.table.checkpoint import Tensor as Tensor
 from .core.table.checkpoint import Value as Value
 from .core.table.run import RunState as RunState
+from .core.trainers.actions import Action as Action
 from .live.lazy import LazyTensor as LazyTensor
 from .live.load_into import load_into as load_into
 from .live.loading import load_checkpoint as load_checkpoint

@@ -49,7 +49,7 @@ def restore(
         if detail.is_report or not print_path:
             yield from view.restoration_view(result, is_dry_run=not flags["apply"] and flags["to"] is None)
 
-    checkpoint = result.choice.finding.checkpoint
+    checkpoint = result.choice.health.checkpoint
     output.present("ckpt restore", result, document, checkpoint.files if checkpoint else ())
     if print_path:
         output.notes(view.aside(result))

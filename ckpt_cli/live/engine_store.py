@@ -16,7 +16,7 @@ from ckpt_cli.core.publish.transaction import Transaction
 from ckpt_cli.core.runs.choose import Choice
 from ckpt_cli.core.runs.levels import Level
 from ckpt_cli.core.table.checkpoint import Checkpoint, is_extra_state
-from ckpt_cli.core.trainers.names import RESTORE_FOLDER, STEP_FILE, backup_name
+from ckpt_cli.core.trainers.restorer import RESTORE_FOLDER, STEP_FILE, backup_name
 from ckpt_cli.live import stored
 from ckpt_cli.live.agreement import on_every_rank, on_first_rank
 from ckpt_cli.live.quantized import holds_quantized
@@ -85,7 +85,7 @@ class EngineStore:
         return table
 
     def save(self, record: Mapping[str, Any]) -> None:
-        """Written under a hidden name, so that a save that dies, even the first, is never a candidate."""
+        """Written under a hidden name, so that a save that dies, even the first, is never resumed from."""
         with contextlib.ExitStack() as stack:
             begun: list[Transaction] = []
 
@@ -117,8 +117,8 @@ class EngineStore:
         transaction.move(whole, self._path)
 
     def record_of(self, choice: Choice) -> dict[Any, Any]:
-        location = choice.candidate.path / STEP_FILE
-        is_damaged = any(problem.path == str(location) for problem in choice.finding.problems)
+        location = choice.save.path / STEP_FILE
+        is_damaged = any(problem.path == str(location) for problem in choice.health.problems)
         return stored.outline_of(location) if location.is_file() and not is_damaged else {}
 
     def plan(self, choice: Choice, terms: Terms, saved: Mapping[Any, Any]) -> Plan:

@@ -16,7 +16,8 @@ from ckpt_cli.core.hints import command
 from ckpt_cli.core.layouts.deepspeed.read.records import ModelFile
 from ckpt_cli.core.table.checkpoint import Checkpoint
 from ckpt_cli.core.table.run import RunState
-from ckpt_cli.core.trainers.names import RESTORE_FOLDER, primary_of
+from ckpt_cli.core.trainers.registry import primary_of
+from ckpt_cli.core.trainers.restorer import RESTORE_FOLDER
 from ckpt_cli.live.tensors import import_torch
 
 # Switches that torch fills in when a saved group lacks them.

@@ -15,10 +15,10 @@ from ckpt_cli.core.models import quantized
 from ckpt_cli.core.operations.restore import carry_out, watch_over
 from ckpt_cli.core.publish.write import WriteOptions
 from ckpt_cli.core.runs.choose import Chooser
-from ckpt_cli.core.runs.examine import Finding
+from ckpt_cli.core.runs.health import Health
 from ckpt_cli.core.runs.levels import Level
 from ckpt_cli.core.runs.repairs import plan_repairs
-from ckpt_cli.core.runs.scan import find_candidates
+from ckpt_cli.core.runs.scan import resume_points
 from ckpt_cli.core.stream.engine import StreamOptions
 from ckpt_cli.core.table.checkpoint import Role
 from ckpt_cli.live import stored
@@ -163,32 +163,32 @@ class Restorer:
     def _decide(self, terms: Terms) -> Any:
         """On rank 0. The folder is repaired only once it is certain that the run will resume."""
         primary = Location(str(self.folder / self._store.name))
-        candidates = find_candidates(primary)
-        if not candidates:
+        saves = resume_points(primary)
+        if not saves:
             self._refuse_other_checkpoints()
             return None
-        watch = watch_over(candidates)
-        choice = Chooser(primary, candidates, StreamOptions(), adjust=_as_saved).choose()
+        watch = watch_over(saves)
+        choice = Chooser(primary, saves, StreamOptions(), adjust=_as_saved).choose()
         choice.refuse_to_pass_unread()  # the repairs would set it aside, so this cannot be accepted
         record = self._store.record_of(choice)
         self._arguments.check(record.get("args"))
         resized = record.get("resized_buffers") or {}
         with self._buffers.trying(resized):
-            plan = self._store.plan(with_doubts(choice, candidates), terms, record)
+            plan = self._store.plan(with_doubts(choice, saves), terms, record)
         # The next save makes a backup of the primary, which must therefore be the sound one.
-        repairs = plan_repairs(choice, candidates)
+        repairs = plan_repairs(choice, saves)
         carry_out(choice, repairs, watch, WriteOptions())
-        return plan if repairs.path == choice.candidate.path else self._store.moved(plan, repairs.path), resized
+        return plan if repairs.path == choice.save.path else self._store.moved(plan, repairs.path), resized
 
     def _refuse_other_checkpoints(self) -> None:
         """Starting from nothing beside the other kind of run's saves would silently drop its progress."""
         other = TorchStore.name if self._store.name == EngineStore.name else EngineStore.name
-        if find_candidates(Location(str(self.folder / other))):
+        if resume_points(Location(str(self.folder / other))):
             hint = "Give a new folder, and take the weights over with `ckpt_cli.load_into`."
             raise CkptError("other-kind", f"holds {other}, which another kind of model saved", self.folder, hint)
 
 
-def _as_saved(finding: Finding) -> Finding:
+def _as_saved(health: Health) -> Health:
     """An intact save lacks nothing that its run had, so one without an optimizer does not lose to an older one."""
-    is_plain = finding.checkpoint is not None and not finding.checkpoint.run.is_deepspeed
-    return replace(finding, level=Level.FULL) if is_plain and finding.is_intact else finding
+    is_plain = health.checkpoint is not None and not health.checkpoint.run.is_deepspeed
+    return replace(health, level=Level.FULL) if is_plain and health.is_intact else health

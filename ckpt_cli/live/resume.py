@@ -17,8 +17,10 @@ from ckpt_cli.core.matching.report import Match
 from ckpt_cli.core.runs.choose import Choice, Chooser, reason_against
 from ckpt_cli.core.runs.doubts import doubts_about
 from ckpt_cli.core.runs.levels import Level
-from ckpt_cli.core.runs.scan import Candidate, find_candidates
+from ckpt_cli.core.runs.save import Save
+from ckpt_cli.core.runs.scan import resume_points
 from ckpt_cli.core.runs.tables import open_source
+from ckpt_cli.core.runs.tag_flag import named
 from ckpt_cli.core.stream.engine import StreamOptions
 from ckpt_cli.core.table.checkpoint import Checkpoint
 from ckpt_cli.core.table.gate import Gate
@@ -127,43 +129,45 @@ def resume(
 
 def choose_in(run: Location, tag: str | None = None) -> Choice | None:
     """None if nothing has been saved yet."""
-    candidates = find_candidates(run, tag)
-    if not candidates and tag is not None:
+    saves = resume_points(run)
+    if not saves and tag is not None:
         raise CkptError("no-such-tag", f"has no tag '{tag}', nor any other", run, "Leave out `tag` to start fresh.")
-    if not candidates:
+    if not saves:
         return None
-    return with_doubts(Chooser(run, candidates, StreamOptions()).choose(), candidates)
+    if tag is not None:
+        saves = named(saves, tag, run)
+    return with_doubts(Chooser(run, saves, StreamOptions()).choose(), saves)
 
 
-def with_doubts(choice: Choice, candidates: Sequence[Candidate]) -> Choice:
+def with_doubts(choice: Choice, saves: Sequence[Save]) -> Choice:
     """Its warnings become what `ckpt restore` would put before the gate."""
-    return replace(choice, finding=replace(choice.finding, warnings=doubts_about(choice, candidates)))
+    return replace(choice, health=replace(choice.health, warnings=doubts_about(choice, saves)))
 
 
 def report_of(choice: Choice, ladder: Ladder, gate: Gate, findings: Sequence[Problem]) -> Resumed:
     """Passes the gate, with the `findings` of fitting the choice to the model."""
-    remarks = gate.check([*choice.finding.warnings, *findings])
-    skipped = {str(each.finding.candidate.path): each.reason for each in choice.skipped}
+    remarks = gate.check([*choice.health.warnings, *findings])
+    skipped = {each.path: each.reason for each in choice.skipped}
     for path, reason in skipped.items():
         logger.warning("Passed over %s: %s", path, reason)
     for note in remarks.notes:
         logger.info("%s", note)
     for problem in remarks.warnings:
         logger.warning("%s", problem)
-    path = str(choice.candidate.path)
+    path = str(choice.save.path)
     if ladder.reasons:
         causes = "; ".join(dict.fromkeys(ladder.reasons.values()))
         logger.warning("Resuming from %s at level `%s` (%s): %s", path, ladder.level, ladder.level.meaning, causes)
-    return Resumed(ladder.level.value, path, choice.candidate.tag, choice.step, ladder.reasons, skipped)
+    return Resumed(ladder.level.value, path, choice.save.tag, choice.save.step, ladder.reasons, skipped)
 
 
 def plan_for(engine: Any, choice: Choice, terms: Terms, other_scheduler: str | None = None) -> Plan:
     """`other_scheduler` says why a scheduler that the engine does not own cannot be restored."""
-    finding, checkpoint, source = choice.finding, choice.finding.checkpoint, choice.candidate.source
+    health, checkpoint, source = choice.health, choice.health.checkpoint, choice.save.source
     assert checkpoint is not None
     assert source is not None
     run, ladder = checkpoint.run, Ladder()
-    ladder.step_down(choice.level, reason_against(finding))
+    ladder.step_down(choice.level, reason_against(health))
     ladder.step_down(Level.NO_SCHEDULER, other_scheduler)
     is_split = engine.mp_world_size > 1 or engine.has_moe_layers or hasattr(engine.module, "ckpt_layer_path")
     misplaced = None
@@ -185,7 +189,7 @@ def plan_for(engine: Any, choice: Choice, terms: Terms, other_scheduler: str | N
     else:
         report = _match_keys(engine, checkpoint, ladder)
         is_strict = report.loads_strictly
-    ladder.require(terms.at_least, choice.candidate.path)
+    ladder.require(terms.at_least, choice.save.path)
     is_by_name = not is_split and not ladder.level.reaches(Level.NO_SCHEDULER)
     findings = [] if report is None else resume_findings(report)
     if not terms.trusted and report is not None and is_by_name:
@@ -193,7 +197,7 @@ def plan_for(engine: Any, choice: Choice, terms: Terms, other_scheduler: str | N
     elif not terms.trusted:
         require_harmless(source.save_folder / source.name)
     result = report_of(choice, ladder, terms.gate, findings)
-    return Plan(result, ladder.level, source, finding.without_masters, is_by_name, is_strict, terms.trusted)
+    return Plan(result, ladder.level, source, health.without_masters, is_by_name, is_strict, terms.trusted)
 
 
 def _require_same_split(engine: Any, checkpoint: Checkpoint, run: RunState, misplaced: str | None) -> None:

@@ -14,8 +14,8 @@ from ckpt_cli.core.errors import CkptError, some_of
 from ckpt_cli.core.io.location import Location
 from ckpt_cli.core.io.secrets import masked
 from ckpt_cli.core.operations.diff.settings import compare_settings, read_arguments
-from ckpt_cli.core.operations.restore_arguments import ARGUMENTS_FILE
 from ckpt_cli.core.publish.transaction import Transaction
+from ckpt_cli.core.trainers.restorer import ARGUMENTS_FILE
 from ckpt_cli.live.gating import logger
 
 _DEEPEST = 20

@@ -27,7 +27,7 @@ from ckpt_cli.core.runs.state_files import check_file
 from ckpt_cli.core.stream.engine import Stream
 from ckpt_cli.core.table.checkpoint import is_extra_state
 from ckpt_cli.core.table.optimizer_state import is_named_as_training_state, is_optimizer
-from ckpt_cli.core.trainers.names import backup_name
+from ckpt_cli.core.trainers.restorer import backup_name
 from ckpt_cli.live.divergence import diverged_in
 from ckpt_cli.live.gating import Kinds, gate_of, pass_gate
 from ckpt_cli.live.objects import revive

@@ -22,7 +22,7 @@ from ckpt_cli.core.containers.plain import integer
 from ckpt_cli.core.containers.torch_reader import read_torch
 from ckpt_cli.core.errors import CkptError, UnsupportedError
 from ckpt_cli.core.io.location import Location
-from ckpt_cli.core.runs.steps import FORMAT_KEY
+from ckpt_cli.core.trainers.restorer import FORMAT_KEY
 from ckpt_cli.live.agreement import rank_and_size
 from ckpt_cli.live.buffers import Resized
 from ckpt_cli.live.fit import scheduler_misfit

@@ -16,7 +16,7 @@ from ckpt_cli.core.matching.report import Match
 from ckpt_cli.core.runs.choose import Choice, reason_against
 from ckpt_cli.core.runs.levels import Level
 from ckpt_cli.core.table.checkpoint import Checkpoint, Role, is_extra_state
-from ckpt_cli.core.trainers.names import RESTORE_FILE
+from ckpt_cli.core.trainers.restorer import RESTORE_FILE
 from ckpt_cli.live import stored
 from ckpt_cli.live.agreement import on_every_rank, on_first_rank
 from ckpt_cli.live.fit import optimizer_misfit
@@ -84,27 +84,27 @@ class TorchStore:
         on_first_rank(write)
 
     def record_of(self, choice: Choice) -> dict[Any, Any]:
-        return stored.outline_of(choice.candidate.path)
+        return stored.outline_of(choice.save.path)
 
     def plan(self, choice: Choice, terms: Terms, saved: Mapping[Any, Any]) -> Resumed:
-        checkpoint, ladder = choice.finding.checkpoint, Ladder()
+        checkpoint, ladder = choice.health.checkpoint, Ladder()
         assert checkpoint is not None
         if not isinstance(saved.get("model"), dict):
             hint = "Take its weights over with `ckpt_cli.load_into`, and give `Restorer` a new folder."
             raise UnsupportedError("unknown-format", "has no state dict under `model`", checkpoint.location, hint)
-        if choice.finding.problems:
-            ladder.step_down(choice.level, reason_against(choice.finding))
+        if choice.health.problems:
+            ladder.step_down(choice.level, reason_against(choice.health))
         ladder.step_down(Level.NO_SCHEDULER, self._parts.scheduler_misfit(saved))
         ladder.step_down(Level.NO_OPTIMIZER, self._optimizer_misfit(saved))
-        weights = as_quantized(stored.load(choice.candidate.path, self._parts.trusted, is_glance=True)["model"])
+        weights = as_quantized(stored.load(choice.save.path, self._parts.trusted, is_glance=True)["model"])
         report = self._match(weights, _observers(self.module))
         if not report.loaded:
             raise CkptError("nothing-matched", str(report), checkpoint.location)
         ladder.step_down(Level.PARTIAL, None if report.loads_strictly else str(report))
         ladder.require(terms.at_least, checkpoint.location)
         # It is the whole of this model, whatever the names of the folders around it suggest.
-        warnings = [each for each in choice.finding.warnings if each.kind not in PARTS]
-        choice = replace(choice, finding=replace(choice.finding, warnings=warnings))
+        warnings = [each for each in choice.health.warnings if each.kind not in PARTS]
+        choice = replace(choice, health=replace(choice.health, warnings=warnings))
         report = replace(report, checkpoint=replace(report.checkpoint, location=checkpoint.location))
         return report_of(choice, ladder, terms.gate, resume_findings(report))
 

@@ -22,6 +22,8 @@ BREAKS = {
         r"^diff-state a.json b.yaml.*\.(layout|tag|key|shape|dtype|renamed|max_abs|rel_l2|metadata|layers|renames"
         r"|shape_mismatch|dtype_mismatch|not_compared|not_checkable): is gone"
     ),
+    "has no `global_steps`, `complete` or `opened`": r"\.tags\[\d+\]\.(global_steps|complete|opened): is gone",
+    "goes from the oldest step to the newest": r"\.tags: is in another order",
     "The warning `companion-kept` is called `config-kept`": r"^kinds\.companion-kept:",
     "A rule that matches no key is refused": r"^inspect z3 .* --strip-prefix blocks\.",
     "`load_into` raises `mismatch` unless the whole model loads": r"^load_into\.defaults\.strict:",
@@ -59,6 +61,9 @@ def differences(old, new, path="", field=None):
             if all(any(differences(each, other)) for other in new):
                 yield f"{path}: {each} is not in {new}"
     elif isinstance(old, list) and isinstance(new, list) and len(old) == len(new):
+        if field == "tags" and [each["name"] for each in old] != [each["name"] for each in new]:
+            yield f"{path}: is in another order"
+            old, new = (sorted(tags, key=lambda each: each["name"]) for tags in (old, new))
         for index, pair in enumerate(zip(old, new, strict=True)):
             yield from differences(*pair, f"{path}[{index}]")
     elif type(old) is not type(new) or new != (pytest.approx(old, 1e-5, 1e-9) if isinstance(old, float) else old):

@@ -29,15 +29,15 @@ def test_json_fields_are_the_same_whether_or_not_it_opens(tmp_path):
         *("notes", "warnings", "problems"),
     ]
     assert list(healthy["tags"][0]) == [
-        *("name", "path", "complete", "opened", "latest", "global_steps", "problems"),
-        *("step", "state", "bytes", "modified", "loss", "metric", "best"),
+        *("name", "path", "step", "state", "judged_by", "latest", "problems"),
+        *("bytes", "modified", "loss", "metric", "best"),
     ]
     assert list(healthy["tensors"][0]) == ["name", "shape", "dtype", "role", "tied_to", "stats"]
     assert list(healthy["verify"]) == ["checked_bytes", "not_checkable", "masters_compared"]
     corpus.only(run / "global_step10", "*rank_1*").unlink()
     damaged = report(run, code=1)
     assert list(damaged) == list(healthy)
-    assert {tag["name"]: (tag["complete"], tag["latest"]) for tag in damaged["tags"]} == {
+    assert {tag["name"]: (not tag["problems"], tag["latest"]) for tag in damaged["tags"]} == {
         "best": (True, False),
         "global_step9": (True, False),
         "global_step10": (False, True),
@@ -51,7 +51,9 @@ def test_it_says_which_tags_were_judged_only_by_their_listing(tmp_path):
     shard.write_bytes(bytes(shard.stat().st_size))
 
     def states(*flags):
-        return {tag["name"]: (tag["opened"], tag["complete"]) for tag in report(run, *flags)["tags"]}
+        return {
+            tag["name"]: (tag["judged_by"] == "headers", not tag["problems"]) for tag in report(run, *flags)["tags"]
+        }
 
     assert states("-t", "best") == {"best": (True, True), "global_step9": (False, True), "global_step10": (False, True)}
     assert states() == {"best": (True, True), "global_step9": (True, False), "global_step10": (True, True)}

@@ -59,6 +59,6 @@ def test_one_module_and_one_entry_give_all_five_commands_a_layout(tmp_path):
     codes, reports = zip(*json.loads(done.stdout), strict=True)
     assert codes == (0, 1, 0, 0, 1, 0, 0, 0), reports
     assert reports[0]["layout"] == "raw"
-    assert [tag["complete"] for tag in reports[0]["tags"]] == [True, True, False]
+    assert [not tag["problems"] for tag in reports[0]["tags"]] == [True, True, False]
     corpus.assert_same_bits(load_file(tmp_path / "out.safetensors"), states[10])
     assert (reports[6]["source"], reports[6]["global_steps"]) == ("run/step_10", 10)

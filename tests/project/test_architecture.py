@@ -12,7 +12,16 @@ PACKAGE = corpus.ROOT / "ckpt_cli"
 # Each may import those before it.
 LAYERS = [
     "core.records",
-    *("core.kinds", "core.errors", "core.hints", "core.limits", "core.formatting", "core.dtypes", "core.folding"),
+    *(
+        "core.kinds",
+        "core.errors",
+        "core.hints",
+        "core.limits",
+        "core.formatting",
+        "core.dtypes",
+        "core.folding",
+        "core.numbering",
+    ),
     *("core.io", "core.data", "core.stream", "core.containers", "core.names", "core.adapters.keys"),
     *("core.adapters.config", "core.models.config", "core.models.folders", "core.models.mapping.rules"),
     *("core.models.architecture", "core.models.naming", "core.models.model", "core.table", "core.layouts"),

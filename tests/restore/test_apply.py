@@ -67,7 +67,7 @@ def test_apply_may_be_killed_at_every_file_operation(tmp_path, crash, step, name
         was_killed = killed_at(number, lambda run=run: apply(run))
         assert not before - contents(run)
         choice = apply(run).choice
-        assert (choice.step, choice.level) == (step, "full")
+        assert (choice.save.step, choice.level) == (step, "full")
         again = apply(run)
         assert (again.path, again.actions) == (str(run / name), [])
         assert not before - contents(run)

@@ -35,9 +35,9 @@ def poison(tag):
 def test_a_healthy_checkpoint_resumes_in_full_and_needs_nothing(case):
     found = operation.restore(Location(str(corpus.source(case))), operation.RestoreOptions())
     assert (found.choice.level, found.actions, found.warnings) == ("full", [], [])
-    assert not any(each.finding.is_damaged for each in found.choice.skipped)
+    assert not any(each.damaged for each in found.choice.skipped)
     if corpus.facts(case)["deepspeed"]:
-        assert found.choice.step == corpus.facts(case)["global_steps"]
+        assert found.global_steps == corpus.facts(case)["global_steps"]
 
 
 def test_the_json_fields(tmp_path):

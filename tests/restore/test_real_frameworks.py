@@ -11,7 +11,7 @@ from ckpt_cli.core.containers.torch_writer import torch_file
 from ckpt_cli.core.io.location import Location
 from ckpt_cli.core.stream.engine import Stream
 from ckpt_cli.core.stream.write_local import write_files
-from ckpt_cli.core.trainers.lightning_progress import progress_warnings
+from ckpt_cli.core.trainers.registry import progress_warnings
 from support.cli import ckpt
 from support.corpus import copy_of, edit, snapshot
 from support.crashed_runs import cut

@@ -15,7 +15,8 @@ import torch
 from ckpt_cli import CkptError, DamagedError, Restorer, save
 from ckpt_cli.core.io.location import Location
 from ckpt_cli.core.operations.restore import RestoreOptions, restore
-from ckpt_cli.core.trainers.names import backup_name, primary_of
+from ckpt_cli.core.trainers.registry import primary_of
+from ckpt_cli.core.trainers.restorer import backup_name
 from support.cli import ckpt
 from support.corpus import assert_same_bits, edit, snapshot
 from support.crashed_runs import cut, state
@@ -71,7 +72,7 @@ def test_save_may_be_killed_at_every_file_operation(tmp_path, monkeypatch, keep_
         save(state(2), path)
         was_killed = killed_at(number, lambda path=path: save(new, path, keep_backup))
         found = restore(Location(str(path.parent)), RestoreOptions()).choice
-        assert (found.candidate.path.path, found.level, found.skipped) == (str(path), "full", [])
+        assert (found.save.path.path, found.level, found.skipped) == (str(path), "full", [])
         assert torch.equal(torch.load(path)["model"]["weight"], state(found.step)["model"]["weight"])
         seen.add((found.step, step_in(path.with_name("restore_backup.pt"))))
         save(state(4), path)

@@ -47,7 +47,7 @@ def test_tags_at_a_glance(tmp_path):
     for path in (run / "global_step9").glob("*optim_states.pt"):
         path.unlink()
     (run / "global_step12").mkdir()
-    assert column(inspect(run), "state") == ["resumable", "weights-only", "resumable", "being-written"]
+    assert column(inspect(run), "state") == ["weights-only", "resumable", "resumable", "being-written"]
     assert column(inspect(whole_runs.aged(run)), "state")[-1] == "damaged"
 
 

@@ -53,7 +53,7 @@ def test_a_latest_that_is_older_than_a_checkpoint_is_followed_with_a_warning(tmp
     run = finished_and_resumed(tmp_path)
     found = report("inspect", run)
     assert (found["global_steps"], [each["kind"] for each in found["warnings"]]) == (5, ["newer-checkpoint"])
-    assert [tag["global_steps"] for tag in found["tags"]] == [5, 5, 10]
+    assert [tag["step"] for tag in found["tags"]] == [5, 5, 10]
     report("convert-zero", run, tmp_path / "out", "--strict", code=1)
     assert report("convert-zero", run / "global_step5", tmp_path / "out", "--strict")["tag"] == "global_step5"
 
@@ -86,7 +86,7 @@ def test_naming_one_tag_opens_only_it_and_those_that_look_wrong(tmp_path, monkey
     opened, real = set(), Location.open
     monkeypatch.setattr(Location, "open", lambda self: opened.add(self.parent.name) or real(self))
     found = report("inspect", run / "global_step10")
-    assert [tag["name"] for tag in found["tags"] if not tag["complete"]] == ["global_step20"]
+    assert [tag["name"] for tag in found["tags"] if tag["problems"]] == ["global_step20"]
     assert {name for name in opened if name.startswith("global_step")} == {"global_step10", "global_step20"}
 
 

@@ -93,7 +93,7 @@ def test_inspect_shows_the_trainer_the_step_and_the_mesh():
     report = ckpt("inspect", run_of("verl-hybrid"), "--json").expect(0).json
     assert (report["framework"], report["global_steps"], report["world_size"]) == ("verl", 4, 4)
     assert (report["mesh"], report["latest"]) == ({"ddp": 2, "fsdp": 2}, "global_step_4")
-    assert [(each["global_steps"], each["latest"]) for each in report["tags"]] == [(2, False), (4, True)]
+    assert [(each["step"], each["latest"]) for each in report["tags"]] == [(2, False), (4, True)]
     shown = ckpt("inspect", run_of("verl-hybrid")).expect(0).out
     assert "FSDP rank files, 4 ranks, mesh ddp 2 x fsdp 2, step 4" in shown
     assert "latest, shown" in shown

@@ -35,13 +35,13 @@ from ckpt_cli.core.layouts.registry import describe
 from ckpt_cli.core.operations.inspect.statistics import Statistics
 from ckpt_cli.core.operations.inspect.summary import TIED, Inspection, OptimizerSummary
 from ckpt_cli.core.table.checkpoint import Absent, Checkpoint, Entry, Role, Tensor, count_parameters
+from ckpt_cli.core.trainers.registry import TRAINERS
 
 _MOST_UNPOOLED = 60
 _MOST_TREE_ROWS = 400
 _ROLES = {"unknown": "weights", "buffer": "buffers", "extra_state": "extra state", TIED: "tied names"}
 _BYTES = {"masters": "masters", "moments": "optimizer moments", "copies": "model's copies", "weights": "other tensors"}
-_FRAMEWORKS = {"lightning": "Lightning", "trainer": "Hugging Face Trainer", "accelerate": "accelerate"}
-_FRAMEWORKS |= {"verl": "verl", "skyrl": "SkyRL", "megatron": "Megatron", "torchtitan": "torchtitan"}
+_FRAMEWORKS = {trainer.name: trainer.title for trainer in TRAINERS}
 _MAIN_SETTINGS = ("lr", "weight_decay", "betas", "eps")
 
 

@@ -14,12 +14,12 @@ from ckpt_cli.core.runs.levels import Level
 def restoration_view(result: Restoration, is_dry_run: bool) -> Document:
     choice = result.choice
     facts = [("Level", f"{choice.level}: {choice.level.meaning}")]
-    if choice.step is not None:
-        facts.insert(0, ("Step", f"{choice.step:,}"))
+    if choice.save.step is not None:
+        facts.insert(0, ("Step", f"{choice.save.step:,}"))
     if result.world_size is not None:
         stage = "" if result.zero_stage is None else f"ZeRO stage {result.zero_stage}, "
         facts.append(("Layout", stage + counted(result.world_size, "rank")))
-    checked = "complete, CRCs right, weights finite" if choice.finding.is_intact else "all that this level loads"
+    checked = "complete, CRCs right, weights finite" if choice.health.is_intact else "all that this level loads"
     if result.unchecked:
         names = some_of((path.rpartition("/")[2] for path in result.unchecked), 3)
         checked = f"{checked.replace('CRCs right, ', '')}; not checkable, for lack of CRCs: {names}"
@@ -28,7 +28,7 @@ def restoration_view(result: Restoration, is_dry_run: bool) -> Document:
     if choice.skipped:
         yield Heading("Passed over")
     for each in choice.skipped:
-        step = "" if each.step is None else f" (step {each.step:,})"
+        step = "" if each.global_steps is None else f" (step {each.global_steps:,})"
         yield Message("", f"{each.path}{step}", Tone.WARNING)
         yield Message(" ", each.reason)
     if result.args is not None:
@@ -36,7 +36,7 @@ def restoration_view(result: Restoration, is_dry_run: bool) -> Document:
     if result.actions:
         yield Heading("Done" if result.actions[0].done else "--apply would" if is_dry_run else "Not done")
         yield from (Message("", str(action)) for action in result.actions)
-    elif result.arguments_fit and not choice.finding.is_slimmed:
+    elif result.arguments_fit and not choice.health.is_slimmed:
         yield Heading("Nothing needs to be changed")
     if call := result.call:
         yield Heading("Load it with")

@@ -19,7 +19,7 @@ from ckpt_cli.core.errors import CkptError, Problem, if_readable
 from ckpt_cli.core.folding import folded_text
 from ckpt_cli.core.io.hub import input_location
 from ckpt_cli.core.io.location import Location
-from ckpt_cli.core.layouts.files import read_file
+from ckpt_cli.core.layouts.files import ADAPTER_FILES, read_file
 from ckpt_cli.core.layouts.options import ReadOptions
 from ckpt_cli.core.models.config import CONFIG, read_config
 from ckpt_cli.core.names import is_vocabulary
@@ -27,7 +27,6 @@ from ckpt_cli.core.runs.opening import PathLike, open_checkpoint
 from ckpt_cli.core.table.checkpoint import Absent, Checkpoint, Entry, Role, Tensor, amended
 from ckpt_cli.core.table.likeness import likeness
 from ckpt_cli.core.trainers import verl
-from ckpt_cli.core.trainers.names import ADAPTER_FILES
 
 _NEVER_GATHERED = "the vocabulary was resized, and the adapter's file beside the tag was saved without gathering them"
 

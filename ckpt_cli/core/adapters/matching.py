@@ -15,12 +15,12 @@ from ckpt_cli.core.adapters.placement import Fit, fit_to
 from ckpt_cli.core.data.computed import NoValues
 from ckpt_cli.core.data.tiles import Shape
 from ckpt_cli.core.dtypes import FLOAT32
+from ckpt_cli.core.layouts.files import ADAPTER_FILES
 from ckpt_cli.core.matching.match import match
 from ckpt_cli.core.matching.report import RENAMES, Cause, Match
 from ckpt_cli.core.models.model import BuiltModule, Model
 from ckpt_cli.core.names import is_vocabulary
 from ckpt_cli.core.table.checkpoint import Checkpoint, Entry, Tensor, amended
-from ckpt_cli.core.trainers.names import ADAPTER_FILES
 
 _MISSING = Cause(
     "adapter",

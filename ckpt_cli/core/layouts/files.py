@@ -35,6 +35,10 @@ ENTRY_POINTS = (
     "diffusion_pytorch_model.safetensors.index.json",
     "diffusion_pytorch_model.bin",
 )
+MODEL_FILES = re.compile(
+    r"(model|(?:diffusion_)?pytorch_model)(-\d{5,}-of-\d{5,}(\.bridge\d+)?)?\.(safetensors|bin)(\.index\.json)?"
+)
+ADAPTER_FILES = re.compile(r"adapter_model\.(safetensors|bin)")
 NUMBERED_SHARD = re.compile(r"(.+)-\d{5}-of-\d{5}(\.safetensors|\.bin)")
 _INDEX_ENDINGS = (".safetensors.index.json", ".bin.index.json")
 

@@ -8,7 +8,6 @@ a warning in the earlier.
 from __future__ import annotations
 
 import contextlib
-import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TypeVar
 
@@ -16,6 +15,7 @@ from ckpt_cli.core.data.pieces import Data, Piece
 from ckpt_cli.core.errors import CkptError, DamagedError, Problem, if_readable
 from ckpt_cli.core.io.location import COPY_AGAIN, File, Location
 from ckpt_cli.core.layouts.slices import Slice
+from ckpt_cli.core.numbering import number_after, numbered
 
 T = TypeVar("T")
 Span = tuple[int, int]
@@ -23,7 +23,6 @@ Span = tuple[int, int]
 Spans = Mapping[File, Span]
 """Where one tensor's slices lie."""
 
-_NUMBERED = re.compile(r"(\D*)(\d{1,18})")
 _STEPS_EACH_WAY = 3
 _MOST_TENSORS = 16
 _PROBE_NBYTES = 1024
@@ -40,8 +39,12 @@ def other_step_warnings(folder: Location, tensors: Sequence[T], spans_of: Callab
         problems = []
         with contextlib.suppress(CkptError):  # the other step may be damaged, or being deleted
             for file in _left_behind(spans, other):
-                message = f"is the very file that {other} has, although the other ranks' parts of its tensors differ"
-                doubt = "" if is_earlier else "One of the two checkpoints has the other's file. "
+                message = f"is identical to the file in {other}, while other ranks' files changed"
+                doubt = (
+                    "It was probably copied from that step. "
+                    if is_earlier
+                    else "One of the two checkpoints has the other's file. "
+                )
                 problems.append(Problem("mixed-steps", message, str(file), doubt + COPY_AGAIN))
         if problems and is_earlier:
             raise DamagedError.of(problems)
@@ -58,17 +61,19 @@ def spans_of_slices(slices: Sequence[Slice]) -> Spans:
 
 def nearby_steps(folder: Location) -> Iterator[tuple[Location, bool]]:
     """The same folder in other steps, and whether each is earlier. The step's folder is this one, or the one above."""
-    step = folder if _NUMBERED.fullmatch(folder.name) and not _NUMBERED.fullmatch(folder.parent.name) else folder.parent
-    steps = [each for each in dict.fromkeys((step, folder)) if _NUMBERED.fullmatch(each.name)]
-    for step in steps:
-        prefix, own = _NUMBERED.findall(step.name)[0]
+    is_step = numbered(folder.name) and not numbered(folder.parent.name)
+    for step in [folder] if is_step else [folder.parent, folder]:
+        own = numbered(step.name)
+        if own is None:
+            continue
         with if_readable():  # a folder that we may not list
-            matches = filter(None, map(_NUMBERED.fullmatch, step.parent.listing()))
-            numbers = sorted((int(match[2]), match[0]) for match in matches if match[1] == prefix)
-            earlier = [each for each in numbers if each[0] < int(own)][-_STEPS_EACH_WAY:]
-            later = [each for each in numbers if each[0] > int(own)][:_STEPS_EACH_WAY]
+            found = ((number_after(name, own.label), name) for name in step.parent.listing())
+            numbers = sorted((number, name) for number, name in found if number is not None)
+            earlier = [each for each in numbers if each[0] < own.whole_part][-_STEPS_EACH_WAY:]
+            later = [each for each in numbers if each[0] > own.whole_part][:_STEPS_EACH_WAY]
             for number, name in (*earlier, *later):
-                yield step.parent / name if step == folder else step.parent / name / folder.name, number < int(own)
+                other = step.parent / name
+                yield other if step == folder else other / folder.name, number < own.whole_part
 
 
 def _left_behind(tensors: Sequence[Spans], other: Location) -> Iterator[File]:

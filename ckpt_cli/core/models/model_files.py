@@ -17,10 +17,11 @@ from ckpt_cli.core.containers.settings import read_settings
 from ckpt_cli.core.errors import if_readable
 from ckpt_cli.core.io.location import Listed, Location
 from ckpt_cli.core.io.secrets import is_secret, words_of
+from ckpt_cli.core.layouts.files import MODEL_FILES
 from ckpt_cli.core.models import remote_code
 from ckpt_cli.core.models.config import CONFIG, ModelConfig
 from ckpt_cli.core.models.folders import SETTINGS_FAMILIES, TEMPLATES, TOKENIZER
-from ckpt_cli.core.trainers.names import MODEL_FILES, POINTER_FILES, is_save_file
+from ckpt_cli.core.trainers.registry import POINTER_FILES, is_save_file
 
 TOKENIZER_CONFIG = "tokenizer_config.json"
 _MODULES = "modules.json"

@@ -13,16 +13,15 @@ from ckpt_cli.core.data.tiles import Shape
 from ckpt_cli.core.errors import CkptError, Problem, if_readable, some_of
 from ckpt_cli.core.io.location import Location
 from ckpt_cli.core.layouts import registry
-from ckpt_cli.core.layouts.files import entry_point
+from ckpt_cli.core.layouts.files import MODEL_FILES, entry_point
 from ckpt_cli.core.models.config import CONFIG, ModelConfig, read_config
 from ckpt_cli.core.models.extra_files import files_matching
 from ckpt_cli.core.models.model_files import ModelFiles, config_in, is_known, is_trainers_own, model_files_in
 from ckpt_cli.core.names import find_prefixes
 from ckpt_cli.core.runs.opening import open_checkpoint
-from ckpt_cli.core.runs.scan import is_resume_point
 from ckpt_cli.core.table.checkpoint import Checkpoint, amended
-from ckpt_cli.core.trainers.huggingface import checkpoint_number
-from ckpt_cli.core.trainers.names import MODEL_FILES, POINTER_FILES, TRAINER_STATE, is_save_file
+from ckpt_cli.core.trainers.registry import POINTER_FILES, is_resume_point, is_save_file, save_number
+from ckpt_cli.core.trainers.transformers import TRAINER_STATE
 
 _PIPELINE = "model_index.json"
 _OF_TOOLS = re.compile(r"\.git.*|\.cache|__pycache__|\.DS_Store|.*\.ckpt-partial")
@@ -88,7 +87,7 @@ class SideFiles:
     def _left_in(self, folder: Location, files: ModelFiles, table: Checkpoint, out: Location) -> Iterator[str]:
         """What the user might miss: so not the saves, nor all of a folder that has no part of the model."""
         if not any(location.parent == folder for location in files.by_name.values()) and not any(
-            each.parent == folder and checkpoint_number(each.name) is not None for each in self.folders
+            each.parent == folder and save_number(each.name) is not None for each in self.folders
         ):
             return
         read = {file.location for each in (table, self.base) if each for file in each.files}

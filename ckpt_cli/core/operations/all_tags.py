@@ -22,6 +22,7 @@ from ckpt_cli.core.errors import (
 )
 from ckpt_cli.core.health.finite import damaged_at_ends, not_finite
 from ckpt_cli.core.io.location import Location
+from ckpt_cli.core.layouts.files import ADAPTER_FILES, MODEL_FILES
 from ckpt_cli.core.layouts.options import ReadOptions
 from ckpt_cli.core.layouts.slimmed import stamps
 from ckpt_cli.core.models.model_files import is_known
@@ -31,10 +32,9 @@ from ckpt_cli.core.pipeline.steps import refuse_idle_flags
 from ckpt_cli.core.records import as_json, json_fields
 from ckpt_cli.core.runs.in_progress import Watch, is_fresh
 from ckpt_cli.core.runs.opening import open_checkpoint
-from ckpt_cli.core.runs.scan import Candidate, is_resume_point
-from ckpt_cli.core.runs.series import Save, identity_of, one_for_each_step, saves_of, unfinished_among
-from ckpt_cli.core.runs.status import files_of
-from ckpt_cli.core.trainers.names import ADAPTER_FILES, MODEL_FILES
+from ckpt_cli.core.runs.save import Save
+from ckpt_cli.core.runs.series import identity_of, one_for_each_step, repeat_note, saves_of, unfinished_among
+from ckpt_cli.core.trainers.registry import is_resume_point
 from ckpt_cli.core.writers.registry import BY_SUFFIX, destination_of
 from ckpt_cli.core.writers.writer import DEFAULT_SHARD_NBYTES, Destination
 
@@ -71,15 +71,15 @@ def convert_all(run: Location, pattern: Location, options: ConvertOptions) -> Ru
     destination, saves = destination_of(pattern, options.format), saves_of(run)
     refuse_idle_flags(destination, options)
     chosen = saves if "{tag}" in pattern.path else one_for_each_step(saves)
-    notes = [save.repeat_note for save in saves if save not in chosen]
+    notes = [repeat_note(save) for save in saves if save not in chosen]
     unfinished = unfinished_among(chosen, saves, options.read)
     flags, outputs = _flags(options), []
     taken: set[Location] = set()
     warnings: list[Problem] = []
     for save in chosen:
         row = TagOutput(save.name, save.step, None, "being-written")
-        is_recent = not run.is_remote and is_fresh(files_of(save.candidate))
-        watch = Watch([save.candidate.own_path] if is_recent else [])
+        is_recent = not run.is_remote and is_fresh(save.files())
+        watch = Watch([save.own_path] if is_recent else [])
         try:
             if save not in unfinished:
                 out = _output_for(save, pattern, destination.is_folder, taken)
@@ -87,7 +87,7 @@ def convert_all(run: Location, pattern: Location, options: ConvertOptions) -> Ru
                 row = replace(row, state=_convert(save, out, options, flags, notes, warnings))
         except CkptError as error:
             may_be_growing = is_recent and isinstance(error, DamagedError)
-            if error.kind != "source-changed" and not (may_be_growing and watch.changed([save.candidate.own_path])):
+            if error.kind != "source-changed" and not (may_be_growing and watch.changed([save.own_path])):
                 row = replace(
                     row, state="refused" if isinstance(error, StrictError) else "failed", problems=error.problems
                 )
@@ -103,7 +103,7 @@ def _output_for(save: Save, pattern: Location, is_folder: bool, taken: set[Locat
         if match[0] == "{tag}":
             return re.sub(r"^[.\s]+|[/\\:\x00-\x1f\x7f]", "_", _SUFFIX.sub("", save.name)) or "_"
         if save.step is None:
-            raise CkptError("usage", "records no step", save.candidate.path, "Name the outputs by {tag} instead.")
+            raise CkptError("usage", "records no step", save.path, "Name the outputs by {tag} instead.")
         return format(save.step, f"{match[1] or ''}d")
 
     out = replace(pattern, path=_FIELD.sub(filled, pattern.path))
@@ -113,7 +113,7 @@ def _output_for(save: Save, pattern: Location, is_folder: bool, taken: set[Locat
         raise CkptError(
             "exists", f"would be the output of {save.name} and of another checkpoint", out, "Use {tag} in OUT."
         )
-    home = save.candidate.path.parent
+    home = save.path.parent
     is_in_run = out.parent == home if out.is_remote or home.is_remote else out.parent.real_path() == home.real_path()
     if is_in_run and is_resume_point(out.name, is_folder):
         raise CkptError("usage", "would be taken for one of the run's checkpoints", out, "Write to another folder.")
@@ -154,22 +154,22 @@ def _flags(options: ConvertOptions) -> dict[str, Any]:
 def _convert(
     save: Save, out: Location, options: ConvertOptions, flags: Any, notes: list[str], warnings: list[Problem]
 ) -> str:
-    candidate, destination = save.candidate, destination_of(out, options.format)
-    if candidate.source is None:
-        assert candidate.trouble is not None
-        raise DamagedError.of([candidate.trouble])
+    destination = destination_of(out, options.format)
+    if save.source is None:
+        assert save.trouble is not None
+        raise DamagedError.of([save.trouble])
     # An output of the same save and flags is ours to write again, as when an adapter's alpha has been corrected.
-    owner = _digest([identity_of(candidate.source), flags])
-    of_weights, marks = f"{owner}-{_digest(_files_around(candidate, _SETTINGS.search))}", _marks(destination)
-    made_from = f"{of_weights}-{_digest(_files_around(candidate, is_known))}" if destination.is_folder else of_weights
+    owner = _digest([identity_of(save.source), flags])
+    of_weights, marks = f"{owner}-{_digest(_files_around(save, _SETTINGS.search))}", _marks(destination)
+    made_from = f"{of_weights}-{_digest(_files_around(save, is_known))}" if destination.is_folder else of_weights
     is_ours = {str(mark).partition("-")[0] for mark in marks} == {owner}
     options, metadata = options.changed(force=options.force or is_ours), {MADE_FROM: made_from}
     # A mark need not cover the side files, as those of earlier releases do not.
     is_current = marks in ({made_from}, {of_weights})
-    if is_current and _is_whole(candidate, destination, options.changed(dry_run=True), metadata):
+    if is_current and _is_whole(save, destination, options.changed(dry_run=True), metadata):
         return "up-to-date"
     try:
-        conversion = convert(candidate.own_path, out, options, metadata)
+        conversion = convert(save.own_path, out, options, metadata)
     except CkptError as error:
         if error.kind != "exists":
             raise
@@ -193,21 +193,19 @@ def _digest(value: Any) -> str:
     return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:32]
 
 
-def _files_around(candidate: Candidate, is_meant: Callable[[str], object]) -> list[str]:
+def _files_around(save: Save, is_meant: Callable[[str], object]) -> list[str]:
     """Such as the configs that decide an output's names and a merge's scale: its own, or else its run's."""
-    own = [candidate.own_path / name for name in sorted(files_of(candidate)) if is_meant(posixpath.basename(name))]
-    home = candidate.source.save_folder if candidate.source else candidate.path
+    own = [save.own_path / name for name in sorted(save.files()) if is_meant(posixpath.basename(name))]
+    home = save.source.save_folder if save.source else save.path
     files = own or [home / name for name, each in home.listing().items() if is_meant(name) and not each.is_folder]
     return [hashlib.sha256(file.read_whole()).hexdigest() for file in files]
 
 
-def _is_whole(
-    candidate: Candidate, destination: Destination, dry_run: ConvertOptions, metadata: Mapping[str, str]
-) -> bool:
+def _is_whole(save: Save, destination: Destination, dry_run: ConvertOptions, metadata: Mapping[str, str]) -> bool:
     """Whether it opens, and has every file that a conversion would write now."""
     out = destination.location
     try:
-        planned = convert(candidate.own_path, out, dry_run, metadata).files
+        planned = convert(save.own_path, out, dry_run, metadata).files
     except (StrictError, RefusedError):
         raise
     except CkptError:  # such as a disk without room for it a second time

@@ -17,8 +17,9 @@ from ckpt_cli.core.options.exporting import AverageOptions, ConvertOptions
 from ckpt_cli.core.options.shared import ReadFlags
 from ckpt_cli.core.records import as_json, json_fields
 from ckpt_cli.core.runs.opening import locate_for, open_checkpoint, require_sliced, settled
-from ckpt_cli.core.runs.series import Save, one_for_each_step, saves_of, unfinished_among
-from ckpt_cli.core.runs.steps import position_of
+from ckpt_cli.core.runs.order import points_of
+from ckpt_cli.core.runs.save import Save
+from ckpt_cli.core.runs.series import one_for_each_step, repeat_note, saves_of, unfinished_among
 from ckpt_cli.core.table.checkpoint import Absent, Checkpoint, amended
 from ckpt_cli.core.table.keys import KeyRules, rekeyed
 from ckpt_cli.core.table.select import with_rules
@@ -65,10 +66,10 @@ def _mean_of(
     if last is None:
         tables = [open_checkpoint(source, read) for source in sources]
         picks = (settled(locate_for(source, read), read).pick for source in sources)
-        steps = [position_of(pick).step if pick else None for pick in picks]
+        steps = [pick.step if pick else None for pick in picks]
     else:
         saves = _last_of(sources, last, read, notes)
-        tables = [open_checkpoint(save.candidate.own_path, read) for save in saves]
+        tables = [open_checkpoint(save.own_path, read) for save in saves]
         steps = [save.step for save in saves]
     if len(tables) < 2:
         hint = "Name several, or take a run's newest with --last N."
@@ -95,7 +96,7 @@ def _last_of(sources: Sequence[Location], count: int, read: ReadOptions, notes: 
         raise CkptError("usage", "--last takes one run, and no --tag", hint="Or name each checkpoint, without --last.")
     saves = one_for_each_step(everything := saves_of(sources[0]))
     steps = {save.step for save in saves[-count:]}
-    notes += [save.repeat_note for save in everything if save not in saves and save.step in steps]
+    notes += [repeat_note(save) for save in everything if save not in saves and save.step in steps]
     if unfinished := unfinished_among(saves[-count:], saves, read):
         notes.append(f"Passed over {some_of(save.name for save in unfinished)}, which is being written.")
     saves = [save for save in saves if save not in unfinished]
@@ -103,7 +104,7 @@ def _last_of(sources: Sequence[Location], count: int, read: ReadOptions, notes: 
         raise CkptError(
             "usage", f"has only {counted(len(saves), 'checkpoint')}, and --last asks for {count}", sources[0]
         )
-    if unordered := [save.name for save in saves if save.point is None and len(saves) > count]:
+    if unordered := [save.name for save, point in points_of(saves).items() if point is None and len(saves) > count]:
         message = f"records no step for {some_of(unordered)}, so the last {count} are not known"
         raise CkptError("ambiguous-path", message, sources[0], "Name each checkpoint, without --last.")
     return saves[-count:]

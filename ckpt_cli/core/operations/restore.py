@@ -22,14 +22,15 @@ from ckpt_cli.core.runs.copy import Copied, CopyOptions, can_check_while_copying
 from ckpt_cli.core.runs.doubts import doubts_about, for_a_resume
 from ckpt_cli.core.runs.in_progress import Watch
 from ckpt_cli.core.runs.levels import Level
-from ckpt_cli.core.runs.pick import no_checkpoint
-from ckpt_cli.core.runs.repairs import Action, Repairs, Verb, plan_repairs, refuse_to_move_chosen
-from ckpt_cli.core.runs.scan import Candidate, find_candidates
+from ckpt_cli.core.runs.repairs import Repairs, plan_repairs, refuse_to_move_chosen
+from ckpt_cli.core.runs.save import Save
+from ckpt_cli.core.runs.scan import no_checkpoint, resume_points
+from ckpt_cli.core.runs.tag_flag import named
 from ckpt_cli.core.table.checkpoint import Checkpoint
 from ckpt_cli.core.table.gate import Gate
 from ckpt_cli.core.table.run import RunState
-from ckpt_cli.core.trainers.lightning_progress import progress_warnings
-from ckpt_cli.core.trainers.names import BRIDGE_STATE, POINTER_FILES
+from ckpt_cli.core.trainers import registry
+from ckpt_cli.core.trainers.actions import Action, Verb
 
 
 @json_fields(
@@ -49,7 +50,7 @@ class Restoration:
     notes: Sequence[str] = ()
     warnings: Sequence[Problem] = ()
 
-    global_steps = Alias[int | None]("choice.step")
+    global_steps = Alias[int | None]("choice.save.step")
     level = Alias[Level]("choice.level")
     skipped = Alias[Sequence[Skipped]]("choice.skipped")
 
@@ -59,7 +60,7 @@ class Restoration:
 
     @property
     def source(self) -> str:
-        return str(self.choice.candidate.path)
+        return str(self.choice.save.path)
 
     @property
     def arguments_fit(self) -> bool:
@@ -68,18 +69,18 @@ class Restoration:
     @property
     def load_checkpoint(self) -> dict[str, Any] | None:
         """The keyword arguments for DeepSpeed's `load_checkpoint`."""
-        return load_arguments(self.choice.finding, self.level, self.location)
+        return load_arguments(self.choice.health, self.level, self.location)
 
     @property
     def call(self) -> list[str]:
         """The lines of Python that resume from it, if there are any to give."""
         is_pointed_at = all(each.done or each.verb is not Verb.REPOINT for each in self.actions)
-        return resuming_call(self.choice.finding, self.level, self.location, is_pointed_at)
+        return resuming_call(self.choice.health, self.level, self.location, is_pointed_at)
 
     @property
     def tag(self) -> str | None:
         arguments = self.load_checkpoint
-        return arguments["tag"] if arguments else self.choice.candidate.tag
+        return arguments["tag"] if arguments else self.choice.save.tag
 
 
 def restore(run: Location, options: RestoreOptions, model: Checkpoint | None = None) -> Restoration:
@@ -88,74 +89,76 @@ def restore(run: Location, options: RestoreOptions, model: Checkpoint | None = N
     write, gate = options.writing(options.stream), options.gate
     _refuse_bad_combinations(run, options)
     new_arguments = options.args and read_arguments(options.args)
-    everything = find_candidates(run)
+    everything = resume_points(run)
     watch = watch_over(everything) if options.apply else None
-    candidates = everything if options.tag is None else find_candidates(run, options.tag)
-    if not candidates:
-        absent = Problem("not-found", "no such file or folder", str(run))
-        raise CkptError.of([no_checkpoint(run) if run.is_folder() else absent])
-    if options.also and not any(each.tag for each in candidates):
+    if not everything:
+        raise CkptError.of([no_checkpoint(run)])
+    saves = everything if options.tag is None else named(everything, options.tag, run)
+    if options.also and not any(each.tag for each in saves):
         raise CkptError("usage", "--also is for DeepSpeed tags, and this run has none", run, "Leave out that flag.")
-    candidates = [replace(each, also=tuple(options.also)) for each in candidates]
-    adjust = partial(fitted_to, model) if model else lambda finding: finding
-    chooser = Chooser(run, candidates, write.stream, copy is None, adjust)
+    saves = [replace(each, also=tuple(options.also)) for each in saves]
+    adjust = partial(fitted_to, model) if model else lambda health: health
+    chooser = Chooser(run, saves, write.stream, copy is None, adjust)
     while True:
         choice = chooser.choose()
-        if not (choice.finding.loads_in_deepspeed or choice.finding.is_slimmed or choice.level is Level.PARTIAL):
+        if not (choice.health.trainer_can_load or choice.health.is_slimmed or choice.level is Level.PARTIAL):
             raise _only_convertible(choice)
-        if options.apply and choice.finding.is_slimmed:
+        if options.apply and choice.health.is_slimmed:
             raise _only_convertible(choice)
         _require_level(choice, options.at_least)
         repairs = plan_repairs(choice, everything)
-        is_repairable = copy is None and not choice.finding.is_slimmed
+        is_repairable = copy is None and not choice.health.is_slimmed
         result = _described(choice, repairs.actions if is_repairable else ())
-        doubts = doubts_about(choice, candidates, run if options.tag is None else None)
+        doubts = doubts_about(choice, saves, run if options.tag is None else None)
         if watch is not None and doubts:  # a save that is being written may be unreadable only for now
-            watch.require_still(each.finding.candidate.path for each in choice.skipped)
+            watch.require_still(each.save.path for each in choice.skipped)
         result = _passed(result, doubts, gate)
         if options.args is not None:
-            checked = check_arguments(choice.finding, run, new_arguments, options.ignore_arg)
+            checked = check_arguments(choice.health, run, new_arguments, options.ignore_arg)
             result = replace(result, args=checked)
         if copy is None or not result.arguments_fit:
-            if not chooser.has_read(choice.candidate):  # nothing will be written, so nothing else checks it
-                chooser.doubt(choice.candidate)
+            if not chooser.has_read(choice.save):  # nothing will be written, so nothing else checks it
+                chooser.verify_data(choice.save)
                 continue
             if watch is None or not result.arguments_fit:
                 return result
             carry_out(choice, repairs, watch, write)
             return replace(result, location=repairs.path, actions=[replace(each, done=True) for each in result.actions])
-        is_verified = chooser.has_read(choice.candidate)
-        if is_verified or can_check_while_copying(choice.finding, copy):
+        is_verified = chooser.has_read(choice.save)
+        if is_verified or can_check_while_copying(choice.health, copy):
             try:
                 return _with_copy(result, copy_checkpoint(choice, copy, write, is_verified, gate))
             except DamagedError:
                 if is_verified:
                     raise
-        chooser.doubt(choice.candidate)
+        chooser.verify_data(choice.save)
 
 
 def require_path_to_suffice(result: Restoration) -> None:
-    """A trainer that is given a folder loads the tag that its `latest` names. Only accelerate names the tag itself."""
-    chosen, checkpoint = result.choice.candidate, result.choice.finding.checkpoint
+    """A trainer that is given a folder loads the tag that its `latest` names, unless it names the tag itself."""
+    chosen, checkpoint = result.choice.save, result.choice.health.checkpoint
     assert checkpoint is not None
-    for each in result.actions if checkpoint.framework != "accelerate" else ():
+    if (trainer := registry.named(checkpoint.framework)) and trainer.loads_tag_by_name:
+        return
+    for each in result.actions:
         if each.verb is Verb.REPOINT and not each.done and each.path.parent == chosen.path:
             message = f"does not name {chosen.tag}, so a resume from {chosen.path} would not load that tag"
             hint = f"Add {hints.arguments('--apply')} to point it there, or write a copy with --to DIR."
             raise CkptError("bad-latest", message, each.path, hint)
 
 
-def watch_over(candidates: Sequence[Candidate]) -> Watch:
-    pointers = [each.path.parent / name for each in candidates for name in (*POINTER_FILES, BRIDGE_STATE)]
-    return Watch([*(each.path for each in candidates), *pointers])
+def watch_over(saves: Sequence[Save]) -> Watch:
+    names = (*registry.POINTER_FILES, *registry.OTHER_POINTER_FILES)
+    pointers = [each.path.parent / name for each in saves for name in names]
+    return Watch([*(each.path for each in saves), *pointers])
 
 
 def carry_out(choice: Choice, repairs: Repairs, watch: Watch, write: WriteOptions) -> None:
     """Apply `repairs`, unless something that they touch, or pass over, is still being written."""
-    chosen = choice.candidate
-    passed = [each.finding.candidate.path for each in choice.skipped]
+    chosen = choice.save
+    passed = [each.save.path for each in choice.skipped]
     moved = [action.path for action in repairs.actions if action.verb is Verb.SET_ASIDE]
-    pointers = [chosen.path.parent / name for name in POINTER_FILES]
+    pointers = [chosen.path.parent / name for name in registry.POINTER_FILES]
 
     def before_first() -> None:
         watch.require_still([*passed, *moved, chosen.path, *pointers])
@@ -180,27 +183,27 @@ def _refuse_bad_combinations(run: Location, options: RestoreOptions) -> None:
 
 
 def _only_convertible(choice: Choice) -> CkptError:
-    path = choice.candidate.path
-    assert choice.finding.checkpoint is not None
-    convert = convert_command(choice.finding.checkpoint)
+    path = choice.save.path
+    assert choice.health.checkpoint is not None
+    convert = convert_command(choice.health.checkpoint)
     resume = f'`ckpt_cli.resume` loads them with at_least="{choice.level}"'
     hint = f"Its weights are sound: {convert} saves them, and {resume}."
-    if choice.finding.is_slimmed:
+    if choice.health.is_slimmed:
         message = "was slimmed to its weights, so no trainer can resume from it, and nothing was changed"
         return CkptError("slimmed", message, path, hint)
-    loader = "its trainer" if choice.finding.checkpoint.run.is_torch else "DeepSpeed"
+    loader = "its trainer" if choice.health.checkpoint.run.is_torch else "DeepSpeed"
     message = f"is the best checkpoint left, and {loader} cannot load it"
-    return DamagedError("nothing-usable", message, path, hint, choice.finding.problems)
+    return DamagedError("nothing-usable", message, path, hint, choice.health.problems)
 
 
 def _require_level(choice: Choice, wanted: Level | None) -> None:
     if wanted is not None and not choice.level.reaches(wanted):
         message = (
             f"is the best checkpoint left, and resumes only at level `{choice.level}` ({choice.level.meaning}), "
-            f"not `{wanted}`: {reason_against(choice.finding)}"
+            f"not `{wanted}`: {reason_against(choice.health)}"
         )
         hint = f"If the run can go on from that, add {hints.arguments('--at-least', choice.level)}"
-        raise CkptError("below-level", message, choice.candidate.path, hint)
+        raise CkptError("below-level", message, choice.save.path, hint)
 
 
 def _passed(result: Restoration, doubts: Sequence[Problem], gate: Gate) -> Restoration:
@@ -209,17 +212,17 @@ def _passed(result: Restoration, doubts: Sequence[Problem], gate: Gate) -> Resto
 
 
 def _described(choice: Choice, actions: Sequence[Action]) -> Restoration:
-    finding, path = choice.finding, choice.candidate.path
-    assert finding.checkpoint is not None
-    warnings = [*for_a_resume(finding.warnings), *progress_warnings(finding.checkpoint)]
+    health, path = choice.health, choice.save.path
+    assert health.checkpoint is not None
+    warnings = [*for_a_resume(health.warnings), *registry.progress_warnings(health.checkpoint)]
     if choice.level is not Level.FULL:
-        message = f"resumes only at level `{choice.level}` ({choice.level.meaning}): {reason_against(finding)}"
+        message = f"resumes only at level `{choice.level}` ({choice.level.meaning}): {reason_against(health)}"
         hint = f'A default resume asks for more. `ckpt_cli.resume` takes it with at_least="{choice.level}".'
-        warnings.append(Problem("degraded", message, str(path), hint if finding.checkpoint.run.is_deepspeed else None))
+        warnings.append(Problem("degraded", message, str(path), hint if health.checkpoint.run.is_deepspeed else None))
     else:
-        warnings += finding.problems
-    run = finding.checkpoint.run
-    if finding.is_slimmed and run.is_deepspeed:  # its partitions are gone
+        warnings += health.problems
+    run = health.checkpoint.run
+    if health.is_slimmed and run.is_deepspeed:  # its partitions are gone
         run = RunState()
     return Restoration(
         choice,
@@ -227,8 +230,8 @@ def _described(choice: Choice, actions: Sequence[Action]) -> Restoration:
         actions,
         world_size=run.world_size or None,
         zero_stage=run.zero_stage if run.is_deepspeed else None,
-        unchecked=finding.unchecked,
-        notes=finding.notes,
+        unchecked=health.unchecked,
+        notes=health.notes,
         warnings=warnings,
     )
 
@@ -240,7 +243,7 @@ def _with_copy(result: Restoration, copied: Copied) -> Restoration:
     return replace(
         result,
         location=copied.path,
-        actions=[Action(verb, result.choice.candidate.path, copied.path, done=True)],
+        actions=[Action(verb, result.choice.save.path, copied.path, done=True)],
         world_size=resized.world_size if resized else result.world_size,
         zero_stage=resized.stage if resized else result.zero_stage,
         unchecked=copied.unchecked,

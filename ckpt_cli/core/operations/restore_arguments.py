@@ -13,13 +13,11 @@ from ckpt_cli.core.errors import CkptError
 from ckpt_cli.core.io.location import Location
 from ckpt_cli.core.operations.diff.settings import SettingsDiff, compare_settings, read_arguments
 from ckpt_cli.core.records import Alias, json_fields
-from ckpt_cli.core.runs.examine import Finding
-from ckpt_cli.core.trainers.names import SETTINGS_KEYS, STEP_FILE
+from ckpt_cli.core.runs.health import Health
+from ckpt_cli.core.trainers.registry import SETTINGS_KEYS, TRAINERS
+from ckpt_cli.core.trainers.restorer import STEP_FILE
 
-ARGUMENTS_FILE = "log/args.json"
-_FILES = (ARGUMENTS_FILE, "training_args.bin", "args.json", "hparams.yaml")
-# What TrainingArguments works out at run time, and no user gives.
-_TRAINER_INTERNALS = ("_*", "distributed_state", "deepspeed_plugin", "hf_deepspeed_config")
+_FILES = [name for trainer in TRAINERS for name in (*trainer.argument_files, *trainer.logged_arguments)]
 
 
 @dataclass(frozen=True)
@@ -45,27 +43,30 @@ class ArgumentCheck:
         return [NewArgument(each.name, each.a, each.b) for each in self.diff.changed]
 
 
-def check_arguments(finding: Finding, run: Location, new: Any, ignore: Sequence[str]) -> ArgumentCheck:
+def check_arguments(health: Health, run: Location, new: Any, ignore: Sequence[str]) -> ArgumentCheck:
     """Of several saved sets, the one that shares the most keys with `new` is taken to be its counterpart."""
     checks = [
-        ArgumentCheck(where, compare_settings(saved, new, [*ignore, *(_TRAINER_INTERNALS if is_trainers else ())]))
-        for where, saved in _saved_arguments(finding, run)
-        for is_trainers in [where.endswith("training_args.bin")]
+        ArgumentCheck(where, compare_settings(saved, new, [*ignore, *_derived_in(where)]))
+        for where, saved in _saved_arguments(health, run)
     ]
     if not checks:
         message = f"has no saved arguments to compare with: looked for {', '.join(_FILES)} and hyperparameters"
-        raise CkptError("no-saved-arguments", message, finding.candidate.path, "Leave out --args.")
+        raise CkptError("no-saved-arguments", message, health.save.path, "Leave out --args.")
     # The log's copy has its secrets masked, so only the save's own can show that one has changed.
     return max(checks, key=lambda check: (len(check.diff.same) + len(check.diff.changed), -len(check.diff.masked)))
 
 
-def _saved_arguments(finding: Finding, run: Location) -> Iterator[tuple[str, Any]]:
-    candidate, checkpoint = finding.candidate, finding.checkpoint
-    damaged = {problem.path for problem in finding.problems}
-    folders = [candidate.path] if candidate.is_wrapped else []
-    folders.append(candidate.path.parent)
-    if candidate.path.parent.name == "checkpoints":  # Lightning's logger writes hparams.yaml above it
-        folders.append(candidate.path.parent.parent)
+def _derived_in(file: str) -> list[str]:
+    return [glob for each in TRAINERS if file.endswith(tuple(each.argument_files)) for glob in each.derived_arguments]
+
+
+def _saved_arguments(health: Health, run: Location) -> Iterator[tuple[str, Any]]:
+    save, checkpoint = health.save, health.checkpoint
+    damaged = {problem.path for problem in health.problems}
+    folders = [save.path] if save.is_wrapped else []
+    folders.append(save.path.parent)
+    if save.path.parent.name == "checkpoints":  # Lightning's logger writes hparams.yaml above it
+        folders.append(save.path.parent.parent)
     for folder in dict.fromkeys([*folders, run]):
         for location in (folder / name for name in _FILES):
             if location.is_file() and str(location) not in damaged:
@@ -73,7 +74,7 @@ def _saved_arguments(finding: Finding, run: Location) -> Iterator[tuple[str, Any
     if checkpoint is None:
         return
     states = {str(checkpoint.location): checkpoint.client_state}
-    if STEP_FILE in candidate.names and str(step_file := candidate.path / STEP_FILE) not in damaged:
+    if STEP_FILE in save.names and str(step_file := save.path / STEP_FILE) not in damaged:
         states[str(step_file)] = read_torch(step_file.open())
     for where, state in states.items():
         for key in SETTINGS_KEYS if isinstance(state, dict) else ():

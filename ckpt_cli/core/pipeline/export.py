@@ -18,12 +18,13 @@ from ckpt_cli.core.errors import CkptError, Problem, some_of
 from ckpt_cli.core.folding import folded_text
 from ckpt_cli.core.health.finite import written_findings
 from ckpt_cli.core.io.location import Location
+from ckpt_cli.core.layouts.files import MODEL_FILES
 from ckpt_cli.core.pipeline.draft import Draft
 from ckpt_cli.core.publish.write import Published, publish
-from ckpt_cli.core.runs.scan import is_resume_point
 from ckpt_cli.core.table.checkpoint import Checkpoint, Tensor, Value, amended, is_extra_state
 from ckpt_cli.core.table.gate import Gate, Remarks
-from ckpt_cli.core.trainers.names import MODEL_FILES, OPTIMIZER, is_save_file
+from ckpt_cli.core.trainers.registry import is_resume_point, is_save_file, role_of
+from ckpt_cli.core.trainers.trainer import FileRole
 from ckpt_cli.core.writers.private import Redaction
 from ckpt_cli.core.writers.side_files import side_files_for
 from ckpt_cli.core.writers.writer import DEFAULT_SHARD_NBYTES, Content, Writer
@@ -112,7 +113,7 @@ def _storable(table: Checkpoint, writer: Writer) -> tuple[Mapping[str, Tensor | 
 
 def _refuse_another_save(out: Location, table: Checkpoint) -> None:
     """Weights that are written beside an optimizer would be resumed from, so they must be of the same save."""
-    states = list(filter(OPTIMIZER.fullmatch, out.listing())) if out.is_folder() else []
+    states = [name for name in out.listing() if role_of(name) is FileRole.OPTIMIZER] if out.is_folder() else []
     own = table.save_folder
     if states and not (own and (own == out or (not own.is_remote and own.real_path() == out.real_path()))):
         message = f"is another checkpoint's folder, and its {some_of(states)} does not belong with these weights"

@@ -16,7 +16,8 @@ from ckpt_cli.core.layouts import registry
 from ckpt_cli.core.publish.guards import exists_error
 from ckpt_cli.core.publish.local import LocalTarget
 from ckpt_cli.core.publish.transaction import SUFFIX, Transaction
-from ckpt_cli.core.trainers.names import CLOSING_FILES, LATEST_FILES, RANDOM_STATE, is_save_file
+from ckpt_cli.core.trainers.registry import TAGGED, is_random_state, is_save_file, role_of
+from ckpt_cli.core.trainers.trainer import FileRole
 
 MayReplace = Callable[[Collection[str], Collection[str]], object]
 """Is given the paths of the output's files, and of the old ones that would go without a successor. May raise."""
@@ -27,7 +28,9 @@ _COMPARED_NBYTES = 64 << 20
 
 def turn(name: str) -> int:
     """What a loader opens first appears last."""
-    return 2 if name in LATEST_FILES else 1 if _INDEXES.fullmatch(name) or name in CLOSING_FILES else 0
+    return (
+        2 if name in TAGGED.tag_pointers else 1 if _INDEXES.fullmatch(name) or role_of(name) is FileRole.CLOSING else 0
+    )
 
 
 class TreeTarget(LocalTarget):
@@ -60,7 +63,7 @@ class TreeTarget(LocalTarget):
                     message = f"is in the way of the output's {'folder' if is_folder else 'file'} of that name"
                     raise CkptError("exists", message, place, "Move it away, or choose another output.")
             # A tag and the framework's state beside it are one save, so neither may be changed without the other.
-            states = sorted(set(old).intersection(CLOSING_FILES))
+            states = [name for name in old if role_of(name) is FileRole.CLOSING]
             others = [name for name in old if name not in names and registry.TAGS.holds(self._old(folder / name))]
             if states and (others or not any(map(is_save_file, names))):
                 held = some_of(others or [name for name in old if is_save_file(name)])
@@ -81,7 +84,7 @@ class TreeTarget(LocalTarget):
 
         def is_stale(name: str) -> bool:
             is_layouts = layout is not None and (layout.owns(name) or layout.is_inner(name))
-            return is_layouts or (is_save and (is_save_file(name) or name in LATEST_FILES))
+            return is_layouts or (is_save and (is_save_file(name) or name in TAGGED.tag_pointers))
 
         lacking = [name for name in self._old(folder) if name not in new]
         return list(filter(is_stale, lacking)), [name for name in lacking if not is_stale(name)]
@@ -108,9 +111,9 @@ class TreeTarget(LocalTarget):
             transaction.swap(work, self._path)
             return
         names = sorted((name for name in self._top if not _is_same(work / name, self._path / name)), key=turn)
-        replaced = [name for name in names if os.path.lexists(self._path / name) and name not in LATEST_FILES]
+        replaced = [name for name in names if os.path.lexists(self._path / name) and name not in TAGGED.tag_pointers]
         stale = self._left_over(Path())[0]
-        if len(replaced) + sum(not RANDOM_STATE.fullmatch(name) for name in stale) > 1:
+        if len(replaced) + sum(not is_random_state(name) for name in stale) > 1:
             old = [name for name in (*stale, *names) if os.path.lexists(self._path / name)]
             transaction.replace_in_turn(self._path, old[::-1], {work / name: name for name in names})
             return

@@ -17,7 +17,7 @@ from ckpt_cli.core.publish.remote import RemoteTarget, require_vacant
 from ckpt_cli.core.publish.tree import MayReplace, TreeTarget, turn
 from ckpt_cli.core.stream.engine import Progress, Stream, StreamOptions, ensure_unchanged
 from ckpt_cli.core.stream.output import NonFinite, OutputFile
-from ckpt_cli.core.trainers.names import LATEST_FILES
+from ckpt_cli.core.trainers.registry import TAGGED
 
 
 @dataclass(frozen=True)
@@ -91,7 +91,9 @@ def publish_tree(
         *rest, last = sorted(files, key=lambda file: turn(file.name))
         ordered = [last, *rest]  # a bundle's first file is published last
         require_vacant(to, [file.name for file in ordered])
-        return publish(Bundle(ordered, replaces=re.compile("|".join(LATEST_FILES))), to, inputs, options, approve)
+        return publish(
+            Bundle(ordered, replaces=re.compile("|".join(TAGGED.tag_pointers))), to, inputs, options, approve
+        )
     target = TreeTarget(to, sizes, options.force, options.fsync, may_replace)
     # Every byte goes to some file. One that is read twice would have its whole range checked again.
     stream = _stream(to, inputs, options, bridges_gaps=False)

@@ -11,9 +11,9 @@ from ckpt_cli.core.io.location import Location
 from ckpt_cli.core.io.retry import io_error
 from ckpt_cli.core.publish.guards import require_room
 from ckpt_cli.core.publish.transaction import Transaction
-from ckpt_cli.core.runs.repairs import Action, Verb
 from ckpt_cli.core.stream.engine import Stream, StreamOptions
 from ckpt_cli.core.stream.write_local import write_files
+from ckpt_cli.core.trainers.actions import Action, Verb
 
 
 def run_transaction(home: Location) -> Transaction:

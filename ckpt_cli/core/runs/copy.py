@@ -22,15 +22,17 @@ from ckpt_cli.core.layouts.layout import Resized
 from ckpt_cli.core.layouts.options import ResizeOptions
 from ckpt_cli.core.publish.write import Published, WriteOptions, publish_tree
 from ckpt_cli.core.runs.choose import Choice
-from ckpt_cli.core.runs.examine import Finding
+from ckpt_cli.core.runs.health import Health
 from ckpt_cli.core.runs.opening import PathLike
 from ckpt_cli.core.runs.replacing import only_if_superseded
 from ckpt_cli.core.runs.resize import resize
+from ckpt_cli.core.runs.save import Save
 from ckpt_cli.core.stream.output import OutputFile
 from ckpt_cli.core.table.checkpoint import Checkpoint
 from ckpt_cli.core.table.gate import Gate
-from ckpt_cli.core.trainers import lightning_progress
-from ckpt_cli.core.trainers.names import LATEST_FILES, SET_ASIDE, pointer_name
+from ckpt_cli.core.trainers.actions import SET_ASIDE
+from ckpt_cli.core.trainers.registry import TAGGED, TRAINERS
+from ckpt_cli.core.trainers.trainer import Correction
 
 
 @dataclass(frozen=True)
@@ -71,96 +73,100 @@ class Copied:
     has_fixed_progress: bool = False
 
 
-def can_check_while_copying(finding: Finding, options: CopyOptions) -> bool:
-    source, checkpoint = finding.candidate.source, finding.checkpoint
+def can_check_while_copying(health: Health, options: CopyOptions) -> bool:
+    source, checkpoint = health.save.source, health.checkpoint
     if options.resize is not None or source is None or checkpoint is None:
         return options.resize is not None
     return registry.layout_of(checkpoint).weights_in(checkpoint) is not None and not (
-        finding.candidate.other_models or finding.is_slimmed
+        health.save.other_models or health.is_slimmed
     )
 
 
 def copy_checkpoint(choice: Choice, options: CopyOptions, write: WriteOptions, is_verified: bool, gate: Gate) -> Copied:
     """Unless `is_verified`, any value that is not finite raises `DamagedError`, though it may be a harmless one."""
-    finding, candidate, checkpoint, to = choice.finding, choice.candidate, choice.finding.checkpoint, options.to
+    health, save, checkpoint, to = choice.health, choice.save, choice.health.checkpoint, options.to
     assert checkpoint is not None
-    assert candidate.source is not None
+    assert save.source is not None
     may_replace = only_if_superseded(to, choice, write.stream)
     if options.resize is not None:
-        if finding.problems:
+        if health.problems:
             hint = f"{convert_command(checkpoint)} saves its weights, which load at any world size."
-            if finding.without_masters:
+            if health.without_masters:
                 hint = "Its model file loads at any world size, with `load_module_only=True`."
             message = "is the best checkpoint left, but is damaged, so it cannot be partitioned again"
-            raise CkptError("damaged-copy", message, candidate.path, hint, finding.problems)
-        made = resize(candidate, checkpoint, to, options.resize, write, gate, may_replace)
-        return Copied(to if candidate.is_wrapped else to / candidate.source.name, finding.unchecked, made.notes, made)
-    if options.fix_progress and "loops" not in checkpoint.client_state:
-        message = "is not a checkpoint of Lightning's Trainer, so it has no batch progress"
-        raise CkptError("usage", message, candidate.path, "Leave out --fix-progress.")
-    lag = lightning_progress.lag_of(checkpoint, options.accumulation) if options.fix_progress else None
-    sources, left_out = _sound_files(finding)
+            raise CkptError("damaged-copy", message, save.path, hint, health.problems)
+        made = resize(save, checkpoint, to, options.resize, write, gate, may_replace)
+        return Copied(to if save.is_wrapped else to / save.source.name, health.unchecked, made.notes, made)
+    correction = _progress_correction(save, checkpoint, options.accumulation) if options.fix_progress else None
+    correct = correction.apply if correction else None
+    sources, left_out = _sound_files(health)
     weights = {str(file) for file in checkpoint.files}
-    weights_in = None if is_verified else candidate.source.layout.weights_in(checkpoint)
+    weights_in = None if is_verified else save.source.layout.weights_in(checkpoint)
     files = []
     for name, file in sources.items():
-        if lag is not None and str(file) in weights and "optim_states" not in name:
+        if correction and correct and str(file) in weights and correction.is_for(name):
             saved = read_torch(file)
-            lightning_progress.correct(saved, lag)
+            correct(saved)
             watched = {tensor.storage: name for tensor in _floating_tensors(saved)} if weights_in else None
             files.append(replace(torch_file(name, saved, watched), audience=audience_of_copy(name, file)))
         else:
             tensors = _floating_tensors(weights_in(file) if weights_in and str(file) in weights else None)
             files.append(checked_copy(name, file, [each.typed for each in tensors if isinstance(each.typed, Piece)]))
-    tag = candidate.primary if candidate.tag and not candidate.is_wrapped else checkpoint.tag
+    tag = save.primary if save.tag and not save.is_wrapped else checkpoint.tag
     if tag is not None:
-        files.append(OutputFile.of(pointer_name(checkpoint.layout), os.fsencode(tag)))
+        files.append(OutputFile.of(TAGGED.pointer_for(checkpoint), os.fsencode(tag)))
 
     def approve(published: Published) -> None:
         if published.non_finite:
-            raise DamagedError.of([not_finite(list(published.non_finite), candidate.path)])
+            raise DamagedError.of([not_finite(list(published.non_finite), save.path)])
 
     publish_tree(files, to, list(sources.values()), write, approve, may_replace, checkpoint.files)
     unchecked = [str(file) for file in checkpoint.files if not has_crcs(file)] if not is_verified else []
     notes = [f"Left out of the copy: {some_of(left_out)}."] if left_out else []
-    if options.fix_progress:
-        notes.append(f"Corrected the batch progress: {lag}." if lag else "The batch progress was right already.")
-    path = to if candidate.is_wrapped else to / candidate.primary
-    return Copied(path, [*finding.unchecked, *unchecked], notes, has_fixed_progress=lag is not None)
+    if correction is not None:
+        notes.append(correction.note)
+    path = to if save.is_wrapped else to / save.primary
+    return Copied(path, [*health.unchecked, *unchecked], notes, has_fixed_progress=correct is not None)
+
+
+def _progress_correction(save: Save, table: Checkpoint, accumulation: int | None) -> Correction:
+    corrections = (trainer.progress_correction(table, accumulation) for trainer in TRAINERS)
+    correction = next(filter(None, corrections), None)
+    if correction is None:
+        raise CkptError("usage", "records no batch progress to correct", save.path, "Leave out --fix-progress.")
+    return correction
 
 
 def convert_command(checkpoint: Checkpoint) -> str:
     return hints.command("convert-zero", *checkpoint.arguments, "OUT")
 
 
-def _sound_files(finding: Finding) -> tuple[dict[str, File], list[str]]:
+def _sound_files(health: Health) -> tuple[dict[str, File], list[str]]:
     """By their names in the copy; and the names of those that are damaged, or are of no use without those."""
-    candidate, checkpoint = finding.candidate, finding.checkpoint
+    save, checkpoint = health.save, health.checkpoint
     assert checkpoint is not None
-    if candidate.is_wrapped:
+    if save.is_wrapped:
         files: dict[str, File] = {}
-        models = [each.name for each in candidate.other_models if finding.is_intact]
-        for name, listed in candidate.path.listing().items():
+        models = [each.name for each in save.other_models if health.is_intact]
+        for name, listed in save.path.listing().items():
             is_other_tag = (
                 listed.is_folder
                 and name not in (checkpoint.tag, *models)
-                and registry.TAGS.holds((candidate.path / name).listing())
+                and registry.TAGS.holds((save.path / name).listing())
             )
-            if name not in (*LATEST_FILES, SET_ASIDE) and not is_other_tag:
-                files |= _opened_below(candidate.path / name, name)
+            if name not in (*TAGGED.tag_pointers, SET_ASIDE) and not is_other_tag:
+                files |= _opened_below(save.path / name, name)
     else:
-        files = _opened_below(candidate.path, candidate.primary)
-    for file in checkpoint.files if candidate.also and candidate.tag else ():
+        files = _opened_below(save.path, save.primary)
+    for file in checkpoint.files if save.also and save.tag else ():
         if registry.TAGS.owns(file.location.name):
-            files[f"{candidate.tag if candidate.is_wrapped else candidate.primary}/{file.location.name}"] = file
+            files[f"{save.tag if save.is_wrapped else save.primary}/{file.location.name}"] = file
     needed = {str(file) for file in checkpoint.files}
-    damaged = {problem.path for problem in finding.problems}
-    if damaged & needed or (damaged and not (finding.loads_in_deepspeed or finding.is_slimmed)):
+    damaged = {problem.path for problem in health.problems}
+    if damaged & needed or (damaged and not (health.trainer_can_load or health.is_slimmed)):
         hint = f"{convert_command(checkpoint)} saves its weights, which are sound."
-        raise CkptError(
-            "damaged-copy", "cannot be copied, since a file of its weights is damaged", candidate.path, hint
-        )
-    has_lost_shards = finding.without_masters and candidate.tag is not None
+        raise CkptError("damaged-copy", "cannot be copied, since a file of its weights is damaged", save.path, hint)
+    has_lost_shards = health.without_masters and save.tag is not None
     left_out = [
         name
         for name, file in files.items()

@@ -6,15 +6,15 @@ from dataclasses import replace
 
 from ckpt_cli.core import hints
 from ckpt_cli.core.errors import Problem, if_readable
-from ckpt_cli.core.formatting import by_numbers
 from ckpt_cli.core.layouts.options import ReadOptions
+from ckpt_cli.core.runs.located import Located
 from ckpt_cli.core.runs.metrics import metrics_of
-from ckpt_cli.core.runs.pick import Located, step_beside
-from ckpt_cli.core.runs.scan import Candidate
+from ckpt_cli.core.runs.order import as_named, newest_of, oldest_first
+from ckpt_cli.core.runs.position import step_beside
+from ckpt_cli.core.runs.save import Save, Standing
 from ckpt_cli.core.runs.tables import open_source
 from ckpt_cli.core.table.checkpoint import Checkpoint
 from ckpt_cli.core.table.likeness import likeness
-from ckpt_cli.core.trainers.names import step_in_name
 
 _MOST_STEPS = 16
 
@@ -25,9 +25,9 @@ def with_final_model(located: Located) -> Located:
         return replace(located, final=None)
     folder = final.location.parent
     numbered = [each for each in located.everything if each.number is not None and each.path.parent == folder]
-    newest = max(numbered, key=lambda each: each.number or 0)
+    newest = newest_of([each for each in numbered if each.standing is not Standing.SECONDARY])
     reason = None
-    if (step := step_beside(folder)) is not None and step > (newest.number or 0):
+    if (step := step_beside(folder)) is not None and step > (newest.step or 0):
         reason = f"it is of step {step:,}, after {newest.path.name}"
     elif (best := metrics_of(numbered).best) and newest.path not in best:
         tables = (_opened(each) for each in numbered if each.path in best)
@@ -55,16 +55,16 @@ def final_model_findings(located: Located, checkpoint: Checkpoint) -> list[Probl
 
 def outgrown(located: Located, final: Checkpoint) -> list[Problem]:
     """A run that was resumed after it had ended leaves a final model that is one of its earlier steps."""
-    steps = sorted(located.counted, key=lambda each: by_numbers(each.path.name))
+    steps = oldest_first(as_named(located.counted))
     if len(steps) < 2:
         return []
     name, step = steps[-1].path.name, step_beside(located.root)
 
-    def is_final(candidate: Candidate) -> bool:
-        table = _opened(candidate)
+    def is_final(save: Save) -> bool:
+        table = _opened(save)
         return table is not None and likeness(final.tensors, table.tensors).is_same
 
-    is_earlier = step is not None and step < (step_in_name(name) or 0)
+    is_earlier = step is not None and step < (steps[-1].named_position.step or 0)
     if is_final(steps[-1]) or not (is_earlier or any(map(is_final, steps[:-1][-_MOST_STEPS:]))):
         return []
     message = f"holds a final model, {final.location.name}, that is of an earlier step than {name}"
@@ -72,10 +72,10 @@ def outgrown(located: Located, final: Checkpoint) -> list[Problem]:
     return [Problem("newer-checkpoint", message, str(located.root), hint)]
 
 
-def _opened(candidate: Candidate) -> Checkpoint | None:
+def _opened(save: Save) -> Checkpoint | None:
     """None if it is no rival: ZeRO-3 often leaves a hollow one."""
     with if_readable():
-        if candidate.source is not None:
-            table = open_source(candidate.source, ReadOptions())
+        if save.source is not None:
+            table = open_source(save.source, ReadOptions())
             return None if any(each.is_hollow for each in table.absent.values()) else table
     return None

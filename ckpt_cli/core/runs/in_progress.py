@@ -9,10 +9,11 @@ import time
 from collections.abc import Iterable, Iterator, Mapping
 
 from ckpt_cli.core.errors import CkptError
-from ckpt_cli.core.io.location import Listed, Location
-from ckpt_cli.core.runs.scan import Candidate
-from ckpt_cli.core.runs.state_files import lacks_closing_file
-from ckpt_cli.core.trainers.names import CLOSING_FILES, step_in_name
+from ckpt_cli.core.io.location import Location
+from ckpt_cli.core.numbering import step_in_name
+from ckpt_cli.core.runs.health import State
+from ckpt_cli.core.runs.save import Files, Save
+from ckpt_cli.core.trainers.trainer import FileRole
 
 LOOKS_APART_S = 2.0
 _FRESH_S = 600
@@ -21,27 +22,30 @@ _FRESH_S = 600
 _Look = frozenset[tuple[str, int, int]]
 
 
-def last_change(files: Mapping[str, Listed]) -> float | None:
+def last_change(files: Files) -> float | None:
     return max((listed.modified for listed in files.values() if listed.modified is not None), default=None)
 
 
-def is_fresh(files: Mapping[str, Listed]) -> bool:
+def is_fresh(files: Files) -> bool:
     return time.time() - (last_change(files) or 0) < _FRESH_S
 
 
-def looks_unfinished(candidate: Candidate, is_damaged: bool, run: Mapping[Candidate, Mapping[str, Listed]]) -> bool:
-    """At one look: it lacks what its trainer writes last, it is fresh, and no later step was saved."""
-    is_unclosed = lacks_closing_file(candidate)
-    is_closed = not is_unclosed and (candidate.is_latest or not candidate.names.isdisjoint(CLOSING_FILES))
-    if is_closed or not (is_damaged or is_unclosed):
+def may_be_open(save: Save, run: Mapping[Save, Files]) -> bool:
+    """By the listings: nothing shows that its trainer has finished it, it is fresh, and no later step was saved."""
+    if not save.lacking(FileRole.CLOSING) and (save.is_latest or save.holding(FileRole.CLOSING)):
         return False
-    folder = candidate.own_path.describe()
-    if not is_fresh(run[candidate] or ({"": folder} if folder else {})):
+    folder = save.own_path.describe()
+    if not is_fresh(run[save] or ({"": folder} if folder else {})):
         return False
-    own = step_in_name(candidate.name)
+    own = step_in_name(save.name)  # its files may not tell yet
     if own is None:
-        return (last_change(run[candidate]) or math.inf) >= max(last_change(files) or 0 for files in run.values())
+        return (last_change(run[save]) or math.inf) >= max(last_change(files) or 0 for files in run.values())
     return all((step_in_name(other.name) or 0) <= own for other in run)
+
+
+def is_being_written(save: Save, state: State, run: Mapping[Save, Files]) -> bool:
+    """At one look. `state` is the judge's."""
+    return (state is State.DAMAGED or bool(save.lacking(FileRole.CLOSING))) and may_be_open(save, run)
 
 
 class Watch:

@@ -11,10 +11,11 @@ from ckpt_cli.core.adapters.keys import is_adapter_key
 from ckpt_cli.core.errors import Problem, if_readable
 from ckpt_cli.core.folding import folded_text
 from ckpt_cli.core.io.location import Location
+from ckpt_cli.core.numbering import step_in_name
 from ckpt_cli.core.runs.pick import locate
 from ckpt_cli.core.table.checkpoint import Absent, Checkpoint, amended
 from ckpt_cli.core.table.gate import as_note
-from ckpt_cli.core.trainers.names import step_in_name
+from ckpt_cli.core.trainers.registry import named
 
 
 def missing_weights(checkpoint: Checkpoint) -> Iterator[Problem]:
@@ -68,11 +69,12 @@ def rebuild_hint(checkpoint: Checkpoint) -> str:
     tag = beside or _tag_in(folder.parent, is_above=True)
     if tag is None:
         return (
-            "The weights are in the run's DeepSpeed tag folder (`global_stepN`), if one was saved: convert that. "
+            "The weights are in the run's tag folder (`global_stepN`), if one was saved: convert that. "
             "For later runs, set stage3_gather_16bit_weights_on_model_save."
         )
     is_adapter = checkpoint.location.name.startswith("adapter") and any(map(is_adapter_key, checkpoint.absent))
-    out = folder / ("rebuilt.ckpt" if checkpoint.framework == "lightning" else "rebuilt")
+    trainer = named(checkpoint.framework)
+    out = folder / f"rebuilt{trainer.export_suffix if trainer else ''}"
     flags = ["--format", "peft"] if is_adapter else []
     advice = "Rebuild it from the tag nearby" if beside else "If the tag above is of the same run, rebuild it from that"
     return f"{advice}: {hints.command('convert-zero', tag, out, *flags)}"

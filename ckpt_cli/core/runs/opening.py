@@ -14,12 +14,14 @@ from ckpt_cli.core.io.location import Location
 from ckpt_cli.core.kinds import PICKS, UNSOUND
 from ckpt_cli.core.layouts.options import ReadOptions
 from ckpt_cli.core.runs.final_model import final_model_findings, outgrown, with_final_model
-from ckpt_cli.core.runs.pick import Located, locate, other_roles, surprises
-from ckpt_cli.core.runs.status import State, status_of
+from ckpt_cli.core.runs.judge import judge_for_list
+from ckpt_cli.core.runs.located import Located
+from ckpt_cli.core.runs.order import newest_first, recorded
+from ckpt_cli.core.runs.pick import locate, other_roles, surprises
 from ckpt_cli.core.runs.tables import open_source
 from ckpt_cli.core.table.checkpoint import Checkpoint, amended
 from ckpt_cli.core.table.gate import Gate
-from ckpt_cli.core.trainers.names import OTHER_ROLES
+from ckpt_cli.core.trainers.registry import OTHER_MODELS
 
 PathLike = str | os.PathLike[str] | Location
 
@@ -84,17 +86,17 @@ def settled(located: Located, options: ReadOptions) -> Located:
         raise DamagedError.of([located.trouble])
     if located.pick is not None:
         return located
-    statuses = {each: status_of(each, options) for each in located.rivals}
-    complete = [each for each, status in statuses.items() if status.is_complete]
+    healths = {save: judge_for_list(save, options.also) for save in located.rivals}
+    complete = [save for save, health in healths.items() if health.has_whole_model]
     if not complete:
-        problems = [problem for status in statuses.values() for problem in status.problems]
-        if all(status.state is State.UNREAD for status in statuses.values()):
+        problems = [problem for health in healths.values() for problem in health.flaws]
+        if all(health.is_unread for health in healths.values()):
             raise UnsupportedError.of(problems)
         message = "has no `latest` file, and no tag is complete"
         raise DamagedError("no-complete-tag", message, located.root, more=problems)
-    best = max(reversed(complete), key=lambda each: statuses[each].global_steps or 0)
+    best = newest_first(recorded(complete))[0]
     note = f"There is no `latest` file; took {best.tag}, the complete tag with the highest step."
-    if passed := [each.tag for each in statuses if each not in complete]:
+    if passed := [save.tag for save in healths if save not in complete]:
         note += f" Not complete: {some_of(passed)}."
     return replace(located, pick=best, notes=[*located.notes, note])
 
@@ -116,7 +118,9 @@ def _with_alternatives(error: DamagedError, located: Located, options: ReadOptio
     choices = set(located.choices)
     for each in reversed(located.everything):
         is_other = each in choices and each != located.pick and len(names) < _MOST_ALTERNATIVES
-        if is_other and each.source and each.role not in OTHER_ROLES and status_of(each, options).is_complete:
+        if not is_other or each.source is None or each.role in OTHER_MODELS:
+            continue
+        if judge_for_list(each, options.also).has_whole_model:
             names.append(each.tag if each.tag and each.source.save_folder == located.root else each.path.name)
     if not names:
         return error

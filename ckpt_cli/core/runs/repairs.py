@@ -9,61 +9,19 @@ from __future__ import annotations
 import os
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from enum import Enum
-from itertools import count
 from pathlib import Path
 
 from ckpt_cli.core.containers.copies import files_below
 from ckpt_cli.core.errors import CkptError
 from ckpt_cli.core.io.location import Location
-from ckpt_cli.core.layouts import registry
-from ckpt_cli.core.layouts.layout import Source
-from ckpt_cli.core.records import Alias, json_fields
 from ckpt_cli.core.runs.choose import Choice
-from ckpt_cli.core.runs.scan import Candidate
-from ckpt_cli.core.runs.steps import saved_step
-from ckpt_cli.core.runs.tags import pointer_content
-from ckpt_cli.core.trainers import torchtitan
-from ckpt_cli.core.trainers.names import (
-    BRIDGE_STATE,
-    LIGHTNING_LAST,
-    SET_ASIDE,
-    TRACKERS,
-    Generation,
-    pointer_name,
-    tracked_as,
-)
-
-
-class Verb(Enum):
-    SET_ASIDE = "set-aside"
-    PROMOTE = "promote"
-    REPOINT = "repoint"
-    COPY = "copy"
-    REPARTITION = "repartition"
-
-
-@json_fields("kind", "path", "to", "tag", "description", "done")
-@dataclass(frozen=True)
-class Action:
-    verb: Verb
-    path: Location
-    to: Location | None
-    """Where `path` goes. For REPOINT, where its old content is kept, if it had any."""
-    tag: str | None = None
-    done: bool = False
-
-    kind = Alias[str]("verb.value")
-
-    @property
-    def description(self) -> str:
-        return str(self)
-
-    def __str__(self) -> str:
-        if self.verb is Verb.REPOINT:
-            return f"point {self.path} at {self.tag}" + (f", keeping the old one as {self.to}" if self.to else "")
-        verbs = {Verb.SET_ASIDE: "move", Verb.PROMOTE: "rename", Verb.COPY: "copy", Verb.REPARTITION: "re-partition"}
-        return f"{verbs[self.verb]} {self.path} to {self.to}"
+from ckpt_cli.core.runs.order import is_alias
+from ckpt_cli.core.runs.save import Save
+from ckpt_cli.core.table.checkpoint import Checkpoint
+from ckpt_cli.core.trainers import registry
+from ckpt_cli.core.trainers.actions import Action, Verb, exists, pointing, set_aside
+from ckpt_cli.core.trainers.registry import TAGGED
+from ckpt_cli.core.trainers.trainer import Generation
 
 
 @dataclass(frozen=True)
@@ -73,44 +31,42 @@ class Repairs:
     """Where the chosen checkpoint lies once they are done."""
 
 
-def plan_repairs(choice: Choice, candidates: Sequence[Candidate]) -> Repairs:
-    """`candidates` are all of the run's, whatever tag was asked for."""
-    chosen = choice.candidate
-    place = chosen.path if chosen.generation is Generation.PRIMARY else chosen.path.parent / chosen.primary
-    damaged = [each.finding.candidate for each in choice.skipped if each.finding.is_damaged and each.is_in_the_way]
-    last = next((each.path for each in damaged if each.path.name == LIGHTNING_LAST and each.path != place), None)
-    if not chosen.primary.endswith(".ckpt") or chosen.primary == LIGHTNING_LAST or not choice.finding.is_intact:
-        last = None
+def plan_repairs(choice: Choice, saves: Sequence[Save]) -> Repairs:
+    """`saves` are all of the run's, whatever tag was asked for."""
+    chosen, table = choice.save, choice.health.checkpoint
+    assert table is not None
+    is_promoted = chosen.generation is not Generation.PRIMARY
+    place = chosen.path.parent / chosen.primary if is_promoted else chosen.path
+    damaged = [each.save for each in choice.skipped if each.damaged and each.is_in_the_way]
+    alias = _damaged_alias(choice, damaged)
 
-    obstacles = [each.path for each in damaged if each.is_wrapped or each.primary.endswith(".ckpt")]
-    obstacles += [each.path for each in candidates if _outranks(each, chosen)]
-    if (table := choice.finding.checkpoint) is not None and table.framework == torchtitan.FRAMEWORK:
-        beside = (each for each in candidates if each.path.parent == chosen.path.parent)
-        obstacles += [each.path for each in beside if torchtitan.prefers(each.path.name, each.names, chosen.primary)]
-    if place != chosen.path:
+    obstacles = [save.path for save in damaged if _trips_a_resume(save)]
+    obstacles += [save.path for save in saves if _outranks(save, chosen, table)]
+    if is_promoted:
         obstacles.append(place)
-    if last is not None:
-        obstacles.append(last.parent / f"{LIGHTNING_LAST}.tmp")
+    if alias is not None:
+        obstacles.append(_staged(alias))
     actions = [
-        _set_aside(path) for path in dict.fromkeys(obstacles) if path not in (chosen.path, last) and _exists(path)
+        set_aside(path) for path in dict.fromkeys(obstacles) if path not in (chosen.path, alias) and exists(path)
     ]
-    # First, since verl starts from scratch if its tracker leads nowhere.
-    tracking = _retrack(choice)
-    actions[:0] = tracking if place == chosen.path else []
+
+    of_run = _repoint_run(chosen, table)
+    if not is_promoted:
+        actions[:0] = of_run  # first, since a trainer may start from scratch if its pointer leads nowhere
     if chosen.is_wrapped and chosen.tag is not None:
-        actions += _repoint(choice, chosen.path, chosen.tag)
-    if place != chosen.path:
-        actions += [Action(Verb.PROMOTE, chosen.path, place), *tracking]
-    if not chosen.is_wrapped and chosen.source and chosen.tag is not None:
-        actions += _repoint(choice, chosen.source.save_folder, chosen.primary)
-    if last is not None:
-        # `ckpt_path="last"` must find something. A link would let the next save overwrite the original.
-        staged = last.parent / f"{LIGHTNING_LAST}.tmp"
-        actions += [Action(Verb.COPY, place, staged), _set_aside(last), Action(Verb.PROMOTE, staged, last)]
+        actions += pointing(chosen.path / TAGGED.pointer_for(table), chosen.tag)
+    if is_promoted:
+        actions += [Action(Verb.PROMOTE, chosen.path, place), *of_run]
+    if not chosen.is_wrapped and chosen.tag is not None:
+        actions += pointing(chosen.home / TAGGED.pointer_for(table), chosen.primary)
+    if alias is not None:
+        # A resume by the alias must find something. A link would let the next save overwrite the original.
+        staged = _staged(alias)
+        actions += [Action(Verb.COPY, place, staged), set_aside(alias), Action(Verb.PROMOTE, staged, alias)]
     return Repairs(actions, place)
 
 
-def refuse_to_move_chosen(chosen: Candidate, actions: Sequence[Action]) -> None:
+def refuse_to_move_chosen(chosen: Save, actions: Sequence[Action]) -> None:
     """A tag may itself be called `latest`, and a checkpoint's files may be links into one that is in its way."""
     leaving = [
         each.path
@@ -139,52 +95,49 @@ def _on_the_way_to(files: Iterable[Path]) -> set[Path]:
     return passed
 
 
-def _outranks(other: Candidate, chosen: Candidate) -> bool:
-    """Trainer takes the highest number, whatever state it is in. An unfinished save would be finished."""
+def _damaged_alias(choice: Choice, damaged: Sequence[Save]) -> Location | None:
+    """The damaged save under a name such as `last.ckpt`, if a copy of the chosen one can take its place."""
+    chosen = choice.save
+    if is_alias(chosen) or not choice.health.is_intact:
+        return None
+    aliases = [each.newest_alias for each in chosen.trainers if each.owns_name(chosen.primary, chosen.is_wrapped)]
+    return next((save.path for save in damaged if save.path.name in aliases), None)
+
+
+def _staged(alias: Location) -> Location:
+    return alias.parent / f"{alias.name}.tmp"
+
+
+def _trips_a_resume(damaged: Save) -> bool:
+    return damaged.is_wrapped or any(trainer.trips_over_damaged_files for trainer in damaged.trainers)
+
+
+def _outranks(other: Save, chosen: Save, table: Checkpoint) -> bool:
+    """Whether the trainer would take `other`, whatever state that is in. An unfinished save would be finished."""
     if other.path.parent != chosen.path.parent:
         return False
-    if other.number is not None and chosen.number is not None and other.number > chosen.number:
+    if chosen.generation is not Generation.PRIMARY and (other.primary, other.generation) == (
+        chosen.primary,
+        Generation.TMP,
+    ):
         return True
-    is_promoted = chosen.generation is not Generation.PRIMARY
-    return is_promoted and other.primary == chosen.primary and other.generation is Generation.TMP
+    if not other.is_wrapped or not chosen.is_wrapped:
+        return False
+    trainers = filter(None, [*chosen.trainers, registry.named(table.framework)])
+    return any(trainer.prefers(other.primary, other.names, chosen.primary) for trainer in trainers)
 
 
-def _exists(path: Location) -> bool:
-    """A link that leads nowhere takes up its name too."""
-    return path.describe() is not None if path.is_remote else os.path.lexists(path.path)
-
-
-def _free_place(path: Location) -> Location:
-    names = (path.name if number == 1 else f"{path.name}.{number}" for number in count(1))
-    return next(place for name in names if not _exists(place := path.parent / SET_ASIDE / name))
-
-
-def _set_aside(path: Location) -> Action:
-    return Action(Verb.SET_ASIDE, path, _free_place(path))
-
-
-def _repoint(choice: Choice, folder: Location, tag: str) -> list[Action]:
-    checkpoint = choice.finding.checkpoint
-    return _pointing(folder / pointer_name(checkpoint.layout if checkpoint else ""), tag)
-
-
-def _retrack(choice: Choice) -> list[Action]:
-    """A run without a tracker gets one only if its framework reads one."""
-    chosen, checkpoint = choice.candidate, choice.finding.checkpoint
-    name = TRACKERS.get(checkpoint.framework or "") if checkpoint else None
-    if chosen.tracker is not None and chosen.tracker.file != chosen.path.parent:
-        name = chosen.tracker.file.name
-    step = tracked_as(chosen.primary)
-    if not (chosen.tracker and name and step):
+def _repoint_run(chosen: Save, table: Checkpoint) -> list[Action]:
+    """A run without a pointer gets one only if its trainer reads one."""
+    if chosen.run is None:
         return []
-    actions, state = _pointing(chosen.path.parent / name, step), chosen.path.parent / BRIDGE_STATE
-    if state.is_file() and str(saved_step(Source(registry.FILES, state, state.name, state.parent))) != step:
-        actions.append(_set_aside(state))
-    return actions
-
-
-def _pointing(pointer: Location, tag: str) -> list[Action]:
-    # As the frameworks read it: they strip whitespace, but not a byte order mark.
-    if pointer.is_file() and pointer_content(pointer).strip().rstrip(b"/") == os.fsencode(tag):
-        return []
-    return [Action(Verb.REPOINT, pointer, _free_place(pointer) if _exists(pointer) else None, tag)]
+    if chosen.run_pointer is not None:
+        files = [chosen.run_pointer.file.name]
+    else:
+        owners = [each for each in chosen.trainers if each.owns_name(chosen.primary, is_folder=True)]
+        trainers = filter(None, [registry.named(table.framework), *owners])
+        files = [trainer.pointer_file for trainer in trainers if trainer.pointer_file]
+    for trainer in registry.TRAINERS:
+        if trainer.pointer_file in files[:1] and (text := trainer.pointer_text(chosen.primary)) is not None:
+            return trainer.repoint(chosen.run, text)
+    return []

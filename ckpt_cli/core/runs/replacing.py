@@ -12,12 +12,13 @@ from ckpt_cli.core.io.location import Listed, Location
 from ckpt_cli.core.publish.tree import MayReplace
 from ckpt_cli.core.runs.choose import Choice
 from ckpt_cli.core.runs.contents import differing_weights, has_nan_in_optimizer
-from ckpt_cli.core.runs.examine import Finding, examine
+from ckpt_cli.core.runs.health import Depth, Health
+from ckpt_cli.core.runs.judge import judge
 from ckpt_cli.core.runs.levels import Level
-from ckpt_cli.core.runs.scan import Candidate, Standing, scan
-from ckpt_cli.core.runs.steps import position_of
+from ckpt_cli.core.runs.save import Save, Standing
+from ckpt_cli.core.runs.scan import scan
 from ckpt_cli.core.stream.engine import StreamOptions
-from ckpt_cli.core.trainers.names import LATEST_FILES, ONE_OF_SEVERAL_MODELS, is_save_file
+from ckpt_cli.core.trainers.registry import TAGGED, is_save_file, model_number
 
 
 def only_if_superseded(to: Location, new: Choice, stream: StreamOptions) -> MayReplace:
@@ -36,27 +37,23 @@ def _require_accounted_for(
     top: Location, touched: Collection[str], dropped: Collection[str], new: Choice, stream: StreamOptions
 ) -> None:
     """`touched` are the old names that would be overwritten, or be `dropped`."""
-    is_repointed = any(name in LATEST_FILES for name in touched)
+    is_repointed = any(name in TAGGED.tag_pointers for name in touched)
     unowned = set(touched)
-    for old, own in _owners(top, touched, new.candidate).items():
+    for old, own in _owners(top, touched, new.save).items():
         is_demoted = is_repointed and old.is_latest and old.path.parent == top
-        if (own or is_demoted) and old.standing is not Standing.SHADOWED:
+        if (own or is_demoted) and old.standing is not Standing.SECONDARY:
             _require_superseded(old, [name for name in own if name in dropped], new, stream)
-        unowned -= {name for name in own if not (name in dropped and _is_further_model(name))}
+        unowned -= {name for name in own if not (name in dropped and model_number(name))}
     # A user's `model_2/` or `scaler.pkl` has a save's name, and is no part of one.
     if foreign := sorted(name for name in unowned if _is_of_a_save(name, dropped)):
         raise _would_lose(top, f"holds {some_of(foreign)}, which no earlier copy accounts for")
 
 
 def _is_of_a_save(name: str, dropped: Collection[str]) -> bool:
-    return name not in LATEST_FILES and (name in dropped or any(map(is_save_file, Path(name).parts)))
+    return name not in TAGGED.tag_pointers and (name in dropped or any(map(is_save_file, Path(name).parts)))
 
 
-def _is_further_model(name: str) -> bool:
-    return bool((match := ONE_OF_SEVERAL_MODELS.fullmatch(name)) and int(match[1] or 0))
-
-
-def _owners(top: Location, touched: Iterable[str], new: Candidate) -> Mapping[Candidate, set[str]]:
+def _owners(top: Location, touched: Iterable[str], new: Save) -> Mapping[Save, set[str]]:
     """The old checkpoints, each with those of the names that it holds."""
     found = scan(top)
     if new.is_wrapped:
@@ -73,12 +70,12 @@ def _owners(top: Location, touched: Iterable[str], new: Candidate) -> Mapping[Ca
     return {old: {name for name in touched if Path(top.path, name).is_relative_to(old.path.path)} for old in found}
 
 
-def _require_superseded(old: Candidate, dropped: Collection[str], new: Choice, stream: StreamOptions) -> None:
+def _require_superseded(old: Save, dropped: Collection[str], new: Choice, stream: StreamOptions) -> None:
     """The old one gets the benefit of any doubt."""
-    held, source = examine(old, None), new.candidate.path
+    held, source = judge(old, Depth.SAMPLES), new.save.path
     # `--model` lowers the level, and says nothing of what the files hold.
-    offered = examine(new.candidate, stream) if new.level is Level.PARTIAL else new.finding
-    was, now = position_of(old), position_of(new.candidate)
+    offered = judge(new.save, Depth.DATA, stream) if new.level is Level.PARTIAL else new.health
+    was, now = old.position, new.save.position
     if held.level is None and not held.is_damaged:
         raise _would_lose(old.path, "could not be checked, and may be healthy")
     # `Restorer` may count its steps anew, but then nothing shows which of two saves is the later.
@@ -88,7 +85,7 @@ def _require_superseded(old: Candidate, dropped: Collection[str], new: Choice, s
     if was.epoch is not None and now.epoch is not None and now.epoch < was.epoch:
         raise _would_lose(old.path, f"is of epoch {was.epoch:,}, and {source} of epoch {now.epoch:,}")
     if dropped and not (offered.is_intact and not offered.limits and was.step is not None):
-        message = f"holds files that {source} has nothing to put in the place of: {some_of(sorted(dropped))}"
+        message = f"would lose files that {source} lacks: {some_of(sorted(dropped))}"
         raise _would_lose(old.path, message)
     if held.checkpoint is None or offered.checkpoint is None:
         return
@@ -99,12 +96,12 @@ def _require_superseded(old: Candidate, dropped: Collection[str], new: Choice, s
         raise _would_lose(old.path, f"is a model that records no step, and may be later than {source}")
     if was.step is not None and was == now and (names := _other_weights(old, offered, stream)):
         raise _would_lose(old.path, f"is of the same step as {source}, but has other values in {some_of(names)}")
-    if _has_optimizer(held) and has_nan_in_optimizer(offered, stream) and not has_nan_in_optimizer(held, stream):
+    if held.has_optimizer and has_nan_in_optimizer(offered, stream) and not has_nan_in_optimizer(held, stream):
         raise _would_lose(old.path, f"has a sound optimizer, and that of {source} holds NaN")
 
 
-def _require_as_much(held: Finding, offered: Finding) -> None:
-    old, new = held.candidate, offered.candidate
+def _require_as_much(held: Health, offered: Health) -> None:
+    old, new = held.save, offered.save
     assert held.checkpoint is not None
     assert offered.checkpoint is not None
     if held.level and offered.level and not offered.level.reaches(held.level):
@@ -117,16 +114,12 @@ def _require_as_much(held: Finding, offered: Finding) -> None:
         raise _would_lose(old.path, f"holds weights that {new.path} lacks, in whole or in part: {some_of(lacking)}")
 
 
-def _other_weights(old: Candidate, new: Finding, stream: StreamOptions) -> list[str]:
+def _other_weights(old: Save, new: Health, stream: StreamOptions) -> list[str]:
     """One step has one set of weights. So either is of another run, or has damage that no checksum shows."""
-    sound = examine(old, stream)
+    sound = judge(old, Depth.DATA, stream)
     if sound.checkpoint is None or new.checkpoint is None or sound.without_masters != new.without_masters:
         return []
     return differing_weights(sound.checkpoint, new.checkpoint, stream)
-
-
-def _has_optimizer(finding: Finding) -> bool:
-    return finding.level is not None and finding.level.reaches(Level.NO_SCHEDULER)
 
 
 def _would_lose(old: Location, reason: str) -> CkptError:

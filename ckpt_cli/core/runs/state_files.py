@@ -1,10 +1,9 @@
-"""The files that Trainer, accelerate and `Restorer` keep beside the weights, and what losing each one costs."""
+"""The files that a trainer keeps beside the weights, and what losing each one costs."""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterable
 
 from ckpt_cli.core.containers.safetensors_file import parse_json, read_safetensors
 from ckpt_cli.core.containers.sniff import Container, found_instead, sniff
@@ -14,104 +13,96 @@ from ckpt_cli.core.data.pieces import Piece
 from ckpt_cli.core.dtypes import UINT8
 from ckpt_cli.core.errors import DamagedError, Problem
 from ckpt_cli.core.io.location import Location, corrupt
+from ckpt_cli.core.runs.health import Health
 from ckpt_cli.core.runs.levels import Level
-from ckpt_cli.core.runs.scan import Candidate
+from ckpt_cli.core.runs.optimizers import holds_optimizer
+from ckpt_cli.core.runs.save import Save
 from ckpt_cli.core.stream.engine import Stream, StreamOptions
 from ckpt_cli.core.table.checkpoint import Checkpoint
-from ckpt_cli.core.trainers.names import (
-    CLOSING_FILES,
-    DATA_POSITION,
-    OPTIMIZER,
-    OTHER_ROLES,
-    RESUME_STATE,
-    SCHEDULER,
-    TRAINER_STATE,
-)
-from ckpt_cli.core.trainers.optimizers import holds_optimizer
+from ckpt_cli.core.trainers import registry
+from ckpt_cli.core.trainers.trainer import FileRole
 
-_CHECKED = re.compile(r".*\.(pt|pth|safetensors)|training_args\.bin|pytorch_model.*\.bin|(adapter_)?config\.json")
+_CEILINGS = {
+    FileRole.CLOSING: Level.WEIGHTS,
+    FileRole.NEEDED: Level.WEIGHTS,
+    FileRole.STATE: Level.WEIGHTS,
+    FileRole.OPTIMIZER: Level.NO_OPTIMIZER,
+    FileRole.SCHEDULER: Level.NO_SCHEDULER,
+}
+"""The best level that a save has without a file of each role."""
+_CHECKED_ANYWHERE = re.compile(r".*\.(pt|pth|safetensors)|pytorch_model.*\.bin|(adapter_)?config\.json")
+_CHECKABLE_SUFFIXES = (".pt", ".pth", ".bin", ".pkl", ".json")
 _DIED_HINT = "The save died before it was whole."
 
 
-@dataclass(frozen=True)
-class Loss:
-    problem: Problem
-    ceiling: Level
-
-
-def has_optimizer(candidate: Candidate, checkpoint: Checkpoint) -> bool:
-    if checkpoint.is_slimmed:
+def has_optimizer(save: Save, table: Checkpoint) -> bool:
+    if table.is_slimmed:
         return False
-    if checkpoint.run.has_optimizer:
+    if table.run.has_optimizer:
         return True
-    if checkpoint.run.is_deepspeed:
-        has_masters = any(tensor.group is not None for tensor in checkpoint.tensors.values())
-        return has_masters or checkpoint.layout != "zero0" or bool(checkpoint.run.groups)
-    return has_optimizer_file(candidate) or holds_optimizer(checkpoint.client_state)
+    if table.tag is not None:  # a tag holds all of its optimizer, and only one without ZeRO may have none
+        has_masters = any(tensor.group is not None for tensor in table.tensors.values())
+        return has_masters or table.layout != "zero0" or bool(table.run.groups)
+    return bool(save.holding(FileRole.OPTIMIZER)) or holds_optimizer(table.client_state)
 
 
-def has_optimizer_file(candidate: Candidate) -> bool:
-    return any(map(OPTIMIZER.fullmatch, candidate.names))
+def lacks_scheduler(save: Save, table: Checkpoint) -> bool:
+    if save.holding(FileRole.SCHEDULER) or table.run.scheduler is not None:
+        return False
+    return any(trainer.expects_scheduler(table, save.usual_names) for trainer in registry.TRAINERS)
 
 
-def has_scheduler_file(candidate: Candidate) -> bool:
-    return any(map(SCHEDULER.fullmatch, candidate.names))
+def missing_files(save: Save, table: Checkpoint) -> list[str]:
+    """What a resume needs, and the save's folder lacks."""
+    missing = set(save.lacking(FileRole.CLOSING, FileRole.NEEDED))
+    for trainer in save.trainers:
+        missing.update(trainer.required_files(save.primary, save.usual_names))
+    if save.role:
+        missing |= save.usual_names.intersection(registry.OTHER_MODELS)
+    if table.run.scheduler is None:
+        missing.update(save.lacking(FileRole.SCHEDULER))
+    if save.tag is None:
+        missing.update(save.lacking(FileRole.OPTIMIZER))
+        if not save.holding(FileRole.OPTIMIZER):  # the run's other saves have theirs in a tag
+            missing.update(save.lacking(FileRole.POINTER))
+    return sorted(missing - save.names)
 
 
-def lacks_closing_file(candidate: Candidate) -> bool:
-    return bool(candidate.usual_names.intersection(CLOSING_FILES) - candidate.names)
+def lowered_for_missing(health: Health, names: Iterable[str]) -> Health:
+    save = health.save
+    for name in names:
+        problem = Problem("missing-file", f"{name} is missing", str(save.path), _DIED_HINT)
+        health = health.lowered_beside(_ceiling_without(save, name) or Level.WEIGHTS, [problem], are_absences=True)
+    return health
 
 
-def is_trainers(candidate: Candidate) -> bool:
-    return not candidate.usual_names.isdisjoint({TRAINER_STATE, "training_args.bin"})
-
-
-def state_file_losses(candidate: Candidate, checkpoint: Checkpoint, stream: StreamOptions | None) -> Iterator[Loss]:
-    """With `stream`, CRCs are checked too."""
-    opened = {str(file) for file in checkpoint.files} | {problem.path for problem in checkpoint.problems}
-    for name in sorted(_expected(candidate, checkpoint) - candidate.names):
-        problem = Problem("missing-file", f"{name} is missing", str(candidate.path), _DIED_HINT)
-        yield Loss(
-            problem, Level.WEIGHTS if name in ("latest", DATA_POSITION, *OTHER_ROLES) else _ceiling_without(name)
-        )
-    for name in sorted(candidate.names):
-        location, ceiling = candidate.path / name, _ceiling_without(name)
-        if (ceiling is not Level.FULL or _CHECKED.fullmatch(name)) and name[0] != "." and str(location) not in opened:
+def lowered_for_damage(health: Health, table: Checkpoint, stream: StreamOptions | None) -> Health:
+    """Checks the files of the save's folder that `table` has not read. With `stream`, their CRCs too."""
+    save = health.save
+    opened = {str(file) for file in table.files} | {problem.path for problem in health.problems}
+    for name in sorted(save.names):
+        location = save.path / name
+        if str(location) not in opened and _is_checked(save, name):
             try:
                 check_file(location, stream)
             except DamagedError as error:
-                yield Loss(error.problems[0], ceiling)
+                health = health.lowered_beside(_ceiling_without(save, name) or Level.FULL, error.problems[:1])
+    return health
 
 
-def missing_random_states(candidate: Candidate) -> list[Problem]:
-    if TRAINER_STATE not in candidate.names or any(name.startswith("rng_state") for name in candidate.names):
-        return []
-    message = "has no rng_state file, so dropout and shuffling will differ from an uninterrupted run"
-    return [Problem("no-random-state", message, str(candidate.path))]
+def _ceiling_without(save: Save, name: str) -> Level | None:
+    role = save.file_role(name)
+    return None if role is None else _CEILINGS.get(role)
 
 
-def _expected(candidate: Candidate, checkpoint: Checkpoint) -> set[str]:
-    usual = candidate.usual_names
-    expected = set(usual.intersection(CLOSING_FILES))
-    if candidate.role:
-        expected |= usual.intersection((DATA_POSITION, *OTHER_ROLES))
-    if checkpoint.run.scheduler is None:
-        expected |= set(filter(SCHEDULER.fullmatch, usual))
-    if candidate.number is not None and is_trainers(candidate):
-        expected.add(TRAINER_STATE)
-    if candidate.source is not None and not candidate.source.is_tag:
-        expected |= set(filter(OPTIMIZER.fullmatch, usual))
-        if "latest" in usual and not has_optimizer_file(candidate):
-            expected.add("latest")
-    return expected
-
-
-def _ceiling_without(name: str) -> Level:
-    if name in CLOSING_FILES or RESUME_STATE.fullmatch(name):
-        return Level.WEIGHTS
-    if OPTIMIZER.fullmatch(name):
-        return Level.NO_OPTIMIZER
-    return Level.NO_SCHEDULER if SCHEDULER.fullmatch(name) else Level.FULL
+def _is_checked(save: Save, name: str) -> bool:
+    """A trainer's file of another kind, such as an empty mark that a save is whole, has nothing to check."""
+    if name.startswith("."):
+        return False
+    if _CHECKED_ANYWHERE.fullmatch(name) or any(name in trainer.argument_files for trainer in save.trainers):
+        return True
+    is_checkable = name.endswith(_CHECKABLE_SUFFIXES) or ("." not in name and (save.path / name).is_folder())
+    return _ceiling_without(save, name) is not None and is_checkable
 
 
 def check_file(location: Location, stream: StreamOptions | None = None) -> None:

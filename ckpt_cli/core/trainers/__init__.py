@@ -1,1 +1,1 @@
-"""What Lightning, Trainer, accelerate and PEFT put around a tag, and expect of an output."""
+"""One module for each trainer: its saves, their files, its pointers and its metrics. `registry` lists them."""

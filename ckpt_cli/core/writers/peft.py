@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from ckpt_cli.core.adapters.config import ADAPTER_WEIGHTS
+from ckpt_cli.core.layouts.files import ADAPTER_FILES
 from ckpt_cli.core.publish.bundle import Bundle
-from ckpt_cli.core.trainers.names import ADAPTER_FILES
 from ckpt_cli.core.writers.safetensors import SafetensorsWriter
 from ckpt_cli.core.writers.writer import Content, Writer
 

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
+from ckpt_cli.core.layouts.files import MODEL_FILES
 from ckpt_cli.core.publish.bundle import Bundle
 from ckpt_cli.core.table.checkpoint import Tensor, Value, count_parameters
-from ckpt_cli.core.trainers.names import MODEL_FILES
 from ckpt_cli.core.writers.writer import Content, Writer
 
 

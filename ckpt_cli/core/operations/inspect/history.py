@@ -12,10 +12,10 @@ from itertools import groupby
 from ckpt_cli.core.errors import DamagedError, Problem
 from ckpt_cli.core.health.finite import NonFiniteCounter, damaged_among
 from ckpt_cli.core.health.verify import verify
-from ckpt_cli.core.runs.metrics import Metrics
-from ckpt_cli.core.runs.series import Save
+from ckpt_cli.core.runs.save import Save
 from ckpt_cli.core.stream.engine import Stream, StreamOptions
 from ckpt_cli.core.table.checkpoint import Checkpoint, Role, Tensor
+from ckpt_cli.core.trainers.metrics import Metrics
 
 _SIDE_BY_SIDE = 8
 """Checkpoints that are open at once. The last of them is read again, as the first of the next ones."""
@@ -61,7 +61,7 @@ class History:
 
 
 @dataclass
-class _Measured:
+class _MeasuredSave:
     save: Save
     squares: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
     moved_squares: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
@@ -77,7 +77,7 @@ def history_of(
     metrics: Metrics,
     stream: StreamOptions,
 ) -> History:
-    measured: list[_Measured] = []
+    measured: list[_MeasuredSave] = []
     left_out: list[Problem] = []
     group: list[Opened] = []
     for save in saves:
@@ -123,13 +123,13 @@ def _root(squares: float | None) -> float | None:
     return None if squares is None else math.sqrt(squares)
 
 
-def _moment(measured: _Measured, metrics: Metrics) -> Moment:
+def _moment(measured: _MeasuredSave, metrics: Metrics) -> Moment:
     save = measured.save
     return Moment(
         save.name,
         save.step,
         metrics.loss_at(save.step),
-        metrics.metric_of(save.candidate.path, save.step),
+        metrics.metric_of(save.path, save.step),
         math.sqrt(sum(measured.squares.values())),
         _root(sum(measured.moved_squares.values()) if measured.moved_squares else None),
         measured.non_finite,
@@ -146,7 +146,7 @@ def _rows(tables: Sequence[Checkpoint]) -> Iterator[tuple[str, int, list[Tensor]
                 yield name, tensors[0][0], [each for _, each in tensors]
 
 
-def _measure(group: Sequence[Opened], options: StreamOptions) -> list[_Measured]:
+def _measure(group: Sequence[Opened], options: StreamOptions) -> list[_MeasuredSave]:
     from ckpt_cli.core.operations.diff.numbers import squares_along  # numpy is slow to import
     from ckpt_cli.core.operations.diff.report import layer_of
 
@@ -166,7 +166,7 @@ def _measure(group: Sequence[Opened], options: StreamOptions) -> list[_Measured]
     with Stream(options, any(table.is_remote for table in tables)) as stream:
         stream.scan("Reading weights", [[tensor.data for tensor in tensors] for _, _, tensors in rows], visit)
     found = [
-        _Measured(save, non_finite=damaged_among(counter.found, table.entries))
+        _MeasuredSave(save, non_finite=damaged_among(counter.found, table.entries))
         for (save, table), counter in zip(group, counters, strict=True)
     ]
     for row, (name, first, tensors) in enumerate(rows):

@@ -22,19 +22,22 @@ from ckpt_cli.core.layouts.options import FOR_RESUME, ReadOptions
 from ckpt_cli.core.operations.inspect.statistics import statistics_of
 from ckpt_cli.core.operations.inspect.summary import Inspection, with_checkpoint
 from ckpt_cli.core.options.reading import InspectOptions
+from ckpt_cli.core.runs.health import Depth, Health, State
+from ckpt_cli.core.runs.judge import judge_for_list
+from ckpt_cli.core.runs.located import Located
 from ckpt_cli.core.runs.metrics import metrics_of
 from ckpt_cli.core.runs.missing import diagnose_hollow, missing_weights, with_frozen_noted
 from ckpt_cli.core.runs.opening import PathLike, locate_for, open_pick, require_sliced, settled
-from ckpt_cli.core.runs.pick import Located
-from ckpt_cli.core.runs.scan import Candidate, Standing
-from ckpt_cli.core.runs.series import Save, one_for_each_step, saves_of
-from ckpt_cli.core.runs.status import State, Status, statuses_of
+from ckpt_cli.core.runs.save import Save, Standing
+from ckpt_cli.core.runs.series import one_for_each_step, saves_of
+from ckpt_cli.core.runs.state_files import lowered_for_damage
+from ckpt_cli.core.runs.status import statuses_of
 from ckpt_cli.core.runs.tables import open_source
 from ckpt_cli.core.stream.engine import Stream, StreamOptions
 from ckpt_cli.core.table.checkpoint import Checkpoint, Role, amended
 from ckpt_cli.core.table.gate import as_note, sort_findings
 from ckpt_cli.core.table.select import with_rules
-from ckpt_cli.core.trainers.lightning_progress import progress_warnings
+from ckpt_cli.core.trainers.registry import progress_warnings
 
 _SPARE_FILES = 64
 """How many files of a run's other checkpoints are opened although their listing looks right."""
@@ -48,13 +51,14 @@ def inspect(path: PathLike, options: InspectOptions) -> Inspection:
         located = settled(located, read)
         checkpoint = _open(located, read)
     except DamagedError as error:
-        own = Status(located.pick, State.DAMAGED, error.problems) if located.pick else None
+        own = Health(located.pick, Depth.HEADERS, problems=error.problems) if located.pick else None
         return _with_run(replace(_begun(located), notes=located.notes, problems=error.problems), located, own, options)
     assert located.pick is not None
     assert located.pick.source is not None
     require_sliced([checkpoint], read)
     if options.keys and (unused := options.keys.unused(checkpoint.entries)):
         raise CkptError.of(unused)
+    health = _health_of_pick(located, checkpoint, read, options)
     checkpoint = with_frozen_noted(checkpoint)
     found = [*checkpoint.warnings, *missing_weights(checkpoint)]
     found += [] if options.verify else disagreements_of_counts(checkpoint)
@@ -83,6 +87,11 @@ def inspect(path: PathLike, options: InspectOptions) -> Inspection:
         except DamagedError as error:
             problems += [problem for problem in error.problems if problem not in problems]
     problems += [not_finite(non_finite, checkpoint.location)] if non_finite else []
+    if health is not None:
+        health = _with_findings(health, problems, Depth.DATA if options.verify else Depth.HEADERS)
+        if not located.is_model_named:
+            damage = (each for each in health.beside_weights if each not in health.absences)
+            problems += [each for each in damage if each not in problems]
     remarks = sort_findings([*found, *about_adapters])
     notes += remarks.notes
     inspection = replace(
@@ -95,7 +104,27 @@ def inspect(path: PathLike, options: InspectOptions) -> Inspection:
         warnings=remarks.warnings,
         problems=problems,
     )
-    return _with_run(inspection, located, Status.of(located.pick, checkpoint, problems), options)
+    return _with_run(inspection, located, health, options)
+
+
+def _health_of_pick(located: Located, table: Checkpoint, read: ReadOptions, options: InspectOptions) -> Health | None:
+    """None for a file or a model's folder that is no save of a run."""
+    pick = located.pick
+    assert pick is not None
+    is_trainers_folder = pick.is_wrapped and pick.standing is not Standing.LOOSE
+    if not is_trainers_folder and pick not in located.choices:
+        return None
+    # A reader may be content with less than a resume is, and the judge must then open the save itself.
+    is_all = not (read.key or read.without_masters or any(each.kind == "weights-only" for each in table.warnings))
+    health = judge_for_list(pick, read.also, table if is_all else None)
+    if options.verify and health.checkpoint is not None and not health.is_slimmed and not located.is_model_named:
+        return lowered_for_damage(health, health.checkpoint, options.stream)
+    return health
+
+
+def _with_findings(health: Health, problems: Sequence[Problem], depth: Depth) -> Health:
+    """The verdict, with the damage that the report's own reading has found."""
+    return replace(health, depth=depth, problems=list(dict.fromkeys([*problems, *health.problems])))
 
 
 def _begun(located: Located) -> Inspection:
@@ -122,27 +151,27 @@ def _locate(path: PathLike, read: ReadOptions) -> Located:
             saves = saves_of(run) if error.kind == "ambiguous-path" and read.tag is None else []
         if len(saves) < 2 or any(save.step is None for save in saves):
             raise
-        everything = [replace(save.candidate, standing=Standing.RESUME_POINT) for save in saves]  # so all are listed
+        everything = [replace(save, standing=Standing.RESUME_POINT) for save in saves]  # so all are listed
         note = f"Took {saves[-1].name}, the newest of {len(saves)}."
         newest = locate_for(path, replace(read, tag=str(everything[-1].path)))
         return replace(newest, everything=everything, is_named=False, notes=[note])
 
 
-def _with_run(inspection: Inspection, located: Located, own: Status | None, options: InspectOptions) -> Inspection:
+def _with_run(inspection: Inspection, located: Located, own: Health | None, options: InspectOptions) -> Inspection:
     """Adds what concerns the run's other checkpoints."""
     metrics = metrics_of(located.choices or located.everything)
-    tags = statuses_of(located.choices, own, metrics, options.read, 0 if located.is_named else _SPARE_FILES)
+    tags = statuses_of(located.choices, own, metrics, options.read.also, 0 if located.is_named else _SPARE_FILES)
     inspection = replace(inspection, tags=tags, metric_name=metrics.name)
     if not options.history:
         return inspection
     from ckpt_cli.core.operations.inspect.history import history_of
 
-    unfinished = {each.candidate.path for each in tags if each.state is State.BEING_WRITTEN}
+    unfinished = {each.save.path for each in tags if each.state is State.BEING_WRITTEN}
 
     def open_save(save: Save) -> Checkpoint | Problem:
-        source = save.candidate.source
-        if source is None or save.candidate.path in unfinished:
-            return save.candidate.trouble or Problem("still-growing", "is being written", str(save.candidate.path))
+        source = save.source
+        if source is None or save.path in unfinished:
+            return save.trouble or Problem("still-growing", "is being written", str(save.path))
         try:
             table = open_source(source, replace(options.read, merge_tensor_parallel=False))
             unsound = (each for each in (*table.warnings, *disagreements(table)) if each.kind == "mixed-steps")
@@ -173,9 +202,7 @@ def _open(located: Located, read: ReadOptions) -> Checkpoint:
         raise
 
 
-def _verify_every_model(
-    checkpoint: Checkpoint, pick: Candidate, read: ReadOptions, stream: StreamOptions
-) -> Verification:
+def _verify_every_model(checkpoint: Checkpoint, pick: Save, read: ReadOptions, stream: StreamOptions) -> Verification:
     """A save of several models is sound only if each of them is."""
     total = verify(checkpoint, stream)
     for source in pick.other_models:

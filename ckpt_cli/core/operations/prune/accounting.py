@@ -24,9 +24,9 @@ from ckpt_cli.core.layouts import registry
 from ckpt_cli.core.layouts.dcp.stored import Stored
 from ckpt_cli.core.layouts.slimmed import Rest
 from ckpt_cli.core.layouts.state_dict import unread_tensor
+from ckpt_cli.core.runs.optimizers import without_optimizers
 from ckpt_cli.core.stream.engine import Stream, StreamOptions
 from ckpt_cli.core.table.checkpoint import Checkpoint
-from ckpt_cli.core.trainers.optimizers import without_optimizers
 
 _TORCHS_ENTRY = re.compile(r"data\.pkl|data/.+|byteorder|version|\.data/.+|\.format_version|\.storage_alignment|.*/|")
 _OPTIMIZERS_ITEM = re.compile(r"(.*?\.)??(state|param_groups)\..*")

@@ -13,10 +13,10 @@ from ckpt_cli.core.io.location import File, Location
 from ckpt_cli.core.layouts import registry
 from ckpt_cli.core.layouts.layout import Source
 from ckpt_cli.core.layouts.options import ReadOptions
-from ckpt_cli.core.runs.scan import Candidate
+from ckpt_cli.core.runs.save import Save
 from ckpt_cli.core.stream.output import OutputFile
 from ckpt_cli.core.table.checkpoint import Checkpoint
-from ckpt_cli.core.trainers.names import OPTIMIZER
+from ckpt_cli.core.trainers.trainer import FileRole
 
 EXACTLY = ReadOptions(thorough=True)
 
@@ -63,26 +63,24 @@ class Change:
         return [*self.notes, *(each.place for each in self.rewrites)]
 
 
-def sources_of(candidate: Candidate) -> list[Source]:
-    return [candidate.source, *candidate.other_models] if candidate.source else []
-
-
-def optimizers_of(candidate: Candidate) -> Iterator[tuple[Location, list[Location]]]:
+def optimizers_of(save: Save) -> Iterator[tuple[Location, list[Location]]]:
     """Each file or folder beside the weights that is named as an optimizer's, and the files that make it up."""
-    for name in () if candidate.is_crowded else sorted(filter(OPTIMIZER.fullmatch, candidate.names)):
-        place = candidate.path / name
+    if save.shares_folder:
+        return
+    for name in save.holding(FileRole.OPTIMIZER):
+        place = save.path / name
         if place.is_file():
             yield place, [place]
         elif layout := registry.layout_in(files := place.files()):
             yield place, [place / inner for inner in files if layout.owns_below(inner)]
 
 
-def own_files(locations: Iterable[Location], candidate: Candidate) -> list[File]:
+def own_files(locations: Iterable[Location], save: Save) -> list[File]:
     """Raises if one is reached through a link, since what lies there may be anyone's."""
-    top, files = candidate.path.parent.real_path() / candidate.path.name, []
+    top, files = save.path.parent.real_path() / save.path.name, []
     for each in locations:
         # No real path has ".." in it, so this also stops one that leads out of the checkpoint.
-        if each.real_path() != top / os.path.relpath(each.path, candidate.path.path):
+        if each.real_path() != top / os.path.relpath(each.path, save.path.path):
             raise CkptError("unsafe-path", "is reached through a link, and prune follows none", each)
         files.append(each.open())
     return files

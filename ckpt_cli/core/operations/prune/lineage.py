@@ -7,7 +7,6 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from pathlib import PureWindowsPath
 from typing import Any
 
 from ckpt_cli.core.containers.metadata import AVERAGE_OF, MADE_FROM
@@ -15,21 +14,20 @@ from ckpt_cli.core.containers.nodes import Instance
 from ckpt_cli.core.containers.plain import plain
 from ckpt_cli.core.containers.torch_reader import read_torch
 from ckpt_cli.core.errors import CkptError, if_readable, some_of
-from ckpt_cli.core.operations.prune.change import sources_of
 from ckpt_cli.core.operations.prune.save_names import name_of
-from ckpt_cli.core.runs.examine import Finding, examine
+from ckpt_cli.core.runs.health import Depth, Health
+from ckpt_cli.core.runs.judge import judge
 from ckpt_cli.core.runs.levels import Level
-from ckpt_cli.core.runs.metrics import metrics_of, monitors_in
-from ckpt_cli.core.runs.series import Save
+from ckpt_cli.core.runs.metrics import metrics_of
+from ckpt_cli.core.runs.order import COPYING_S, Point
+from ckpt_cli.core.runs.save import Save
 from ckpt_cli.core.runs.state_files import has_optimizer
-from ckpt_cli.core.runs.status import files_of
-from ckpt_cli.core.runs.steps import COPYING_S
 from ckpt_cli.core.table.checkpoint import Checkpoint, Tensor
-from ckpt_cli.core.trainers.names import CLOSING_FILES, is_save_file
+from ckpt_cli.core.trainers.registry import TRAINERS
+from ckpt_cli.core.trainers.trainer import FileRole
 
 _SLICE = re.compile(r"@tp\d+$")
 _ARGUMENTS = ("args", "arguments", "opt", "opts", "config", "cfg", "hparams")
-_TRAINERS_ARGUMENTS = "training_args.bin"
 # Other arguments may change when a run is resumed.
 _OF_ONE_RUN = re.compile(r"(.*_)?(seed|fold(_id|_idx|_index)?|(run|exp|experiment|trial|wandb)_(id|name))")
 
@@ -43,16 +41,16 @@ class Span:
 
     @classmethod
     def of(cls, save: Save) -> Span:
-        top, sources = save.candidate.own_path, sources_of(save.candidate)
+        top = save.own_path
 
         def is_own(path: str) -> bool:
-            whole = str(top / path)
-            return is_save_file(path) or any(
+            whole, role = str(top / path), save.file_role(path)
+            return (role is not None and role.is_of_one_step) or any(
                 whole == str(each.location) or each.layout.owns_below(whole.removeprefix(f"{each.location}/"))
-                for each in sources
+                for each in save.sources
             )
 
-        times = [each.modified or 0 for path, each in files_of(save.candidate).items() if not path or is_own(path)]
+        times = [each.modified or 0 for path, each in save.files().items() if not path or is_own(path)]
         return cls(min(times, default=math.inf), max(times, default=0))
 
     def may_follow(self, other: Span) -> bool:
@@ -60,20 +58,22 @@ class Span:
 
 
 class Lineage:
-    def __init__(self, verified: Mapping[Save, Finding], spans: Mapping[Save, Span]) -> None:
+    def __init__(
+        self, verified: Mapping[Save, Health], spans: Mapping[Save, Span], points: Mapping[Save, Point | None]
+    ) -> None:
         """`verified` stay whole. Only the series that has got furthest is the run, and any other is someone else's."""
-        self._spans = spans
-        counted = (save for save in verified if save.point)
-        ordered = sorted(counted, key=lambda save: (save.point, save.candidate.is_wrapped), reverse=True)
+        self._spans, self._points = spans, points
+        counted = (save for save in verified if points[save])
+        ordered = sorted(counted, key=lambda save: (points[save], save.is_wrapped), reverse=True)
         heads = sorted(ordered, key=lambda save: (verified[save].level is not Level.FULL, not name_of(save).is_counted))
         self._series = name_of(heads[0]).series if heads else None
         # Of `fold0` and `fold1`, neither is more the run than the other.
         series = {name_of(save).series for save in spans}
         self._is_one_of_several = sum(_words(each) == _words(self._series or ()) for each in series) > 1
         self._head = heads[0].name if heads else "a checkpoint that verifies"
-        self._later = [_Record(save, verified[save]) for save in ordered if name_of(save).series == self._series]
+        self._later = [_Record(verified[save]) for save in ordered if name_of(save).series == self._series]
 
-    def successor_of(self, save: Save) -> Finding | str:
+    def successor_of(self, save: Save) -> Health | str:
         """The later step of its run, or why none is shown. Raises if it cannot be read."""
         name = name_of(save)
         if not name.is_counted:
@@ -82,21 +82,21 @@ class Lineage:
             return f"its name is not of the series of {self._head}"
         if self._is_one_of_several:
             return "its name is that of one of several folds or trials"
-        finding = examine(save.candidate, None)
-        if finding.checkpoint is None:
-            raise CkptError.of([*finding.problems, *finding.limits])
-        own, doubts = _Record(save, finding), []
+        health = judge(save, Depth.SAMPLES)
+        if health.checkpoint is None:
+            raise CkptError.of([*health.problems, *health.limits])
+        own, doubts = _Record(health), []
         for later in self._later:
             doubt = next(self._doubts(own, later), None)
             if doubt is None:
-                return later.finding
+                return later.health
             doubts.append(doubt)
         return doubts[0]
 
     def _doubts(self, own: _Record, later: _Record) -> Iterator[str]:
         save, other = own.save, later.save
         has_later_epoch = save.epoch is not None and other.epoch is not None and save.epoch > other.epoch
-        if (save.point or ()) >= (other.point or ()) or has_later_epoch:
+        if (self._points[save] or ()) >= (self._points[other] or ()) or has_later_epoch:
             yield f"it is not earlier than {other.name}"
         yield from own.differences_from(later)
         if own.checkpoint.metadata.keys() & {AVERAGE_OF, MADE_FROM} or (own.is_only_weights and later.can_resume):
@@ -111,10 +111,10 @@ def runs_among(saves: Sequence[Save]) -> list[list[Save]]:
     """Those that are whole and can be read, in groups whose records do not contradict each other. All oldest first."""
     runs: list[tuple[_Record, list[Save]]] = []
     for save in reversed(saves):
-        finding = examine(save.candidate, None)
-        if finding.checkpoint is None or finding.is_slimmed:
+        health = judge(save, Depth.SAMPLES)
+        if health.checkpoint is None or health.is_slimmed:
             continue
-        own = _Record(save, finding)
+        own = _Record(health)
         members = next((members for newest, members in runs if not any(own.differences_from(newest))), None)
         if members is None:
             runs.append((own, [save]))
@@ -127,29 +127,32 @@ def runs_among(saves: Sequence[Save]) -> list[list[Save]]:
 class _Record:
     """What a save records of the run that it is of."""
 
-    save: Save
-    finding: Finding
+    health: Health
+
+    @property
+    def save(self) -> Save:
+        return self.health.save
 
     @property
     def checkpoint(self) -> Checkpoint:
-        assert self.finding.checkpoint is not None
-        return self.finding.checkpoint
+        assert self.health.checkpoint is not None
+        return self.health.checkpoint
 
     @property
     def can_resume(self) -> bool:
-        return self.finding.level is Level.FULL
+        return self.health.level is Level.FULL
 
     @property
     def is_only_weights(self) -> bool:
         """It never had an optimizer's state, nor anything else that marks a trainer's save."""
-        candidate = self.save.candidate
-        is_marked = self.finding.is_slimmed or candidate.tag or not candidate.names.isdisjoint(CLOSING_FILES)
-        return not is_marked and not has_optimizer(candidate, self.checkpoint)
+        save = self.save
+        is_marked = self.health.is_slimmed or save.tag or save.holding(FileRole.CLOSING)
+        return not is_marked and not has_optimizer(save, self.checkpoint)
 
     def differences_from(self, later: _Record) -> Iterator[str]:
         """What shows that the two are not of one model and run."""
         name = later.save.name
-        has_more_models = len(self.save.candidate.other_models) > len(later.save.candidate.other_models)
+        has_more_models = len(self.save.other_models) > len(later.save.other_models)
         if has_more_models or not _is_same_model(self.checkpoint, later.checkpoint):
             yield f"it holds other weights than {name}"
         if shared := self.losses.keys() & later.losses.keys():
@@ -163,31 +166,30 @@ class _Record:
     @cached_property
     def losses(self) -> dict[int, str]:
         """As text, so that NaN equals NaN."""
-        return {step: repr(loss) for step, loss in metrics_of([self.save.candidate]).losses}
+        return {step: repr(loss) for step, loss in metrics_of([self.save]).losses}
 
     @cached_property
     def facts(self) -> dict[str, str]:
         """What stays the same all through a run, also if it is resumed. As text, so that NaN equals NaN."""
-        saved, candidate = self.checkpoint.client_state, self.save.candidate
+        saved, save = self.checkpoint.client_state, self.save
         holders = [saved, *map(saved.get, _ARGUMENTS)]
-        if _TRAINERS_ARGUMENTS in candidate.names:
+        for name in (name for trainer in save.trainers for name in trainer.argument_files if name in save.names):
             with if_readable():
-                holders.append(read_torch((candidate.path / _TRAINERS_ARGUMENTS).open()))
-        facts = {}
+                holders.append(read_torch((save.path / name).open()))
+        facts: dict[str, str] = {}
         for holder in holders:
             members = holder.attributes if isinstance(holder, Instance) else holder
-            for key, value in members.items() if isinstance(members, Mapping) else ():
-                if _OF_ONE_RUN.fullmatch(str(key)) and isinstance(value, str | int):
-                    facts[str(key)] = repr(value)
-        return facts | _settings(saved.get("hyper_parameters"), "hyper_parameters")
+            if isinstance(members, Mapping):
+                of_one_run = ((key, value) for key, value in members.items() if _OF_ONE_RUN.fullmatch(str(key)))
+                facts |= {str(key): repr(value) for key, value in of_one_run if isinstance(value, str | int)}
+        for trainer in TRAINERS:
+            for key, value in trainer.hyperparameters(self.checkpoint).items():
+                facts |= _settings(value, key)
+        return facts
 
     @cached_property
     def rankings(self) -> dict[str, set[str]]:
-        """Each of Lightning's callbacks lists all the files that it has saved and not removed."""
-        ranked = {key: each.get("best_k_models") for key, each in monitors_in(self.checkpoint.client_state).items()}
-        return {
-            key: {PureWindowsPath(path).name for path in each} for key, each in ranked.items() if isinstance(each, dict)
-        }
+        return {key: names for trainer in TRAINERS for key, names in trainer.rankings(self.checkpoint).items()}
 
 
 def _words(series: Sequence[str]) -> list[str]:

@@ -14,17 +14,17 @@ from ckpt_cli.core.io.retry import io_error
 from ckpt_cli.core.operations.prune.apply import carry_out
 from ckpt_cli.core.operations.prune.change import Change
 from ckpt_cli.core.operations.prune.deleting import begun_deletion, deletion
-from ckpt_cli.core.operations.prune.keeping import Kept, Policy, keep
+from ckpt_cli.core.operations.prune.keeping import Keeping, Policy, keep
 from ckpt_cli.core.operations.prune.lineage import Lineage
 from ckpt_cli.core.operations.prune.slimming import slimming
 from ckpt_cli.core.options.runs import PruneOptions
 from ckpt_cli.core.publish.transaction import Transaction
 from ckpt_cli.core.records import json_fields
 from ckpt_cli.core.runs.apply import run_transaction
-from ckpt_cli.core.runs.examine import Finding
+from ckpt_cli.core.runs.health import Health
 from ckpt_cli.core.runs.in_progress import Watch, is_fresh
-from ckpt_cli.core.runs.series import Save, saves_of
-from ckpt_cli.core.runs.status import files_of
+from ckpt_cli.core.runs.save import Save
+from ckpt_cli.core.runs.series import saves_of
 
 _STOPPING = ("disk-full", "still-growing")
 """These would be the same for every later checkpoint."""
@@ -80,23 +80,25 @@ def prune(run: Location, options: PruneOptions) -> Pruning:
     with ExitStack() as stack:
         transaction = None
         if options.apply:
-            transaction = stack.enter_context(run_transaction(saves[-1].candidate.path.parent))
+            transaction = stack.enter_context(run_transaction(saves[-1].path.parent))
             saves = saves_of(run)  # another prune may have ended since
         return _prune(run, saves, options, transaction)
 
 
 def _prune(run: Location, saves: Sequence[Save], options: PruneOptions, transaction: Transaction | None) -> Pruning:
-    files = {save: files_of(save.candidate) for save in saves}
-    fresh = [save.candidate.own_path for save in saves if is_fresh(files[save])]
+    files = {save: save.files() for save in saves}
+    fresh = [save.own_path for save in saves if is_fresh(files[save])]
     watch = Watch(fresh)
     assert options.keep_last is not None
     kept = keep(run, saves, Policy(options.keep_last, options.keep_every, options.keep), options.stream)
-    lineage = Lineage(kept.verified, kept.spans)
+    lineage = Lineage(kept.verified, kept.spans, kept.points)
     growing = watch.changed(fresh) if fresh and len(kept.reasons) < len(saves) else []
     found, needed = [], 0
     for save in saves:
-        top = save.candidate.own_path
-        reasons = [*kept.reasons.get(save, ()), *["being written"] * (top in growing)]
+        top = save.own_path
+        reasons = list(kept.reasons.get(save, ()))
+        if top in growing:
+            reasons.append("being written")
         row = Pruned(save.name, str(top), save.step, sum(each.nbytes for each in files[save].values()), "keep", reasons)
         try:
             plan = None if reasons else _plan(save, options, kept, lineage)
@@ -121,7 +123,7 @@ def _prune(run: Location, saves: Sequence[Save], options: PruneOptions, transact
     return Pruning(str(run), options.apply, found, needed, warnings=warnings)
 
 
-def _plan(save: Save, options: PruneOptions, kept: Kept, lineage: Lineage) -> tuple[Change, Sequence[Finding]] | str:
+def _plan(save: Save, options: PruneOptions, kept: Keeping, lineage: Lineage) -> tuple[Change, Sequence[Health]] | str:
     """The change, and the checkpoints that make it safe; or why there is none."""
     verified = list(kept.verified.values())
     if not options.delete:
@@ -129,10 +131,10 @@ def _plan(save: Save, options: PruneOptions, kept: Kept, lineage: Lineage) -> tu
         if change.freed_nbytes > 0 or (change.is_begun and change.removals):
             return change, verified
         return "slimmed already" if change.is_begun else "there is nothing to free"
-    if begun := begun_deletion(save.candidate):
+    if begun := begun_deletion(save):
         return begun, verified
     later = lineage.successor_of(save)
-    return later if isinstance(later, str) else (deletion(save.candidate, later.candidate), [later])
+    return later if isinstance(later, str) else (deletion(save, later.save), [later])
 
 
 def _row_of(change: Change, row: Pruned, action: str) -> Pruned:
@@ -146,14 +148,14 @@ def _why_left(row: Pruned) -> Problem:
     return replace(problem, hint=f"{row.name} was left as it is.{advice}")
 
 
-def _require_one_left(successors: Sequence[Finding]) -> None:
+def _require_one_left(successors: Sequence[Health]) -> None:
     """A running job may rotate away, or save over, the checkpoints that made it safe to prune the others."""
-    for finding in successors:
+    for health in successors:
         try:
-            for file in finding.checkpoint.files if finding.checkpoint else ():
+            for file in health.checkpoint.files if health.checkpoint else ():
                 file.ensure_unchanged()
         except CkptError:
             continue
         return
     message = "has changed since it was verified, and no other can stand in for it, so pruning stopped"
-    raise CkptError("still-growing", message, successors[0].candidate.path, "Run this again.")
+    raise CkptError("still-growing", message, successors[0].save.path, "Run this again.")

@@ -7,10 +7,10 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from ckpt_cli.core.runs.series import Save
+from ckpt_cli.core.numbering import fields_of
+from ckpt_cli.core.runs.save import Save
 
 _SUFFIX = re.compile(r"\.(pt|pth|pth\.tar|ckpt|safetensors|bin)$")
-_FIELD = re.compile(r"((?:f1(?!\d)|top[15](?!\d)|\d+(?==)|\D)*)(\d+(?:\.\d+)?(?:e-\d+)?|$)")
 _COUNTER = re.compile(r"(global)?steps?|iter(ation)?s?|epochs?|ep|checkpoint|ckpt|chkpt|updates?|samples|tokens")
 _MAYBE_COUNTER = re.compile(r"e|s|b|it|gs|batch")
 _METRIC = re.compile(
@@ -34,7 +34,7 @@ class SaveName:
 
 
 def name_of(save: Save) -> SaveName:
-    fields = _FIELD.findall(_SUFFIX.sub("", save.name.lower()))
+    fields = fields_of(_SUFFIX.sub("", save.name.lower()))
     words = [re.findall(r"[^\W_]+", text) for text, _ in fields]
     labels = [each[-1] if each else "" for each in words]
     counters = [at for at, label in enumerate(labels) if _COUNTER.fullmatch(label) and fields[at][1]]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
@@ -15,8 +14,6 @@ from ckpt_cli.core.containers.torch_writer import torch_file
 from ckpt_cli.core.data.computed import Cast, cast
 from ckpt_cli.core.dtypes import FLOAT32, DType
 from ckpt_cli.core.errors import CkptError, Problem
-from ckpt_cli.core.health.spot_check import disagreements
-from ckpt_cli.core.io.location import Location
 from ckpt_cli.core.layouts import slimmed
 from ckpt_cli.core.layouts.dcp.stored import METADATA
 from ckpt_cli.core.layouts.files import read_file
@@ -24,22 +21,16 @@ from ckpt_cli.core.layouts.layout import Source
 from ckpt_cli.core.layouts.nested import find_weights
 from ckpt_cli.core.models.hub_names.saving import kept_in_fp32
 from ckpt_cli.core.operations.prune.accounting import read_all_of, require_only_optimizer, rest_in
-from ckpt_cli.core.operations.prune.change import (
-    EXACTLY,
-    Change,
-    Rewrite,
-    optimizers_of,
-    own_files,
-    path_from,
-    sources_of,
-)
-from ckpt_cli.core.runs.examine import examine
+from ckpt_cli.core.operations.prune.change import EXACTLY, Change, Rewrite, optimizers_of, own_files, path_from
+from ckpt_cli.core.runs.health import Depth, Health
+from ckpt_cli.core.runs.judge import judge, judge_model
 from ckpt_cli.core.runs.missing import missing_weights
-from ckpt_cli.core.runs.series import Save, identity_of
+from ckpt_cli.core.runs.optimizers import without_optimizers
+from ckpt_cli.core.runs.save import Save
+from ckpt_cli.core.runs.series import identity_of
 from ckpt_cli.core.runs.tables import open_source
 from ckpt_cli.core.table.checkpoint import Checkpoint, Role, Tensor
-from ckpt_cli.core.trainers import torchtitan
-from ckpt_cli.core.trainers.optimizers import without_optimizers
+from ckpt_cli.core.trainers.registry import TRAINERS
 
 # Any other finding leaves some doubt of the weights, which only the files that would go can settle.
 _HARMLESS = (
@@ -50,21 +41,20 @@ _HARMLESS = (
     "named-by-order",
     "step-counts-differ",
 )
-_INDEX = "model.safetensors.index.json"
 
 
 def slimming(save: Save, dtype: DType) -> Change:
     """Raises if anything but the optimizer's state would be lost."""
-    candidate, change = save.candidate, Change()
-    for source in sources_of(candidate):
+    change = Change()
+    for source in save.sources:
         checkpoint = open_source(source, EXACTLY)
-        _require_exact(checkpoint, dtype)
-        own_files((file.location for file in checkpoint.files), candidate)
+        _require_exact(judge_model(save, checkpoint, Depth.SAMPLES), checkpoint, dtype)
+        own_files((file.location for file in checkpoint.files), save)
         table = _rounded(checkpoint, dtype)
         metadata = {SLIMMED: str(slimmed.FORMAT), ORIGINAL: identity_of(source), **checkpoint.metadata}
         metadata |= {} if table is checkpoint else {ROUNDED_TO: dtype.name}
         left = slimmed.left_to_remove(source) if source.location.is_folder() else []
-        change.removals += own_files((source.location / name for name in left or ()), candidate)
+        change.removals += own_files((source.location / name for name in left or ()), save)
         if checkpoint.is_slimmed and (table is checkpoint or left):
             change.to_verify.append(checkpoint)
             change.is_begun = True
@@ -76,27 +66,28 @@ def slimming(save: Save, dtype: DType) -> Change:
             _refuse_to_write_over_more(source, checkpoint)
             read = dict.fromkeys(path_from(source.location, file) for file in checkpoint.files)
             replaced = slimmed.files_of_layout(source, read)
-            files = own_files((source.location / path for path in read | replaced), candidate)
+            files = own_files((source.location / path for path in read | replaced), save)
             rest = rest_in(checkpoint, {path_from(source.location, file): file for file in files})
             change.removals += files
             change.rewrites.append(_in_one_file(source, table, save.step, replaced, rest, metadata))
-            change.notes |= _index_for_torchtitan(checkpoint)
+            for trainer in TRAINERS:
+                change.notes |= trainer.files_for_slimmed(checkpoint)
             # The model's own copy goes too, so it must hold nothing that the masters do not.
             copied = {name: tensor for name, tensor in checkpoint.tensors.items() if tensor.copy}
             change.to_verify.append(replace(checkpoint, entries=copied, files=()))
-    if (finding := examine(candidate, None)).checkpoint is None:
-        raise CkptError.of([*finding.problems, *finding.limits])
-    for place, parts in optimizers_of(candidate):
-        change.removals += own_files(parts, candidate)
+    if (health := judge(save, Depth.SAMPLES)).checkpoint is None:
+        raise CkptError.of([*health.problems, *health.limits])
+    for place, parts in optimizers_of(save):
+        change.removals += own_files(parts, save)
         # A killed prune had looked already, and may have removed the index of what is left.
         if not (change.is_begun and place.is_folder() and not (place / METADATA).is_file()):
             require_only_optimizer(place)
     return change
 
 
-def _require_exact(checkpoint: Checkpoint, dtype: DType) -> None:
-    doubts = [each for each in (*checkpoint.warnings, *disagreements(checkpoint)) if each.kind not in _HARMLESS]
-    doubts += checkpoint.problems
+def _require_exact(health: Health, checkpoint: Checkpoint, dtype: DType) -> None:
+    """A warning is enough to stop a slimming, since the files that could settle it would go."""
+    doubts = [*(each for each in health.warnings if each.kind not in _HARMLESS), *health.problems]
     if not all(each.is_untrained for each in checkpoint.absent.values()):
         doubts += missing_weights(checkpoint)
     if dtype is FLOAT32 and checkpoint.run.has_unread_masters:
@@ -104,15 +95,6 @@ def _require_exact(checkpoint: Checkpoint, dtype: DType) -> None:
         doubts.append(Problem("no-masters", message, checkpoint.path, "--dtype bf16 accepts that."))
     if doubts:
         raise CkptError.of(doubts)
-
-
-def _index_for_torchtitan(checkpoint: Checkpoint) -> dict[Location, bytes]:
-    """torchtitan 0.4 deletes a step's folder that has neither this file nor `.metadata`, as a save that died."""
-    place = checkpoint.location / _INDEX
-    if checkpoint.framework != torchtitan.FRAMEWORK or place.is_file():
-        return {}
-    note = "The weights are in slimmed.pt, which ckpt reads. Without this file, torchtitan would delete the folder."
-    return {place: json.dumps({"metadata": {"note": note}, "weight_map": {}}).encode()}
 
 
 def _refuse_to_write_over_more(source: Source, checkpoint: Checkpoint) -> None:
