@@ -50,7 +50,7 @@ def as_json(value: Any) -> Any:
         return value
     if isinstance(value, (list, tuple)):
         return [member if type(member) in _PLAIN else as_json(member) for member in value]
-    if (fields := _fields_of(cast(Any, type(value)))) is not None:
+    if (fields := fields_of(cast(Any, type(value)))) is not None:
         return {name: each if type(each := read(value)) in _PLAIN else as_json(each) for name, read in fields.items()}
     if isinstance(value, Enum):
         return value.value
@@ -64,7 +64,7 @@ def as_json(value: Any) -> Any:
 
 
 @cache
-def _fields_of(kind: Any) -> Mapping[str, Callable[[Any], Any]] | None:
+def fields_of(kind: Any) -> Mapping[str, Callable[[Any], Any]] | None:
     """None for what is no record: a number, a mapping, or what has a text of its own, as a location or a dtype does."""
     if fields := getattr(kind, "_json_fields", None):
         return cast(Mapping[str, Callable[[Any], Any]], fields)

@@ -11,7 +11,7 @@ from types import NoneType, UnionType
 from typing import Any, Literal, get_args, get_origin, get_type_hints
 
 import ckpt_cli
-from ckpt_cli.core.records import _fields_of as fields_of
+from ckpt_cli.core.records import fields_of
 
 PLAIN = {bool: "boolean", int: "integer", float: "number", NoneType: "null", Any: "any", object: "any"}
 

@@ -92,7 +92,7 @@ def test_a_lock_that_fails_leaves_the_other_runs_work_alone(tmp_path, monkeypatc
     with Transaction(tmp_path / "out.pt") as first, monkeypatch.context() as patch:
         (first.work / "half").write_text("written")
         patch.setattr(fcntl, "flock", fail)
-        assert ckpt("convert-zero", RUN, tmp_path / "out.pt", "--json").expect(2).kinds("error") == ["target-busy"]
+        assert ckpt("convert-zero", RUN, tmp_path / "out.pt", "--json").expect(2).kinds("error") == ["permission"]
         assert (first.work / "half").exists()
 
 
