@@ -182,5 +182,5 @@ def _has_whole_norms(
         )
         raise DamagedError("missing-rank", message, folder, COPY_AGAIN, tensors=short)
     # A lost last stage of a pipeline takes the final norm with it.
-    has_last_stage = f"{embedding[1]}norm.weight" in tensors
+    has_last_stage = f"{prefix}norm.weight" in tensors
     return world_size > 1 and has_last_stage and any(len(slices[name]) == world_size for name in norms)
