@@ -44,6 +44,27 @@ def test_a_folder_leaves_out_its_tied_head(tmp_path):
 
 
 @pytest.mark.parametrize("form", ["", "config.json"])
+def test_a_head_that_was_trained_apart_is_not_lost_in_a_tied_model(tmp_path, form):
+    apart, tied = saved(tmp_path / "apart.pt", llama()), folder_of(llama(tie_word_embeddings=True), tmp_path / "hf")
+    out = tmp_path / "out.safetensors"
+    assert ckpt("load-mismatch", apart, tied / form, "--output", out, "--json").expect(2).kinds("error") == [
+        "tie-differs"
+    ]
+    assert not out.exists()
+
+
+@pytest.mark.parametrize("form", ["", "config.json"])
+def test_only_the_prefix_that_from_pretrained_removes_is_harmless(tmp_path, form):
+    model = llama(transformers.LlamaModel)
+    folder = folder_of(model, tmp_path / "hf")
+    for prefix, code in (("model", 0), ("transformer", 1)):
+        state = {f"{prefix}.{name}": tensor for name, tensor in model.state_dict().items()}
+        _, info = type(model).from_pretrained(None, config=model.config, state_dict=state, output_loading_info=True)
+        assert bool(info["missing_keys"]) == bool(code)
+        ckpt("load-mismatch", saved(tmp_path / f"{prefix}.pt", state), folder / form).expect(code)
+
+
+@pytest.mark.parametrize("form", ["", "config.json"])
 def test_a_base_model_under_a_new_head(tmp_path, form):
     base, model = llama(transformers.LlamaModel), llama(transformers.LlamaForSequenceClassification)
     sides = (folder_of(base, tmp_path / "base"), folder_of(model, tmp_path / "model") / form)

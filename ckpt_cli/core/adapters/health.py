@@ -86,7 +86,8 @@ def adapters_in(checkpoint: Checkpoint) -> tuple[list[AdapterSummary], list[Prob
         except CkptError:
             continue  # several models have adapters; --include picks one
         zero = zero_layers(adapter)
-        summaries += [_summary(adapter, zero)] if adapter.layers else []
+        if adapter.layers:
+            summaries.append(_summary(adapter, zero))
         warnings += untrained(adapter, zero) + without_alpha(config)
     return summaries, warnings
 

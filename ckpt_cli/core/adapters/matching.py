@@ -95,14 +95,8 @@ def _wanted(fit: Fit, base_class: str | None) -> Iterator[tuple[str, Shape]]:
     shapes: dict[str, Shape | None] = {
         key: tensor.shape for key, tensor in adapter.checkpoint.tensors.items() if key not in adapter.outside
     }
-    for placement in (each for ways in fit.ways for each in ways[0]) if config else ():
-        assert config is not None
-        (key_a, key_b), rank = placement.layer.factors, config.value_for("r", placement.settings_name)
-        if isinstance(rank, int):
-            shape_a, shape_b, width = adapter.tensor(key_a).shape, adapter.tensor(key_b).shape, rank * placement.experts
-            shapes |= {key_a: (width, *shape_a[1:]), key_b: (shape_b[0], width, *shape_b[2:])}
-        if placement in fit.untargeted:
-            shapes |= dict.fromkeys(placement.layer.keys.values())
+    if config is not None:
+        shapes |= _shapes_by_config(fit, config)
     shapes |= {each.key: each.wanted for each in fit.misfits}
     # An adapter of the model without its head is loaded into that, whatever class the base was saved from.
     mapping = config["auto_mapping"] if config else None
@@ -112,6 +106,20 @@ def _wanted(fit: Fit, base_class: str | None) -> Iterator[tuple[str, Shape]]:
         if shape is not None:
             inner = _in_file(adapter, key).removeprefix(PREFIX)
             yield PREFIX + (inner if is_headless and not fit.added else fit.home(inner)), shape
+
+
+def _shapes_by_config(fit: Fit, config: AdapterConfig) -> dict[str, Shape | None]:
+    """The shapes of A and B at the config's rank. None for the keys of a layer that the config does not target."""
+    shapes: dict[str, Shape | None] = {}
+    for placement in (each for ways in fit.ways for each in ways[0]):
+        (key_a, key_b), rank = placement.layer.factors, config.value_for("r", placement.settings_name)
+        if isinstance(rank, int):
+            shape_a, shape_b = fit.adapter.tensor(key_a).shape, fit.adapter.tensor(key_b).shape
+            width = rank * placement.experts
+            shapes |= {key_a: (width, *shape_a[1:]), key_b: (shape_b[0], width, *shape_b[2:])}
+        if placement in fit.untargeted:
+            shapes |= dict.fromkeys(placement.layer.keys.values())
+    return shapes
 
 
 def _lacking(fit: Fit) -> Iterator[tuple[str, Tensor]]:

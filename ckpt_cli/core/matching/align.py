@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from ckpt_cli.core.adapters.keys import without_levels, wrapped_module
+from ckpt_cli.core.adapters.keys import is_adapter_key, without_levels, wrapped_module
 from ckpt_cli.core.errors import Problem, UnsupportedError
 from ckpt_cli.core.formatting import shape_text
 from ckpt_cli.core.models.config import ModelConfig
@@ -23,22 +23,19 @@ def align(a: Checkpoint, b: Checkpoint, release: Checkpoint | None = None) -> Al
 
     Releases of one model differ in their saved names. `release` shows which are meant, where `b` cannot.
     """
-    modules = ModuleTree(b)
-    tried: list[Alignment] = []
-    for table in _namings(a, b, release or b):
-        if any(table is each.a for each in tried):
-            continue
-        if tried and tried[-1].is_exact:
-            break
-        tried.append(Alignment(table, modules, is_mapped=table is not a))
-    return tried[0] if len(tried) == 1 else max(tried, key=lambda each: each.score)
+    best, config = Alignment(a, ModuleTree(b)), _shared_config(a, b)
+    if config is None or a.model.built is not None or a.model.shapes == b.model.shapes or best.is_exact:
+        return best
+    for table in _other_namings(a, config, b, release or b):
+        rival = Alignment(table, best.modules, is_mapped=True)
+        if table is not a and rival.score > best.score:
+            best = rival
+            if best.is_exact:
+                break
+    return best
 
 
-def _namings(a: Checkpoint, b: Checkpoint, release: Checkpoint) -> Iterator[Checkpoint]:
-    yield a
-    config = _shared_config(a, b)
-    if config is None or a.model.built is not None or a.model.shapes == b.model.shapes:
-        return
+def _other_namings(a: Checkpoint, config: ModelConfig, b: Checkpoint, release: Checkpoint) -> Iterator[Checkpoint]:
     model = a.model.under(config)
     if model.architecture is None:
         return
@@ -177,10 +174,12 @@ class Alignment:
 
     @property
     def is_exact(self) -> bool:
-        """Whether `a` has every module of `b` as it stands, and all pairs have one shape."""
-        return self.shift == PrefixShift("", "", len(self.modules.paths)) and not self.other_shapes
+        """Whether `a`, as it stands, has every module of `b`, and every tensor but an adapter's in the same shape."""
+        if self.shift != PrefixShift("", "", len(self.modules.paths)) or self.other_shapes:
+            return False
+        return all(map(is_adapter_key, self.b.tensors.keys() - self.pairs.values()))
 
-    @property
+    @cached_property
     def score(self) -> tuple[float, ...]:
         """Higher is better. An adapter, or a save without frozen weights, may have modules and no pair at all."""
         same_names = len(self.a.entries.keys() & self.b.entries.keys())

@@ -10,6 +10,7 @@ from ckpt_cli.core.data.computed import cast
 from ckpt_cli.core.data.pieces import Data
 from ckpt_cli.core.data.tiles import Shape
 from ckpt_cli.core.dtypes import FLOAT32
+from ckpt_cli.core.models.architecture import Architecture
 from ckpt_cli.core.models.model import TieGroups, joined
 from ckpt_cli.core.names import INDEX, LM_HEAD
 from ckpt_cli.core.stream.samples import is_constant, samples
@@ -18,7 +19,11 @@ from ckpt_cli.core.table.likeness import differing
 
 
 def recorded_ties(table: Checkpoint) -> TieGroups:
-    return joined((tensor.tied_to, name) for name, tensor in table.tensors.items() if tensor.tied_to)
+    groups: dict[str, list[str]] = {}
+    for name, tensor in table.tensors.items():
+        if (first := tensor.tied_to) is not None:
+            groups.setdefault(first, [first] if first in table.tensors else []).append(name)
+    return list(groups.values())
 
 
 def equal_matrices(table: Checkpoint) -> TieGroups:
@@ -94,3 +99,20 @@ def have_same_ends(one: Data, other: Data) -> bool:
     if one is other:
         return True
     return len(set(samples([cast(each, FLOAT32) if each.dtype.is_floating else each for each in (one, other)]))) == 1
+
+
+def tied_copies(table: Checkpoint, architecture: Architecture) -> set[str]:
+    """Names of one tensor that loading makes again from another. `table` has state-dict names."""
+    shared = recorded_ties(table)
+    ties = architecture.ties([name for names in shared for name in names])
+    copies: set[str] = set()
+    for names in shared:
+        remade = [name for name in sorted(names) if set(ties.get(name, ())) & set(names)]
+        copies.update(remade[: len(names) - 1])
+    return copies
+
+
+def remade_on_loading(held: Collection[str], wanted: Collection[str], architecture: Architecture) -> set[str]:
+    """The names that a file with `held` may leave out, since loading ties them. All are state-dict names."""
+    ties = architecture.ties([*held, *wanted])
+    return {*ties, *(name for target, sources in ties.items() if target in held for name in sources)}

@@ -8,14 +8,9 @@ from ckpt_cli.core.folding import folded_text
 from ckpt_cli.core.formatting import counted
 from ckpt_cli.core.models.architecture import derived
 from ckpt_cli.core.models.hub_names import to_hub
-from ckpt_cli.core.models.hub_names.saving import (
-    dropped_on_loading,
-    kept_in_fp32,
-    never_saved,
-    stale_buffers,
-    tied_copies,
-)
+from ckpt_cli.core.models.hub_names.saving import dropped_on_loading, kept_in_fp32, never_saved, stale_buffers
 from ckpt_cli.core.models.side_files import saved_beside
+from ckpt_cli.core.models.ties import tied_copies
 from ckpt_cli.core.pipeline.draft import Draft
 from ckpt_cli.core.table.keys import KeyRules
 from ckpt_cli.core.table.select import without

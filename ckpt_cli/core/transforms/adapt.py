@@ -38,34 +38,26 @@ def adapt(match: Match, resize: bool, fill: bool) -> Adapted:
     saved, model = match.checkpoint.entries, match.model
     ties = match.ties
     entries = {name: _first(saved, match.sources[name]) for name in match.loaded}
-    resized, filled, needs_values = [], [], []
+    resized = _resizable(match) if resize else {}
+    filled, needs_values = [], []
     overlaps: dict[str, int] = {}
-    for key in match.shape_mismatch if resize else ():
-        own, wanted = saved[match.sources[key.name]], model.entries[key.name]
-        if (
-            isinstance(own, Tensor)
-            and isinstance(wanted, Tensor)
-            and key.cause.kind != TRANSPOSED.kind
-            and _is_resizable(own, wanted)
-        ):
-            entries[key.name], overlap = _resized(own, wanted)
-            resized.append(key.name)
-            overlaps[ties.get(key.name, key.name)] = (
-                overlap if count_parameters({"": replace(wanted, tied_to=None)}) else 0
-            )
-            needs_values += [key.name] if overlap < wanted.numel and isinstance(wanted.data, NoValues) else []
+    for name, (own, wanted) in resized.items():
+        entries[name], overlap = _resized(own, wanted)
+        is_parameter = count_parameters({name: replace(wanted, tied_to=None)}) > 0
+        overlaps[ties.get(name, name)] = overlap if is_parameter else 0
+        if overlap < wanted.numel and not _has_values(wanted):
+            needs_values.append(name)
     # A tied name takes its twin's new values. The model's own would overwrite them on loading.
     twins = {ties.get(name, name): entry for name, entry in entries.items()}
-    for name, entry in model.entries.items() if fill else ():
-        if name not in entries and ties.get(name, name) in twins:
-            entries[name] = twins[ties.get(name, name)]
-        elif name not in entries:
+    if fill:
+        for name in [name for name in model.entries if name not in entries]:
+            if ties.get(name, name) in twins:
+                entries[name] = twins[ties.get(name, name)]
+                continue
             entries[name] = _first(model.entries, name)
             filled.append(name)
-            has_values = isinstance(entry, Value) or (
-                isinstance(entry, Tensor) and not isinstance(entry.data, NoValues)
-            )
-            needs_values += [] if has_values else [name]
+            if not _has_values(model.entries[name]):
+                needs_values.append(name)
 
     used = {match.sources[name] for name in [*match.loaded, *resized]}
     counted = {ties.get(name, name) for name in match.loaded}
@@ -77,7 +69,7 @@ def adapt(match: Match, resize: bool, fill: bool) -> Adapted:
     unused = lost_by_filling(match, resized)[0] if filled else []
     return Adapted(
         _with_ties({name: entries[name] for name in model.entries if name in entries}),
-        resized,
+        list(resized),
         filled,
         [name for name in saved if name not in used],
         (match.loaded_parameters + gained) / match.parameters if gained else match.coverage,
@@ -85,6 +77,18 @@ def adapt(match: Match, resize: bool, fill: bool) -> Adapted:
         needs_values,
         unused,
     )
+
+
+def _resizable(match: Match) -> dict[str, tuple[Tensor, Tensor]]:
+    """For each key of another shape that can be resized: the checkpoint's tensor, and the model's."""
+    saved, wanted = match.checkpoint.tensors, match.model.tensors
+    names = [key.name for key in match.shape_mismatch if key.cause.kind != TRANSPOSED.kind]
+    pairs = {name: (saved.get(match.sources[name]), wanted.get(name)) for name in names}
+    return {name: (own, other) for name, (own, other) in pairs.items() if own and other and _is_resizable(own, other)}
+
+
+def _has_values(entry: Entry) -> bool:
+    return isinstance(entry, Value) or (isinstance(entry, Tensor) and not isinstance(entry.data, NoValues))
 
 
 def _first(entries: Mapping[str, Entry], name: str) -> Entry:

@@ -12,7 +12,7 @@ from ckpt_cli.core.folding import folded_text
 from ckpt_cli.core.formatting import shape_text
 from ckpt_cli.core.models.architecture import Architecture, Part, template
 from ckpt_cli.core.models.config import ModelConfig
-from ckpt_cli.core.models.ties import broken_ties
+from ckpt_cli.core.models.ties import broken_ties, remade_on_loading
 from ckpt_cli.core.names import is_head, wrapper_pattern
 from ckpt_cli.core.table.checkpoint import Checkpoint, Entry, Role, Tensor, amended, is_extra_state
 from ckpt_cli.core.table.keys import rekeyed
@@ -134,14 +134,18 @@ def _faults(part: Part, table: Checkpoint, architecture: Architecture) -> Iterat
         ):
             yield f"{keys[0]} is {counts[keys[0]]}, but {part.path}{stack} has {len(held)}"
     yield from _other_widths(part, table, architecture)
+    if not part.has_own_settings:
+        return
     found = {template(architecture.spelled(name)): (name, each) for name, each in table.tensors.items()}
-    for inner, keys in part.record.get("sizes", {}).items() if part.has_own_settings else ():
+    for inner, keys in part.record.get("sizes", {}).items():
         counts, own = counts_in(part, keys), template(part.path) + inner
         if own in found and counts and found[own][1].shape[:1] not in [(count,) for count in counts.values()]:
             name, tensor = found[own]
             yield f"{keys[0]} is {counts[keys[0]]:,}, but {name} is {shape_text(tensor.shape)}"
-        elif own not in found and (name := f"{own}.weight") in part.record.get("ties", ()) and not part.path:
-            yield from [] if name in architecture.ties([name]) else [f"it does not tie {name}, which is missing"]
+        name = f"{own}.weight"
+        is_lacking = own not in found and not part.path and name in part.record.get("ties", ())
+        if is_lacking and name not in remade_on_loading((), [name], architecture):
+            yield f"it does not tie {name}, which is missing"
 
 
 def _other_widths(part: Part, table: Checkpoint, architecture: Architecture) -> Iterator[str]:
@@ -166,8 +170,7 @@ def base_misfits(table: Checkpoint, base: Checkpoint, architecture: Architecture
         if not name.endswith(("num_batches_tracked", "final_logits_bias"))
     }
     if architecture is not None:
-        ties = architecture.ties([*own, *wanted])
-        tied = {*ties, *(name for target, sources in ties.items() if target in own for name in sources)}
+        tied = remade_on_loading(own, wanted, architecture)
         sized = {template(part.path) + name for part in architecture.parts for name in part.record.get("sizes", ())}
         wanted = {
             name: tensor

@@ -13,20 +13,6 @@ from ckpt_cli.core.models.mapping.rules import loading
 from ckpt_cli.core.table.checkpoint import Checkpoint, Role, Tensor
 
 
-def tied_copies(table: Checkpoint, architecture: Architecture) -> set[str]:
-    """Names of one tensor that loading makes again from another. `table` has state-dict names."""
-    groups: dict[str, list[str]] = {}
-    for name, tensor in table.tensors.items():
-        groups.setdefault(tensor.tied_to or name, []).append(name)
-    shared = [names for names in groups.values() if len(names) > 1]
-    ties = architecture.ties([name for names in shared for name in names])
-    copies: set[str] = set()
-    for names in shared:
-        remade = [name for name in sorted(names) if set(ties.get(name, ())) & set(names)]
-        copies.update(remade[: len(names) - 1])
-    return copies
-
-
 def never_saved(table: Checkpoint, architecture: Architecture) -> set[str]:
     """Fixed tables, such as of sines, that the model makes for itself."""
     names = architecture.parts[0].record.get("unsaved", ())
