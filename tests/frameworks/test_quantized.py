@@ -4,6 +4,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+import ckpt_cli
 from support import corpus
 from support.cli import ckpt
 from support.small_models import saved
@@ -38,3 +39,13 @@ def test_only_the_ordinary_weights_are_cast(codes, dtype, scales, tmp_path):
     ckpt("convert-zero", source, tmp_path / "out.safetensors", "--dtype", "bf16").expect(0)
     cast = {name: each.bfloat16() for name, each in plain.items()}
     corpus.assert_same_bits(load_file(tmp_path / "out.safetensors"), kept | cast)
+
+
+def test_codes_know_their_scales():
+    tensors = ckpt_cli.open_checkpoint(corpus.CORPUS / QLORA / "ckpt").tensors
+    below = {name.removeprefix("0.weight."): each for name, each in tensors.items() if name.startswith("0.weight.")}
+    codes = tensors["0.weight"].quantization
+    assert codes.is_codes
+    assert "absmax" in below
+    assert codes.scales == {name: each.data for name, each in below.items()}
+    assert not any(each.quantization.is_codes for each in below.values())

@@ -103,7 +103,7 @@ def require_plain(base: Checkpoint) -> None:
     if any(map(is_adapter_key, base.entries)):
         message = "holds an adapter itself, so it is no base"
         raise CkptError("base-differs", message, base.location, "Give the model that training began with as --base.")
-    if parts := [each for each in base.warnings if each.kind in ("one-rank", "one-shard")]:
+    if parts := base.parts:
         raise CkptError.of(parts)
 
 

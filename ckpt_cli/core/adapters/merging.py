@@ -108,7 +108,7 @@ def _mergeable_adapter(checkpoint: Checkpoint, request: MergeRequest) -> Adapter
     if not any(is_adapter_key(name) or name.endswith("prompt_embeddings") for name in checkpoint.entries):
         raise _no_adapter(checkpoint)
     lost = [each for each in missing_weights(checkpoint) if any(map(is_adapter_key, each.tensors))]
-    if lost := lost + [each for each in checkpoint.warnings if each.kind == "one-rank"]:
+    if lost := lost + checkpoint.rank_parts:
         raise CkptError.of(lost)
     name, config = chosen_adapter(checkpoint, request.adapter, request.adapter_config)
     adapter = adapter_of(with_saved_embeddings(checkpoint, name, trusts_base=request.base is not None), name, config)

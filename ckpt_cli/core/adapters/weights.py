@@ -8,7 +8,6 @@ from collections.abc import Iterable, Iterator, Sequence
 from ckpt_cli.core.adapters.placement import Fit
 from ckpt_cli.core.adapters.product import Factor, Update
 from ckpt_cli.core.adapters.updates import Updates
-from ckpt_cli.core.data.computed import Cast
 from ckpt_cli.core.data.pieces import Data, Zeros
 from ckpt_cli.core.data.tiles import strided
 from ckpt_cli.core.dtypes import FLOAT32, DType
@@ -27,8 +26,7 @@ _TIED_BY_CLASS = ("nomic_bert",)  # the flag is no field of the config, where PE
 
 def held_dtype(tensor: Tensor) -> DType:
     """In the model. A ZeRO tag's table has masters, and widens the rest."""
-    data = tensor.copy or tensor.data
-    return data.source.dtype if isinstance(data, Cast) else data.dtype
+    return tensor.copy.uncast.dtype if tensor.copy else tensor.stored_dtype
 
 
 def commonest_dtype(tensors: Iterable[Tensor]) -> DType:

@@ -16,6 +16,10 @@ class Cast(Data):
         self.source, self.dtype, self.numel = source, dtype, source.numel
 
     @property
+    def uncast(self) -> Data:
+        return self.source
+
+    @property
     def spread(self) -> int:
         return self.source.spread
 

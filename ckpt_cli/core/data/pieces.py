@@ -61,6 +61,11 @@ class Data(ABC):
         """The data whose elements it gives in some order. None are named where their values cannot be had back."""
         return ()
 
+    @property
+    def uncast(self) -> Data:
+        """The same elements in the dtype that they had before they were cast."""
+        return self
+
     def for_rounding(self) -> Data:
         """What to cast to 16 bits. Computed data may answer so that its own rounding does not count twice."""
         return self

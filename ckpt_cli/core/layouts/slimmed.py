@@ -11,7 +11,7 @@ from ckpt_cli.core.containers.copies import has_crcs
 from ckpt_cli.core.containers.metadata import SLIMMED, read_metadata
 from ckpt_cli.core.containers.nodes import Ordered, TorchTensor
 from ckpt_cli.core.containers.torch_reader import read_torch
-from ckpt_cli.core.data.computed import Cast, widened
+from ckpt_cli.core.data.computed import widened
 from ckpt_cli.core.dtypes import BY_NAME
 from ckpt_cli.core.errors import Problem, UnsupportedError, if_readable
 from ckpt_cli.core.io.location import File, Listed, Location
@@ -179,7 +179,7 @@ def slimmed_content(
             state_dict[name], facts[name] = entry.node, {}
         else:
             data = entry.data
-            narrow = data.source if isinstance(data, Cast) and data.source.dtype.itemsize == 2 else data
+            narrow = data.uncast if entry.stored_dtype.itemsize == 2 else data
             is_widened = widened(narrow).dtype is data.dtype is not narrow.dtype
             stored = TorchTensor.of(narrow if is_widened else data, entry.shape)
             state_dict[name] = state_dict.get(entry.tied_to, stored)

@@ -5,8 +5,7 @@ from __future__ import annotations
 import re
 from dataclasses import replace
 
-from ckpt_cli.core.data.computed import Cast
-from ckpt_cli.core.table.checkpoint import Checkpoint, Role, Tensor
+from ckpt_cli.core.table.checkpoint import Checkpoint, Quantization, Role, Tensor
 
 # bitsandbytes keeps a 4-bit weight's state under the weight's own name; quanto does the like.
 _BELOW_WEIGHT = re.compile(r"(.*)\.(quant_state\.\w+|(nested_)?(absmax|quant_map)|_data|_scale|_shift)")
@@ -28,18 +27,23 @@ def recognise(checkpoint: Checkpoint) -> Checkpoint:
             packed.add(module.removesuffix(".quant_state"))
     if not coded and not packed:
         return checkpoint
-    marked = set(packed)
+    scales: dict[str, dict[str, str]] = {name: {} for name in packed}
     for name in tensors:
         module, _, leaf = name.rpartition(".")
         if (below := _BELOW_WEIGHT.fullmatch(name)) and below[1] in packed:
-            marked.add(name)
+            scales[below[1]][below[2]] = name
         elif module in coded and _SCALES.fullmatch(leaf):
-            marked.update([name, *coded[module]])
-    changed = {name: _marked(tensors[name]) for name in marked & tensors.keys()}
+            for codes in coded[module]:
+                scales.setdefault(codes, {})[leaf] = name
+    marks = {name: Quantization(is_codes=False) for names in scales.values() for name in names.values()}
+    for weight, names in scales.items():
+        codes = names.pop("_data", weight)  # quanto keeps the codes below the weight's name too
+        marks[codes] = Quantization(True, {leaf: tensors[name].data.uncast for leaf, name in names.items()})
+    changed = {name: _marked(tensors[name], mark) for name, mark in marks.items() if name in tensors}
     return replace(checkpoint, entries={**checkpoint.entries, **changed})
 
 
-def _marked(tensor: Tensor) -> Tensor:
+def _marked(tensor: Tensor, quantization: Quantization) -> Tensor:
     if tensor.role is Role.TRAINABLE:  # a scale that was trained is a weight like any other
         return tensor
-    return replace(tensor, data=tensor.data.source if isinstance(tensor.data, Cast) else tensor.data, is_quantized=True)
+    return replace(tensor, data=tensor.data.uncast, quantization=quantization)

@@ -12,7 +12,6 @@ from ckpt_cli.core.errors import CkptError, Problem
 from ckpt_cli.core.folding import folded_text
 from ckpt_cli.core.formatting import counted, share_text
 from ckpt_cli.core.io.location import Location
-from ckpt_cli.core.kinds import PARTS
 from ckpt_cli.core.matching.codes import require_same_codes
 from ckpt_cli.core.matching.comparing import match_across, renaming_is_not_enough
 from ckpt_cli.core.matching.report import MATCH_FIELDS, Match
@@ -144,7 +143,7 @@ def mismatch_of(
     with Stream(options.stream, found.checkpoint.is_remote) as stream:
         findings += differing_ties(found, partial(read_the_same, stream))
     # A part of a model can be compared, but not written as if it were whole.
-    parts = [] if options.output else [each for each in findings if each.kind in PARTS]
+    parts = [] if options.output else [*found.checkpoint.parts, *found.model.parts]
     remarks = options.gate.check([each for each in findings if each not in parts], [*parts, *damage])
     if adapted is None or options.output is None:
         return replace(mismatch, remarks=remarks)
@@ -202,8 +201,7 @@ def _why_not_written(mismatch: Mismatch, out: Location) -> list[Problem]:
         message = f"has no values, which are needed for {folded_text(adapted.needs_values)}"
         hint = "Give a MODEL with weights, such as a freshly initialised one that you have saved."
         raise CkptError("no-values", message, model.location, hint)
-    parts = [each for each in checkpoint.warnings if each.kind in PARTS]
-    if adapted.filled and parts:
+    if adapted.filled and checkpoint.parts:
         return [Problem("not-written", "was not written, as the keys to fill may be in the other files", str(out))]
     if adapted.unused:
         hint = "If they are, make them match, with --rename, --resize or --post-process. If not, --exclude them."

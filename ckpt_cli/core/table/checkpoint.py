@@ -15,6 +15,7 @@ from ckpt_cli.core.data.tiles import Shape
 from ckpt_cli.core.dtypes import DType
 from ckpt_cli.core.errors import CkptError, Problem
 from ckpt_cli.core.io.location import File, Location
+from ckpt_cli.core.kinds import INCOMPLETE, PARTS
 from ckpt_cli.core.models.config import ModelConfig
 from ckpt_cli.core.models.model import Model
 from ckpt_cli.core.records import json_fields
@@ -36,6 +37,16 @@ def is_extra_state(name: str) -> bool:
 
 
 @dataclass(frozen=True, slots=True)
+class Quantization:
+    """What a tensor is to a quantized weight."""
+
+    is_codes: bool
+    """Otherwise it is one of the tensors that decode them."""
+    scales: Mapping[str, Data] = field(default_factory=lambda: NO_STATES)
+    """For codes: the scales, zero points and tables, each by the end of its name, such as `weight_scale_inv`."""
+
+
+@dataclass(frozen=True, slots=True)
 class Tensor:
     shape: Shape
     data: Data
@@ -50,8 +61,17 @@ class Tensor:
     """Its index in `RunState.groups`."""
     held_as: DType | None = None
     """The dtype in which the model held it, where that is known and no `copy` shows it."""
-    is_quantized: bool = False
-    """It holds the codes or the scales of a quantized weight."""
+    quantization: Quantization | None = None
+
+    @property
+    def is_quantized(self) -> bool:
+        """It holds the codes or the scales of a quantized weight."""
+        return self.quantization is not None
+
+    @property
+    def stored_dtype(self) -> DType:
+        """In its file. A reader may have widened it."""
+        return self.data.uncast.dtype
 
     @property
     def model_dtype(self) -> DType | None:
@@ -130,6 +150,16 @@ class Checkpoint:
     @property
     def step(self) -> int | None:
         return self.run.step
+
+    @property
+    def parts(self) -> list[Problem]:
+        """What its reader found to show that it is one rank's part of a model, or one shard. Empty if it is whole."""
+        return [each for each in self.warnings if each.kind in PARTS]
+
+    @property
+    def rank_parts(self) -> list[Problem]:
+        """Those of `parts` that the file itself records, so that there is no doubt of them."""
+        return [each for each in self.parts if each.kind in INCOMPLETE]
 
     @property
     def is_slimmed(self) -> bool:

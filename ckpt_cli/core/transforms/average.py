@@ -64,7 +64,7 @@ def _unfit(table: Checkpoint, newest: Checkpoint) -> Iterator[Problem]:
     if odd := [name for name, each in table.tensors.items() if each.is_quantized or "complex" in each.dtype.name]:
         message = f"holds quantized or complex weights, which are not averaged: {folded_text(odd, 3)}"
         yield Problem("not-averageable", message, path, tensors=tuple(odd))
-    yield from (each for each in table.warnings if each.kind == "one-rank")
+    yield from table.rank_parts
     if not all(each.is_untrained for each in table.absent.values()):
         yield from missing_weights(table)
         return

@@ -94,7 +94,7 @@ def _require_all_used(
     if not filled:
         return
     base, checkpoint = alignment.a, alignment.b
-    if parts := [each for each in checkpoint.warnings if each.kind in ("one-rank", "one-shard")]:
+    if parts := checkpoint.parts:
         message = f"{parts[0].message}, so what it lacks may be trained, and is not taken from {base.location}"
         raise CkptError.of([replace(parts[0], message=message, tensors=tuple(filled))])
     matched = {keys.new_name(name) for name in alignment.names.values()}

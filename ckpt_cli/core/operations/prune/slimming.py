@@ -11,7 +11,7 @@ from ckpt_cli.core.containers.nodes import Ordered, TorchTensor
 from ckpt_cli.core.containers.safetensors_file import CRC, read_with_metadata, safetensors_file
 from ckpt_cli.core.containers.sniff import Container, sniff
 from ckpt_cli.core.containers.torch_writer import torch_file
-from ckpt_cli.core.data.computed import Cast, cast
+from ckpt_cli.core.data.computed import cast
 from ckpt_cli.core.dtypes import FLOAT32, DType
 from ckpt_cli.core.errors import CkptError, Problem
 from ckpt_cli.core.layouts import slimmed
@@ -113,7 +113,7 @@ def _rounded(checkpoint: Checkpoint, dtype: DType) -> Checkpoint:
     wide = {
         name: replace(tensor, data=cast(tensor.data, dtype))
         for name, tensor in (checkpoint.tensors.items() if dtype is not FLOAT32 else ())
-        if tensor.holds_numbers and tensor.dtype is FLOAT32 and not isinstance(tensor.data, Cast) and name not in kept
+        if tensor.holds_numbers and tensor.dtype is tensor.stored_dtype is FLOAT32 and name not in kept
         if tensor.role is not Role.BUFFER and (tensor.role is not Role.UNKNOWN or len(tensor.shape) > 1)
     }
     return replace(checkpoint, entries={**checkpoint.entries, **wide}) if wide else checkpoint
