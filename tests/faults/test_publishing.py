@@ -164,6 +164,28 @@ def test_a_folders_own_config_is_replaced_only_by_force(tmp_path):
     assert "float32" in (tmp_path / "config.json").read_text()
 
 
+def test_a_new_config_never_lies_beside_the_old_weights(tmp_path, monkeypatch):
+    """A loader prefers one file to an index, so the old weights count until that file is gone."""
+    source, out, real, moments = corpus.source("hf-llama-z3"), tmp_path / "out", os.replace, set()
+    ckpt("convert-zero", source, out, "--dtype", "bf16").expect(0)
+
+    def replace(*paths):
+        real(*paths)
+        moments.add(((out / "model.safetensors").exists(), "bfloat16" in (out / "config.json").read_text()))
+
+    monkeypatch.setattr(os, "replace", replace)
+    ckpt("convert-zero", source, out, "--max-shard-size", "10KB", "--force").expect(0)
+    assert moments == {(True, True), (False, True), (False, False)}
+
+
+def test_a_folder_in_the_place_of_a_models_file_is_not_removed(tmp_path):
+    (tmp_path / "model.safetensors").mkdir()
+    (tmp_path / "model.safetensors/notes.txt").write_text("mine")
+    before = corpus.snapshot(tmp_path)
+    ckpt("convert-zero", NEW, tmp_path, "--force").expect(2)
+    assert corpus.snapshot(tmp_path) == before
+
+
 def test_too_little_disk_is_known_before_writing(tmp_path, monkeypatch):
     monkeypatch.setattr(shutil, "disk_usage", lambda _: types.SimpleNamespace(total=10**6, free=1000))
     monkeypatch.setattr(system, "write_at", None)

@@ -227,6 +227,14 @@ def test_shards_that_we_did_not_leave_need_force(store, sources):
     assert job.files() == before
 
 
+def test_shards_without_their_index_are_replaced_by_force(store, sources, tmp_path):
+    job = Job(store, sources, "shards over shards")
+    filesystem, path = fsspec.core.url_to_fs(job.command[2])
+    filesystem.rm_file(f"{path}/{INDEX}")
+    job.run().expect(0)
+    assert job.files() == local_output(sources, "shards over shards", tmp_path)
+
+
 def test_a_file_does_not_replace_a_folder(store, sources):
     url = f"{store.root}/{uuid.uuid4().hex}.safetensors"
     ckpt("convert-zero", sources[OLD], f"{url}/inside").expect(0)

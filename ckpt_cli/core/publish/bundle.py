@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol, TypeVar
 
@@ -15,7 +15,7 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Bundle:
-    """One file; or, for a folder, weight files with their index and side_files."""
+    """One file; or, for a folder, weight files with their index and side files."""
 
     weights: Sequence[OutputFile]
     replaces: re.Pattern[str] | None = None
@@ -24,15 +24,16 @@ class Bundle:
     index: dict[str, Any] = field(default_factory=dict)
     side_files: Sequence[OutputFile] = ()
 
-    def index_file(self, renamed: Callable[[str], str] = str) -> OutputFile:
-        assert self.index_name is not None
-        weight_map = {key: renamed(name) for key, name in self.index["weight_map"].items()}
-        text = json.dumps({**self.index, "weight_map": weight_map}, indent=2) + "\n"
-        return OutputFile.of(self.index_name, text.encode())
+    def index_text(self, renamed: Mapping[str, str]) -> bytes:
+        """The index, with the shards that are in `renamed` under their other names."""
+        weight_map = {key: renamed.get(name, name) for key, name in self.index["weight_map"].items()}
+        return (json.dumps({**self.index, "weight_map": weight_map}, indent=2) + "\n").encode()
 
     @property
     def small_files(self) -> list[OutputFile]:
-        return [*self.side_files, *([self.index_file()] if self.index_name else [])]
+        if self.index_name is None:
+            return list(self.side_files)
+        return [*self.side_files, OutputFile.of(self.index_name, self.index_text({}))]
 
     @property
     def files(self) -> list[OutputFile]:
@@ -42,6 +43,11 @@ class Bundle:
     def entry_point(self) -> str:
         """The file that a loader opens first. It is published last."""
         return self.index_name or self.weights[0].name
+
+    @property
+    def shards(self) -> list[str]:
+        """The weight files that a loader finds through the entry point."""
+        return [file.name for file in self.weights if file.name != self.entry_point]
 
 
 def is_entry_point(name: str) -> bool:

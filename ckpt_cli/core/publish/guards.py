@@ -19,6 +19,13 @@ def exists_error(target: object, names: Iterable[str] = ()) -> CkptError:
     return CkptError("exists", message, target, "Pass --force to replace it, or choose another output.")
 
 
+def require_same_kind(target: Location, is_folder: bool, output_is_folder: bool) -> None:
+    """A file never replaces a folder, nor a folder a file."""
+    if is_folder != output_is_folder:
+        message = "is a folder, and the output is a file" if is_folder else "is a file, and the output is a folder"
+        raise CkptError("exists", message, target, "Choose another output.")
+
+
 def refuse_tag_folder(folder: Location) -> None:
     """Nothing is written into a tag: its files may be the only copy, and a later save may clear it."""
     current = folder if folder.is_remote else Location(str(folder.real_path()))

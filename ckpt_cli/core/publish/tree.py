@@ -1,21 +1,21 @@
-"""Publishes a whole checkpoint folder. A loader finds the old checkpoint or the new, never a mix of them."""
+"""Plans how a whole checkpoint folder replaces what lies on a disk. A loader never finds a mix of the two."""
 
 from __future__ import annotations
 
 import filecmp
 import os
 import re
-import shutil
 from collections import defaultdict
 from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from ckpt_cli.core.errors import CkptError, some_of
 from ckpt_cli.core.io.location import Location
 from ckpt_cli.core.layouts import registry
 from ckpt_cli.core.publish.guards import exists_error
-from ckpt_cli.core.publish.local import LocalTarget
-from ckpt_cli.core.publish.transaction import SUFFIX, Transaction
+from ckpt_cli.core.publish.plan import WHOLE, CommitPlan
+from ckpt_cli.core.publish.transaction import SUFFIX
 from ckpt_cli.core.trainers.registry import TAGGED, is_random_state, is_save_file, role_of
 from ckpt_cli.core.trainers.trainer import FileRole
 
@@ -26,31 +26,42 @@ _INDEXES = re.compile(r".*\.index\.json|\.metadata")
 _COMPARED_NBYTES = 64 << 20
 
 
-def turn(name: str) -> int:
-    """What a loader opens first appears last."""
-    return (
-        2 if name in TAGGED.tag_pointers else 1 if _INDEXES.fullmatch(name) or role_of(name) is FileRole.CLOSING else 0
-    )
+def publish_order(name: str) -> int:
+    """A sort key by which the files that a loader opens first appear last."""
+    if name in TAGGED.tag_pointers:
+        return 2
+    return 1 if _INDEXES.fullmatch(name) or role_of(name) is FileRole.CLOSING else 0
 
 
-class TreeTarget(LocalTarget):
+class _LeftOver(NamedTuple):
+    """The old names in one folder that the output lacks."""
+
+    stale: list[str]
+    """They must go with their save."""
+    staying: list[str]
+
+
+class TreeTarget:
     """With `force`, old files of the same name or of the same save are replaced, and everything else stays."""
 
+    is_folder = True
+
     def __init__(
-        self, location: Location, sizes: Sequence[tuple[str, int]], force: bool, fsync: bool, may_replace: MayReplace
+        self, location: Location, sizes: Sequence[tuple[str, int]], force: bool, may_replace: MayReplace
     ) -> None:
-        self._path, self._force, self._may_replace = location.real_path(), force, may_replace
+        self._location, self._force, self._may_replace = location, force, may_replace
+        self.path, self.nbytes = location.real_path(), sum(nbytes for _, nbytes in sizes)
         self._new: defaultdict[Path, set[str]] = defaultdict(set)
         """The names in each folder of the output."""
         for name in (Path(name) for name, _ in sizes):
             for each in (name, *list(name.parents)[:-1]):
                 self._new[each.parent].add(each.name)
         self._top, self._files = self._new[Path()], [name for name, _ in sizes]
-        transaction = Transaction(self._path, self._path.is_dir() and not self._is_replaceable(), fsync)
-        super().__init__(location, transaction, sum(nbytes for _, nbytes in sizes), is_folder=True)
 
-    def _require_place(self) -> None:
-        super()._require_place()
+    def holds_work(self) -> bool:
+        return self.path.is_dir() and not self._is_replaceable()
+
+    def require_place(self) -> None:
         if not (old := self._old(Path())):
             return
         if not self._force:
@@ -58,7 +69,7 @@ class TreeTarget(LocalTarget):
         for folder, names in self._new.items():
             old = self._old(folder)
             for name in names.intersection(old):
-                place, is_folder = self._path / folder / name, folder / name in self._new
+                place, is_folder = self.path / folder / name, folder / name in self._new
                 if place.is_dir() != is_folder or (is_folder and place.is_symlink()):
                     message = f"is in the way of the output's {'folder' if is_folder else 'file'} of that name"
                     raise CkptError("exists", message, place, "Move it away, or choose another output.")
@@ -68,17 +79,16 @@ class TreeTarget(LocalTarget):
             if states and (others or not any(map(is_save_file, names))):
                 held = some_of(others or [name for name in old if is_save_file(name)])
                 message = f"holds another checkpoint, {held}, which needs the {states[0]} that is here"
-                raise CkptError("exists", message, self._path / folder, "Remove it first, or choose another output.")
+                raise CkptError("exists", message, self.path / folder, "Remove it first, or choose another output.")
         self._may_replace(
-            self._files, [str(folder / name) for folder in self._new for name in self._left_over(folder)[0]]
+            self._files, [str(folder / name) for folder in self._new for name in self._left_over(folder).stale]
         )
 
     def _old(self, folder: Path) -> list[str]:
-        path = self._path / folder
+        path = self.path / folder
         return sorted(set(os.listdir(path)) - {SUFFIX}) if os.path.isdir(path) and os.access(path, os.R_OK) else []
 
-    def _left_over(self, folder: Path) -> tuple[list[str], list[str]]:
-        """Of the old names that the output lacks: those that must go with their save, and those that stay."""
+    def _left_over(self, folder: Path) -> _LeftOver:
         new = self._new[folder]
         layout, is_save = registry.layout_in(new), any(map(is_save_file, new))
 
@@ -87,51 +97,32 @@ class TreeTarget(LocalTarget):
             return is_layouts or (is_save and (is_save_file(name) or name in TAGGED.tag_pointers))
 
         lacking = [name for name in self._old(folder) if name not in new]
-        return list(filter(is_stale, lacking)), [name for name in lacking if not is_stale(name)]
+        return _LeftOver(list(filter(is_stale, lacking)), [name for name in lacking if not is_stale(name)])
 
     def _is_replaceable(self) -> bool:
         """Whether the folder itself can be swapped: nothing in it stays, and nobody is known to stand in it."""
-        path = self._path
+        path = self.path
         return not path.exists() or not (
-            self._left_over(Path())[1]
+            self._left_over(Path()).staying
             or os.path.ismount(path)
             or not os.access(path.parent, os.W_OK)
             or Path.cwd().is_relative_to(path)
         )
 
-    def _move_in(self) -> None:
-        work, transaction = self._work, self._transaction
-        for folder in self._new:
-            for name in self._left_over(folder)[1] if folder != Path() else ():
-                self._keep(self._path / folder / name, work / folder / name)
-        transaction.sync_folders(work / folder for folder in self._new)
-        if not work.is_relative_to(self._path) and self._is_replaceable():
-            if self._path.exists():
-                shutil.copymode(self._path, work)
-            transaction.swap(work, self._path)
-            return
-        names = sorted((name for name in self._top if not _is_same(work / name, self._path / name)), key=turn)
-        replaced = [name for name in names if os.path.lexists(self._path / name) and name not in TAGGED.tag_pointers]
-        stale = self._left_over(Path())[0]
-        if len(replaced) + sum(not is_random_state(name) for name in stale) > 1:
-            old = [name for name in (*stale, *names) if os.path.lexists(self._path / name)]
-            transaction.replace_in_turn(self._path, old[::-1], {work / name: name for name in names})
-            return
-        for name in names:
-            transaction.swap(work / name, self._path / name)
-        transaction.discard(self._path / name for name in stale)
-
-    def _keep(self, source: Path, target: Path) -> None:
-        """Give the new folder something of the user's that lies in the folder that it replaces."""
-        if source.is_symlink():
-            target.symlink_to(os.readlink(source))
-        elif source.is_dir():
-            target.mkdir()
-            for inner in source.iterdir():
-                self._keep(inner, target / inner.name)
-            shutil.copymode(source, target)
-        else:
-            self._transaction.link(source, target)
+    def plan(self, work: Path) -> CommitPlan:
+        inner = [folder for folder in self._new if folder != Path()]
+        kept = [str(folder / name) for folder in inner for name in self._left_over(folder).staying]
+        if not work.is_relative_to(self.path) and self._is_replaceable():
+            return CommitPlan(kept=kept, switched=[WHOLE], replaces_folders=True)
+        changed = [name for name in self._top if not _is_same(work / name, self.path / name)]
+        changed.sort(key=publish_order)
+        old = [name for name in changed if os.path.lexists(self.path / name)]
+        stale = self._left_over(Path()).stale
+        # A pointer to a tag, and the random state of a rank that is gone, make no mix of two saves.
+        steps = sum(name not in TAGGED.tag_pointers for name in old) + sum(not is_random_state(name) for name in stale)
+        if steps > 1:
+            return CommitPlan(kept=kept, set_aside=[*stale, *old][::-1], switched=changed)
+        return CommitPlan(kept=kept, switched=changed, replaces_folders=True, stale=stale)
 
 
 def _is_same(new: Path, old: Path) -> bool:

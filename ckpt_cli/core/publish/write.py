@@ -7,14 +7,15 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from ckpt_cli.core.data.blob import Blob
-from ckpt_cli.core.io.audience import Audience, audience_of
+from ckpt_cli.core.io.audience import audience_of
 from ckpt_cli.core.io.location import File, Location
 from ckpt_cli.core.io.remote import RemoteLocation, require_writable
 from ckpt_cli.core.publish.bundle import Bundle, OneWorker, Workers, by_leader, share_of
 from ckpt_cli.core.publish.guards import refuse_inputs, refuse_tag_folder
-from ckpt_cli.core.publish.local import LocalTarget, WeightsTarget
-from ckpt_cli.core.publish.remote import RemoteTarget, require_vacant
-from ckpt_cli.core.publish.tree import MayReplace, TreeTarget, turn
+from ckpt_cli.core.publish.local import BundleTarget, LocalExecutor
+from ckpt_cli.core.publish.plan import Executor
+from ckpt_cli.core.publish.remote import RemoteExecutor, require_vacant
+from ckpt_cli.core.publish.tree import MayReplace, TreeTarget, publish_order
 from ckpt_cli.core.stream.engine import Progress, Stream, StreamOptions, ensure_unchanged
 from ckpt_cli.core.stream.output import NonFinite, OutputFile
 from ckpt_cli.core.trainers.registry import TAGGED
@@ -56,16 +57,18 @@ def publish(
     """Write one file, or the weights of a model folder, at `out`."""
     require_writable(out)
     workers = options.workers
-    target = (
-        RemoteTarget(out, bundle, options.force)
-        if isinstance(out, RemoteLocation)
-        else WeightsTarget(out, bundle, options.force, options.fsync)
-    )
+    executor: Executor
+    if isinstance(out, RemoteLocation):
+        executor = RemoteExecutor(out, bundle, options.force)
+    else:
+        audience = audience_of(file.location for file in inputs)
+        executor = LocalExecutor(out, BundleTarget(out, bundle, options.force), audience, options.fsync)
     by_leader(workers, lambda: _protect_inputs(bundle, out, inputs))
-    own = share_of(bundle.weights, workers) + (bundle.small_files if workers.rank == 0 else [])
+    own = share_of(bundle.weights, workers)
+    if workers.rank == 0:
+        own += bundle.small_files
     stream = _stream(out, inputs, options, bridges_gaps=True)
-    audience = audience_of(file.location for file in inputs)
-    return _transact(target, own, sum(file.nbytes for file in own), stream, inputs, audience, options, approve)
+    return _transact(executor, own, sum(file.nbytes for file in own), stream, inputs, options, approve)
 
 
 def publish_tree(
@@ -88,17 +91,18 @@ def publish_tree(
     refuse_tag_folder(to)
     refuse_inputs([to], inputs)
     if isinstance(to, RemoteLocation):
-        *rest, last = sorted(files, key=lambda file: turn(file.name))
+        *rest, last = sorted(files, key=lambda file: publish_order(file.name))
         ordered = [last, *rest]  # a bundle's first file is published last
         require_vacant(to, [file.name for file in ordered])
         return publish(
             Bundle(ordered, replaces=re.compile("|".join(TAGGED.tag_pointers))), to, inputs, options, approve
         )
-    target = TreeTarget(to, sizes, options.force, options.fsync, may_replace)
+    target = TreeTarget(to, sizes, options.force, may_replace)
     # Every byte goes to some file. One that is read twice would have its whole range checked again.
     stream = _stream(to, inputs, options, bridges_gaps=False)
     audience = audience_of((file.location for file in made_from or inputs), folders=2)
-    return _transact(target, files, sum(nbytes for _, nbytes in sizes), stream, inputs, audience, options, approve)
+    executor = LocalExecutor(to, target, audience, options.fsync)
+    return _transact(executor, files, target.nbytes, stream, inputs, options, approve)
 
 
 def _stream(out: Location, inputs: Sequence[File], options: WriteOptions, bridges_gaps: bool) -> Stream:
@@ -108,31 +112,27 @@ def _stream(out: Location, inputs: Sequence[File], options: WriteOptions, bridge
 
 
 def _transact(
-    target: LocalTarget | RemoteTarget,
+    executor: Executor,
     files: Iterable[OutputFile],
     nbytes: int,
     stream: Stream,
     inputs: Sequence[File],
-    audience: Audience,
     options: WriteOptions,
     approve: Approve,
 ) -> Published:
     """Check, write out of sight, make sure of what was read, and only then let it appear."""
     workers = options.workers
     if options.dry_run:
-        return Published(by_leader(workers, target.check))
+        return Published(by_leader(workers, executor.check))
 
     def write_own() -> _Share:
         with stream:
             stream.progress.begin("Writing", nbytes)
-            if isinstance(target, RemoteTarget):
-                non_finite = target.write(stream, list(files))
-            else:
-                non_finite = target.write(stream, files, audience)
+            non_finite = executor.write(stream, files)
             partial = stream.crc_checker.hand_over() if stream.crc_checker and workers.size > 1 else []
         return _Share(non_finite, [str(file) for file in stream.unchecked], partial)
 
-    with target.staged(workers):
+    with executor.staged(workers):
         shares = workers.together(write_own)
         published = Published(
             non_finite={name: counts for share in shares for name, counts in share.non_finite.items()},
@@ -146,7 +146,7 @@ def _transact(
             approve(published)
 
         by_leader(workers, conclude)
-        target.publish(workers)
+        executor.publish(workers)
     return published
 
 
