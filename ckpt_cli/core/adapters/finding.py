@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import json
 from dataclasses import replace
 
 from ckpt_cli.core.adapters.config import ADAPTER_CONFIG, AdapterConfig, config_in, find_config, folder_of
 from ckpt_cli.core.adapters.keys import (
     PREFIX,
+    adapter_key,
     adapter_names,
     choose_adapter,
     in_adapter_file,
@@ -15,10 +17,12 @@ from ckpt_cli.core.adapters.keys import (
     without_levels,
 )
 from ckpt_cli.core.adapters.layers import adapter_of
+from ckpt_cli.core.containers.settings import read_settings
 from ckpt_cli.core.errors import CkptError, Problem, if_readable
 from ckpt_cli.core.folding import folded_text
 from ckpt_cli.core.io.hub import input_location
 from ckpt_cli.core.io.location import Location
+from ckpt_cli.core.io.made import Made
 from ckpt_cli.core.layouts.files import ADAPTER_FILES, read_file
 from ckpt_cli.core.layouts.options import ReadOptions
 from ckpt_cli.core.models.config import CONFIG, read_config
@@ -28,6 +32,11 @@ from ckpt_cli.core.table.checkpoint import Absent, Checkpoint, Entry, Role, Tens
 from ckpt_cli.core.table.likeness import likeness
 from ckpt_cli.core.trainers import verl
 
+ASK_FOR_ALPHA = (
+    'Put the run\'s lora_rank and lora_alpha into a file, as {"r": RANK, "lora_alpha": ALPHA}, '
+    "and pass it as --adapter-config FILE."
+)
+_FACTORS = ("lora_A", "lora_B", "lora_embedding_A", "lora_embedding_B")
 _NEVER_GATHERED = "the vocabulary was resized, and the adapter's file beside the tag was saved without gathering them"
 
 
@@ -52,17 +61,33 @@ def chosen_adapter(
     is_file = ADAPTER_FILES.fullmatch(checkpoint.location.name) and not adapter_names(checkpoint.entries)
     is_named = is_file and wanted in ("default", checkpoint.location.parent.name)
     name = choose_adapter(checkpoint.entries, None if is_named else wanted)
-    found = config_around(checkpoint, name) if config is None else verl.lora_config(checkpoint, config) or config
+    found = config_around(checkpoint, name) if config is None else _config_from_record(checkpoint, config) or config
     if found is None and checkpoint.framework in ("verl", "skyrl"):
         message = "did not save lora_alpha, and the weights do not record it"
-        raise CkptError("no-adapter-config", message, checkpoint.location, verl.ASK_FOR_ALPHA)
+        raise CkptError("no-adapter-config", message, checkpoint.location, ASK_FOR_ALPHA)
     return name, find_config(checkpoint.model.folders, name, found)
 
 
 def config_around(checkpoint: Checkpoint, adapter: str | None) -> Location | None:
     """PEFT's own file, or one made from what the trainer recorded."""
     found = config_in(checkpoint.model.folders, adapter)
-    return found or (verl.lora_config(checkpoint) if checkpoint.run.is_torch else None)
+    if found is None and checkpoint.run.is_torch:
+        return _config_from_record(checkpoint, checkpoint.location / verl.LORA_RECORD)
+    return found
+
+
+def _config_from_record(checkpoint: Checkpoint, record: Location) -> Location | None:
+    """An adapter's config, from its keys and verl's record, or a user's like it. None unless that has a real alpha."""
+    saved = read_settings(record) if record.is_file() else None
+    if not isinstance(saved, dict) or "peft_type" in saved or not saved.get("lora_alpha") or not saved.get("r"):
+        return None
+    found = [(name, match) for name in checkpoint.entries if (match := adapter_key(name))]
+    # verl itself sets none of the options that would add other keys, so these were made by changed code.
+    if not found or any(match["holder"] not in _FACTORS for _, match in found):
+        return None
+    modules = sorted({rooted(name[: match.start() - 1]).removeprefix(PREFIX) for name, match in found})
+    text = json.dumps({"peft_type": "LORA", "target_modules": modules, **saved}, indent=2, default=str) + "\n"
+    return Made(str(record), text.encode())
 
 
 def named_base(config: AdapterConfig) -> Location | None:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ckpt_cli.core.adapters.config import AdapterConfig
-from ckpt_cli.core.adapters.finding import config_around
+from ckpt_cli.core.adapters.finding import ASK_FOR_ALPHA, config_around
 from ckpt_cli.core.adapters.keys import adapter_names
 from ckpt_cli.core.adapters.layers import Adapter, adapter_of
 from ckpt_cli.core.errors import CkptError, Problem
@@ -14,7 +14,6 @@ from ckpt_cli.core.io.secrets import masked
 from ckpt_cli.core.stream.engine import Stream, StreamOptions
 from ckpt_cli.core.stream.samples import samples
 from ckpt_cli.core.table.checkpoint import Checkpoint
-from ckpt_cli.core.trainers.verl import ASK_FOR_ALPHA
 
 
 def zero_layers(adapter: Adapter) -> list[str]:

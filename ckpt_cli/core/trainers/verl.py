@@ -2,14 +2,10 @@
 
 from __future__ import annotations
 
-import json
 from dataclasses import replace
 from typing import ClassVar
 
-from ckpt_cli.core.adapters.keys import PREFIX, adapter_key, rooted
-from ckpt_cli.core.containers.settings import read_settings
 from ckpt_cli.core.io.location import Location
-from ckpt_cli.core.io.made import Made
 from ckpt_cli.core.numbering import number_after
 from ckpt_cli.core.table.checkpoint import Checkpoint
 from ckpt_cli.core.trainers.megatron import TRACKER
@@ -17,14 +13,9 @@ from ckpt_cli.core.trainers.plain import PlainLoop
 from ckpt_cli.core.trainers.trainer import FileRole, Trainer
 
 ADAPTER_FOLDER = "lora_adapter"
-ASK_FOR_ALPHA = (
-    'Put the run\'s lora_rank and lora_alpha into a file, as {"r": RANK, "lora_alpha": ALPHA}, '
-    "and pass it as --adapter-config FILE."
-)
 _STEP_LABEL = "global_step_"
-_LORA_RECORD = "lora_train_meta.json"
-_FACTORS = ("lora_A", "lora_B", "lora_embedding_A", "lora_embedding_B")
-_RECORDS = ("fsdp_config.json", _LORA_RECORD)
+LORA_RECORD = "lora_train_meta.json"
+_RECORDS = ("fsdp_config.json", LORA_RECORD)
 _CONFIG_FOLDERS = ("huggingface", ADAPTER_FOLDER)
 
 
@@ -70,18 +61,3 @@ class Verl(Trainer):
         folder = table.location
         homes = [folder, folder.parent] if folder.name == "dist_ckpt" else [folder]
         return [home / name for home in homes for name in _CONFIG_FOLDERS if (home / name).is_folder()]
-
-
-def lora_config(checkpoint: Checkpoint, record: Location | None = None) -> Location | None:
-    """An adapter's config, from its keys and verl's record, or a user's like it. None unless that has a real alpha."""
-    record = record or checkpoint.location / _LORA_RECORD
-    saved = read_settings(record) if record.is_file() else None
-    if not isinstance(saved, dict) or "peft_type" in saved or not saved.get("lora_alpha") or not saved.get("r"):
-        return None
-    found = [(name, match) for name in checkpoint.entries if (match := adapter_key(name))]
-    # verl itself sets none of the options that would add other keys, so these were made by changed code.
-    if not found or any(match["holder"] not in _FACTORS for _, match in found):
-        return None
-    modules = sorted({rooted(name[: match.start() - 1]).removeprefix(PREFIX) for name, match in found})
-    text = json.dumps({"peft_type": "LORA", "target_modules": modules, **saved}, indent=2, default=str) + "\n"
-    return Made(str(record), text.encode())
