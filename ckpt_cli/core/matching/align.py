@@ -24,7 +24,9 @@ def align(a: Checkpoint, b: Checkpoint, release: Checkpoint | None = None) -> Al
     Releases of one model differ in their saved names. `release` shows which are meant, where `b` cannot.
     """
     best, config = Alignment(a, ModuleTree(b)), _shared_config(a, b)
-    if config is None or a.model.built is not None or a.model.shapes == b.model.shapes or best.is_exact:
+    if config is None or a.model.built is not None:
+        return best
+    if a.model.shapes.items() <= b.model.shapes.items() or best.is_exact:
         return best
     for table in _other_namings(a, config, b, release or b):
         rival = Alignment(table, best.modules, is_mapped=True)

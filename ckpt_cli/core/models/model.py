@@ -4,15 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cache, cached_property
+from functools import cached_property
+from typing import TYPE_CHECKING
 
 from ckpt_cli.core.io.location import Location
-from ckpt_cli.core.models.architecture import Architecture, architecture_of, architectures_of, template
 from ckpt_cli.core.models.config import ModelConfig
 from ckpt_cli.core.models.folders import Surroundings
-from ckpt_cli.core.models.mapping.rules import loading
-from ckpt_cli.core.models.naming import NameReading, Naming, Shapes, reading_of
-from ckpt_cli.core.names import EMBEDDING, LM_HEAD, find_prefixes
+from ckpt_cli.core.names import EMBEDDING, LM_HEAD
+
+# Every table has this record, and most jobs never ask for a class. So its modules are imported only when one does.
+if TYPE_CHECKING:
+    from ckpt_cli.core.models.architecture import Architecture
+    from ckpt_cli.core.models.naming import NameReading, Naming, Shapes
 
 TieGroups = Sequence[Sequence[str]]
 """Each group has the names of one tensor, its source first."""
@@ -64,10 +67,14 @@ class Model:
     @cached_property
     def architecture(self) -> Architecture | None:
         """None unless transformers has this model."""
+        from ckpt_cli.core.models.architecture import architecture_of
+
         return architecture_of(self.config, self.entries)
 
     @cached_property
     def reading(self) -> NameReading:
+        from ckpt_cli.core.models.naming import NameReading, reading_of
+
         if self.architecture is None:
             return NameReading("same", [])
         return reading_of(self.shapes, self.architecture)
@@ -79,25 +86,9 @@ class Model:
     @cached_property
     def prefixes(self) -> list[str]:
         """Each prefix under which most names are the model's. It is the empty one if no wrapper is around them."""
-        classes = architectures_of(self.config)
-        if not classes:
-            return []
-        sample = list({template(name): name for name in self.entries}.values())
+        from ckpt_cli.core.models.naming import prefixes_of
 
-        @cache
-        def is_known(name: str) -> bool:
-            return any(each.loads(name) for each in classes)
-
-        counts = find_prefixes(sample, is_known, deepest=0)
-        if counts[""] <= max(2, len(sample) / 2):
-            counts = find_prefixes(sample, is_known)
-        found: list[str] = []
-        for prefix in sorted(counts, key=lambda prefix: prefix.count(".")):
-            inner = [name.removeprefix(prefix) for name in sample if name.startswith(prefix)]
-            is_model = counts[prefix] > max(2, len(inner) / 2) and 8 * len(inner) > len(sample)
-            if is_model and not prefix.startswith(tuple(found)):
-                found.append(prefix + _doubled_prefix(inner, architecture_of(self.config, inner) or classes[0]))
-        return found
+        return prefixes_of(self.entries, self.config)
 
     @cached_property
     def ties(self) -> TieGroups:
@@ -143,16 +134,3 @@ def joined(groups: Iterable[Sequence[str]]) -> TieGroups:
                 home += moved
                 homes.update(dict.fromkeys(moved, home))
     return list({id(home): home for home in homes.values()}.values())
-
-
-def _doubled_prefix(names: Sequence[str], architecture: Architecture) -> str:
-    """A wrapper that calls its model `model` gives `model.model.layers`, which only transformers forgives."""
-    prefix, has = architecture.prefix, architecture.has_exactly
-    if not all(name.startswith(prefix) for name in names):
-        return ""
-
-    def count_known(cut: str) -> int:
-        steps = loading([name.removeprefix(cut) for name in names], architecture.loading_rules)
-        return sum(has(step.targets[0]) or has(step.names[0]) for step in steps)
-
-    return prefix if count_known(prefix) > count_known("") else ""

@@ -1,15 +1,18 @@
-"""Tells which of the two namings a table has."""
+"""Tells which of transformers' two namings a table has, and under which prefix."""
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cache
 from typing import Literal
 
 from ckpt_cli.core.adapters.keys import is_adapter_key
 from ckpt_cli.core.data.tiles import Shape
-from ckpt_cli.core.models.architecture import Architecture, derived
+from ckpt_cli.core.models.architecture import Architecture, architecture_of, architectures_of, derived, template
+from ckpt_cli.core.models.config import ModelConfig
 from ckpt_cli.core.models.mapping.rules import Rule, Step, kept, loading, renamed, saving
+from ckpt_cli.core.names import find_prefixes
 
 Shapes = Mapping[str, Shape | None]
 """Each key of a table, with None for one that is not a tensor."""
@@ -101,3 +104,39 @@ def _is_dropped(step: Step, architecture: Architecture) -> bool:
 def _changed_by_saving(names: Collection[str], rules: list[Rule]) -> set[str]:
     changed = {old for old, (new, _) in renamed(names, rules, "save").items() if new != old}
     return changed | {name for step in saving(names, rules) if step.targets != (*step.names,) for name in step.names}
+
+
+def prefixes_of(names: Collection[str], config: ModelConfig | None) -> list[str]:
+    """Each prefix under which most names are those of the config's model."""
+    classes = architectures_of(config)
+    if not classes:
+        return []
+    sample = list({template(name): name for name in names}.values())
+
+    @cache
+    def is_known(name: str) -> bool:
+        return any(each.loads(name) for each in classes)
+
+    counts = find_prefixes(sample, is_known, deepest=0)
+    if counts[""] <= max(2, len(sample) / 2):
+        counts = find_prefixes(sample, is_known)
+    found: list[str] = []
+    for prefix in sorted(counts, key=lambda prefix: prefix.count(".")):
+        inner = [name.removeprefix(prefix) for name in sample if name.startswith(prefix)]
+        is_model = counts[prefix] > max(2, len(inner) / 2) and 8 * len(inner) > len(sample)
+        if is_model and not prefix.startswith(tuple(found)):
+            found.append(prefix + _doubled_prefix(inner, architecture_of(config, inner) or classes[0]))
+    return found
+
+
+def _doubled_prefix(names: Sequence[str], architecture: Architecture) -> str:
+    """A wrapper that calls its model `model` gives `model.model.layers`, which only transformers forgives."""
+    prefix, has = architecture.prefix, architecture.has_exactly
+    if not all(name.startswith(prefix) for name in names):
+        return ""
+
+    def count_known(cut: str) -> int:
+        steps = loading([name.removeprefix(cut) for name in names], architecture.loading_rules)
+        return sum(has(step.targets[0]) or has(step.names[0]) for step in steps)
+
+    return prefix if count_known(prefix) > count_known("") else ""
