@@ -13,7 +13,7 @@ from ckpt_cli.core.errors import CkptError, UnsupportedError, some_of
 from ckpt_cli.core.hints import command
 from ckpt_cli.core.io.location import Location
 from ckpt_cli.core.publish.transaction import Transaction
-from ckpt_cli.core.runs.choose import Choice
+from ckpt_cli.core.runs.choose import ResumeChoice
 from ckpt_cli.core.runs.levels import Level
 from ckpt_cli.core.table.checkpoint import Checkpoint, is_extra_state
 from ckpt_cli.core.trainers.restorer import RESTORE_FOLDER, STEP_FILE, backup_name
@@ -116,12 +116,12 @@ class EngineStore:
             transaction.move(self._path, backup)
         transaction.move(whole, self._path)
 
-    def record_of(self, choice: Choice) -> dict[Any, Any]:
+    def record_of(self, choice: ResumeChoice) -> dict[Any, Any]:
         location = choice.save.path / STEP_FILE
         is_damaged = any(problem.path == str(location) for problem in choice.health.problems)
         return stored.outline_of(location) if location.is_file() and not is_damaged else {}
 
-    def plan(self, choice: Choice, terms: Terms, saved: Mapping[Any, Any]) -> Plan:
+    def plan(self, choice: ResumeChoice, terms: Terms, saved: Mapping[Any, Any]) -> Plan:
         return plan_for(self._engine, choice, terms, self._parts.scheduler_misfit(saved))
 
     def moved(self, plan: Plan, path: Location) -> Plan:

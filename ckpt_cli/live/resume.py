@@ -14,7 +14,7 @@ from ckpt_cli.core.layouts.deepspeed.read.records import DEEPSPEED_KEYS
 from ckpt_cli.core.layouts.layout import Source
 from ckpt_cli.core.layouts.options import ReadOptions
 from ckpt_cli.core.matching.report import Match
-from ckpt_cli.core.runs.choose import Choice, Chooser, reason_against
+from ckpt_cli.core.runs.choose import Chooser, ResumeChoice, reason_against
 from ckpt_cli.core.runs.doubts import doubts_about
 from ckpt_cli.core.runs.levels import Level
 from ckpt_cli.core.runs.save import Save
@@ -127,7 +127,7 @@ def resume(
     return Resumed() if plan is None else load_planned(engine, plan)
 
 
-def choose_in(run: Location, tag: str | None = None) -> Choice | None:
+def choose_in(run: Location, tag: str | None = None) -> ResumeChoice | None:
     """None if nothing has been saved yet."""
     saves = resume_points(run)
     if not saves and tag is not None:
@@ -139,12 +139,12 @@ def choose_in(run: Location, tag: str | None = None) -> Choice | None:
     return with_doubts(Chooser(run, saves, StreamOptions()).choose(), saves)
 
 
-def with_doubts(choice: Choice, saves: Sequence[Save]) -> Choice:
+def with_doubts(choice: ResumeChoice, saves: Sequence[Save]) -> ResumeChoice:
     """Its warnings become what `ckpt restore` would put before the gate."""
     return replace(choice, health=replace(choice.health, warnings=doubts_about(choice, saves)))
 
 
-def report_of(choice: Choice, ladder: Ladder, gate: Gate, findings: Sequence[Problem]) -> Resumed:
+def report_of(choice: ResumeChoice, ladder: Ladder, gate: Gate, findings: Sequence[Problem]) -> Resumed:
     """Passes the gate, with the `findings` of fitting the choice to the model."""
     remarks = gate.check([*choice.health.warnings, *findings])
     skipped = {each.path: each.reason for each in choice.skipped}
@@ -161,7 +161,7 @@ def report_of(choice: Choice, ladder: Ladder, gate: Gate, findings: Sequence[Pro
     return Resumed(ladder.level.value, path, choice.save.tag, choice.save.step, ladder.reasons, skipped)
 
 
-def plan_for(engine: Any, choice: Choice, terms: Terms, other_scheduler: str | None = None) -> Plan:
+def plan_for(engine: Any, choice: ResumeChoice, terms: Terms, other_scheduler: str | None = None) -> Plan:
     """`other_scheduler` says why a scheduler that the engine does not own cannot be restored."""
     health, checkpoint, source = choice.health, choice.health.checkpoint, choice.save.source
     assert checkpoint is not None

@@ -13,7 +13,7 @@ from ckpt_cli.core.io.location import Location
 from ckpt_cli.core.kinds import PARTS
 from ckpt_cli.core.matching.match import match
 from ckpt_cli.core.matching.report import Match
-from ckpt_cli.core.runs.choose import Choice, reason_against
+from ckpt_cli.core.runs.choose import ResumeChoice, reason_against
 from ckpt_cli.core.runs.levels import Level
 from ckpt_cli.core.table.checkpoint import Checkpoint, Role, is_extra_state
 from ckpt_cli.core.trainers.restorer import RESTORE_FILE
@@ -83,10 +83,10 @@ class TorchStore:
 
         on_first_rank(write)
 
-    def record_of(self, choice: Choice) -> dict[Any, Any]:
+    def record_of(self, choice: ResumeChoice) -> dict[Any, Any]:
         return stored.outline_of(choice.save.path)
 
-    def plan(self, choice: Choice, terms: Terms, saved: Mapping[Any, Any]) -> Resumed:
+    def plan(self, choice: ResumeChoice, terms: Terms, saved: Mapping[Any, Any]) -> Resumed:
         checkpoint, ladder = choice.health.checkpoint, Ladder()
         assert checkpoint is not None
         if not isinstance(saved.get("model"), dict):

@@ -2,9 +2,11 @@
 
 import ast
 import graphlib
+import re
 
 import pytest
 
+from ckpt_cli.core.trainers import registry
 from support import corpus
 from support.cli import ckpt_process
 
@@ -70,6 +72,31 @@ def test_only_the_registry_and_live_engines_know_deepspeeds_layout():
     inside = {module for module in MODULES if module.startswith("core.layouts.deepspeed.")}
     users = {module for module, others in GRAPH.items() if others & inside} - inside
     assert {module for module in users if not module.startswith("live.")} == {"core.layouts.registry"}
+
+
+def words_in_code(tree):
+    """Its names and its strings. A comment or a docstring may give a trainer as an example."""
+    docstrings = {id(node.value) for node in ast.walk(tree) if isinstance(node, ast.Expr)}
+    for node in ast.walk(tree):
+        if id(node) not in docstrings:
+            yield from (value for _, value in ast.iter_fields(node) if isinstance(value, str))
+
+
+def test_runs_and_prune_name_no_trainer():
+    trainers = registry.TRAINERS
+    modules = {type(each).__module__.removeprefix("ckpt_cli.") for each in trainers}
+    names = {each.name for each in trainers} - {"trainer", "plain"}  # which are also ordinary words
+    for each in trainers:
+        names |= {*each.closing_files, *each.argument_files, *each.run_files, *each.other_pointer_files}
+        names |= {*each.main_models, *each.other_models, *filter(None, [each.pointer_file, each.newest_alias])}
+    names -= {"policy"}  # `prune` has one of its own
+    pattern = re.compile(rf"(?<![a-z])({'|'.join(map(re.escape, sorted(names)))}|tracker|hugging)", re.IGNORECASE)
+    checked = [module for module in MODULES if module.startswith(("core.runs.", "core.operations.prune."))]
+    assert checked
+    assert [(module, other) for module in checked for other in GRAPH[module] & modules] == []
+    assert [
+        (module, word) for module in checked for word in words_in_code(MODULES[module]) if pattern.search(word)
+    ] == []
 
 
 def test_only_live_imports_frameworks_and_only_commands_print():

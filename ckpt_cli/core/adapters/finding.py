@@ -30,7 +30,7 @@ from ckpt_cli.core.names import is_vocabulary
 from ckpt_cli.core.runs.opening import PathLike, open_checkpoint
 from ckpt_cli.core.table.checkpoint import Absent, Checkpoint, Entry, Role, Tensor, amended
 from ckpt_cli.core.table.likeness import likeness
-from ckpt_cli.core.trainers import verl
+from ckpt_cli.core.trainers import registry as trainers
 
 ASK_FOR_ALPHA = (
     'Put the run\'s lora_rank and lora_alpha into a file, as {"r": RANK, "lora_alpha": ALPHA}, '
@@ -62,7 +62,8 @@ def chosen_adapter(
     is_named = is_file and wanted in ("default", checkpoint.location.parent.name)
     name = choose_adapter(checkpoint.entries, None if is_named else wanted)
     found = config_around(checkpoint, name) if config is None else _config_from_record(checkpoint, config) or config
-    if found is None and checkpoint.framework in ("verl", "skyrl"):
+    trainer = trainers.named(checkpoint.framework)
+    if found is None and trainer is not None and trainer.lora_record is not None:
         message = "did not save lora_alpha, and the weights do not record it"
         raise CkptError("no-adapter-config", message, checkpoint.location, ASK_FOR_ALPHA)
     return name, find_config(checkpoint.model.folders, name, found)
@@ -72,17 +73,18 @@ def config_around(checkpoint: Checkpoint, adapter: str | None) -> Location | Non
     """PEFT's own file, or one made from what the trainer recorded."""
     found = config_in(checkpoint.model.folders, adapter)
     if found is None and checkpoint.run.is_torch:
-        return _config_from_record(checkpoint, checkpoint.location / verl.LORA_RECORD)
+        made = (_config_from_record(checkpoint, checkpoint.location / name) for name in trainers.LORA_RECORDS)
+        return next(filter(None, made), None)
     return found
 
 
 def _config_from_record(checkpoint: Checkpoint, record: Location) -> Location | None:
-    """An adapter's config, from its keys and verl's record, or a user's like it. None unless that has a real alpha."""
+    """An adapter's config, from its keys and a trainer's record, or a user's like it. None without a real alpha."""
     saved = read_settings(record) if record.is_file() else None
     if not isinstance(saved, dict) or "peft_type" in saved or not saved.get("lora_alpha") or not saved.get("r"):
         return None
     found = [(name, match) for name in checkpoint.entries if (match := adapter_key(name))]
-    # verl itself sets none of the options that would add other keys, so these were made by changed code.
+    # Such a trainer sets none of the options that would add other keys, so these were made by changed code.
     if not found or any(match["holder"] not in _FACTORS for _, match in found):
         return None
     modules = sorted({rooted(name[: match.start() - 1]).removeprefix(PREFIX) for name, match in found})

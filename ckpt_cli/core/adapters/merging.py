@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import product
 
 from ckpt_cli.core import hints
 from ckpt_cli.core.adapters.config import config_in
@@ -26,7 +27,7 @@ from ckpt_cli.core.names import EMBEDDING, is_vocabulary
 from ckpt_cli.core.runs.missing import missing_weights
 from ckpt_cli.core.table.checkpoint import Checkpoint, Role, amended, with_config
 from ckpt_cli.core.table.keys import rekeyed
-from ckpt_cli.core.trainers import verl
+from ckpt_cli.core.trainers.registry import ADAPTER_FOLDERS
 
 _TOKENIZER_FILE = "tokenizer.json"
 _ADDED_TOKENS_NBYTES = 4 << 20
@@ -156,10 +157,10 @@ def _base_doubts(adapter: Adapter, base: Checkpoint | None, source: str) -> list
 
 
 def _no_adapter(checkpoint: Checkpoint) -> CkptError:
-    """verl's merger, despite its name, writes the untrained base, and the adapter in a folder inside it."""
+    """A trainer's merger may write the untrained base, and the adapter in a folder inside it."""
     hint = "If it has been merged already, leave out --merge-lora."
-    for folder in checkpoint.model.folders[:1]:
-        if config_in([adapter := folder / verl.ADAPTER_FOLDER], None):
+    for folder, name in product(checkpoint.model.folders[:1], ADAPTER_FOLDERS):
+        if config_in([adapter := folder / name], None):
             command = hints.command("convert-zero", adapter, "OUT", "--merge-lora", "--base", folder)
             hint = f"It is the base of the adapter inside it, which {command} merges."
     return CkptError("no-adapter", "has no key of a PEFT adapter", checkpoint.location, hint)

@@ -17,7 +17,7 @@ from ckpt_cli.core.options.runs import RestoreOptions
 from ckpt_cli.core.publish.write import WriteOptions
 from ckpt_cli.core.records import Alias, json_fields
 from ckpt_cli.core.runs.apply import apply_repairs
-from ckpt_cli.core.runs.choose import Choice, Chooser, Skipped, reason_against
+from ckpt_cli.core.runs.choose import Chooser, ResumeChoice, Skipped, reason_against
 from ckpt_cli.core.runs.copy import Copied, CopyOptions, can_check_while_copying, convert_command, copy_checkpoint
 from ckpt_cli.core.runs.doubts import doubts_about, for_a_resume
 from ckpt_cli.core.runs.in_progress import Watch
@@ -39,7 +39,7 @@ from ckpt_cli.core.trainers.actions import Action, Verb
 )
 @dataclass(frozen=True)
 class Restoration:
-    choice: Choice = field(repr=False)
+    choice: ResumeChoice = field(repr=False)
     location: Location
     """What to resume from now: the chosen checkpoint, where --apply moved it, or its copy."""
     actions: Sequence[Action]
@@ -153,7 +153,7 @@ def watch_over(saves: Sequence[Save]) -> Watch:
     return Watch([*(each.path for each in saves), *pointers])
 
 
-def carry_out(choice: Choice, repairs: Repairs, watch: Watch, write: WriteOptions) -> None:
+def carry_out(choice: ResumeChoice, repairs: Repairs, watch: Watch, write: WriteOptions) -> None:
     """Apply `repairs`, unless something that they touch, or pass over, is still being written."""
     chosen = choice.save
     passed = [each.save.path for each in choice.skipped]
@@ -182,7 +182,7 @@ def _refuse_bad_combinations(run: Location, options: RestoreOptions) -> None:
         raise UnsupportedError("remote-apply", message, run, "Use --print-path, or --to with a local folder.")
 
 
-def _only_convertible(choice: Choice) -> CkptError:
+def _only_convertible(choice: ResumeChoice) -> CkptError:
     path = choice.save.path
     assert choice.health.checkpoint is not None
     convert = convert_command(choice.health.checkpoint)
@@ -196,7 +196,7 @@ def _only_convertible(choice: Choice) -> CkptError:
     return DamagedError("nothing-usable", message, path, hint, choice.health.problems)
 
 
-def _require_level(choice: Choice, wanted: Level | None) -> None:
+def _require_level(choice: ResumeChoice, wanted: Level | None) -> None:
     if wanted is not None and not choice.level.reaches(wanted):
         message = (
             f"is the best checkpoint left, and resumes only at level `{choice.level}` ({choice.level.meaning}), "
@@ -211,7 +211,7 @@ def _passed(result: Restoration, doubts: Sequence[Problem], gate: Gate) -> Resto
     return replace(result, notes=[*result.notes, *remarks.notes], warnings=remarks.warnings)
 
 
-def _described(choice: Choice, actions: Sequence[Action]) -> Restoration:
+def _described(choice: ResumeChoice, actions: Sequence[Action]) -> Restoration:
     health, path = choice.health, choice.save.path
     assert health.checkpoint is not None
     warnings = [*for_a_resume(health.warnings), *registry.progress_warnings(health.checkpoint)]

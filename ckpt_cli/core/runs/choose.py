@@ -57,7 +57,7 @@ class Skipped:
 
 
 @dataclass(frozen=True)
-class Choice:
+class ResumeChoice:
     health: Health
     level: Level
     skipped: Sequence[Skipped]
@@ -99,13 +99,13 @@ class Chooser:
         self._latest = {each.pointer_folder: each for each in saves if each.is_latest}
         self._healths: dict[Save, Health] = {}
 
-    def choose(self) -> Choice:
+    def choose(self) -> ResumeChoice:
         for level, must_be_intact in ((Level.FULL, True), *((level, False) for level in Level)):
             for save in self._in_turn():
                 if not self._meets(self._check_headers(save), level, must_be_intact) or self._is_overruled(save):
                     continue
                 if self._meets(health := self._verified(save), level, must_be_intact):
-                    return Choice(health, level, self._skipped(health))
+                    return ResumeChoice(health, level, self._skipped(health))
         raise self._nothing_usable()
 
     def has_read(self, save: Save) -> bool:

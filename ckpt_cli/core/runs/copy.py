@@ -21,7 +21,7 @@ from ckpt_cli.core.layouts import registry
 from ckpt_cli.core.layouts.layout import Resized
 from ckpt_cli.core.layouts.options import ResizeOptions
 from ckpt_cli.core.publish.write import Published, WriteOptions, publish_tree
-from ckpt_cli.core.runs.choose import Choice
+from ckpt_cli.core.runs.choose import ResumeChoice
 from ckpt_cli.core.runs.health import Health
 from ckpt_cli.core.runs.opening import PathLike
 from ckpt_cli.core.runs.replacing import only_if_superseded
@@ -82,7 +82,9 @@ def can_check_while_copying(health: Health, options: CopyOptions) -> bool:
     )
 
 
-def copy_checkpoint(choice: Choice, options: CopyOptions, write: WriteOptions, is_verified: bool, gate: Gate) -> Copied:
+def copy_checkpoint(
+    choice: ResumeChoice, options: CopyOptions, write: WriteOptions, is_verified: bool, gate: Gate
+) -> Copied:
     """Unless `is_verified`, any value that is not finite raises `DamagedError`, though it may be a harmless one."""
     health, save, checkpoint, to = choice.health, choice.save, choice.health.checkpoint, options.to
     assert checkpoint is not None

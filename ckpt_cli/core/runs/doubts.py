@@ -10,7 +10,7 @@ from ckpt_cli.core.errors import Problem, some_of
 from ckpt_cli.core.health.spot_check import spot_check
 from ckpt_cli.core.io.location import Location
 from ckpt_cli.core.kinds import UNSOUND
-from ckpt_cli.core.runs.choose import Choice
+from ckpt_cli.core.runs.choose import ResumeChoice
 from ckpt_cli.core.runs.experiments import other_experiments
 from ckpt_cli.core.runs.save import Save
 
@@ -24,7 +24,7 @@ def for_a_resume(findings: Iterable[Problem]) -> list[Problem]:
     return [replace(each, hint=hint) if each.kind in UNSOUND else each for each in found]
 
 
-def doubts_about(choice: Choice, saves: Sequence[Save], run: Location | None = None) -> list[Problem]:
+def doubts_about(choice: ResumeChoice, saves: Sequence[Save], run: Location | None = None) -> list[Problem]:
     """For the gate. `saves` are all that it was chosen from, and `run` is given if they are all that it holds."""
     chosen, checkpoint = choice.save, choice.health.checkpoint
     assert checkpoint is not None

@@ -10,7 +10,7 @@ from ckpt_cli.core.containers.plain import plain
 from ckpt_cli.core.errors import if_readable
 from ckpt_cli.core.formatting import by_numbers
 from ckpt_cli.core.io.location import Location
-from ckpt_cli.core.runs.choose import Choice
+from ckpt_cli.core.runs.choose import ResumeChoice
 from ckpt_cli.core.runs.health import Depth
 from ckpt_cli.core.runs.in_progress import last_change
 from ckpt_cli.core.runs.judge import judge
@@ -19,7 +19,7 @@ from ckpt_cli.core.table.checkpoint import Checkpoint
 from ckpt_cli.core.trainers.registry import TRAINERS
 
 
-def other_experiments(choice: Choice, saves: Sequence[Save], run: Location | None) -> list[Location]:
+def other_experiments(choice: ResumeChoice, saves: Sequence[Save], run: Location | None) -> list[Location]:
     """The folders and saves that may be of another experiment than the chosen one."""
     checkpoint, own = choice.health.checkpoint, choice.save.path.parent
     assert checkpoint is not None
@@ -46,7 +46,7 @@ def _other_homes(checkpoint: Checkpoint, own: Location, homes: dict[Location, li
     return others
 
 
-def _written_later(choice: Choice, checkpoint: Checkpoint, beside: Sequence[Save]) -> Iterator[Location]:
+def _written_later(choice: ResumeChoice, checkpoint: Checkpoint, beside: Sequence[Save]) -> Iterator[Location]:
     """A lower step that was written last. Copying a run gives such times too, so its settings must differ as well."""
     chosen = choice.save
     if chosen.is_latest and not chosen.is_wrapped:

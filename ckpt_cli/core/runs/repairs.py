@@ -14,7 +14,7 @@ from pathlib import Path
 from ckpt_cli.core.containers.copies import files_below
 from ckpt_cli.core.errors import CkptError
 from ckpt_cli.core.io.location import Location
-from ckpt_cli.core.runs.choose import Choice
+from ckpt_cli.core.runs.choose import ResumeChoice
 from ckpt_cli.core.runs.order import is_alias
 from ckpt_cli.core.runs.save import Save
 from ckpt_cli.core.table.checkpoint import Checkpoint
@@ -31,7 +31,7 @@ class Repairs:
     """Where the chosen checkpoint lies once they are done."""
 
 
-def plan_repairs(choice: Choice, saves: Sequence[Save]) -> Repairs:
+def plan_repairs(choice: ResumeChoice, saves: Sequence[Save]) -> Repairs:
     """`saves` are all of the run's, whatever tag was asked for."""
     chosen, table = choice.save, choice.health.checkpoint
     assert table is not None
@@ -95,7 +95,7 @@ def _on_the_way_to(files: Iterable[Path]) -> set[Path]:
     return passed
 
 
-def _damaged_alias(choice: Choice, damaged: Sequence[Save]) -> Location | None:
+def _damaged_alias(choice: ResumeChoice, damaged: Sequence[Save]) -> Location | None:
     """The damaged save under a name such as `last.ckpt`, if a copy of the chosen one can take its place."""
     chosen = choice.save
     if is_alias(chosen) or not choice.health.is_intact:

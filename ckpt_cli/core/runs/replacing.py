@@ -10,7 +10,7 @@ from pathlib import Path
 from ckpt_cli.core.errors import CkptError, some_of
 from ckpt_cli.core.io.location import Listed, Location
 from ckpt_cli.core.publish.tree import MayReplace
-from ckpt_cli.core.runs.choose import Choice
+from ckpt_cli.core.runs.choose import ResumeChoice
 from ckpt_cli.core.runs.contents import differing_weights, has_nan_in_optimizer
 from ckpt_cli.core.runs.health import Depth, Health
 from ckpt_cli.core.runs.judge import judge
@@ -21,7 +21,7 @@ from ckpt_cli.core.stream.engine import StreamOptions
 from ckpt_cli.core.trainers.registry import TAGGED, is_save_file, model_number
 
 
-def only_if_superseded(to: Location, new: Choice, stream: StreamOptions) -> MayReplace:
+def only_if_superseded(to: Location, new: ResumeChoice, stream: StreamOptions) -> MayReplace:
     @cache  # publishing asks again just before the renames, when only a change is worth a second look
     def check(touched: frozenset[tuple[str, Listed]], dropped: frozenset[str]) -> None:
         _require_accounted_for(Location(str(to.real_path())), [name for name, _ in touched], dropped, new, stream)
@@ -34,7 +34,7 @@ def only_if_superseded(to: Location, new: Choice, stream: StreamOptions) -> MayR
 
 
 def _require_accounted_for(
-    top: Location, touched: Collection[str], dropped: Collection[str], new: Choice, stream: StreamOptions
+    top: Location, touched: Collection[str], dropped: Collection[str], new: ResumeChoice, stream: StreamOptions
 ) -> None:
     """`touched` are the old names that would be overwritten, or be `dropped`."""
     is_repointed = any(name in TAGGED.tag_pointers for name in touched)
@@ -70,7 +70,7 @@ def _owners(top: Location, touched: Iterable[str], new: Save) -> Mapping[Save, s
     return {old: {name for name in touched if Path(top.path, name).is_relative_to(old.path.path)} for old in found}
 
 
-def _require_superseded(old: Save, dropped: Collection[str], new: Choice, stream: StreamOptions) -> None:
+def _require_superseded(old: Save, dropped: Collection[str], new: ResumeChoice, stream: StreamOptions) -> None:
     """The old one gets the benefit of any doubt."""
     held, source = judge(old, Depth.SAMPLES), new.save.path
     # `--model` lowers the level, and says nothing of what the files hold.

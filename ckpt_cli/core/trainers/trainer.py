@@ -250,6 +250,10 @@ class Trainer:
 
     export_suffix: ClassVar[str] = ""
     """That of an output which it loads, if that is not a model's folder."""
+    adapter_folders: ClassVar[Sequence[str]] = ()
+    """Where, inside a model's folder, it leaves an adapter that it has not merged."""
+    lora_record: ClassVar[str | None] = None
+    """The file among the ranks' files in which it may note LoRA's `r` and `lora_alpha`, in place of PEFT's config."""
 
     def recognise(self, table: Checkpoint) -> Checkpoint:
         """The table with its `framework`, and with what else the trainer knows of it.

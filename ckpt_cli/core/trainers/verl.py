@@ -12,11 +12,11 @@ from ckpt_cli.core.trainers.megatron import TRACKER
 from ckpt_cli.core.trainers.plain import PlainLoop
 from ckpt_cli.core.trainers.trainer import FileRole, Trainer
 
-ADAPTER_FOLDER = "lora_adapter"
+_ADAPTER_FOLDER = "lora_adapter"
 _STEP_LABEL = "global_step_"
-LORA_RECORD = "lora_train_meta.json"
-_RECORDS = ("fsdp_config.json", LORA_RECORD)
-_CONFIG_FOLDERS = ("huggingface", ADAPTER_FOLDER)
+_LORA_RECORD = "lora_train_meta.json"
+_RECORDS = ("fsdp_config.json", _LORA_RECORD)
+_CONFIG_FOLDERS = ("huggingface", _ADAPTER_FOLDER)
 
 
 class Verl(Trainer):
@@ -27,6 +27,8 @@ class Verl(Trainer):
     weights_folders = ("huggingface", "model/huggingface", "model/dist_ckpt", "dist_ckpt")
     files: ClassVar = {r"data\.pt": FileRole.NEEDED}
     pointer_file = TRACKER
+    adapter_folders = (_ADAPTER_FOLDER,)
+    lora_record = _LORA_RECORD
 
     def resumes_from(self, name: str, is_folder: bool) -> bool:
         return is_folder and self.pointer_text(name) is not None

@@ -34,6 +34,9 @@ class SaveName:
 
 
 def name_of(save: Save) -> SaveName:
+    if save.number is not None and not save.shares_folder:  # its trainer's own name for a step
+        label = fields_of(save.name)[0].word.lower()
+        return SaveName(() if _is_generic(label) else (label,), is_counted=True, scores={})
     fields = fields_of(_SUFFIX.sub("", save.name.lower()))
     words = [re.findall(r"[^\W_]+", text) for text, _ in fields]
     labels = [each[-1] if each else "" for each in words]
