@@ -8,10 +8,8 @@ from typing import Any
 
 from ckpt_cli.core.containers.metadata import ORIGINAL, ROUNDED_TO, SLIMMED
 from ckpt_cli.core.containers.nodes import Ordered, TorchTensor
-from ckpt_cli.core.containers.safetensors_file import CRC, read_with_metadata, safetensors_file
+from ckpt_cli.core.containers.safetensors_file import CRC, read_with_metadata
 from ckpt_cli.core.containers.sniff import Container, sniff
-from ckpt_cli.core.containers.torch_writer import torch_file
-from ckpt_cli.core.data.computed import cast
 from ckpt_cli.core.dtypes import FLOAT32, DType
 from ckpt_cli.core.errors import CkptError, Problem
 from ckpt_cli.core.layouts import slimmed
@@ -29,8 +27,12 @@ from ckpt_cli.core.runs.optimizers import without_optimizers
 from ckpt_cli.core.runs.save import Save
 from ckpt_cli.core.runs.series import identity_of
 from ckpt_cli.core.runs.tables import open_source
-from ckpt_cli.core.table.checkpoint import Checkpoint, Role, Tensor
+from ckpt_cli.core.table.checkpoint import Checkpoint, Role
 from ckpt_cli.core.trainers.registry import TRAINERS
+from ckpt_cli.core.transforms.cast import in_dtype
+from ckpt_cli.core.writers.rewriting import RewritingWriter
+from ckpt_cli.core.writers.safetensors import SafetensorsWriter
+from ckpt_cli.core.writers.writer import Content
 
 # Any other finding leaves some doubt of the weights, which only the files that would go can settle.
 _HARMLESS = (
@@ -109,14 +111,15 @@ def _rounded(checkpoint: Checkpoint, dtype: DType) -> Checkpoint:
 
     A plain file does not say what is a buffer, so there every vector stays.
     """
-    kept = kept_in_fp32(checkpoint, dtype, None, None)
+    if dtype is FLOAT32:
+        return checkpoint
     wide = {
-        name: replace(tensor, data=cast(tensor.data, dtype))
-        for name, tensor in (checkpoint.tensors.items() if dtype is not FLOAT32 else ())
-        if tensor.holds_numbers and tensor.dtype is tensor.stored_dtype is FLOAT32 and name not in kept
+        name
+        for name, tensor in checkpoint.tensors.items()
+        if tensor.holds_numbers and tensor.dtype is tensor.stored_dtype is FLOAT32
         if tensor.role is not Role.BUFFER and (tensor.role is not Role.UNKNOWN or len(tensor.shape) > 1)
-    }
-    return replace(checkpoint, entries={**checkpoint.entries, **wide}) if wide else checkpoint
+    }.difference(kept_in_fp32(checkpoint, dtype, None, None))
+    return in_dtype(checkpoint, dtype, kept=checkpoint.entries.keys() - wide) if wide else checkpoint
 
 
 def _in_one_file(
@@ -128,10 +131,9 @@ def _in_one_file(
     metadata: Mapping[str, str],
 ) -> Rewrite:
     client_state = without_optimizers(dict(table.client_state))
-    content = slimmed.slimmed_content(source, replace(table, client_state=client_state), step, replaced, rest)
-    labels = {content["state_dict"][name].storage: name for name in _watched(table.tensors)}
-    place = slimmed.file_of(source)
-    return Rewrite(place, torch_file(place.name, content, labels, metadata=metadata), table, source)
+    saved = slimmed.slimmed_content(source, replace(table, client_state=client_state), step, replaced, rest)
+    place, writer = slimmed.file_of(source), RewritingWriter(saved, saved["state_dict"])
+    return Rewrite(place, writer.file(place.name, Content(table.tensors, metadata)), table, source)
 
 
 def _file_by_file(table: Checkpoint, metadata: Mapping[str, str]) -> Iterator[Rewrite]:
@@ -145,23 +147,16 @@ def _file_by_file(table: Checkpoint, metadata: Mapping[str, str]) -> Iterator[Re
         own = {name: each for name, each in own.items() if each.dtype is not stored.tensors[name].dtype}
         part = replace(stored, entries={**stored.entries, **own}, files=[file, *stored.files])
         if container is Container.SAFETENSORS:
-            described = {name: (each.shape, each.data) for name, each in part.tensors.items()}
-            watched = _watched({name: table.tensors[name] for name in described})
             # Ours come first, where a reader finds them. The trainer's may be all that records a LoRA's alpha.
             noted = {**metadata, **(read_with_metadata(file)[1] or {}), **metadata, CRC: ""}
-            yield Rewrite(place, safetensors_file(place.name, described, watched, noted), part, None)
+            content = Content(
+                {name: replace(table.tensors[name], data=each.data) for name, each in part.tensors.items()}, noted
+            )
+            yield Rewrite(place, SafetensorsWriter().file(place.name, content), part, None)
             continue
         root = read_all_of(file)
         weights: dict[Any, Any] | Ordered = find_weights(root, None, place).weights
         for name, tensor in own.items():
             weights[name] = weights[tensor.tied_to] if tensor.tied_to else TorchTensor.of(tensor.data, tensor.shape)
-        labels = {weights[name].storage: name for name in _watched(table.tensors) if _is_whole(weights.get(name))}
-        yield Rewrite(place, torch_file(place.name, without_optimizers(root), labels, metadata=metadata), part, None)
-
-
-def _is_whole(value: Any) -> bool:
-    return isinstance(value, TorchTensor) and value.numel == value.storage.data.numel
-
-
-def _watched(tensors: Mapping[str, Tensor]) -> list[str]:
-    return [name for name, tensor in tensors.items() if tensor.holds_numbers and not tensor.tied_to]
+        writer = RewritingWriter(without_optimizers(root), weights)
+        yield Rewrite(place, writer.file(place.name, Content(table.tensors, metadata)), part, None)
