@@ -1,6 +1,7 @@
 from .api import average as average
 from .api import convert as convert
 from .api import diff as diff
+from .api import export as export
 from .api import inspect as inspect
 from .api import load_mismatch as load_mismatch
 from .api import open_checkpoint as open_checkpoint

@@ -13,7 +13,7 @@ import ckpt_cli
 from ckpt_cli.core.errors import CkptError
 from ckpt_cli.core.io.hub import input_location
 from ckpt_cli.core.io.remote import location_of
-from ckpt_cli.core.options.exporting import AverageOptions, ConvertOptions, MismatchOptions
+from ckpt_cli.core.options.exporting import AverageOptions, ConvertOptions, MismatchOptions, ShippingOptions
 from ckpt_cli.core.options.flag import SeveralPaths, several_paths
 from ckpt_cli.core.options.keywords import keywords_of
 from ckpt_cli.core.options.reading import DiffOptions, InspectOptions
@@ -58,6 +58,20 @@ def convert(
 
     With `all_tags` the result is a `RunConversion`, which lists each failure and raises none.
     """
+    return _convert(src, out, options)
+
+
+@keywords_of(ShippingOptions)
+def export(
+    src: PathLike | Checkpoint, out: PathLike, options: ShippingOptions
+) -> ckpt_cli.Conversion | ckpt_cli.RunConversion:
+    """As `convert`, with the defaults of `ckpt export`: the dtype that the model was trained in, and LoRA merged."""
+    return _convert(src, out, options)
+
+
+def _convert(
+    src: PathLike | Checkpoint, out: PathLike, options: ConvertOptions
+) -> ckpt_cli.Conversion | ckpt_cli.RunConversion:
     from ckpt_cli.core.operations import convert as operation
 
     if not options.all_tags:

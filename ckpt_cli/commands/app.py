@@ -19,6 +19,7 @@ app = typer.Typer(
     cls=Commands,
     help="Inspect, convert, compare and restore DeepSpeed and PyTorch checkpoints, without torch.",
     epilog=examples(
+        "ckpt export runs/a model/",
         "ckpt inspect runs/a",
         "ckpt convert-zero runs/a model.safetensors",
         "ckpt diff-state runs/a model.safetensors",
@@ -31,6 +32,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
+app.command("export", cls=Command, epilog=convert_zero.EXPORT_EXAMPLES)(convert_zero.export)
 app.command("inspect", cls=Command, epilog=inspect.EXAMPLES)(inspect.inspect)
 app.command("convert-zero", cls=Command, epilog=convert_zero.EXAMPLES)(convert_zero.convert_zero)
 app.command("diff-state", cls=Command, epilog=diff_state.EXAMPLES)(diff_state.diff_state)

@@ -19,10 +19,11 @@ from support.cli import ckpt
 
 THREE_TAGS = "z2-bf16-w2-three-tags"
 FUNCTIONS = {"inspect": "inspect", "convert-zero": "convert", "diff-state": "diff", "restore": "restore"}
-FUNCTIONS |= {"average": "average", "prune": "prune", "load-mismatch": "load_mismatch"}
+FUNCTIONS |= {"average": "average", "prune": "prune", "export": "export", "load-mismatch": "load_mismatch"}
 ONLY_FLAGS = {
     "inspect": {"all", "tensors", "optimizer", "force", "no_fsync", "strict"},
     "average": set(),
+    "export": {"distributed"},
     "load-mismatch": {"all"},
     "prune": {"all", "force", "no_fsync"},
     "convert-zero": {"distributed", "safe_serialization"},

@@ -7,8 +7,9 @@ from contextlib import nullcontext
 from dataclasses import dataclass, field
 
 from ckpt_cli.core.adapters.finding import open_with_adapter
+from ckpt_cli.core.adapters.keys import is_adapter_key
 from ckpt_cli.core.adapters.merging import MergeSummary
-from ckpt_cli.core.dtypes import FLOAT32
+from ckpt_cli.core.dtypes import FLOAT32, DType
 from ckpt_cli.core.errors import CkptError, Problem
 from ckpt_cli.core.io.remote import location_of
 from ckpt_cli.core.options.exporting import ConvertOptions
@@ -18,7 +19,9 @@ from ckpt_cli.core.records import Alias, json_fields
 from ckpt_cli.core.runs.opening import PathLike, require_chosen, require_sliced
 from ckpt_cli.core.stream.threads import one_blas_thread
 from ckpt_cli.core.table.checkpoint import Checkpoint, count_parameters
+from ckpt_cli.core.transforms.cast import trained_dtype
 from ckpt_cli.core.writers.registry import destination_of
+from ckpt_cli.core.writers.writer import Destination
 
 
 @json_fields(
@@ -71,8 +74,13 @@ def convert(
         else:
             checkpoint = open_with_adapter(source, options.read, options.adapter)
             require_sliced([checkpoint], options.read)
-        dtype = options.dtype if options.merge_lora else options.dtype or FLOAT32
-        plans.append((checkpoint, plan_export(checkpoint, destination, options, dtype, metadata=metadata)))
+        settled = _for_shipping(checkpoint, destination, options) if options.is_for_shipping else options
+        plans.append(
+            (
+                checkpoint,
+                plan_export(checkpoint, destination, settled, _dtype_for(checkpoint, settled), metadata=metadata),
+            )
+        )
         return plans[0][1].fingerprint if workers.size > 1 else b""
 
     if len(set(workers.together(plan))) > 1:
@@ -95,3 +103,19 @@ def convert(
         remarks.warnings,
         export.merge,
     )
+
+
+def _for_shipping(checkpoint: Checkpoint, destination: Destination, options: ConvertOptions) -> ConvertOptions:
+    """An adapter is merged, unless the output is to be the adapter."""
+    wants_whole_model = not (destination.writer.is_adapter or options.exclude_frozen_parameters)
+    has_adapter = any(map(is_adapter_key, filter(options.keys.keeps, checkpoint.entries)))
+    settled = options.changed(merge_lora=options.merge_lora or (wants_whole_model and has_adapter))
+    refuse_idle_flags(destination, settled, is_merge_settled=True)
+    return settled
+
+
+def _dtype_for(checkpoint: Checkpoint, options: ConvertOptions) -> DType | None:
+    """None leaves a merge in the dtypes of its base."""
+    if options.dtype or options.merge_lora:
+        return options.dtype
+    return trained_dtype(checkpoint) if options.is_for_shipping else FLOAT32

@@ -75,6 +75,8 @@ class ExportFlags(ReadFlags, KeyFlags, WriteFlags, GateFlags, StreamFlags):
 class ConvertOptions(ExportFlags, NodeFlags):
     """The pipeline takes this record. Other commands fill in the flags that they share with it."""
 
+    is_for_shipping = False
+
     all_tags: Switch = Switch("Convert each checkpoint that has no output yet. OUT has {step} or {tag}.", group=READING)
     merge_lora: Switch = Switch("Add a LoRA adapter to its base, and write a plain model.")
     adapter: Text = Text("Which of several PEFT adapters.", "NAME")
@@ -89,6 +91,16 @@ class ConvertOptions(ExportFlags, NodeFlags):
     def write(self) -> WriteOptions:
         write = self.writing(replace(self.stream, check_crc=not self.no_crc))
         return replace(write, dry_run=self.dry_run, workers=self.workers or OneWorker())
+
+
+class ShippingOptions(ConvertOptions):
+    """`export` has the flags of `convert-zero`, and other defaults."""
+
+    is_for_shipping = True
+    dtype: Parsed[object, DType] = Parsed(
+        precision_named, "Of floating tensors. By default the one that the model was trained in.", "fp32|bf16|fp16"
+    )
+    merge_lora: Switch = Switch("Insist on a LoRA adapter. One that is there is merged anyway, but for --format peft.")
 
 
 class AverageOptions(ExportFlags):

@@ -104,7 +104,8 @@ def cast(draft: Draft) -> Draft:
     if dtype is None:
         return draft
     kept: Collection[str] = ()
-    if draft.config is not None and draft.config.is_a_models:
+    is_as_trained = draft.options.is_for_shipping and draft.options.dtype is None
+    if is_as_trained or (draft.config is not None and draft.config.is_a_models):
         kept = kept_in_fp32(draft.table, dtype, draft.architecture, draft.side.base)
     if kept:
         draft = draft.saying([f"Kept in fp32, as the model holds them so: {folded_text(kept, 3)}."])

@@ -48,12 +48,14 @@ def plan_export(
     return Export(reduce(lambda each, step: step(each), STEPS, draft), metadata)
 
 
-def refuse_idle_flags(destination: Destination, options: ConvertOptions) -> None:
+def refuse_idle_flags(destination: Destination, options: ConvertOptions, is_merge_settled: bool = False) -> None:
+    """Whether `export` merges is settled only once the checkpoint is open."""
+    merges = options.merge_lora or (options.is_for_shipping and not is_merge_settled)
     is_adapter, is_folder = destination.writer.is_adapter, destination.is_folder
     needs = (
-        ("--adapter", options.adapter, is_adapter or options.merge_lora, "--format peft or --merge-lora"),
-        ("--adapter-config", options.adapter_config, is_adapter or options.merge_lora, "--format peft or --merge-lora"),
-        ("--new-keys", options.new_keys, (options.base and not is_adapter) or options.merge_lora, "a model's --base"),
+        ("--adapter", options.adapter, is_adapter or merges, "--format peft or --merge-lora"),
+        ("--adapter-config", options.adapter_config, is_adapter or merges, "--format peft or --merge-lora"),
+        ("--new-keys", options.new_keys, (options.base and not is_adapter) or merges, "a model's --base"),
         ("--names", options.names, not is_adapter, "a whole model"),
         ("--side-file", options.side_file, is_folder, "a folder, and this output is one file"),
         (

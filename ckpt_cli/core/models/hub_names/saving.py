@@ -66,7 +66,7 @@ def kept_in_fp32(
 
 
 def _held_as(tensor: Tensor) -> DType:
-    return tensor.model_dtype or tensor.dtype
+    return tensor.model_dtype or tensor.stored_dtype
 
 
 def _is_16_bit(table: Checkpoint) -> bool:
