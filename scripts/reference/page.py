@@ -23,6 +23,7 @@ RESULTS = {
     "average": ckpt_cli.Averaging,
     "prune": ckpt_cli.Pruning,
 }
+SAME_RESULT_AS = {"export": "convert-zero"}
 IN_EVERY_RESULT = ("notes", "warnings")
 
 
@@ -71,6 +72,8 @@ def command_section(name: str, command) -> str:
         f"[Shared flags](#shared-flags): {', '.join(taken)}.",
         "Exit codes: " + command.epilog.partition("Exit codes: ")[2],
     ]
+    if other := SAME_RESULT_AS.get(name):
+        parts.append(f"Its JSON is that of [`{other}`](#{other}-json).")
     parts += [result_section(title, record) for title, record in RESULTS.items() if title.split()[0] == name]
     return "\n\n".join(parts)
 

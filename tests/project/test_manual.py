@@ -103,3 +103,13 @@ def test_every_kind_of_problem_is_explained_once():
 def test_each_kind_is_listed_under_its_class(title, kinds):
     section = (corpus.ROOT / "docs/problems.md").read_text().partition(f"\n## {title}\n")[2].partition("\n## ")[0]
     assert set(re.findall(r"^\| `(.*?)`", section, re.MULTILINE)) == kinds
+
+
+def test_the_architecture_names_every_package_and_only_modules_that_exist():
+    page, package = corpus.ROOT / "docs/architecture.md", corpus.ROOT / "ckpt_cli"
+    tables = page.read_text().partition("## Layers")[2].partition("\n## ")[0]
+    parts = [each for each in (package / "core").iterdir() if each.suffix == ".py" or any(each.glob("*.py"))]
+    assert [each.name for each in parts if f"`core/{each.stem}" not in tables] == ["__init__.py"]
+    paths = {f"/{path.relative_to(corpus.ROOT)}" for path in package.rglob("*.py")}
+    for name in re.findall(r"`((?!tests/)[\w/]+(?:\.py|/))`", tables):
+        assert any(f"/{name}" in path for path in paths), name

@@ -5,7 +5,7 @@ import re
 import pytest
 
 from reference.fields import fields
-from reference.page import PAGE, RESULTS, page
+from reference.page import PAGE, RESULTS, SAME_RESULT_AS, page
 from support import corpus
 from support.cli import COMMAND, ckpt
 
@@ -13,8 +13,9 @@ RUN = corpus.ROOT / "examples" / "run"
 JOBS = {
     "inspect": [RUN, "--verify", "--stats", "--history"],
     "convert-zero": [RUN, "out"],
-    "convert-zero --all-tags": [RUN, "step-{step}"],
+    "convert-zero --all-tags": [RUN, "step-{step}", "--all-tags"],
     "diff-state": [RUN, RUN, "--tag-a", "checkpoint-5", "--metadata"],
+    "diff-state of argument files": [RUN / "checkpoint-5/trainer_state.json", RUN / "checkpoint-10/trainer_state.json"],
     "load-mismatch": [RUN, RUN, "--rename", "^model=body"],
     "restore": [RUN, "--to", "copy"],
     "average": [RUN, "--last", 2, "--output", "mean"],
@@ -25,7 +26,7 @@ FIRST_WORDS = {bool: "boolean", int: "integer|number", float: "number", list: "l
 
 def test_it_is_current():
     assert PAGE.read_text() == page(), "run scripts/write-reference"
-    assert {title.split()[0] for title in RESULTS} == COMMAND.commands.keys()
+    assert {title.split()[0] for title in RESULTS} | SAME_RESULT_AS.keys() == COMMAND.commands.keys()
 
 
 def assert_described(value, path, types):
@@ -48,6 +49,6 @@ def assert_described(value, path, types):
 @pytest.mark.parametrize("title", RESULTS)
 def test_it_has_the_fields_and_types_of_real_output(title, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    printed = ckpt(*title.split(), *JOBS[title], "--json").json
+    printed = ckpt(title.split()[0], *JOBS[title], "--json").json
     del printed["schema_version"]
     assert_described(printed, "", {field.path: field.type for field in fields(RESULTS[title])})

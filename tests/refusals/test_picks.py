@@ -50,6 +50,17 @@ def test_the_final_model_is_taken_where_the_run_ended_with_it(run):
     corpus.assert_same_bits(exported("run", *flag_in(" ".join(found["notes"]), "--tag")), state(20))
 
 
+@follows
+def test_a_folder_whose_number_is_higher_than_its_step():
+    for number, step in ((10, 10), (20, 5)):
+        Path(f"run/step_{number}").mkdir(parents=True)
+        torch.save({"model": state(number), "global_step": step}, f"run/step_{number}/model.pt")
+    error = Job("run").run().expect(2).json["error"]
+    assert error["kind"] == "newer-checkpoint"
+    for choice, number in zip(error["hint"].split(" or "), (10, 20), strict=True):
+        corpus.assert_same_bits(exported("run", *flag_in(choice, "--tag")), state(number))
+
+
 def test_a_final_model_that_is_the_last_checkpoint_needs_no_choice():
     trainer_run(final=20)
     corpus.assert_same_bits(exported("run"), state(20))
