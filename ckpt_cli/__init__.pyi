@@ -19,7 +19,6 @@ from .core.errors import RefusedError as RefusedError
 from .core.errors import StrictError as StrictError
 from .core.errors import UnsupportedError as UnsupportedError
 from .core.health.verify import Verification as Verification
-from .core.io.location import File as File
 from .core.io.location import Location as Location
 from .core.matching.edits import Edit as Edit
 from .core.matching.renames import Rename as Rename
@@ -35,7 +34,6 @@ from .core.operations.average import AveragedInput as AveragedInput
 from .core.operations.average import Averaging as Averaging
 from .core.operations.convert import Conversion as Conversion
 from .core.operations.diff.numbers import Difference as Difference
-from .core.operations.diff.numbers import Tolerance as Tolerance
 from .core.operations.diff.report import ArgumentsDiff as ArgumentsDiff
 from .core.operations.diff.report import Compared as Compared
 from .core.operations.diff.report import DtypePair as DtypePair
@@ -45,7 +43,6 @@ from .core.operations.diff.report import OneSidedSetting as OneSidedSetting
 from .core.operations.diff.report import ShapePair as ShapePair
 from .core.operations.diff.report import SideRename as SideRename
 from .core.operations.diff.report import StateDiff as StateDiff
-from .core.operations.diff.report import Strictness as Strictness
 from .core.operations.diff.report import Unread as Unread
 from .core.operations.diff.report import Verdict as Verdict
 from .core.operations.diff.settings import ChangedSetting as ChangedSetting
@@ -75,12 +72,8 @@ from .core.runs.health import State as State
 from .core.runs.levels import Level as Level
 from .core.runs.status import Status as Status
 from .core.stream.engine import Progress as Progress
-from .core.table.checkpoint import Absent as Absent
 from .core.table.checkpoint import Checkpoint as Checkpoint
-from .core.table.checkpoint import Role as Role
 from .core.table.checkpoint import Tensor as Tensor
-from .core.table.checkpoint import Value as Value
-from .core.table.run import RunState as RunState
 from .core.trainers.actions import Action as Action
 from .live.lazy import LazyTensor as LazyTensor
 from .live.load_into import load_into as load_into

@@ -44,7 +44,7 @@ class Message(NamedTuple):
     tone: Tone = Tone.PLAIN
 
 
-class Verdict(NamedTuple):
+class Headline(NamedTuple):
     sentences: Sequence[str]
     is_good: bool
 
@@ -140,7 +140,7 @@ class Plot(NamedTuple):
         return Table([self.title, ">First", f"By {self.axis}", ">Last"], rows)
 
 
-Block = Plot | Heading | Paragraph | Message | Verdict | Facts | Code | Table | Chart
+Block = Plot | Heading | Paragraph | Message | Headline | Facts | Code | Table | Chart
 Document = Iterator[Block]
 
 

@@ -18,7 +18,7 @@ from ckpt_cli.live.tensors import import_torch, non_finite_in
 
 
 @dataclass(frozen=True)
-class _Group:
+class _Siblings:
     """The tensors that lie side by side in one dict, list, dataclass or module."""
 
     prefix: str
@@ -47,7 +47,7 @@ def diverged_in(state: Any) -> list[str]:
         if _has_moments(members):
             found += [prefix + name for name in diverged_moments(members["state"])]
         elif tensors := {name: each for name, each in with_values(members).items() if _has_shape(each)}:
-            groups.append(_Group(prefix, holder, tensors))
+            groups.append(_Siblings(prefix, holder, tensors))
     # Where nothing looks like a module's, the largest group is the model. An average has the model's shapes.
     largest = sorted((each for each in groups if each.size), key=lambda each: each.size)[-1:]
     models = {each.prefix: each for each in [each for each in groups if each.is_module] or largest}

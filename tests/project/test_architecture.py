@@ -3,6 +3,7 @@
 import ast
 import graphlib
 import re
+from collections import defaultdict
 
 import pytest
 
@@ -66,6 +67,16 @@ def test_imports_run_one_way():
         (module, other) for module, others in GRAPH.items() for other in others if layer(other) > layer(module)
     ] == []
     assert len(list(graphlib.TopologicalSorter(GRAPH).static_order())) == len(MODULES)
+
+
+def test_no_two_classes_share_a_name():
+    """A leading underscore does not set two names apart for a reader."""
+    homes = defaultdict(list)
+    for module, tree in MODULES.items():
+        for node in ast.walk(tree):
+            if isinstance(node, ast.ClassDef):
+                homes[node.name.lstrip("_")].append(module)
+    assert {name: modules for name, modules in homes.items() if len(modules) > 1} == {}
 
 
 def test_only_the_registry_and_live_engines_know_deepspeeds_layout():

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable
 
-from ckpt_cli.commands.document import Block, Code, Facts, Heading, Message, Paragraph, Plot, Table, Verdict
+from ckpt_cli.commands.document import Block, Code, Facts, Heading, Headline, Message, Paragraph, Plot, Table
 from ckpt_cli.commands.render.text import safe
 
 _BAR_WIDTH = 30
@@ -25,7 +25,7 @@ def _escaped(text: str) -> str:
 def _block(block: Block) -> str:
     if isinstance(block, Heading):
         return f"## {_escaped(block.text)}"
-    if isinstance(block, Verdict):
+    if isinstance(block, Headline):
         first, *rest = map(_escaped, block.sentences)
         return " ".join([f"**{first}**", *rest])
     if isinstance(block, Paragraph):

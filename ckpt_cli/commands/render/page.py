@@ -6,7 +6,7 @@ import html
 from collections.abc import Iterable
 
 from ckpt_cli import __version__
-from ckpt_cli.commands.document import Bar, Block, Cell, Code, Facts, Heading, Message, Paragraph, Plot, Table, Verdict
+from ckpt_cli.commands.document import Bar, Block, Cell, Code, Facts, Heading, Headline, Message, Paragraph, Plot, Table
 from ckpt_cli.commands.render.plots import plot_html
 from ckpt_cli.commands.render.text import safe
 
@@ -63,7 +63,7 @@ def _escaped(text: str) -> str:
 def _block(block: Block) -> str:
     if isinstance(block, Heading):
         return f'<h2 class="{block.tone.value}">{_escaped(block.text)}</h2>'
-    if isinstance(block, Verdict):
+    if isinstance(block, Headline):
         sentences = "".join(f"<p>{_escaped(each)}</p>" for each in block.sentences)
         return f'<div class="verdict {"good" if block.is_good else "bad"}">{sentences}</div>'
     if isinstance(block, Paragraph):

@@ -18,12 +18,12 @@ from ckpt_cli.commands.document import (
     Code,
     Facts,
     Heading,
+    Headline,
     Message,
     Paragraph,
     Plot,
     Table,
     Tone,
-    Verdict,
 )
 from ckpt_cli.commands.render.text import Wrapper, safe
 
@@ -57,9 +57,9 @@ class Terminal:
         lines: list[str] = []
         indent, previous = "", None
         for block in blocks:
-            starts_section = isinstance(block, Heading | Verdict)
+            starts_section = isinstance(block, Heading | Headline)
             ends_table = isinstance(previous, Table) and isinstance(block, Facts)
-            if lines and (starts_section or ends_table or isinstance(previous, Verdict)):
+            if lines and (starts_section or ends_table or isinstance(previous, Headline)):
                 lines.append("")
             indent = "" if starts_section else indent
             lines += (indent + line for line in self._block(block, self._width - len(indent)))
@@ -72,7 +72,7 @@ class Terminal:
                 yield from self._wrapped(text, width, f"bold {_STYLES[tone]}")
             case Paragraph(text, tone):
                 yield from self._wrapped(text, width, _STYLES[tone])
-            case Verdict(sentences, is_good):
+            case Headline(sentences, is_good):
                 for index, sentence in enumerate(sentences):
                     yield from self._wrapped(sentence, width, "" if index else "bold green" if is_good else "bold red")
             case Message():

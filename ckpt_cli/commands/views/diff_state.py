@@ -14,10 +14,10 @@ from ckpt_cli.commands.document import (
     Document,
     Facts,
     Heading,
+    Headline,
     Paragraph,
     Table,
     Tone,
-    Verdict,
     more,
 )
 from ckpt_cli.commands.views.cells import before_and_after, described, number, shape
@@ -33,7 +33,7 @@ _LONGEST_LEADING_TABLE = 20
 
 
 def diff_view(diff: StateDiff | ArgumentsDiff, detail: Detail) -> Document:
-    yield Verdict([each.message for each in diff.verdicts], diff.equal)
+    yield Headline([each.message for each in diff.verdicts], diff.equal)
     if isinstance(diff, ArgumentsDiff):
         yield Facts([("A", str(diff.a)), ("B", str(diff.b))])
         yield from _settings(diff.settings, "", detail)

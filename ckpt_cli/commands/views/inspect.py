@@ -15,12 +15,12 @@ from ckpt_cli.commands.document import (
     Document,
     Facts,
     Heading,
+    Headline,
     Message,
     Paragraph,
     Row,
     Table,
     Tone,
-    Verdict,
     more,
     problem_messages,
 )
@@ -223,15 +223,15 @@ def _statistics(statistics: Mapping[str, Statistics], detail: Detail) -> Documen
 def _verdict(inspection: Inspection, detail: Detail) -> Document:
     problems, checked = inspection.problems, inspection.verify
     if problems:
-        yield Verdict([f"Damaged: {counted(len(problems), 'problem')}."], is_good=False)
+        yield Headline([f"Damaged: {counted(len(problems), 'problem')}."], is_good=False)
         yield from problem_messages("", Tone.PLAIN, detail.first(problems), None)
         yield from more(len(problems) - len(detail.first(problems)), "more problem")
     elif checked is None:
-        yield Verdict(["Complete.", "The data was not checked; --verify reads it all."], is_good=True)
+        yield Headline(["Complete.", "The data was not checked; --verify reads it all."], is_good=True)
     else:
         findings = [f"CRCs match over {size_text(checked.checked_bytes)}."] if checked.checked_bytes else []
         if checked.masters_compared:
             findings.append(f"{counted(checked.masters_compared, 'master')} round to the model's copy.")
         if checked.not_checkable:
             findings.append(f"Not checkable, for lack of a checksum: {counted(len(checked.not_checkable), 'file')}.")
-        yield Verdict(["No damage found." if checked.not_checkable else "Verified.", *findings], is_good=True)
+        yield Headline(["No damage found." if checked.not_checkable else "Verified.", *findings], is_good=True)

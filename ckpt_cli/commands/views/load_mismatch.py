@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 
-from ckpt_cli.commands.document import Code, Detail, Document, Facts, Heading, Paragraph, Tone, Verdict
+from ckpt_cli.commands.document import Code, Detail, Document, Facts, Heading, Headline, Paragraph, Tone
 from ckpt_cli.commands.views.cells import described, shape
 from ckpt_cli.core.formatting import counted, share_text
 from ckpt_cli.core.matching.renames import Rename
@@ -16,7 +16,7 @@ from ckpt_cli.live.tables import IN_MEMORY
 
 def mismatch_view(mismatch: Mismatch, detail: Detail) -> Document:
     match = mismatch.match
-    yield Verdict([mismatch.verdict], mismatch.passed)
+    yield Headline([mismatch.verdict], mismatch.passed)
     loaded = f"{len(match.loaded):,} of {counted(len(match.model.entries), 'key')}"
     loaded += f", {match.loaded_parameters:,} of {counted(match.parameters, 'parameter')}"
     facts = [("Checkpoint", _described(match.checkpoint)), ("Model", _described(match.model)), ("Fits", loaded)]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from ckpt_cli.commands.document import Cell, Detail, Document, Row, Table, Tone, Verdict
+from ckpt_cli.commands.document import Cell, Detail, Document, Headline, Row, Table, Tone
 from ckpt_cli.commands.views.cells import step
 from ckpt_cli.core.formatting import counted, size_text
 from ckpt_cli.core.operations.prune.operation import Pruning
@@ -38,7 +38,7 @@ def prune_view(pruning: Pruning, detail: Detail) -> Document:
             f"This would free {gain}{room}.",
             f"Nothing was changed. {'--all lists the files, and ' * detail.folds}--apply does it.",
         ]
-    yield Verdict(sentences, pruning.is_whole)
+    yield Headline(sentences, pruning.is_whole)
 
 
 def _files(pruning: Pruning) -> list[Row]:

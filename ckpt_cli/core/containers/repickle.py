@@ -17,7 +17,7 @@ _NO_HOOKS = object()  # an empty OrderedDict for each tensor, which nothing refe
 
 def repickle(value: Any) -> tuple[bytearray, list[Storage]]:
     """The pickle, and the storages that it refers to; each one's key is its index."""
-    writer = _Writer()
+    writer = _PickleEncoder()
     try:
         writer.write(value)
     except RecursionError:
@@ -26,7 +26,7 @@ def repickle(value: Any) -> tuple[bytearray, list[Storage]]:
     return writer.out, list(writer.storages)
 
 
-class _Writer:
+class _PickleEncoder:
     def __init__(self) -> None:
         self.out = bytearray(_PROTOCOL_2)
         self.storages: dict[Storage, int] = {}

@@ -79,7 +79,7 @@ class Data(ABC):
         return self if stop - start == self.numel else self._slice(start, stop)
 
     def _slice(self, start: int, stop: int) -> Data:
-        return _Slice(self, start, stop)
+        return _Subrange(self, start, stop)
 
 
 class Piece(Data):
@@ -118,7 +118,7 @@ class Zeros(Data):
         out[:] = bytes(len(out))
 
 
-class _Slice(Data):
+class _Subrange(Data):
     __slots__ = ("first", "whole")
 
     def __init__(self, whole: Data, start: int, stop: int) -> None:
@@ -136,7 +136,7 @@ class _Slice(Data):
         self.whole.request(self.first + start, self.first + stop, out, batch)
 
     def _slice(self, start: int, stop: int) -> Data:
-        return _Slice(self.whole, self.first + start, self.first + stop)
+        return _Subrange(self.whole, self.first + start, self.first + stop)
 
 
 class _Chain(Data):

@@ -33,7 +33,7 @@ _MOST_DICTS = 200_000
 Path = tuple[Any, ...]
 
 
-class _Standing(IntEnum):
+class _Preference(IntEnum):
     """What a dict of tensors is taken for. The first wins."""
 
     USUAL = 0
@@ -69,7 +69,7 @@ def find_weights(root: Any, key: str | None, file: object) -> FoundWeights:
     holders = dict(_holders(root))
     ranks = _ranks(root, holders)
     if key == EVERY_MODEL:
-        return _every_model(root, {path: each for path, each in holders.items() if ranks[path] <= _Standing.AVERAGE})
+        return _every_model(root, {path: each for path, each in holders.items() if ranks[path] <= _Preference.AVERAGE})
     if key is not None:
         return _at_key(root, key, holders, ranks, file)
     if is_optimizer(root) and isinstance(root.get("state"), dict):
@@ -89,7 +89,7 @@ def find_weights(root: Any, key: str | None, file: object) -> FoundWeights:
             f"Choose one, as with {hints.arguments('--key', _dotted(winners[-1]))}",
         )
     path = winners[0]
-    others = [_dotted(other) for other in holders if other != path and other and ranks[other] <= _Standing.AVERAGE]
+    others = [_dotted(other) for other in holders if other != path and other and ranks[other] <= _Preference.AVERAGE]
     return FoundWeights(_dotted(path) if path else None, holders[path], _without(root, path), others)
 
 
@@ -99,19 +99,19 @@ def other_weights(rest: Mapping[Any, Any]) -> dict[str, dict[str, Shape]]:
     return {
         _dotted(path): {str(name): each.shape for name, each in holders[path].items() if isinstance(each, TorchTensor)}
         for path, rank in _ranks(root, holders).items()
-        if rank <= _Standing.OTHER
+        if rank <= _Preference.OTHER
     }
 
 
-def _winners(holders: Mapping[Path, dict[Any, Any]], ranks: Mapping[Path, _Standing]) -> list[Path]:
-    best = min((rank for rank in ranks.values() if rank is not _Standing.TRAINING_STATE), default=None)
+def _winners(holders: Mapping[Path, dict[Any, Any]], ranks: Mapping[Path, _Preference]) -> list[Path]:
+    best = min((rank for rank in ranks.values() if rank is not _Preference.TRAINING_STATE), default=None)
     winners = [path for path, rank in ranks.items() if rank is best]
-    if best is not _Standing.USUAL:
+    if best is not _Preference.USUAL:
         return winners
     # A usual name speaks only for its own dict: `teacher.state_dict` is no better than `student`.
     winners = [path for path in winners if len(path) == len(winners[0])]
     home = winners[0][:-1]
-    outside = (path for path, rank in ranks.items() if rank <= _Standing.OTHER and path[: len(home)] != home)
+    outside = (path for path, rank in ranks.items() if rank <= _Preference.OTHER and path[: len(home)] != home)
     return list(dict.fromkeys([*winners, *(path for path in outside if _is_module(holders[path]))]))
 
 
@@ -149,25 +149,25 @@ def _holders(root: dict[Any, Any]) -> Iterator[tuple[Path, dict[Any, Any]]]:
     return ((path, holder) for path, holder in _dicts(root) if any(map(_is_tensor, holder.values())))
 
 
-def _ranks(root: dict[Any, Any], holders: Mapping[Path, dict[Any, Any]]) -> dict[Path, _Standing]:
+def _ranks(root: dict[Any, Any], holders: Mapping[Path, dict[Any, Any]]) -> dict[Path, _Preference]:
     """Only its structure shows that a dict is no model. A name alone could be that of an upscaler."""
     optimizers = set(_optimizers(root))
 
-    def rank(path: Path, holder: dict[Any, Any]) -> _Standing:
+    def rank(path: Path, holder: dict[Any, Any]) -> _Preference:
         names = [str(part).lower() for part in path]
         tensors = {str(name): each for name, each in holder.items() if _is_tensor(each)}
         is_inside = any(path[:depth] in optimizers for depth in range(1, len(path) + 1))
         has_moments = are_moments(tensors) and not _is_module(holder)
         if is_inside or has_moments or (names and names[0] in _LIGHTNINGS_STATE):
-            return _Standing.TRAINING_STATE
+            return _Preference.TRAINING_STATE
         if any(_SECOND_COPY.search(name) for name in names):
-            return _Standing.AVERAGE
+            return _Preference.AVERAGE
         if names and names[-1] in _USUAL_NAMES:
-            return _Standing.USUAL
+            return _Preference.USUAL
         return (
-            _Standing.COUNTERS
+            _Preference.COUNTERS
             if all(map(_is_counter, tensors.values())) and not _is_module(holder)
-            else _Standing.OTHER
+            else _Preference.OTHER
         )
 
     return {path: rank(path, holder) for path, holder in holders.items()}
@@ -194,7 +194,7 @@ def _is_counter(tensor: Any) -> bool:
 
 
 def _at_key(
-    root: dict[Any, Any], key: str, holders: dict[Path, dict[Any, Any]], ranks: Mapping[Path, _Standing], file: object
+    root: dict[Any, Any], key: str, holders: dict[Path, dict[Any, Any]], ranks: Mapping[Path, _Preference], file: object
 ) -> FoundWeights:
     wanted = key.strip(".")
     for path, holder in holders.items():

@@ -15,17 +15,17 @@ from ckpt_cli.core.options.flag import (
     KEYS,
     READING,
     WRITING,
-    Choice,
-    Count,
     Flag,
     InPython,
     Number,
+    OneOf,
     Parsed,
     Path,
     PathLike,
     Switch,
     Text,
     Texts,
+    WholeNumber,
 )
 from ckpt_cli.core.options.shared import GateFlags, KeyFlags, NodeFlags, ReadFlags, StreamFlags, WriteFlags
 from ckpt_cli.core.publish.bundle import OneWorker, Workers
@@ -48,12 +48,12 @@ class ExportFlags(ReadFlags, KeyFlags, WriteFlags, GateFlags, StreamFlags):
         "SIZE",
         aliases=["--max_shard_size"],
     )
-    names: Choice = Choice(
+    names: OneOf = OneOf(
         "As save_pretrained writes them, or as the run held them. A safetensors model folder gets hub names.",
         "hub|state-dict",
         KEYS,
     )
-    tied: Choice = Choice(
+    tied: OneOf = OneOf(
         "Write a tied weight under every name, or only its first. Hub names choose one.", "copy|drop", KEYS
     )
     base: Parsed[PathLike, Location] = Parsed(
@@ -105,7 +105,7 @@ class ShippingOptions(ConvertOptions):
 
 class AverageOptions(ExportFlags):
     output: Path = Path("A file or a folder, as for convert-zero.", "OUT", aliases=["-o"], is_required=True)
-    last: Count = Count("Take the run's newest N checkpoints.", "N", least=2)
+    last: WholeNumber = WholeNumber("Take the run's newest N checkpoints.", "N", least=2)
     weights: Flag[str | Sequence[float] | None, str | Sequence[float] | None] = Flag(
         "One for each checkpoint. They are divided by their sum.", "1,1,2"
     )

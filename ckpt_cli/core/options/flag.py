@@ -94,7 +94,7 @@ class Number(Flag[float | None, float | None]):
     shell_type = float | None
 
 
-class Count(Flag[int | None, int | None]):
+class WholeNumber(Flag[int | None, int | None]):
     shell_type = int | None
 
     def __init__(self, help: str, metavar: str, group: str | None = None, *, least: int = 1, **more: Any) -> None:
@@ -118,7 +118,7 @@ class Parsed(Flag[Given | None, Held | None]):
         return None if value is None else self._parser(value)
 
 
-class Choice(Text):
+class OneOf(Text):
     """One of the words that its `metavar` lists."""
 
     def parse(self, value: Any) -> str | None:

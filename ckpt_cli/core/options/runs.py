@@ -6,7 +6,7 @@ import os
 
 from ckpt_cli.core.dtypes import DType, precision_named
 from ckpt_cli.core.layouts.options import ResizeOptions
-from ckpt_cli.core.options.flag import COPYING, READING, Count, Parsed, Path, Switch, Text, Texts, Toggle
+from ckpt_cli.core.options.flag import COPYING, READING, Parsed, Path, Switch, Text, Texts, Toggle, WholeNumber
 from ckpt_cli.core.options.shared import GateFlags, NodeFlags, StreamFlags, WriteFlags
 from ckpt_cli.core.runs.levels import Level
 
@@ -25,12 +25,12 @@ class RestoreOptions(NodeFlags, WriteFlags, GateFlags, StreamFlags):
     )
     apply: Switch = Switch("Make the framework's own resume work. Nothing is deleted.")
     to: Path = Path("Write a verified copy there instead.", "DIR", COPYING)
-    world_size: Count = Count("With --to: partition it for M ranks.", "M", COPYING)
-    stage: Count = Count("With --to: partition it for ZeRO stage S, 0 to 3.", "S", COPYING, least=0)
-    sub_group_size: Count = Count("The new run's sub_group_size (stage 3).", "N", COPYING)
+    world_size: WholeNumber = WholeNumber("With --to: partition it for M ranks.", "M", COPYING)
+    stage: WholeNumber = WholeNumber("With --to: partition it for ZeRO stage S, 0 to 3.", "S", COPYING, least=0)
+    sub_group_size: WholeNumber = WholeNumber("The new run's sub_group_size (stage 3).", "N", COPYING)
     round_robin: Toggle = Toggle("The new run's round_robin_gradients (stages 1 and 2).", group=COPYING)
     fix_progress: Switch = Switch("With --to: correct Lightning's batch progress.", group=COPYING)
-    accumulate_grad_batches: Count = Count("For --fix-progress, if it was not saved.", "N", COPYING)
+    accumulate_grad_batches: WholeNumber = WholeNumber("For --fix-progress, if it was not saved.", "N", COPYING)
 
     @property
     def resize(self) -> ResizeOptions:
@@ -38,8 +38,8 @@ class RestoreOptions(NodeFlags, WriteFlags, GateFlags, StreamFlags):
 
 
 class PruneOptions(StreamFlags):
-    keep_last: Count = Count("Keep the newest N checkpoints that verify.", "N", is_required=True)
-    keep_every: Count = Count("Also keep those whose step is a multiple of this.", "STEPS")
+    keep_last: WholeNumber = WholeNumber("Keep the newest N checkpoints that verify.", "N", is_required=True)
+    keep_every: WholeNumber = WholeNumber("Also keep those whose step is a multiple of this.", "STEPS")
     keep: Texts = Texts("Also keep this one. Repeatable.", "TAG")
     dtype: Parsed[object, DType] = Parsed(precision_named, "Round the slimmed weights to this.", "fp32|bf16|fp16")
     delete: Switch = Switch("Delete the earlier steps, weights and all.")

@@ -10,7 +10,6 @@ from ckpt_cli.core.options.flag import (
     KEYS,
     READING,
     WRITING,
-    Count,
     InPython,
     Options,
     Path,
@@ -18,6 +17,7 @@ from ckpt_cli.core.options.flag import (
     Switch,
     Text,
     Texts,
+    WholeNumber,
 )
 from ckpt_cli.core.stream.engine import NoProgress, Progress, StreamOptions
 from ckpt_cli.core.table.gate import Gate
@@ -63,8 +63,10 @@ class GateFlags(Options):
 
 
 class StreamFlags(Options):
-    jobs: Count = Count("Threads that compute. By default, one for each usable CPU.", "N", GENERAL, aliases=["-j"])
-    readers: Count = Count("Reads and writes in flight. By default 8, or 64 for URLs.", "N", GENERAL)
+    jobs: WholeNumber = WholeNumber(
+        "Threads that compute. By default, one for each usable CPU.", "N", GENERAL, aliases=["-j"]
+    )
+    readers: WholeNumber = WholeNumber("Reads and writes in flight. By default 8, or 64 for URLs.", "N", GENERAL)
     progress: InPython[Progress] = InPython("Is told how many bytes have been done.")
 
     @property

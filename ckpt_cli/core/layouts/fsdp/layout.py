@@ -43,7 +43,7 @@ class _Rank:
 
 
 @dataclass
-class _State:
+class _SideState:
     """What the files beside the model's hold."""
 
     files: list[File] = field(default_factory=list)
@@ -168,9 +168,9 @@ def _entries(
     return entries, split
 
 
-def _state(found: _Files, model: Series, world_size: int, options: ReadOptions, folder: Location) -> _State:
+def _state(found: _Files, model: Series, world_size: int, options: ReadOptions, folder: Location) -> _SideState:
     """The extra state is small and dates each rank's save, so it is always read."""
-    state = _State()
+    state = _SideState()
     for series, locations in found.items():
         is_extra = not series.is_model and not series.is_optimizer
         if series == model or not (options.thorough or is_extra):

@@ -40,7 +40,7 @@ def rest_in(checkpoint: Checkpoint, files: Mapping[str, File]) -> Rest:
 
     A value is left out where the first file that has its key has the same, as most ranks do.
     """
-    layout, weights = registry.layout_of(checkpoint), _Weights(checkpoint)
+    layout, weights = registry.layout_of(checkpoint), _WeightBytes(checkpoint)
     client_state = without_optimizers(dict(checkpoint.client_state))
     firsts: dict[Any, bytes] = {}
     rest = {}
@@ -106,7 +106,7 @@ def _beside_optimizers(file: File) -> Mapping[Any, Any]:
     return rest["value"] if isinstance(rest.get("value"), dict) else rest
 
 
-class _Weights:
+class _WeightBytes:
     """The stored bytes that a table gives."""
 
     def __init__(self, checkpoint: Checkpoint) -> None:
