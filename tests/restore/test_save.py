@@ -73,8 +73,8 @@ def test_save_may_be_killed_at_every_file_operation(tmp_path, monkeypatch, keep_
         was_killed = killed_at(number, lambda path=path: save(new, path, keep_backup))
         found = restore(Location(str(path.parent)), RestoreOptions()).choice
         assert (found.save.path.path, found.level, found.skipped) == (str(path), "full", [])
-        assert torch.equal(torch.load(path)["model"]["weight"], state(found.step)["model"]["weight"])
-        seen.add((found.step, step_in(path.with_name("restore_backup.pt"))))
+        assert torch.equal(torch.load(path)["model"]["weight"], state(found.save.step)["model"]["weight"])
+        seen.add((found.save.step, step_in(path.with_name("restore_backup.pt"))))
         save(state(4), path)
         assert sorted(os.listdir(path.parent)) == ["restore.pt", "restore_backup.pt"]
         if not was_killed:
