@@ -40,13 +40,13 @@ def choose_side_files(draft: Draft) -> Draft:
 def find_config(draft: Draft) -> Draft:
     """The config that the output will be loaded by, mended where the weights settle what it must say."""
     destination, names, table = draft.destination, draft.options.names, draft.table
-    if destination.writer.is_adapter or not (destination.is_folder or names == "hub"):
+    if destination.writer.is_adapter or not (destination.has_config or names == "hub"):
         return draft
     config = draft.side.config()
     if config is not None and config.model_type is not None:
         wants_hub_names = names == "hub" or (names is None and destination.writer.has_hub_names)
         changes: Mapping[str, Any] = {}
-        if destination.is_folder:
+        if destination.has_config:
             table, changes = with_mended_config(table, config)
         side = replace(draft.side, settings={**draft.side.settings, **changes})
         config = replace(config, settings={**config.settings, **changes})

@@ -33,7 +33,7 @@ def find_base(draft: Draft) -> Draft:
 def map_trainer_names(draft: Draft) -> Draft:
     """From the tensors of a trainer's own model to those of transformers, where the output is meant for that."""
     options = draft.options
-    is_for_transformers = options.base or draft.destination.is_folder or options.names == "hub"
+    is_for_transformers = options.base or draft.destination.has_config or options.names == "hub"
     if options.merge_lora or not is_for_transformers or not has_trainers_names(draft.table):
         return draft
     config = draft.side.config()
@@ -56,7 +56,7 @@ def merge_adapter(draft: Draft) -> Draft:
         options.dtype,
         options.new_keys,
         options.allow_missing,
-        draft.destination.is_folder,
+        draft.destination.has_config,
     )
     merged = merge(with_rules(draft.table, draft.rules), request)
     return replace(draft, table=merged.table, side=merged.side, merge=merged.summary, rules=KeyRules())
@@ -99,7 +99,7 @@ def fill(draft: Draft) -> Draft:
         return replace(draft, table=fill_from_base(draft.table, base=base, keys=draft.rules, new_keys=options.new_keys))
     if options.exclude_frozen_parameters:
         return draft
-    if draft.destination.is_folder:  # a loader would make up what a folder lacks
+    if draft.destination.has_config:  # a loader would make up what a model lacks
         return draft.saying(warnings=frozen_not_saved(draft.table))
     return replace(draft, table=with_frozen_noted(draft.table))
 

@@ -47,6 +47,8 @@ class Writer:
     writes_folders: ClassVar[bool] = False
     has_hub_names: ClassVar[bool] = False
     """A model's folder gets the names that `save_pretrained` writes, unless `--names` says otherwise."""
+    embeds_config: ClassVar[bool] = False
+    """Its one file holds the config and the tokenizer, so the weights must fit them as in a model's folder."""
     holds_objects: ClassVar[bool] = False
     """It can store extra state that is no tensor, and a tied tensor only once."""
     holds_client_state: ClassVar[bool] = False
@@ -73,6 +75,11 @@ class Destination:
     location: Location
     writer: Writer
     is_folder: bool
+
+    @property
+    def has_config(self) -> bool:
+        """Whether the output is a model that loads by its own config, and not merely tensors."""
+        return self.is_folder or self.writer.embeds_config
 
     def bundle(self, content: Content) -> Bundle:
         if self.is_folder:
