@@ -88,3 +88,18 @@ def test_an_update_that_was_fused_already_is_not_added_twice():
 def test_any_dtype_that_is_asked_for_settles_a_rounded_update(flag, dtype):
     SITUATIONS["update-rounded"]().run("--dtype", flag, "--strict").expect(0)
     assert transformers.AutoModelForCausalLM.from_pretrained("out").dtype == dtype
+
+
+@pytest.mark.parametrize(("beside", "code"), [("v_head.summary.weight", 0), ("projector.weight", 2)])
+def test_weights_that_were_trained_beside_a_peft_model(beside, code):
+    model = adapted(saved(llama(), Path("base").absolute()))
+    state = {f"policy.{name}": each for name, each in model.state_dict().items() if "lora_" in name}
+    Path("run").mkdir()
+    save_file(state | {beside: torch.ones(2, 2)}, "run/model.safetensors")
+    model.peft_config["default"].save_pretrained("run")
+    result = ckpt("export", "run", "out", "--json").expect(code)
+    if code:
+        assert result.kinds("error") == ["merge-doubt"]
+        ckpt("export", "run", "out", "--exclude", beside, "--strict").expect(0)
+    found = logits_of(transformers.AutoModelForCausalLM.from_pretrained("out"))
+    torch.testing.assert_close(found, logits_of(model), atol=1e-5, rtol=1e-5)

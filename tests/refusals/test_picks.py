@@ -165,3 +165,12 @@ def test_what_one_command_doubts_all_doubt(kind):
             call(source)
         assert raised.value.kind == kind
     Job(ckpt_cli.open_checkpoint(source, accept=kind)).call()
+
+
+def test_a_later_step_under_a_lower_name():
+    for name, step in (("step_10", 30), ("step_20", 20)):
+        Path("run", name).mkdir(parents=True)
+        torch.save({"model": {"weight": torch.full((2,), float(step))}, "step": step}, f"run/{name}/model.pt")
+    assert Job("run").run().expect(2).kinds("error") == ["newer-checkpoint"]
+    Job("run").run("--accept", "newer-checkpoint").expect(0)
+    assert load_file("out.safetensors")["weight"].tolist() == [30, 30]

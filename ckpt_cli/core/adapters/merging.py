@@ -22,6 +22,7 @@ from ckpt_cli.core.formatting import share_text
 from ckpt_cli.core.io.location import Location
 from ckpt_cli.core.io.secrets import masked
 from ckpt_cli.core.models.folders import TOKENIZER, side_files_in
+from ckpt_cli.core.models.hub_names.fitting import is_value_head
 from ckpt_cli.core.models.side_files import SideFiles, side_files_of
 from ckpt_cli.core.names import EMBEDDING, is_vocabulary
 from ckpt_cli.core.runs.missing import missing_weights
@@ -136,10 +137,13 @@ def _left_untrained(fit: Fit, request: MergeRequest) -> Iterator[Problem]:
 def _left_outside(adapter: Adapter) -> Iterator[Problem]:
     tensors = adapter.checkpoint.tensors
     names = [key for key in adapter.outside if key in tensors and tensors[key].role in (Role.TRAINABLE, Role.UNKNOWN)]
-    if names:
-        message = f"has weights beside the PEFT model, which are left out: {folded_text(names, 4)}"
-        hint = "--exclude GLOB says that this is meant, and a conversion without --merge-lora keeps them."
-        yield Problem("trained-outside-adapter", message, str(adapter.checkpoint.location), hint, tuple(names))
+    heads = list(filter(is_value_head, names))  # a policy is served without its value head
+    hint = "--exclude GLOB says that this is meant, and `convert-zero` without --merge-lora keeps them."
+    message, path = "has weights beside the PEFT model, which a merge leaves out", str(adapter.checkpoint.location)
+    if heads:
+        yield Problem("trained-outside-adapter", f"{message}: {folded_text(heads, 4)}", path, hint, tuple(heads))
+    if others := [name for name in names if name not in heads]:
+        yield Problem("merge-doubt", f"{message}: {folded_text(others, 4)}", path, hint, tuple(others))
 
 
 def _base_doubts(adapter: Adapter, base: Checkpoint | None, source: str) -> list[Problem]:

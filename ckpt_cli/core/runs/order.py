@@ -51,11 +51,20 @@ def oldest_first(positions: Positions) -> list[Save]:
 
 
 def newest_of(saves: Sequence[Save]) -> Save:
-    """For saves with counted names. If the one with the highest name records that step, no other is opened."""
+    """For saves with counted names. A long run is not opened save by save if its names and times agree."""
     highest = newest_first(as_named(saves))[0]
-    if len(saves) == 1 or highest.named_position.step in (None, highest.step):
+    if len(saves) == 1:
         return highest
+    if highest.named_position.step in (None, highest.step):
+        # Only a save that was not clearly written earlier can hold a later step under a lower name.
+        earliest = _modified(highest) - COPYING_S
+        saves = [save for save in saves if _modified(save) >= earliest]
+        saves = [save for save in saves if save is highest or (save.step or 0) > (highest.step or math.inf)]
     return newest_first(recorded(saves))[0]
+
+
+def _modified(save: Save) -> float:
+    return max((listed.modified or 0 for listed in save.files().values()), default=0)
 
 
 def points_of(saves: Iterable[Save]) -> dict[Save, Point | None]:
