@@ -84,7 +84,7 @@ def test_the_loss_scaler_scheduler_and_counters_cross_stages(tmp_path):
             each.scheduler,
             each.groups,
             each.skipped_steps,
-            each.global_samples,
+            each.samples,
             each.optimizer_step,
         )
 

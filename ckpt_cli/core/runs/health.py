@@ -80,7 +80,10 @@ class Health:
 
     @property
     def has_whole_model(self) -> bool:
-        return self.level is not None and all(each in self.beside_weights for each in self.flaws)
+        """A doubt that a reader would raise by itself, and that the user can accept, does not count against it."""
+        if self.checkpoint is None:
+            return False
+        return all(each in self.beside_weights or each in self.checkpoint.warnings for each in self.flaws)
 
     @property
     def has_optimizer(self) -> bool:

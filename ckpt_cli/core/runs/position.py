@@ -37,7 +37,7 @@ class Position:
         return cls(step_in_name(name, *further), epoch_in_name(name))
 
 
-def read_position(named: Position, trainers_counters: Sequence[Counters], source: Source | None) -> Position:
+def read_position(named: Position, trainers_counters: Iterable[Counters], source: Source | None) -> Position:
     """By the trainer's own record; else by what was saved with the weights; else by the name.
 
     The trainer's count comes before the engine's, which starts anew after a resume of the weights only.
@@ -45,7 +45,8 @@ def read_position(named: Position, trainers_counters: Sequence[Counters], source
     records, is_readable = list(trainers_counters), source is not None
     if source is not None and _step_in(records) is None:
         try:
-            records += _mappings([counters_of(source)])
+            if isinstance(saved := counters_of(source), Mapping):
+                records.append(saved)
         except CkptError:
             is_readable = False
     step, epoch = _step_in(records), _count(records, ("epoch",))
@@ -60,28 +61,29 @@ def read_position(named: Position, trainers_counters: Sequence[Counters], source
     return replace(position, epoch=named.epoch) if epoch is None and not is_global else position
 
 
-def counters_in(folder: Location, trainers: Iterable[Trainer]) -> list[Counters]:
-    """What these trainers recorded in a folder, as far as it can be read."""
-    records = []
+def counters_in(folder: Location, trainers: Iterable[Trainer]) -> dict[str, Counters]:
+    """What these trainers recorded in a folder, by each file that can be read. Lists, such as a log, are left out."""
+    records: dict[str, Counters] = {}
     for trainer in trainers:
+        if trainer.counters_file is None:
+            continue
         with if_readable():
-            if trainer.counters_file is not None:
-                records.append(trainer.read_counters(folder / trainer.counters_file))
-    return _mappings(records)
+            record = trainer.read_counters(folder / trainer.counters_file)
+            if isinstance(record, Mapping):
+                records[trainer.counters_file] = {
+                    key: each for key, each in record.items() if not isinstance(each, list)
+                }
+    return records
 
 
 def step_beside(folder: Location) -> int | None:
     """That of a model which a trainer saved into its output folder, if it saved its state there too."""
-    return _step_in(counters_in(folder, registry.TRAINERS))
+    return _step_in(list(counters_in(folder, registry.TRAINERS).values()))
 
 
 def step_in_table(table: Checkpoint) -> int | None:
     """The step that an open table's own files record."""
     return table.step if table.tag else _step_in([table.client_state])
-
-
-def _mappings(records: Iterable[Any]) -> list[Counters]:
-    return [each for each in records if isinstance(each, Mapping)]
 
 
 def _step_in(records: Sequence[Counters]) -> int | None:

@@ -10,7 +10,7 @@ from functools import cached_property
 from ckpt_cli.core.errors import Problem, if_readable
 from ckpt_cli.core.io.location import Listed, Location
 from ckpt_cli.core.layouts.layout import Source
-from ckpt_cli.core.runs.position import Position, counters_in, read_position
+from ckpt_cli.core.runs.position import Counters, Position, counters_in, read_position
 from ckpt_cli.core.trainers import registry
 from ckpt_cli.core.trainers.pointers import Pointer
 from ckpt_cli.core.trainers.trainer import FileRole, Generation, Trainer
@@ -145,11 +145,14 @@ class Save:
         return Position.in_names(self.primary, self.tag or "")
 
     @cached_property
+    def counters(self) -> dict[str, Counters]:
+        """What its trainers recorded beside the weights, by file."""
+        return counters_in(self.path, [each for each in self.trainers if each.counters_file in self.names])
+
+    @cached_property
     def position(self) -> Position:
-        recording = [each for each in self.trainers if each.counters_file in self.names]
-        is_own_state = self.standing is not Standing.SECONDARY
-        counters = counters_in(self.path, recording) if is_own_state else []
-        return read_position(self.named_position, counters, self.source)
+        own_counters = {} if self.standing is Standing.SECONDARY else self.counters
+        return read_position(self.named_position, own_counters.values(), self.source)
 
     @property
     def step(self) -> int | None:

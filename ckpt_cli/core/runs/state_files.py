@@ -99,6 +99,8 @@ def _is_checked(save: Save, name: str) -> bool:
     """A trainer's file of another kind, such as an empty mark that a save is whole, has nothing to check."""
     if name.startswith("."):
         return False
+    if name.endswith(".json") and name in save.counters:  # it has been parsed, and may hold a long log
+        return False
     if _CHECKED_ANYWHERE.fullmatch(name) or any(name in trainer.argument_files for trainer in save.trainers):
         return True
     is_checkable = name.endswith(_CHECKABLE_SUFFIXES) or ("." not in name and (save.path / name).is_folder())

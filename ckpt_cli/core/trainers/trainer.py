@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from enum import Enum, IntEnum
 from typing import Any, ClassVar
 
-from ckpt_cli.core.containers.settings import read_settings
+from ckpt_cli.core.containers.safetensors_file import parse_json
 from ckpt_cli.core.errors import Problem
 from ckpt_cli.core.io.location import Listed, Location
 from ckpt_cli.core.layouts.layout import Resized, Source
@@ -153,12 +153,12 @@ class Trainer:
     # How far a save had got.
 
     counters_file: ClassVar[str | None] = None
-    """The file of a save that holds `step` or `global_step`, and perhaps `epoch`. Otherwise the weights' files do."""
+    """The JSON file of a save that holds `step` or `global_step`, and perhaps `epoch`. Else the weights' files do."""
     newest_alias: ClassVar[str | None] = None
     """A second name under which it keeps its newest save."""
 
     def read_counters(self, file: Location) -> Any:
-        return read_settings(file)
+        return parse_json(file.read_whole(), file, "content")
 
     def step_in(self, counters: Mapping[Any, Any]) -> int | None:
         """The step, where it records that under a key of its own."""
