@@ -5,7 +5,8 @@ import sys
 
 import pytest
 import s3fs
-from safetensors.torch import load, load_file
+import torch
+from safetensors.torch import load, load_file, save_file
 
 from ckpt_cli.core.io import retry
 from ckpt_cli.core.io.remote import location_of
@@ -136,3 +137,22 @@ def test_credentials_never_appear(s3):
 def test_a_missing_back_end_names_its_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "gcsfs", None)
     assert 'pip install ".[gcs]"' in ckpt("inspect", "gs://bucket/run").expect(2).err
+
+
+def test_the_parts_of_an_upload_are_of_one_size(s3, tmp_path):
+    sizes = {}
+
+    def note(request):
+        if "partNumber" in request.args and request.path.endswith("/model.safetensors"):
+            nbytes = request.headers.get("X-Amz-Decoded-Content-Length", request.content_length)
+            sizes[int(request.args["partNumber"])] = int(nbytes)
+
+    tensors = {f"w{at}": torch.rand(1_300_001 + at).to([torch.float32, torch.float16][at % 2]) for at in range(10)}
+    save_file(tensors, tmp_path / "mixed.safetensors")
+    s3.fault = note
+    ckpt(
+        "convert-zero", tmp_path / "mixed.safetensors", "s3://bucket/parts/model.safetensors", "--dtype", "bf16"
+    ).expect(0)
+    assert [sizes[number] for number in sorted(sizes)][:-1] == [8 << 20] * 3
+    wanted = {name: each.bfloat16() for name, each in tensors.items()}
+    corpus.assert_same_bits(load(s3.contents("parts")["model.safetensors"]), wanted)

@@ -11,6 +11,7 @@ from ckpt_cli.core.containers.metadata import AVERAGE_OF
 from ckpt_cli.core.errors import CkptError, some_of
 from ckpt_cli.core.formatting import counted
 from ckpt_cli.core.io.location import Location
+from ckpt_cli.core.io.remote import location_of, require_writable
 from ckpt_cli.core.layouts.options import ReadOptions
 from ckpt_cli.core.operations.convert import Conversion, convert
 from ckpt_cli.core.options.exporting import AverageOptions, ConvertOptions
@@ -44,6 +45,7 @@ class Averaging(Conversion):
 
 def average(sources: Sequence[Location], options: AverageOptions) -> Averaging:
     assert options.output is not None
+    require_writable(location_of(options.output))
     table, keys, inputs = _mean_of(sources, options.last, options.weights, options.read, options.keys)
     # The inputs have been opened, so the flags that choose among them are spent.
     spent = {flag.name: flag.default for flag in ReadFlags.flags()}

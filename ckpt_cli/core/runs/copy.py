@@ -16,7 +16,7 @@ from ckpt_cli.core.data.pieces import Piece
 from ckpt_cli.core.errors import CkptError, DamagedError, some_of
 from ckpt_cli.core.health.finite import not_finite
 from ckpt_cli.core.io.location import File, Location
-from ckpt_cli.core.io.remote import location_of
+from ckpt_cli.core.io.remote import location_of, require_writable
 from ckpt_cli.core.layouts import registry
 from ckpt_cli.core.layouts.layout import Resized
 from ckpt_cli.core.layouts.options import ResizeOptions
@@ -56,10 +56,11 @@ class CopyOptions:
             hint = "Fix the progress first, then resize that."
         elif accumulation is not None and not fix_progress:
             message, hint = "--accumulate-grad-batches is for --fix-progress", "Add that flag, or leave this one out."
+        elif to is None:
+            return None
         else:
-            return (
-                None if to is None else cls(location_of(to), resize if is_resized else None, fix_progress, accumulation)
-            )
+            require_writable(location := location_of(to))
+            return cls(location, resize if is_resized else None, fix_progress, accumulation)
         raise CkptError("usage", message, hint=hint)
 
 
