@@ -60,8 +60,6 @@ def _before_any_command(
 def main() -> None:
     # We do no linear algebra, and a pool for every core costs start-up time and address space.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
-    # Tables are large, and live to the end; at its default pace the collector would walk them again and again.
-    gc.set_threshold(200_000)
     # Schedulers and torchrun stop a job with SIGTERM, which should clean up as Ctrl-C does.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     # Typer would build the flags of every command, which takes as long as an inspection.

@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from ckpt_cli import api
+import ckpt_cli
 from ckpt_cli.commands.document import Detail, Document
 from ckpt_cli.commands.help import examples
 from ckpt_cli.commands.options import Flags, command
@@ -31,7 +31,7 @@ def average(
     from ckpt_cli.commands.views.convert_zero import averaging_view
 
     started = time.monotonic()
-    averaging = api.average(src, **flags)
+    averaging = ckpt_cli.average(src, **flags)
 
     def view(detail: Detail) -> Document:
         if averaging.dry_run or detail.is_report or not output.quiet:

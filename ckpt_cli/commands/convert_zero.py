@@ -10,7 +10,7 @@ from typing import Annotated, Any
 
 import typer
 
-from ckpt_cli import api
+import ckpt_cli
 from ckpt_cli.commands.document import Detail, Document
 from ckpt_cli.commands.help import examples
 from ckpt_cli.commands.options import Flags, command
@@ -51,7 +51,7 @@ Distributed = Annotated[
 @command(ShippingOptions)
 def export(output: Output, flags: Flags, src: Source, out: Out, distributed: Distributed = False) -> int:
     """Write the trained model, ready to load or serve."""
-    return _run("ckpt export", partial(api.export, src, out), output, flags, distributed)
+    return _run("ckpt export", partial(ckpt_cli.export, src, out), output, flags, distributed)
 
 
 @command(ConvertOptions)
@@ -70,7 +70,7 @@ def convert_zero(
         format = flags["format"] = flags["format"] or "safetensors"
         if format.lower() not in ("safetensors", "peft"):
             raise CkptError("usage", f"--safe_serialization cannot go with --format {format}", hint="Leave out one.")
-    return _run("ckpt convert-zero", partial(api.convert, src, out), output, flags, distributed)
+    return _run("ckpt convert-zero", partial(ckpt_cli.convert, src, out), output, flags, distributed)
 
 
 def _run(title: str, convert: Callable[..., Any], output: Output, flags: Flags, distributed: bool) -> int:

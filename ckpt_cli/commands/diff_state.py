@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from ckpt_cli import api
+import ckpt_cli
 from ckpt_cli.commands.help import examples
 from ckpt_cli.commands.options import Flags, ReportFlags, TableFlags, command
 from ckpt_cli.commands.output import DONE, NO, Output
@@ -32,6 +32,6 @@ def diff_state(
     """Compare two checkpoints, or two files of arguments."""
     from ckpt_cli.commands.views.diff_state import diff_view
 
-    found = api.diff(a, b, **flags)
+    found = ckpt_cli.diff(a, b, **flags)
     output.present("ckpt diff-state", found, partial(diff_view, found), found.files)
     return DONE if found.equal else NO

@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from ckpt_cli import api
+import ckpt_cli
 from ckpt_cli.commands.help import examples
 from ckpt_cli.commands.options import Flags, ReportFlags, TableFlags, command
 from ckpt_cli.commands.output import DONE, NO, Output
@@ -36,7 +36,7 @@ def inspect(
     """Show what a checkpoint holds, and whether it is whole."""
     from ckpt_cli.commands.views.inspect import inspect_view
 
-    inspection = api.inspect(path, **flags)
+    inspection = ckpt_cli.inspect(path, **flags)
     view = partial(inspect_view, inspection, tensors=tensors, optimizer=optimizer)
     inputs = inspection.checkpoint.files if inspection.checkpoint else ()
     output.present("ckpt inspect", inspection, view, inputs)

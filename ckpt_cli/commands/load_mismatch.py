@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from ckpt_cli import api
+import ckpt_cli
 from ckpt_cli.commands.help import examples
 from ckpt_cli.commands.options import Flags, TableFlags, command
 from ckpt_cli.commands.output import DONE, NO, Output
@@ -36,7 +36,7 @@ def load_mismatch(
     """Show what of a checkpoint loads into a model, why the rest does not, and the fix."""
     from ckpt_cli.commands.views.load_mismatch import mismatch_view
 
-    mismatch = api.load_mismatch(checkpoint, model, **flags)
+    mismatch = ckpt_cli.load_mismatch(checkpoint, model, **flags)
     inputs = [*mismatch.match.checkpoint.files, *mismatch.match.model.files]
     output.present("ckpt load-mismatch", mismatch, partial(mismatch_view, mismatch), inputs)
     return DONE if mismatch.passed else NO

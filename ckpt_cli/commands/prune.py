@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from ckpt_cli import api
+import ckpt_cli
 from ckpt_cli.commands.help import examples
 from ckpt_cli.commands.options import Flags, ReportFlags, TableFlags, command
 from ckpt_cli.commands.output import DONE, NO, Output
@@ -30,6 +30,6 @@ def prune(
     """Free a run's disk: slim its older checkpoints to their weights."""
     from ckpt_cli.commands.views.prune import prune_view
 
-    pruning = api.prune(run, **flags)
+    pruning = ckpt_cli.prune(run, **flags)
     output.present("ckpt prune", pruning, partial(prune_view, pruning), ())
     return DONE if pruning.is_whole else NO

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from ckpt_cli import api
+import ckpt_cli
 from ckpt_cli.commands.document import Detail, Document
 from ckpt_cli.commands.help import examples
 from ckpt_cli.commands.options import Flags, command
@@ -41,7 +41,7 @@ def restore(
         raise CkptError("usage", "--print-path and --json both want stdout", hint="The JSON has a field `path`.")
     if print_path and flags["at_least"] is None:  # a path alone cannot say that less than everything is left
         flags["at_least"] = "full"
-    result = api.restore(run, **flags)
+    result = ckpt_cli.restore(run, **flags)
     if print_path and result.arguments_fit:
         require_path_to_suffice(result)
 

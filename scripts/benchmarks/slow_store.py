@@ -5,7 +5,7 @@ import time
 
 import fsspec
 
-from ckpt_cli.commands.app import main
+from ckpt_cli.__main__ import main
 
 _LATENCY_S, _BYTES_PER_S = 0.03, 50e6
 

@@ -23,7 +23,7 @@ import transformers
 
 CLASSES = {"vit": "ViTForImageClassification", "mixtral": "MixtralForCausalLM"}
 EXPORTS = ("config-alone", "with-base", "state-dict-names")
-_WITHOUT_TORCH = "import sys; sys.modules['torch'] = None; from ckpt_cli.commands.app import main; main()"
+_WITHOUT_TORCH = "import sys; sys.modules['torch'] = None; from ckpt_cli.__main__ import main; main()"
 
 
 def base_of(kind: str, folder: Path) -> str:

@@ -26,7 +26,7 @@ def workers(*args, preludes):
     env = {**os.environ, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "WORLD_SIZE": str(len(preludes))}
     started = [
         subprocess.Popen(
-            [sys.executable, "-c", f"{prelude}\nfrom ckpt_cli.commands.app import main\nmain()", *map(str, args)],
+            [sys.executable, "-c", f"{prelude}\nfrom ckpt_cli.__main__ import main\nmain()", *map(str, args)],
             env=env | {"RANK": str(rank)},
             stdout=subprocess.PIPE,
         )

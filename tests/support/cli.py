@@ -58,7 +58,7 @@ def ckpt(*args):
 
 def ckpt_process(*args, env=None, prelude=None, **options):
     """`prelude` is Python that runs first, in the same process."""
-    script = f"{prelude}\nfrom ckpt_cli.commands.app import main\nmain()"
+    script = f"{prelude}\nfrom ckpt_cli.__main__ import main\nmain()"
     command = [sys.executable, "-c", script] if prelude else CKPT
     done = subprocess.run(
         [*command, *map(str, args)],

@@ -28,11 +28,11 @@ from ckpt_cli.core.options.flag import (
     WholeNumber,
 )
 from ckpt_cli.core.options.shared import GateFlags, KeyFlags, NodeFlags, ReadFlags, StreamFlags, WriteFlags
-from ckpt_cli.core.publish.bundle import OneWorker, Workers
-from ckpt_cli.core.table.gate import Gate
 
 if TYPE_CHECKING:
+    from ckpt_cli.core.publish.bundle import Workers
     from ckpt_cli.core.publish.write import WriteOptions
+    from ckpt_cli.core.table.gate import Gate
 
 
 class ExportFlags(ReadFlags, KeyFlags, WriteFlags, GateFlags, StreamFlags):
@@ -69,7 +69,7 @@ class ExportFlags(ReadFlags, KeyFlags, WriteFlags, GateFlags, StreamFlags):
 
     @property
     def gate(self) -> Gate:
-        return Gate.of(self.accept, self.strict).accepting(INCOMPLETE if self.allow_missing else ())
+        return replace(super().gate, strict=self.strict).accepting(INCOMPLETE if self.allow_missing else ())
 
 
 class ConvertOptions(ExportFlags, NodeFlags):
@@ -89,6 +89,8 @@ class ConvertOptions(ExportFlags, NodeFlags):
 
     @property
     def write(self) -> WriteOptions:
+        from ckpt_cli.core.publish.bundle import OneWorker
+
         write = self.writing(replace(self.stream, check_crc=not self.no_crc))
         return replace(write, dry_run=self.dry_run, workers=self.workers or OneWorker())
 

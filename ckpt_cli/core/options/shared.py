@@ -1,10 +1,12 @@
-"""Flags that several commands take, so that each means the same everywhere."""
+"""Flags that several commands take, so that each means the same everywhere.
+
+What is made from them is imported when it is first asked for, so that `--help` need not wait for the engine.
+"""
 
 from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from ckpt_cli.core.layouts.options import ReadOptions
 from ckpt_cli.core.options.flag import (
     GENERAL,
     KEYS,
@@ -19,12 +21,13 @@ from ckpt_cli.core.options.flag import (
     Texts,
     WholeNumber,
 )
-from ckpt_cli.core.stream.engine import NoProgress, Progress, StreamOptions
-from ckpt_cli.core.table.gate import Gate
-from ckpt_cli.core.table.keys import KeyRules
 
 if TYPE_CHECKING:
+    from ckpt_cli.core.layouts.options import ReadOptions
     from ckpt_cli.core.publish.write import WriteOptions
+    from ckpt_cli.core.stream.engine import Progress, StreamOptions
+    from ckpt_cli.core.table.gate import Gate
+    from ckpt_cli.core.table.keys import KeyRules
 
 
 class ReadFlags(Options):
@@ -35,6 +38,8 @@ class ReadFlags(Options):
 
     @property
     def read(self) -> ReadOptions:
+        from ckpt_cli.core.layouts.options import ReadOptions
+
         also = self.also if isinstance(self, NodeFlags) else ()
         return ReadOptions(self.tag, self.key, also, self.tp_rules, self.without_masters)
 
@@ -51,6 +56,8 @@ class KeyFlags(Options):
 
     @property
     def keys(self) -> KeyRules:
+        from ckpt_cli.core.table.keys import KeyRules
+
         return KeyRules(self.include, self.exclude, self.strip_prefix, self.rename)
 
 
@@ -59,6 +66,8 @@ class GateFlags(Options):
 
     @property
     def gate(self) -> Gate:
+        from ckpt_cli.core.table.gate import Gate
+
         return Gate.of(self.accept)
 
 
@@ -71,6 +80,8 @@ class StreamFlags(Options):
 
     @property
     def stream(self) -> StreamOptions:
+        from ckpt_cli.core.stream.engine import NoProgress, StreamOptions
+
         return StreamOptions(self.jobs, True, self.progress or NoProgress(), self.readers, spares_cache=True)
 
 
@@ -79,6 +90,6 @@ class WriteFlags(Options):
     no_fsync: Switch = Switch("Do not wait for the output to reach the disk.", group=WRITING)
 
     def writing(self, stream: StreamOptions) -> WriteOptions:
-        from ckpt_cli.core.publish.write import WriteOptions  # commands that only read start sooner without it
+        from ckpt_cli.core.publish.write import WriteOptions
 
         return WriteOptions(self.force, not self.no_fsync, stream=stream)
