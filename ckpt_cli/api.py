@@ -38,7 +38,7 @@ def open_checkpoint(
     gate = Gate.of(accept)
     read = InspectOptions(tag=tag, key=key, also=also, tp_rules=tp_rules, without_masters=without_masters).read
     checkpoint = opening.open_checkpoint(path, read)
-    opening.require_sliced([checkpoint], read)
+    opening.require_flags_used([checkpoint], read)
     return opening.looked_at(checkpoint, gate)
 
 

@@ -63,6 +63,7 @@ RefusalKind = Literal[
     "update-rounded",
     "world-size-unknown",
     "wrong-rank",
+    "zeroed",
 ]
 """The result would be wrong, or may well be."""
 
@@ -155,6 +156,7 @@ ErrorKind = Literal[
     "nvme-swap",
     "old-torch",
     "optimizer-file",
+    "optimizer-nan",
     "optimizer-state",
     "other-kind",
     "other-layout",
@@ -206,7 +208,7 @@ WARNINGS: frozenset[str] = frozenset(get_args(WarningKind))
 REFUSALS: frozenset[str] = frozenset(get_args(RefusalKind))
 
 UNSOUND: frozenset[RefusalKind] = frozenset(
-    {"hollow", "masters-differ-from-copy", "mixed-steps", "non-finite", "wrong-rank"}
+    {"hollow", "masters-differ-from-copy", "mixed-steps", "non-finite", "wrong-rank", "zeroed"}
 )
 """The refusals that are about the save itself. `inspect` calls them damage, and no resume takes such a save."""
 

@@ -232,3 +232,24 @@ def test_an_adapter_keeps_only_the_path_that_its_loader_needs(tmp_path):
     assert torch.equal(peft.AutoPeftModelForCausalLM.from_pretrained("a")(tokens).logits, model(tokens).logits)
     ckpt("convert-zero", "unannounced/run", "merged", "--merge-lora").expect(0)
     assert holding("unannounced", Path("merged")) == []
+
+
+@pytest.mark.parametrize("protocol", [2, 4])
+def test_secrets_in_bytes_and_logins_are_neither_shown_nor_exported(protocol, tmp_path):
+    for name in "ab":
+        secret = f"SEKRET{name}"
+        args = {"line": f"password={secret}".encode(), "token": secret.encode(), "wandb_login": secret}
+        args |= {"buffer": bytearray(f"api_key={secret}".encode()), "plain": b"kept", "binary": b"\0pw=\xff"}
+        torch.save({"model": {"w.weight": torch.ones(2, 2)}, "args": args}, tmp_path / name, pickle_protocol=protocol)
+    out = tmp_path / "out.ckpt"
+    results = [
+        ckpt("convert-zero", tmp_path / "a", out).expect(0),
+        ckpt("inspect", tmp_path / "a", "--json").expect(0),
+        ckpt("diff-state", tmp_path / "a", tmp_path / "b", "--metadata", "--json"),
+    ]
+    said = "".join(each.out + each.err for each in results)
+    assert "SEKRET" not in said
+    assert b"SEKRET".hex() not in said
+    assert b"SEKRET" not in out.read_bytes()
+    exported = torch.load(out, weights_only=False)["args"]
+    assert (exported["plain"], exported["binary"]) == (b"kept", b"\0pw=\xff")

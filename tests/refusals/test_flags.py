@@ -7,7 +7,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import ckpt_cli
-from support import corpus
+from support import corpus, whole_runs
 from support.cli import ckpt
 from support.hints import flag_in, follows
 from support.refusals import SITUATIONS, Job
@@ -104,3 +104,25 @@ def test_an_open_checkpoint_cannot_be_chosen_from_again(options):
 def test_a_key_that_is_left_out_does_not_come_back_from_the_base(command):
     ckpt(*command.split(), "--exclude", "reward_head.*", "--base", "base.safetensors", "--strict").expect(0)
     assert sorted(load_file("out.safetensors")) == NAMES[:2]
+
+
+@pytest.mark.parametrize("command", ["inspect {0}", "convert-zero {0} out.pt", "diff-state {0} {0}"])
+@pytest.mark.parametrize("source", ["a.safetensors", corpus.source("z0-fp32-w2")])
+def test_without_masters_needs_masters(command, source):
+    arguments = [each.format(source) for each in command.split()]
+    assert ckpt(*arguments, "--without-masters", "--json").expect(2).kinds("error") == ["usage"]
+
+
+def test_without_masters_takes_effect_if_one_side_or_save_has_masters():
+    run = whole_runs.twice("z2-bf16-w3", Path())
+    (tag,) = (run / "checkpoint-1").glob("global_step*")
+    for shard in tag.glob("*optim_states.pt"):
+        shard.unlink()
+    ckpt("convert-zero", tag, "own.safetensors", "--without-masters").expect(0)
+    ckpt("diff-state", "own.safetensors", run / "checkpoint-2", "--without-masters", "--ignore-dtype").expect(0)
+    plain = whole_runs.trainer(Path("plain"), (3, 4))
+    flags = ("{step}.pt", "--all-tags", "--without-masters", "--json")
+    assert ckpt("convert-zero", plain, *flags).expect(2).kinds("error") == ["usage"]
+    (plain / "checkpoint-3").rename(run / "checkpoint-3")
+    report = ckpt("convert-zero", whole_runs.aged(run), *flags).expect(0).json
+    assert [each["state"] for each in report["outputs"]] == ["written"] * 3

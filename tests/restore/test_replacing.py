@@ -174,7 +174,9 @@ def test_nan_in_a_shards_moments_does_not_replace_sound_ones(flags, tmp_path):
         corpus.only(run, SHARD),
         lambda saved: saved["optimizer_state_dict"]["base_optimizer_state"]["state"][0]["exp_avg"][0].fill_(math.nan),
     )
-    assert_refused(run, *flags, saying="NaN")
+    before = corpus.snapshot(tmp_path)
+    assert "state holds NaN" in back_up(run, *flags).expect(2).out
+    assert corpus.snapshot(tmp_path) == before
 
 
 def test_nan_in_trainers_optimizer_does_not_replace_a_sound_one(tmp_path):
@@ -188,7 +190,9 @@ def test_nan_in_one_files_optimizer_does_not_replace_a_sound_one(tmp_path):
     saved = state(20)
     saved["optimizer"]["state"][0] = {"exp_avg": torch.full((2, 3), math.nan)}
     torch.save(saved, files(tmp_path) / "restore.pt")
-    assert_refused(tmp_path / "run", saying="NaN")
+    before = corpus.snapshot(tmp_path)
+    assert back_up(tmp_path / "run").expect(2).kinds("error") == ["damaged-copy", "optimizer-nan"]
+    assert corpus.snapshot(tmp_path) == before
 
 
 def test_model_does_not_hide_that_the_optimizer_would_go(tmp_path):

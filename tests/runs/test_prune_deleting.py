@@ -230,3 +230,29 @@ def test_one_that_cannot_be_read_is_not_shown_to_be_of_the_run(tmp_path):
     before = corpus.snapshot(aged(run))
     assert actions(prune(run, *DELETE, code=1)) == ["leave", "keep"]
     assert corpus.snapshot(run) == before
+
+
+@pytest.mark.parametrize("holder", ["args", "config", "training_args.bin"])
+@pytest.mark.parametrize(
+    ("changed", "goes"),
+    [
+        *(({key: 7}, False) for key in ("lr", "warmup_steps", "per_device_train_batch_size", "lora_dropout", "loss")),
+        *(({key: 7}, True) for key in ("max_steps", "start_epoch", "local_rank", "world_size", "logging_steps")),
+        *(({key: "b"}, True) for key in ("output_dir", "resume_from_checkpoint", "device", "timestamp", "hub_token")),
+        ({"dataset": "/mnt/c4"}, False),
+        ({"dataset": "/scratch/wiki"}, True),
+        ({"optim": {"betas": (0.8, 0.9)}}, False),
+    ],
+    ids=str,
+)
+def test_only_settings_that_a_resume_changes_may_differ(changed, goes, holder, tmp_path):
+    usual = dict.fromkeys(changed, 1) | {"dataset": "/mnt/wiki", "optim": {"betas": (0.9, 0.9)}}
+    settings = {1: usual | changed, 2: usual}
+    if holder == "training_args.bin":
+        for step, each in settings.items():
+            torch.save(Namespace(**each), trainer_checkpoint(tmp_path / "run" / f"checkpoint-{step}", step) / holder)
+        run = aged(tmp_path / "run")
+    else:
+        held = {step: Namespace(**each) if holder == "args" else each for step, each in settings.items()}
+        run = files(tmp_path, {f"step={step}.ckpt": {"global_step": step, holder: held[step]} for step in held})
+    assert len(deleted(run)) == goes

@@ -206,6 +206,12 @@ def non_finite():
 
 
 @situation
+def zeroed():
+    save_file({"fc.weight": torch.zeros(32, 32)}, "last.safetensors")
+    return Job("last.safetensors")
+
+
+@situation
 def one_rank():
     torch.save({"model": Net().state_dict(), "args": argparse.Namespace(tensor_model_parallel_size=2)}, "rank.pt")
     return Job("rank.pt")

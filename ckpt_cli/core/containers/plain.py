@@ -8,7 +8,7 @@ from typing import Any
 
 from ckpt_cli.core.containers.nodes import Global, Instance, Storage, TorchTensor
 from ckpt_cli.core.dtypes import BFLOAT16
-from ckpt_cli.core.io.secrets import masked
+from ckpt_cli.core.io.secrets import masked, masked_text, text_in
 from ckpt_cli.core.stream.engine import read_checked
 
 _SMALL_TENSOR_NUMEL = 8
@@ -63,6 +63,8 @@ def _unwrapped(value: Any) -> Any:
         values = small_values(value)
         return repr(value) if values is None else values if value.shape else values[0]
     if isinstance(value, bytes):
+        if (text := text_in(value)) and masked_text(text) != text:
+            return text  # as digits, the secret in it would escape the mask
         return value.hex() if len(value) <= 32 else f"<{len(value)} bytes>"
     return "<storage>" if isinstance(value, Storage) else str(value)
 
@@ -76,6 +78,8 @@ def _meaning(node: Instance) -> Any:
         return sorted(args[0]) if is_sortable else args[0]
     if name == "_codecs.encode" and args and isinstance(args[0], str):
         return args[0].encode("latin1", "replace")
+    if short == "bytearray" and len(args) == 1:
+        return args[0]
     if name.startswith("pathlib") and all(isinstance(part, str) for part in args):
         return "/".join(args).replace("//", "/", 1)
     if name.startswith("numpy") and short == "scalar" and (number := _numpy_scalar(args)) is not None:

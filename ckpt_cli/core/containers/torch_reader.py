@@ -29,6 +29,10 @@ def read_torch(file: File) -> Any:
     raise corrupt(file, f"expected a file written by torch.save, found {found_instead(file)}")
 
 
+def is_torch_file(file: File) -> bool:
+    return sniff(file) in (Container.TORCH_ZIP, Container.TORCH_LEGACY)
+
+
 def read_archive(directory: ZipDirectory) -> Any:
     file = directory.file
     if "constants.pkl" in directory.records:

@@ -5,8 +5,10 @@ from __future__ import annotations
 import re
 import threading
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import islice
 
+from ckpt_cli.core.data.pieces import Data
 from ckpt_cli.core.errors import Problem, some_of
 from ckpt_cli.core.folding import folded_text
 from ckpt_cli.core.stream.engine import Stream
@@ -16,6 +18,7 @@ from ckpt_cli.core.table.checkpoint import Entry, Role, Tensor
 
 _WEIGHT = re.compile(r"weight|_embedding_[AB]$|(?<![^.])lora_")
 _MOST_SAMPLED = 128
+_TENSORS_AT_ONCE = 50_000
 _BOUND = re.compile(r"(?<![a-z])(mask|best|min|max)(?![a-z])")
 
 
@@ -77,6 +80,26 @@ def damaged_at_ends(tensors: Mapping[str, Tensor]) -> list[str]:
     names = names[:: 1 + len(names) // _MOST_SAMPLED]
     ends = zip(names, samples([tensors[name].data for name in names]), strict=True)
     return [name for name, raw in ends if (found := NonFinite.of(memoryview(raw), tensors[name].dtype)) and found.nan]
+
+
+def holds_nan(state: Iterable[Data], stream: Stream) -> bool:
+    """For an optimizer's state, where only NaN counts: it reaches the weights at the first step after a resume."""
+    found: list[NonFinite] = []
+    rows: list[list[Data]] = []
+
+    def visit(row: int, _: int, buffers: Sequence[memoryview]) -> None:
+        if not found and (counts := NonFinite.of(buffers[0], rows[row][0].dtype)) and counts.nan:
+            found.append(counts)
+
+    pending = iter(state)
+    while rows := [[data] for data in islice(pending, _TENSORS_AT_ONCE)]:
+        stream.scan("Reading the optimizer", rows, visit)
+    return bool(found)
+
+
+def nan_in_optimizer(path: object) -> Problem:
+    message = "the optimizer's state holds NaN, which would reach the weights at the next step"
+    return Problem("optimizer-nan", message, str(path), "Resume from an earlier checkpoint, or without the optimizer.")
 
 
 def not_finite(names: Sequence[str], path: object) -> Problem:

@@ -11,7 +11,7 @@ from ckpt_cli.core.data.computed import cast
 from ckpt_cli.core.data.pieces import Piece
 from ckpt_cli.core.dtypes import UINT8
 from ckpt_cli.core.errors import DamagedError, Problem, some_of
-from ckpt_cli.core.health.finite import NonFiniteCounter, damaged_among
+from ckpt_cli.core.health.finite import NonFiniteCounter, damaged_among, holds_nan, nan_in_optimizer
 from ckpt_cli.core.layouts import registry
 from ckpt_cli.core.records import json_fields
 from ckpt_cli.core.stream.engine import Stream, StreamOptions
@@ -34,7 +34,8 @@ class Verification:
     problems: Sequence[Problem]
 
 
-def verify(checkpoint: Checkpoint, options: StreamOptions | None = None) -> Verification:
+def verify(checkpoint: Checkpoint, options: StreamOptions | None = None, for_resume: bool = False) -> Verification:
+    """`for_resume` also looks at the optimizer's values, as their CRCs are checked."""
     from ckpt_cli.core.data.casts import count_differences
 
     tensors = [(name, tensor) for name, tensor in checkpoint.tensors.items() if not tensor.tied_to]
@@ -55,8 +56,14 @@ def verify(checkpoint: Checkpoint, options: StreamOptions | None = None) -> Veri
     unchecked: list[str] = []
     try:
         with Stream(options, checkpoint.is_remote) as stream:
+            if stream.crc_checker is not None:
+                stream.crc_checker.remembers_whole_reads = True
             stream.scan("Reading weights", rows, visit)
+            state = registry.layout_of(checkpoint).optimizer_state(checkpoint) if for_resume else ()
+            has_nan = holds_nan(state, stream)
             checked, unchecked = _check_the_rest(stream, checkpoint)
+        if has_nan:  # only now is it known that no corruption is the cause
+            problems.append(nan_in_optimizer(checkpoint.location))
     except DamagedError as error:
         problems += error.problems
     if differing:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, ClassVar
 
@@ -12,6 +12,7 @@ from ckpt_cli.core.containers.metadata import read_metadata
 from ckpt_cli.core.containers.safetensors_file import parse_json, read_safetensors
 from ckpt_cli.core.containers.sniff import Container, not_a_checkpoint, sniff
 from ckpt_cli.core.containers.torch_reader import read_torch
+from ckpt_cli.core.data.pieces import Data
 from ckpt_cli.core.errors import CkptError, DamagedError, Problem, some_of
 from ckpt_cli.core.formatting import counted
 from ckpt_cli.core.io.location import COPY_AGAIN, File, Location, corrupt
@@ -22,6 +23,7 @@ from ckpt_cli.core.layouts.options import ReadOptions
 from ckpt_cli.core.layouts.reading import read_each
 from ckpt_cli.core.layouts.state_dict import entries_of, entry_of
 from ckpt_cli.core.table.checkpoint import Checkpoint, Role, amended
+from ckpt_cli.core.table.optimizer_state import state_tensors
 
 # In the order that transformers, peft and diffusers look for them.
 ENTRY_POINTS = (
@@ -69,6 +71,9 @@ class Files(Layout):
     def counters(self, source: Source) -> Any:
         file = source.location.open()
         return None if sniff(file) in (Container.SAFETENSORS, Container.JSON) else read_torch(file)
+
+    def optimizer_state(self, checkpoint: Checkpoint) -> Iterator[Data]:
+        return (tensor.data for tensor in state_tensors(dict(checkpoint.client_state)))
 
     def weights_in(self, checkpoint: Checkpoint) -> Callable[[File], Any]:
         return lambda file: None if (container := sniff(file)) is Container.JSON else _content(file, container)

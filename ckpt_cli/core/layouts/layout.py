@@ -7,11 +7,14 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, ClassVar
 
+from ckpt_cli.core.containers.torch_reader import is_torch_file, read_torch
 from ckpt_cli.core.containers.zip_reader import ZipDirectory, is_one_archive, read_directory
+from ckpt_cli.core.data.pieces import Data
 from ckpt_cli.core.errors import Problem, UnsupportedError
 from ckpt_cli.core.io.location import File, Location
 from ckpt_cli.core.layouts.options import ReadOptions, ResizeOptions
 from ckpt_cli.core.table.checkpoint import Checkpoint
+from ckpt_cli.core.table.optimizer_state import state_tensors
 
 if TYPE_CHECKING:
     from ckpt_cli.core.stream.output import OutputFile
@@ -43,7 +46,7 @@ class Resized:
     kept: dict[str, Location] = field(default_factory=dict)
     """What is copied as it is, by its name in the output."""
     watches_weights: bool = True
-    """Whether writing `files` looks at every weight for NaN."""
+    """Whether writing `files` looks at every weight and moment for NaN."""
     micro_batch_size: int | None = None
     """The one that `notes` advise, if they do."""
     notes: list[str] = field(default_factory=list)
@@ -103,8 +106,13 @@ class Layout(ABC):
         """Every zip archive in its files, for their CRCs."""
         return map(read_directory, filter(is_one_archive, checkpoint.files))
 
+    def optimizer_state(self, checkpoint: Checkpoint) -> Iterator[Data]:
+        """All floating state of the optimizers in its files, whether or not the table has names for it."""
+        for file in filter(is_torch_file, checkpoint.files):
+            yield from (tensor.data for tensor in state_tensors(read_torch(file)))
+
     def weights_in(self, checkpoint: Checkpoint) -> Callable[[File], Any] | None:
-        """For checking values during a copy: gives nodes with at least every weight in one of its files.
+        """For checking values during a copy: gives nodes with at least every weight and moment in one of its files.
 
         None has the checkpoint verified before it is copied.
         """

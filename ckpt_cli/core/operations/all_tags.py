@@ -31,9 +31,10 @@ from ckpt_cli.core.options.exporting import ConvertOptions
 from ckpt_cli.core.pipeline.steps import refuse_idle_flags
 from ckpt_cli.core.records import as_json, json_fields
 from ckpt_cli.core.runs.in_progress import Watch, is_fresh
-from ckpt_cli.core.runs.opening import open_checkpoint
+from ckpt_cli.core.runs.opening import open_checkpoint, require_flags_used
 from ckpt_cli.core.runs.save import Save
 from ckpt_cli.core.runs.series import identity_of, one_for_each_step, repeat_note, saves_of, unfinished_among
+from ckpt_cli.core.runs.tables import open_source
 from ckpt_cli.core.trainers.registry import is_resume_point
 from ckpt_cli.core.writers.registry import BY_SUFFIX, destination_of
 from ckpt_cli.core.writers.writer import DEFAULT_SHARD_NBYTES, Destination
@@ -74,6 +75,7 @@ def convert_all(run: Location, pattern: Location, options: ConvertOptions) -> Ru
     notes = [repeat_note(save) for save in saves if save not in chosen]
     unfinished = unfinished_among(chosen, saves, options.read)
     flags, outputs = _flags(options), []
+    lacking_masters = _lacking_masters(chosen, options.read) if options.without_masters else []
     taken: set[Location] = set()
     warnings: list[Problem] = []
     for save in chosen:
@@ -84,7 +86,8 @@ def convert_all(run: Location, pattern: Location, options: ConvertOptions) -> Ru
             if save not in unfinished:
                 out = _output_for(save, pattern, destination.is_folder, taken)
                 row = replace(row, output=str(out))
-                row = replace(row, state=_convert(save, out, options, flags, notes, warnings))
+                own = options.changed(without_masters=False) if save in lacking_masters else options
+                row = replace(row, state=_convert(save, out, own, flags, notes, warnings))
         except CkptError as error:
             may_be_growing = is_recent and isinstance(error, DamagedError)
             if error.kind != "source-changed" and not (may_be_growing and watch.changed([save.own_path])):
@@ -94,6 +97,18 @@ def convert_all(run: Location, pattern: Location, options: ConvertOptions) -> Ru
         notes += [f"Skipped {save.name}, which is being written."] if row.state == "being-written" else []
         outputs.append(row)
     return RunConversion(str(run), outputs, list(dict.fromkeys(notes)), list(dict.fromkeys(warnings)))
+
+
+def _lacking_masters(saves: Sequence[Save], read: ReadOptions) -> list[Save]:
+    """`--without-masters` is for the others, and is an error if there is no other."""
+    lacking = []
+    for save in saves:
+        with if_readable():
+            if save.source and not (table := open_source(save.source, read)).run.has_skipped_masters:
+                lacking.append(save)
+    if lacking and len(lacking) == len(saves):
+        require_flags_used([table], read)
+    return lacking
 
 
 def _output_for(save: Save, pattern: Location, is_folder: bool, taken: set[Location]) -> Location:

@@ -17,7 +17,7 @@ from ckpt_cli.core.operations.convert import Conversion, convert
 from ckpt_cli.core.options.exporting import AverageOptions, ConvertOptions
 from ckpt_cli.core.options.shared import ReadFlags
 from ckpt_cli.core.records import as_json, json_fields
-from ckpt_cli.core.runs.opening import locate_for, open_checkpoint, require_sliced, settled
+from ckpt_cli.core.runs.opening import locate_for, open_checkpoint, require_flags_used, settled
 from ckpt_cli.core.runs.order import points_of
 from ckpt_cli.core.runs.save import Save
 from ckpt_cli.core.runs.series import one_for_each_step, repeat_note, saves_of, unfinished_among
@@ -77,7 +77,7 @@ def _mean_of(
         hint = "Name several, or take a run's newest with --last N."
         raise CkptError("usage", "an average needs at least two checkpoints", hint=hint)
     factors = _factors(weights, len(tables))
-    require_sliced(tables, read)
+    require_flags_used(tables, read)
     newest = max(range(len(tables)), key=lambda index: (None not in steps and steps[index], index))
     shares = [factor / math.fsum(factors) for factor in factors]
     inputs = [AveragedInput(each.path, step, share) for each, step, share in zip(tables, steps, shares, strict=True)]

@@ -16,7 +16,7 @@ from ckpt_cli.core.options.exporting import ConvertOptions
 from ckpt_cli.core.pipeline.export import Export, WrittenFile
 from ckpt_cli.core.pipeline.steps import plan_export, refuse_idle_flags
 from ckpt_cli.core.records import Alias, json_fields
-from ckpt_cli.core.runs.opening import PathLike, require_chosen, require_sliced
+from ckpt_cli.core.runs.opening import PathLike, require_chosen, require_flags_used
 from ckpt_cli.core.stream.threads import one_blas_thread
 from ckpt_cli.core.table.checkpoint import Checkpoint, count_parameters
 from ckpt_cli.core.transforms.cast import trained_dtype
@@ -73,7 +73,7 @@ def convert(
             require_chosen(checkpoint := source, options.read)
         else:
             checkpoint = open_with_adapter(source, options.read, options.adapter)
-            require_sliced([checkpoint], options.read)
+            require_flags_used([checkpoint], options.read)
         settled = _for_shipping(checkpoint, destination, options) if options.is_for_shipping else options
         plans.append(
             (

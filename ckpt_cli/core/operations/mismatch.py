@@ -21,7 +21,7 @@ from ckpt_cli.core.models.side_files import SideFiles
 from ckpt_cli.core.options.exporting import ConvertOptions, MismatchOptions
 from ckpt_cli.core.pipeline.steps import plan_export
 from ckpt_cli.core.records import Alias, json_fields, named
-from ckpt_cli.core.runs.opening import require_sliced
+from ckpt_cli.core.runs.opening import require_flags_used
 from ckpt_cli.core.stream.engine import Stream
 from ckpt_cli.core.table.checkpoint import Checkpoint, Entry, amended
 from ckpt_cli.core.table.gate import Remarks, sort_findings
@@ -123,7 +123,7 @@ def mismatch_of(
     checkpoint: Checkpoint, table: Checkpoint, options: MismatchOptions, as_saved: Callable[[Entry], Entry]
 ) -> Mismatch:
     """`table` is the model's. `as_saved` turns an entry of a live model into one that can be written."""
-    require_sliced([checkpoint, table], options.read)
+    require_flags_used([checkpoint, table], options.read)
     disordered = renaming_is_not_enough(checkpoint, table)
     checkpoint = with_rules(amended(checkpoint, warnings=disordered), options.keys)
     found = adapter_match(checkpoint, table, options.auto_rename) or match_across(

@@ -30,9 +30,10 @@ from ckpt_cli.core.runs.save import Save
 from ckpt_cli.core.stream.output import OutputFile
 from ckpt_cli.core.table.checkpoint import Checkpoint
 from ckpt_cli.core.table.gate import Gate
+from ckpt_cli.core.table.optimizer_state import state_tensors
 from ckpt_cli.core.trainers.actions import SET_ASIDE
 from ckpt_cli.core.trainers.registry import TAGGED, TRAINERS
-from ckpt_cli.core.trainers.trainer import Correction
+from ckpt_cli.core.trainers.trainer import Correction, FileRole
 
 
 @dataclass(frozen=True)
@@ -78,8 +79,11 @@ def can_check_while_copying(health: Health, options: CopyOptions) -> bool:
     source, checkpoint = health.save.source, health.checkpoint
     if options.resize is not None or source is None or checkpoint is None:
         return options.resize is not None
+    has_optimizer_folder = any(
+        (health.save.path / name).is_folder() for name in health.save.holding(FileRole.OPTIMIZER)
+    )
     return registry.layout_of(checkpoint).weights_in(checkpoint) is not None and not (
-        health.save.other_models or health.is_slimmed
+        health.save.other_models or health.is_slimmed or has_optimizer_folder
     )
 
 
@@ -114,6 +118,8 @@ def copy_checkpoint(
             files.append(replace(torch_file(name, saved, watched), audience=audience_of_copy(name, file)))
         else:
             tensors = _floating_tensors(weights_in(file) if weights_in and str(file) in weights else None)
+            if not is_verified and save.file_role(name) is FileRole.OPTIMIZER:
+                tensors = state_tensors(read_torch(file))
             files.append(checked_copy(name, file, [each.typed for each in tensors if isinstance(each.typed, Piece)]))
     tag = save.primary if save.tag and not save.is_wrapped else checkpoint.tag
     if tag is not None:
@@ -168,7 +174,8 @@ def _sound_files(health: Health) -> tuple[dict[str, File], list[str]]:
     damaged = {problem.path for problem in health.problems}
     if damaged & needed or (damaged and not (health.trainer_can_load or health.is_slimmed)):
         hint = f"{convert_command(checkpoint)} saves its weights, which are sound."
-        raise CkptError("damaged-copy", "cannot be copied, since a file of its weights is damaged", save.path, hint)
+        message = "cannot be copied, since a file of its weights is damaged"
+        raise CkptError("damaged-copy", message, save.path, hint, health.problems)
     has_lost_shards = health.without_masters and save.tag is not None
     left_out = [
         name

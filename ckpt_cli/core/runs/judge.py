@@ -17,6 +17,7 @@ from ckpt_cli.core.errors import (
 from ckpt_cli.core.health.finite import not_finite
 from ckpt_cli.core.health.spot_check import mixed_saves, spot_check
 from ckpt_cli.core.health.verify import verify
+from ckpt_cli.core.health.zeroed import zeroed_files
 from ckpt_cli.core.io.location import Location
 from ckpt_cli.core.layouts import registry as layouts
 from ckpt_cli.core.layouts.files import ENTRY_POINTS
@@ -90,6 +91,8 @@ class _Judge:
         if hollow and table.tag is None:
             message = f"holds empty placeholders in place of weights, as ZeRO-3 leaves them: {some_of(hollow)}"
             return self._lost([Problem("hollow", message, str(table.location))])
+        if self.depth >= Depth.SAMPLES and (zeroed := zeroed_files(table)):
+            return self._lost(zeroed)
         if self.depth is Depth.DATA:
             health, differing = self._verified(health, table)
         elif self.depth is Depth.SAMPLES or not layouts.layout_of(table).counts_agree(table):
@@ -160,19 +163,20 @@ class _Judge:
 
     def _verified(self, health: Health, table: Checkpoint) -> tuple[Health, list[Problem]]:
         """After reading every byte; and where the masters differ from the model's own copy."""
-        checked = verify(table, self.stream)
+        checked = verify(table, self.stream, for_resume=True)
         damage = [each for each in checked.problems if each.kind != _DIFFERING]
         health = replace(health, unchecked=checked.not_checkable)
-        if damage:
+        if any(each.kind != "optimizer-nan" for each in damage):
             # Without its files, a table is checked only where its weights lie.
             checked = verify(replace(table, files=()), self.stream)
             if any(each.kind != _DIFFERING for each in checked.problems):
                 return self._lost(damage), []
+        if damage:
             # Without ZeRO, `load_optimizer_states=False` leaves stale masters; `load_module_only` does not.
             health = health.lowered(Level.NO_OPTIMIZER if table.run.zero_stage > 0 else Level.WEIGHTS, damage)
         if checked.non_finite:
             return self._lost([*damage, not_finite(checked.non_finite, table.location)]), []
-        return health, list(checked.problems)
+        return health, [each for each in checked.problems if each.kind == _DIFFERING]
 
     def _with_the_rest(self, health: Health, table: Checkpoint) -> Health:
         """Lowers the level for whatever a resume needs besides the weights, and lacks."""
@@ -180,6 +184,7 @@ class _Judge:
         if not table.is_slimmed:
             health = state_files.lowered_for_missing(health, state_files.missing_files(save, table))
             health = state_files.lowered_for_damage(health, table, self.stream if self.depth is Depth.DATA else None)
+            health = state_files.lowered_for_old_optimizer(health)
         for source in save.other_models:
             other = self._of_source(source, FOR_RESUME)
             health = health.lowered_beside(other.level or Level.PARTIAL, other.problems)

@@ -9,6 +9,7 @@ from dataclasses import replace
 from ckpt_cli.core import hints
 from ckpt_cli.core.errors import CkptError, DamagedError, UnsupportedError, some_of
 from ckpt_cli.core.health.spot_check import disagreements
+from ckpt_cli.core.health.zeroed import zeroed_files
 from ckpt_cli.core.io.hub import input_location
 from ckpt_cli.core.io.location import Location
 from ckpt_cli.core.kinds import PICKS, UNSOUND
@@ -36,7 +37,7 @@ def open_checkpoint(path: PathLike, options: ReadOptions | None = None) -> Check
         checkpoint = open_pick(located, options)
     except DamagedError as error:
         raise _with_alternatives(error, located, options) from None
-    return amended(checkpoint, warnings=disagreements(checkpoint))
+    return amended(checkpoint, warnings=[*disagreements(checkpoint), *zeroed_files(checkpoint)])
 
 
 def looked_at(checkpoint: Checkpoint, gate: Gate) -> Checkpoint:
@@ -67,8 +68,11 @@ def require_chosen(checkpoint: Checkpoint, options: ReadOptions) -> None:
         raise CkptError("usage", message, checkpoint.location, "Give a path, or give it to `open_checkpoint`.")
 
 
-def require_sliced(checkpoints: Sequence[Checkpoint], options: ReadOptions) -> None:
-    """`--tp-rules` must have something to merge, in one of the checkpoints that it was given for."""
+def require_flags_used(checkpoints: Sequence[Checkpoint], options: ReadOptions) -> None:
+    """A flag for reading must take effect in one of the checkpoints that it was given for."""
+    if options.without_masters and not any(each.run.has_skipped_masters for each in checkpoints):
+        message = "has no master weights beside the model's own, so --without-masters cannot take effect"
+        raise CkptError("usage", message, checkpoints[0].location, "Leave it out.")
     sizes = (each.run.tensor_parallel for each in checkpoints)
     if options.tp_rules is not None and max(sizes) == 1:
         message = "has no tensor-parallel slices, so --tp-rules cannot take effect"

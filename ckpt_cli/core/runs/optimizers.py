@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from itertools import islice
 from typing import Any
 
 from ckpt_cli.core.containers.nodes import TorchTensor, descendants
+from ckpt_cli.core.containers.plain import integer, plain
 from ckpt_cli.core.table.optimizer_state import is_named_as_optimizer, is_only_optimizer, is_optimizer
 
 _SETTINGS = ("hyper_parameters", "args", "config")
 _DEEPEST = 4
+_MOST_COUNTERS = 16
 
 
 def holds_optimizer(state: Mapping[Any, Any]) -> bool:
@@ -21,6 +24,21 @@ def holds_optimizer(state: Mapping[Any, Any]) -> bool:
     named = [value for holder in holders for key, value in holder.items() if is_named_as_optimizer(key)]
     containers = [value for value in named if isinstance(value, dict | list | tuple)]
     return any(isinstance(node, TorchTensor) for node in descendants(containers))
+
+
+def step_counts(root: Any) -> list[int | None]:
+    """For each optimizer, the highest of a few parameters' counts, since one without a gradient is not counted."""
+    counts = []
+    for optimizer in filter(is_optimizer, descendants(root)):
+        holders = (node for node in descendants(optimizer) if isinstance(node, dict))
+        counters = (each for holder in holders for key, each in holder.items() if str(key).rpartition(".")[2] == "step")
+        counts.append(max(filter(None, map(integer, islice(counters, _MOST_COUNTERS))), default=None))
+    return counts
+
+
+def learning_rates(optimizer: Any) -> list[Any]:
+    groups = optimizer.get("param_groups") if isinstance(optimizer, dict) else None
+    return [plain(each.get("lr")) for each in groups if isinstance(each, dict)] if isinstance(groups, list) else []
 
 
 def without_optimizers(value: Any, depth: int = _DEEPEST) -> Any:

@@ -10,8 +10,8 @@ from pathlib import Path
 from ckpt_cli.core.errors import CkptError, some_of
 from ckpt_cli.core.io.location import Listed, Location
 from ckpt_cli.core.publish.tree import MayReplace
-from ckpt_cli.core.runs.choose import ResumeChoice
-from ckpt_cli.core.runs.contents import differing_weights, has_nan_in_optimizer
+from ckpt_cli.core.runs.choose import ResumeChoice, reason_against
+from ckpt_cli.core.runs.contents import differing_weights
 from ckpt_cli.core.runs.health import Depth, Health
 from ckpt_cli.core.runs.judge import judge
 from ckpt_cli.core.runs.levels import Level
@@ -85,7 +85,7 @@ def _require_superseded(old: Save, dropped: Collection[str], new: ResumeChoice, 
     if was.epoch is not None and now.epoch is not None and now.epoch < was.epoch:
         raise _would_lose(old.path, f"is of epoch {was.epoch:,}, and {source} of epoch {now.epoch:,}")
     if dropped and not (offered.is_intact and not offered.limits and was.step is not None):
-        message = f"would lose files that {source} lacks: {some_of(sorted(dropped))}"
+        message = f"would lose files that {source} lacks: {some_of(sorted(dropped))}{_why(offered)}"
         raise _would_lose(old.path, message)
     if held.checkpoint is None or offered.checkpoint is None:
         return
@@ -96,8 +96,6 @@ def _require_superseded(old: Save, dropped: Collection[str], new: ResumeChoice, 
         raise _would_lose(old.path, f"is a model that records no step, and may be later than {source}")
     if was.step is not None and was == now and (names := _other_weights(old, offered, stream)):
         raise _would_lose(old.path, f"is of the same step as {source}, but has other values in {some_of(names)}")
-    if held.has_optimizer and has_nan_in_optimizer(offered, stream) and not has_nan_in_optimizer(held, stream):
-        raise _would_lose(old.path, f"has a sound optimizer, and that of {source} holds NaN")
 
 
 def _require_as_much(held: Health, offered: Health) -> None:
@@ -105,7 +103,8 @@ def _require_as_much(held: Health, offered: Health) -> None:
     assert held.checkpoint is not None
     assert offered.checkpoint is not None
     if held.level and offered.level and not offered.level.reaches(held.level):
-        raise _would_lose(old.path, f"resumes at level `{held.level}`, and {new.path} only at `{offered.level}`")
+        why = _why(offered)
+        raise _would_lose(old.path, f"resumes at level `{held.level}`, and {new.path} only at `{offered.level}`{why}")
     if len(old.other_models) > len(new.other_models):
         message = f"holds {len(old.other_models) + 1} models, and {new.path} only {len(new.other_models) + 1}"
         raise _would_lose(old.path, message)
@@ -120,6 +119,10 @@ def _other_weights(old: Save, new: Health, stream: StreamOptions) -> list[str]:
     if sound.checkpoint is None or new.checkpoint is None or sound.without_masters != new.without_masters:
         return []
     return differing_weights(sound.checkpoint, new.checkpoint, stream)
+
+
+def _why(health: Health) -> str:
+    return f" ({reason_against(health)})" if health.problems else ""
 
 
 def _would_lose(old: Location, reason: str) -> CkptError:

@@ -9,12 +9,13 @@ from functools import partial
 
 from ckpt_cli.core.containers.copies import checked_copy, files_below
 from ckpt_cli.core.errors import DamagedError, UnsupportedError, some_of
-from ckpt_cli.core.health.finite import damaged_in, not_finite
+from ckpt_cli.core.health.finite import damaged_in, holds_nan, nan_in_optimizer, not_finite
 from ckpt_cli.core.health.spot_check import disagreements
 from ckpt_cli.core.io.location import Listed, Location
 from ckpt_cli.core.layouts import registry
 from ckpt_cli.core.layouts.layout import Resized, Source
 from ckpt_cli.core.layouts.options import FOR_RESUME, ResizeOptions
+from ckpt_cli.core.layouts.registry import layout_of
 from ckpt_cli.core.models.folders import side_files_in
 from ckpt_cli.core.publish.transaction import SUFFIX
 from ckpt_cli.core.publish.tree import MayReplace
@@ -82,10 +83,13 @@ def resize(
             unseen = {
                 name: one for name, one in checkpoint.tensors.items() if one.role is Role.BUFFER or not is_cleared
             }
+            state = () if is_cleared else layout_of(checkpoint).optimizer_state(checkpoint)
             with Stream(write.stream, checkpoint.is_remote) as stream:
-                names = damaged_in(unseen, stream)
+                names, has_nan = damaged_in(unseen, stream), holds_nan(state, stream)
             if names:
                 raise DamagedError.of([not_finite(names, checkpoint.location)])
+            if has_nan:
+                raise DamagedError.of([nan_in_optimizer(checkpoint.location)])
 
     made_from = [file for each in checkpoints for file in each.files]
     inputs = [*made_from, *kept.values()]

@@ -5,20 +5,25 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable
 
+from ckpt_cli.core.containers.plain import integer, plain
 from ckpt_cli.core.containers.safetensors_file import parse_json, read_safetensors
 from ckpt_cli.core.containers.sniff import Container, found_instead, sniff
-from ckpt_cli.core.containers.torch_reader import read_torch
-from ckpt_cli.core.containers.zip_reader import read_directory
-from ckpt_cli.core.data.pieces import Piece
+from ckpt_cli.core.containers.torch_reader import is_torch_file, read_archive, read_torch
+from ckpt_cli.core.containers.zip_reader import ZipDirectory, read_directory
+from ckpt_cli.core.data.blob import Blob
+from ckpt_cli.core.data.pieces import Data, Piece
 from ckpt_cli.core.dtypes import UINT8
-from ckpt_cli.core.errors import DamagedError, Problem
+from ckpt_cli.core.errors import DamagedError, Problem, if_readable
+from ckpt_cli.core.health.finite import holds_nan, nan_in_optimizer
 from ckpt_cli.core.io.location import Location, corrupt
+from ckpt_cli.core.layouts import registry as layouts
 from ckpt_cli.core.runs.health import Health
 from ckpt_cli.core.runs.levels import Level
-from ckpt_cli.core.runs.optimizers import holds_optimizer
+from ckpt_cli.core.runs.optimizers import holds_optimizer, learning_rates, step_counts
 from ckpt_cli.core.runs.save import Save
 from ckpt_cli.core.stream.engine import Stream, StreamOptions
 from ckpt_cli.core.table.checkpoint import Checkpoint
+from ckpt_cli.core.table.optimizer_state import is_named_as_optimizer, state_tensors
 from ckpt_cli.core.trainers import registry
 from ckpt_cli.core.trainers.trainer import FileRole
 
@@ -90,6 +95,51 @@ def lowered_for_damage(health: Health, table: Checkpoint, stream: StreamOptions 
     return health
 
 
+def lowered_for_old_optimizer(health: Health) -> Health:
+    """A save that died over an older one, or a careless copy, leaves an optimizer's file of another step.
+
+    A low count alone is innocent, since a loss scaler skips steps and an optimizer may begin anew. So it also takes
+    learning rates other than those that the scheduler last set.
+    """
+    save = health.save
+    names = [*save.holding(FileRole.OPTIMIZER), *save.holding(FileRole.SCHEDULER)]
+    if [save.file_role(name) for name in names] != [FileRole.OPTIMIZER, FileRole.SCHEDULER]:
+        return health
+    if not save.holding(FileRole.CLOSING) or not (save.path / names[0]).is_file():
+        return health
+    with if_readable():
+        scheduler = read_torch((save.path / names[1]).open())
+        set_rates = plain(scheduler.get("_last_lr")) if isinstance(scheduler, dict) else None
+        if not isinstance(set_rates, list):
+            return health
+        optimizer = read_torch((save.path / names[0]).open())
+        rates, step = learning_rates(optimizer), integer(scheduler.get("last_epoch"))
+        if len(rates) != len(set_rates) or rates == set_rates or step is None or step != save.step:
+            return health
+        if (counts := step_counts(optimizer)) and counts[0] not in (None, step):
+            message = f"is of step {counts[0]:,}, and the rest of the save of step {step:,}"
+            hint = "Resume from an earlier checkpoint, or without the optimizer."
+            problem = Problem("mixed-steps", message, str(save.path / names[0]), hint)
+            return health.lowered_beside(Level.NO_OPTIMIZER, [problem])
+    return health
+
+
+def optimizer_counts(save: Save, table: Checkpoint) -> list[int | None]:
+    """How many steps each of the save's optimizers has counted."""
+    if table.tag is not None:
+        return [table.run.optimizer_step]
+    with if_readable():
+        beside = [save.path / name for name in save.holding(FileRole.OPTIMIZER)]
+        if files := [each.open() for each in beside if each.is_file()]:
+            return [count for file in files for count in step_counts(read_torch(file))]
+        counts = step_counts(dict(table.client_state))
+        if counts or not table.run.has_optimizer:
+            return counts
+        ranks = filter(is_torch_file, reversed(table.files))
+        return next(filter(None, (step_counts(read_torch(file)) for file in ranks)), [])
+    return []
+
+
 def _ceiling_without(save: Save, name: str) -> Level | None:
     role = save.file_role(name)
     return None if role is None else _CEILINGS.get(role)
@@ -108,13 +158,16 @@ def _is_checked(save: Save, name: str) -> bool:
 
 
 def check_file(location: Location, stream: StreamOptions | None = None) -> None:
-    """Raises `DamagedError` unless this torch, safetensors or JSON file is whole."""
+    """Raises `DamagedError` unless this torch, safetensors or JSON file is whole. `stream` has its data read."""
     if location.is_folder():
         listing = location.listing()
         if any(name.endswith(".distcp") for name in listing) and not any(
             name.endswith(".metadata") for name in listing
         ):
             raise DamagedError("missing-file", ".metadata is missing", location, _DIED_HINT)
+        if stream is not None and is_named_as_optimizer(location.name) and (layout := layouts.layout_in(listing)):
+            files = [(location / name).open() for name in listing if layout.owns(name)]
+            _check_data(location, layout.optimizer_state(Checkpoint(location, "optimizer", {}, files)), (), stream)
         return
     file = location.open()
     container = sniff(file)
@@ -123,10 +176,31 @@ def check_file(location: Location, stream: StreamOptions | None = None) -> None:
     elif container is Container.SAFETENSORS:
         read_safetensors(file)
     elif container is Container.TORCH_LEGACY:
-        read_torch(file)
-    elif container is not Container.TORCH_ZIP:
+        state = state_tensors(read_torch(file))
+        if stream is not None:
+            _check_data(location, (each.data for each in state), (), stream)
+    elif container is Container.TORCH_ZIP:
+        directory = read_directory(file)
+        if stream is not None:
+            entries = directory.stored_entries() if directory.has_crcs else []
+            _check_data(location, _state_in(directory), entries, stream)
+    else:
         raise corrupt(file, f"expected a torch or safetensors file, found {found_instead(file)}")
-    elif (directory := read_directory(file)).has_crcs and stream is not None:
-        entries = directory.stored_entries()
-        with Stream(stream, location.is_remote) as reading:
-            reading.scan("Checking CRCs", [[Piece(each, 0, UINT8, each.nbytes)] for each in entries], lambda *_: None)
+
+
+def _state_in(directory: ZipDirectory) -> list[Data]:
+    with if_readable():  # it may be a TorchScript program, and the CRCs tell of damage
+        return [each.data for each in state_tensors(read_archive(directory))]
+    return []
+
+
+def _check_data(location: Location, state: Iterable[Data], entries: Iterable[Blob], options: StreamOptions) -> None:
+    """Reads each byte once: an optimizer's `state` for NaN, and all `entries` for their CRCs."""
+    with Stream(options, location.is_remote) as stream:
+        if (checker := stream.crc_checker) is not None:
+            checker.remembers_whole_reads = True
+        has_nan = holds_nan(state, stream)
+        rest = [each for each in entries if checker is not None and not checker.is_tracking(each)]
+        stream.scan("Checking CRCs", [[Piece(each, 0, UINT8, each.nbytes)] for each in rest], lambda *_: None)
+    if has_nan:
+        raise DamagedError.of([nan_in_optimizer(location)])

@@ -112,6 +112,8 @@ class CrcChecker:
     """Tracks each checksummed blob from its first byte read until its CRC has been compared."""
 
     def __init__(self) -> None:
+        self.remembers_whole_reads = False
+        """Whether `is_tracking` also knows the blobs that were read in one piece, which takes memory for each."""
         self._lock = threading.Lock()
         self._open: dict[tuple[str, int], _Tracked] = {}
         self._settled: set[tuple[str, int]] = set()
@@ -122,10 +124,12 @@ class CrcChecker:
         return sorted(self._problems.values(), key=str)
 
     def record(self, blob: Blob, start: int, stop: int, crc: int) -> None:
+        key = (blob.file.location.path, blob.position)
         if stop - start == blob.nbytes:
             self._compare(blob, crc)
+            if self.remembers_whole_reads:
+                self._settled.add(key)
             return
-        key = (blob.file.location.path, blob.position)
         with self._lock:
             if key in self._settled:
                 return

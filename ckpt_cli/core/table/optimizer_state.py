@@ -6,8 +6,10 @@ Structure decides. A key's name only raises a doubt: alone, it never rules out w
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
+
+from ckpt_cli.core.containers.nodes import TorchTensor, descendants
 
 _MOMENTS = {"step", "exp_avg", "exp_avg_sq", "max_exp_avg_sq", "momentum_buffer", "square_avg", "exp_inf"}
 # These match `optimG`, but neither `optimized_model` nor `opt_125m`, since OPT is also a family of models.
@@ -28,6 +30,24 @@ def is_only_optimizer(value: Any) -> bool:
 
 def are_moments(names: Iterable[Any]) -> bool:
     return all(str(name).rpartition(".")[2] in _MOMENTS for name in names)
+
+
+def is_moment(key: Any) -> bool:
+    return str(key).rpartition(".")[2] in _MOMENTS - {"step"}
+
+
+def state_tensors(root: Any) -> Iterator[TorchTensor]:
+    """The floating tensors that the optimizers among these nodes keep for their parameters.
+
+    Sharding optimizers save theirs without torch's `state` around them, and there the moments' names show them.
+    """
+    held = []
+    for holder in (node for node in descendants(root) if isinstance(node, dict)):
+        has_state = is_optimizer(holder)
+        for key, value in holder.items():
+            if is_moment(key) or (has_state and str(key).partition(".")[0] == "state"):
+                held.append(value)
+    return (node for node in descendants(held) if isinstance(node, TorchTensor) and node.dtype.is_floating)
 
 
 def is_named_as_optimizer(key: Any) -> bool:

@@ -13,11 +13,13 @@ from ckpt_cli.core.containers.nodes import Instance, Ordered
 from ckpt_cli.core.errors import UnsupportedError, some_of
 from ckpt_cli.core.io.location import Location
 from ckpt_cli.core.io.secrets import (
+    MASK,
     Names,
     is_secret,
     masked_text,
     member_names,
     names_a_secret,
+    text_in,
     without_known_shapes,
     words_of,
 )
@@ -115,6 +117,8 @@ class _Walk:
             return None
         if isinstance(node, str):
             return self._text(node, names)
+        if (raw := _bytes_in(node)) is not None:
+            return self._bytes(node, raw, names)
         if type(node) not in (dict, Ordered, list, tuple, Instance):
             return node
         identity = (id(node), names_a_secret(names))
@@ -140,8 +144,6 @@ class _Walk:
                 self._copies.setdefault(identity, []).extend(members)
 
     def _fill(self, node: Instance, names: Names) -> None:
-        if node.class_name == "_codecs.encode":  # bytes, which may be an array's
-            return
         if node.class_name.startswith("pathlib") and all(isinstance(part, str) for part in node.args):
             path = "/".join(node.args).replace("//", "/", 1)
             node.args = node.args if (clean := self._text(path, names)) == path else (clean,)
@@ -188,6 +190,17 @@ class _Walk:
         (self._redaction.kept if is_needed else self._redaction.cut).append(self._label(names))
         return clean if is_needed else _last_name(clean)
 
+    def _bytes(self, node: Any, raw: bytes, names: Names) -> Any:
+        """They may be an array's, which would not load with fewer of them."""
+        text = text_in(raw)
+        if not text:
+            return node
+        clean = MASK if is_secret(names, text) else masked_text(text)
+        if clean == text:
+            return node
+        self._redaction.secrets.append(self._label(names))
+        return clean.encode().ljust(len(raw))
+
     def _is_users_path(self, text: str, names: Names) -> bool:
         """`/v1/chat/completions` is none, and neither is `org/name`."""
         if not _PATH.fullmatch(text):
@@ -233,6 +246,13 @@ def _is_vocabulary(node: Any) -> bool:
         return False
     is_token = isinstance(node.get("content"), str) and "lstrip" in node
     return is_token or (len(node) >= _FEWEST_WORDS and all(type(each) is int for each in node.values()))
+
+
+def _bytes_in(node: Any) -> bytes | None:
+    """torch's pickles spell bytes as a call that encodes a text."""
+    if isinstance(node, Instance) and node.class_name == "_codecs.encode" and node.args:
+        return str(node.args[0]).encode("latin1", "replace")
+    return node if isinstance(node, bytes) else None
 
 
 def _is_opaque(node: Any) -> bool:

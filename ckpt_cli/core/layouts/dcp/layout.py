@@ -9,6 +9,7 @@ from typing import Any, ClassVar
 from ckpt_cli.core import limits
 from ckpt_cli.core.containers.nodes import TorchTensor
 from ckpt_cli.core.containers.zip_reader import ZipDirectory
+from ckpt_cli.core.data.pieces import Data
 from ckpt_cli.core.errors import DamagedError, some_of
 from ckpt_cli.core.io.location import COPY_AGAIN
 from ckpt_cli.core.layouts.dcp.stored import DCP_FILE, METADATA, Stored
@@ -17,7 +18,7 @@ from ckpt_cli.core.layouts.layout import Layout, Source
 from ckpt_cli.core.layouts.nested import other_weights
 from ckpt_cli.core.layouts.options import ReadOptions
 from ckpt_cli.core.table.checkpoint import Checkpoint, amended, is_extra_state
-from ckpt_cli.core.table.optimizer_state import are_moments, is_named_as_optimizer, is_optimizer
+from ckpt_cli.core.table.optimizer_state import are_moments, is_moment, is_named_as_optimizer, is_optimizer
 
 
 class Dcp(Layout):
@@ -41,6 +42,15 @@ class Dcp(Layout):
     def archives(self, checkpoint: Checkpoint) -> Iterator[ZipDirectory]:
         """Each chunk is a torch file inside another file."""
         return Stored(checkpoint.location).archives()
+
+    def optimizer_state(self, checkpoint: Checkpoint) -> Iterator[Data]:
+        stored = Stored(checkpoint.location)
+        optimizers = _optimizers(stored)
+        for name in stored.names:
+            top, *inner = stored.paths.get(name) or (name,)
+            is_state = top in optimizers and any(str(part).partition(".")[0] == "state" for part in inner)
+            if is_state or is_moment(name):
+                yield from stored.floating_chunks(name)
 
 
 def nested_table(stored: Stored, options: ReadOptions) -> Checkpoint:

@@ -76,6 +76,11 @@ class Stored:
         except (ValueError, IndexError) as error:
             raise corrupt(self.metadata_file, f"{name} cannot be put together: {error}") from None
 
+    def floating_chunks(self, name: str) -> Iterator[Data]:
+        """A floating tensor's chunks as they lie in the files. Any other item has none."""
+        if self.is_tensor(name) and (dtype := self.tensor(name, is_lazy=True).dtype).is_floating:
+            yield from (_chunk(name, place, dtype, size) for _, size, place in self._chunks(name))
+
     def archives(self) -> Iterator[ZipDirectory]:
         return (read_directory(*self._range(place)) for place in self._places.values())
 

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, ClassVar
 
 from ckpt_cli.core import hints
 from ckpt_cli.core.containers.torch_reader import read_torch
+from ckpt_cli.core.data.pieces import Data
 from ckpt_cli.core.errors import CkptError, DamagedError, Problem, some_of
 from ckpt_cli.core.io.location import File, Location
 from ckpt_cli.core.layouts.deepspeed.mixed_saves import counts_agree, mixed_save_findings
@@ -20,6 +21,7 @@ from ckpt_cli.core.layouts.layout import Layout, Resized, Source
 from ckpt_cli.core.layouts.one_rank import one_rank_warnings
 from ckpt_cli.core.layouts.options import ReadOptions, ResizeOptions
 from ckpt_cli.core.table.checkpoint import Checkpoint
+from ckpt_cli.core.table.optimizer_state import state_tensors
 
 
 class DeepSpeed(Layout):
@@ -72,9 +74,15 @@ class DeepSpeed(Layout):
         )
         return {key: saved.get(key) for key in keys}
 
+    def optimizer_state(self, checkpoint: Checkpoint) -> Iterator[Data]:
+        """Swap files and a universal checkpoint's hold bare values, which only the table knows for moments."""
+        if checkpoint.layout != "universal" and not _has_swap_files(checkpoint):
+            return super().optimizer_state(checkpoint)
+        states = (state for each in checkpoint.tensors.values() if not each.tied_to for state in each.states.values())
+        return (state for state in states if state.dtype.is_floating)
+
     def weights_in(self, checkpoint: Checkpoint) -> Callable[[File], Any] | None:
-        has_swap_files = any(SWAP_FOLDER in file.location.path for file in checkpoint.files)
-        return None if has_swap_files else _weights_in
+        return None if _has_swap_files(checkpoint) else _weights_in
 
     def why_unchecked(self, source: Source) -> Problem | None:
         with contextlib.suppress(DamagedError):
@@ -130,8 +138,12 @@ def _in_client_state(model: ModelFile, key: str) -> Checkpoint:
     return replace(checkpoint, warnings=one_rank_warnings(checkpoint, model.saved, lambda other: read_file(other, key)))
 
 
+def _has_swap_files(checkpoint: Checkpoint) -> bool:
+    return any(SWAP_FOLDER in file.location.path for file in checkpoint.files)
+
+
 def _weights_in(file: File) -> Any:
     saved = read_torch(file)
     shard = saved.get("optimizer_state_dict") if isinstance(saved, dict) and is_tag_file(file.location.name) else None
     masters = shard.get(MASTERS_KEY, shard.get(STAGE_3_MASTERS_KEY)) if isinstance(shard, dict) else None
-    return saved if masters is None else masters
+    return saved if masters is None else [masters, *state_tensors(shard)]

@@ -39,6 +39,8 @@ _MARK, _COMMON = "metadata.json", "common.pt"
 _COMMON_ITEM = "common_state/shard_0_1"  # in place of the file, after megatron-core 0.16
 _OPTIMIZER = re.compile(r"(chained_\d+\.)*optimizer\.")
 _MASTER = re.compile(r"(?:chained_\d+\.)*optimizer\.state\.(?:fp32_param|param)\.(.*)")
+_BUCKET = ".bucket_idx_"
+_PADDING_NUMEL = 64  # a smaller chunk of a bucket may be the padding between two parameters, which is never initialised
 _STACKED = re.compile(r"((?:.*\.)?(?:de|en)coder\.layers\.)(?!\d+\.)(.*)")
 _EXPERT = re.compile(r"(.*\.experts\.)experts\.(?:(\d+)\.)?(.*)")
 _CUT_UP = re.compile(r".*\.(weight|bias)\.\w+")
@@ -73,6 +75,16 @@ class MegatronDistributed(Dcp):
     def archives(self, checkpoint: Checkpoint) -> Iterator[ZipDirectory]:
         whole = [file for file in checkpoint.files if file.location.name == _COMMON and is_one_archive(file)]
         return chained(super().archives(checkpoint), map(read_directory, whole))
+
+    def optimizer_state(self, checkpoint: Checkpoint) -> Iterator[Data]:
+        if checkpoint.layout != "megatron-dist":
+            yield from super().optimizer_state(checkpoint)
+            return
+        stored = Stored(checkpoint.location)
+        for name in stored.names:
+            if _OPTIMIZER.match(name) and not _MASTER.fullmatch(name):
+                least = _PADDING_NUMEL if _BUCKET in name else 0
+                yield from (chunk for chunk in stored.floating_chunks(name) if chunk.numel >= least)
 
     def read(self, source: Source, options: ReadOptions) -> Checkpoint:
         folder = source.location

@@ -51,5 +51,6 @@ def run_state(saved: Mapping[Any, Any], has_optimizer: bool, weights: WeightSour
         world_size=integer(args.get("world_size")) or 0,
         mesh=model_parallel_mesh(*(parallel_size(args, axis) for axis in _AXES)),
         has_optimizer=has_optimizer,
+        has_skipped_masters=has_optimizer and weights is WeightSource.MASTERS_NOT_ASKED_FOR,
         has_unread_masters=weights is WeightSource.MASTERS_UNNAMED,
     )

@@ -22,7 +22,7 @@ from ckpt_cli.core.operations.diff.tables import compare_tables
 from ckpt_cli.core.operations.diff.verdicts import verdicts_of
 from ckpt_cli.core.options.reading import DiffOptions
 from ckpt_cli.core.runs.missing import diagnose_hollow, with_frozen_noted
-from ckpt_cli.core.runs.opening import PathLike, looked_at, open_checkpoint, opened, require_sliced
+from ckpt_cli.core.runs.opening import PathLike, looked_at, open_checkpoint, opened, require_flags_used
 from ckpt_cli.core.table.checkpoint import Checkpoint, Value
 from ckpt_cli.core.table.gate import sort_findings
 from ckpt_cli.core.table.keys import KeyRules
@@ -127,7 +127,7 @@ def _renamed(content: Any, keys: KeyRules) -> dict[str, Any]:
 
 def _checkpoints(a: Checkpoint, b: Checkpoint, options: DiffOptions) -> StateDiff:
     keys = options.keys
-    require_sliced([a, b], options.read_a)
+    require_flags_used([a, b], options.read_a)
     a, b = map(_with_notes_sorted, across_trainers(a, b))
     # With --metadata, an --exclude that matches no tensor may well be meant for a setting.
     unused = (replace(keys, exclude=()) if options.metadata else keys).unused([*a.entries, *b.entries]) if keys else []

@@ -12,6 +12,7 @@ from ckpt_cli.core.errors import CkptError, DamagedError, Problem, UnsupportedEr
 from ckpt_cli.core.health.finite import damaged_in, not_finite
 from ckpt_cli.core.health.spot_check import disagreements, disagreements_of_counts, mixed_saves
 from ckpt_cli.core.health.verify import Verification, verify
+from ckpt_cli.core.health.zeroed import zeroed_files
 from ckpt_cli.core.io.hub import input_location
 from ckpt_cli.core.io.location import Location
 from ckpt_cli.core.kinds import UNSOUND
@@ -26,7 +27,7 @@ from ckpt_cli.core.runs.judge import judge_for_list
 from ckpt_cli.core.runs.located import Located
 from ckpt_cli.core.runs.metrics import metrics_of
 from ckpt_cli.core.runs.missing import diagnose_hollow, missing_weights, with_frozen_noted
-from ckpt_cli.core.runs.opening import PathLike, locate_for, open_pick, require_sliced, settled
+from ckpt_cli.core.runs.opening import PathLike, locate_for, open_pick, require_flags_used, settled
 from ckpt_cli.core.runs.save import Save, Standing
 from ckpt_cli.core.runs.series import one_for_each_step, saves_of
 from ckpt_cli.core.runs.state_files import lowered_for_damage
@@ -54,13 +55,14 @@ def inspect(path: PathLike, options: InspectOptions) -> Inspection:
         return _with_run(replace(_begun(located), notes=located.notes, problems=error.problems), located, own, options)
     assert located.pick is not None
     assert located.pick.source is not None
-    require_sliced([checkpoint], read)
+    require_flags_used([checkpoint], read)
     if options.keys and (unused := options.keys.unused(checkpoint.entries)):
         raise CkptError.of(unused)
     health = _health_of_pick(located, checkpoint, read, options)
     checkpoint = with_frozen_noted(checkpoint)
     found = [*checkpoint.warnings, *missing_weights(checkpoint)]
     found += [] if options.verify else disagreements_of_counts(checkpoint)
+    found += zeroed_files(checkpoint) if options.verify or options.stats else []
     problems = [*checkpoint.problems, *(each for each in found if each.kind in UNSOUND)]
     # To describe one of several models misleads nobody.
     notes = [*checkpoint.notes, *(as_note(each) for each in found if each.kind == "several-models")]
@@ -203,12 +205,12 @@ def _open(located: Located, read: ReadOptions) -> Checkpoint:
 
 def _verify_every_model(checkpoint: Checkpoint, pick: Save, read: ReadOptions, stream: StreamOptions) -> Verification:
     """A save of several models is sound only if each of them is."""
-    total = verify(checkpoint, stream)
+    total = verify(checkpoint, stream, for_resume=True)
     for source in pick.other_models:
         try:
             other = open_source(source, replace(FOR_RESUME, also=read.also))
-            found = verify(other, stream)
-            found = replace(found, problems=[*other.problems, *found.problems])
+            found = verify(other, stream, for_resume=True)
+            found = replace(found, problems=[*other.problems, *zeroed_files(other), *found.problems])
         except DamagedError as error:
             found = Verification(0, (), 0, (), error.problems)
         total = Verification(

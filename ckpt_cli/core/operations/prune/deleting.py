@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import filecmp
-from collections.abc import Iterator
+import re
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from ckpt_cli.core.errors import if_readable
@@ -15,7 +16,10 @@ from ckpt_cli.core.operations.prune.change import Change, entries_below, optimiz
 from ckpt_cli.core.runs.deleted import DELETED_FILE, Deletion, read_deletion
 from ckpt_cli.core.runs.save import Save
 from ckpt_cli.core.runs.tables import open_source
+from ckpt_cli.core.trainers.trainer import FileRole
 
+_NOT_REPLACED = (FileRole.COPIED, FileRole.STATE, FileRole.NEEDED, FileRole.SCHEDULER)
+"""The roles of the files that a later save's weights and optimizer do not stand in for."""
 _MODEL_CARD = "README.md"
 _CONFIGS = {MODEL_FILES: "config.json", ADAPTER_FILES: "adapter_config.json"}
 
@@ -34,6 +38,37 @@ def deletion(save: Save, later: Save) -> Change:
     stamps = slimmed.stamps(top.files())
     note = Deletion({path: stamps[path] for path in paths}, left - {DELETED_FILE})
     return Change(notes={top / DELETED_FILE: note.content()}, removals=files)
+
+
+def last_copies(save: Save, later: Save, newer: Sequence[Save]) -> list[str]:
+    """Its files of a kind that `later` lacks, and that none of the `newer` saves has either.
+
+    A config or a tokenizer must be the very same there. So the newest copy of each stays, and the older ones may go.
+    """
+    if not save.is_wrapped or save.shares_folder:
+        return []
+    added, kept = _added_weights(save, later), _kinds_in(later)
+    own = (path for path in sorted(save.files()) if save.file_role(path) in _NOT_REPLACED and path not in added)
+    lacking = [path for path in own if _kind_of(path) not in kept and (save.path / path).open().nbytes]
+
+    def is_in(other: Save, path: str) -> bool:
+        if save.file_role(path) is not FileRole.COPIED:
+            return _kind_of(path) in _kinds_in(other)
+        theirs = other.path / path
+        return (
+            other.is_wrapped and theirs.is_file() and filecmp.cmp((save.path / path).path, theirs.path, shallow=False)
+        )
+
+    return [path for path in lacking if not any(is_in(other, path) for other in newer)]
+
+
+def _kind_of(path: str) -> str:
+    """The numbers in a path are those of ranks and steps."""
+    return re.sub(r"_?\d+", "", path)
+
+
+def _kinds_in(save: Save) -> set[str]:
+    return {_kind_of(path) for path, listed in save.files().items() if listed.nbytes}
 
 
 def begun_deletion(save: Save) -> Change | None:

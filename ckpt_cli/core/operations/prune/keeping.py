@@ -20,11 +20,15 @@ from ckpt_cli.core.runs.levels import Level
 from ckpt_cli.core.runs.metrics import metrics_of
 from ckpt_cli.core.runs.order import Point, points_of
 from ckpt_cli.core.runs.save import Save
+from ckpt_cli.core.runs.state_files import optimizer_counts
 from ckpt_cli.core.runs.tag_flag import BEST, named
 from ckpt_cli.core.stream.engine import StreamOptions
 from ckpt_cli.core.trainers.pointers import LONGEST_POINTER_NBYTES
 
 _FOLDERS_ABOVE = 2
+_MOST_COMPARED = 4
+_STEPS_TAKEN = 0.5
+"""The least share of a run's steps that a loss scaler does not skip."""
 
 
 @dataclass(frozen=True)
@@ -55,7 +59,8 @@ def keep(run: Location, saves: Sequence[Save], policy: Policy, stream: StreamOpt
     for series in all_series:
         if len(all_series) > 1 and any(name_of(save).is_counted for save in series):
             newest.keep_of(series, "newest of its series")
-    verified = {save: each for save, each in newest.healths.items() if each.is_intact and not each.is_slimmed}
+    sound = {save: each for save, each in newest.healths.items() if each.is_intact and not each.is_slimmed}
+    verified = {save: each for save, each in sound.items() if save not in newest.doubted}
     if not verified:
         causes = [problem for each in newest.healths.values() for problem in (*each.problems, *each.limits)]
         message = "holds no whole checkpoint that verifies, so nothing is pruned"
@@ -106,6 +111,9 @@ class _Newest:
         self.spans, self._points, self._count, self._stream = spans, points, count, stream
         self.healths: dict[Save, Health] = {}
         self.reasons: dict[Save, str] = {}
+        self.doubted: set[Save] = set()
+        """They verify, but their optimizer may be of an earlier step."""
+        self._counts: dict[Save, list[int | None]] = {}
 
     def keep_of(self, saves: Sequence[Save], why: str) -> None:
         """A higher step that an abandoned run left must not outrank the run that came after it, nor that the next."""
@@ -127,7 +135,10 @@ class _Newest:
             if save not in self.healths:
                 self.healths[save] = self._verified(save)
             found = self.healths[save]
-            if found.is_intact and not found.is_slimmed and (found.level is Level.FULL or not can_resume):
+            if found.is_intact and (ahead := self._counted_further(save, saves)):
+                self.doubted.add(save)
+                self.reasons.setdefault(save, f"{why}, but its optimizer has got no further than that of {ahead.name}")
+            elif found.is_intact and not found.is_slimmed and (found.level is Level.FULL or not can_resume):
                 if self._points[save] is not None:
                     counted.setdefault(self._points[save], save)
                 self.reasons.setdefault(save, why)
@@ -135,6 +146,36 @@ class _Newest:
                 flaw = "it does not verify" if found.problems else "holds only weights"
                 self.reasons.setdefault(save, f"{why}, but {flaw}")
         return next(iter(counted.values()), None)
+
+    def _counted_further(self, save: Save, saves: Sequence[Save]) -> Save | None:
+        """The save before it, if an optimizer there has counted as many steps; or an earlier one with the same count.
+
+        An optimizer that began anew looks the same, so this is no damage. It shows nothing in a run whose counts
+        neither grow nor follow its steps.
+        """
+        point, own = self._points[save], self._counts_of(save)
+        if point is None or not any(own):
+            return None
+        series = (each for each in saves if name_of(each).series == name_of(save).series)
+        earlier = [each for each in series if (self._points[each] or point) < point][-_MOST_COMPARED:]
+        for index, count in enumerate(own):
+            known = {each: counts[index] for each in earlier if len(counts := self._counts_of(each)) == len(own)}
+            before = None
+            for other, theirs in known.items():
+                if count is None or theirs is None:
+                    continue
+                follows_steps = theirs > 1 and _STEPS_TAKEN * (other.step or 0) <= theirs <= (other.step or 0)
+                is_as_far = theirs == count or (theirs > count and other is earlier[-1])
+                if is_as_far and (follows_steps or (before is not None and theirs > before)):
+                    return other
+                before = theirs
+        return None
+
+    def _counts_of(self, save: Save) -> list[int | None]:
+        if save not in self._counts:
+            table = (self.healths.get(save) or judge(save, Depth.HEADERS)).checkpoint
+            self._counts[save] = optimizer_counts(save, table) if table and not table.is_slimmed else []
+        return self._counts[save]
 
     def _verified(self, save: Save) -> Health:
         """What a reader may accept at its own risk is damage here, since others go on the word of this one."""

@@ -7,14 +7,11 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
 from ckpt_cli.core.containers.metadata import AVERAGE_OF, MADE_FROM
-from ckpt_cli.core.containers.nodes import Instance
-from ckpt_cli.core.containers.plain import plain
-from ckpt_cli.core.containers.torch_reader import read_torch
-from ckpt_cli.core.errors import CkptError, if_readable, some_of
+from ckpt_cli.core.errors import CkptError, some_of
 from ckpt_cli.core.operations.prune.save_names import name_of
+from ckpt_cli.core.operations.prune.settings import lasting_settings
 from ckpt_cli.core.runs.health import Depth, Health
 from ckpt_cli.core.runs.judge import judge
 from ckpt_cli.core.runs.levels import Level
@@ -27,9 +24,6 @@ from ckpt_cli.core.trainers.registry import TRAINERS
 from ckpt_cli.core.trainers.trainer import FileRole
 
 _SLICE = re.compile(r"@tp\d+$")
-_ARGUMENTS = ("args", "arguments", "opt", "opts", "config", "cfg", "hparams")
-# Other arguments may change when a run is resumed.
-_OF_ONE_RUN = re.compile(r"(.*_)?(seed|fold(_id|_idx|_index)?|(run|exp|experiment|trial|wandb)_(id|name))")
 
 
 @dataclass(frozen=True)
@@ -171,21 +165,7 @@ class _Record:
     @cached_property
     def facts(self) -> dict[str, str]:
         """What stays the same all through a run, also if it is resumed. As text, so that NaN equals NaN."""
-        saved, save = self.checkpoint.client_state, self.save
-        holders = [saved, *map(saved.get, _ARGUMENTS)]
-        for name in (name for trainer in save.trainers for name in trainer.argument_files if name in save.names):
-            with if_readable():
-                holders.append(read_torch((save.path / name).open()))
-        facts: dict[str, str] = {}
-        for holder in holders:
-            members = holder.attributes if isinstance(holder, Instance) else holder
-            if isinstance(members, Mapping):
-                of_one_run = ((key, value) for key, value in members.items() if _OF_ONE_RUN.fullmatch(str(key)))
-                facts |= {str(key): repr(value) for key, value in of_one_run if isinstance(value, str | int)}
-        for trainer in TRAINERS:
-            for key, value in trainer.hyperparameters(self.checkpoint).items():
-                facts |= _settings(value, key)
-        return facts
+        return lasting_settings(self.save, self.checkpoint)
 
     @cached_property
     def rankings(self) -> dict[str, set[str]]:
@@ -194,17 +174,6 @@ class _Record:
 
 def _words(series: Sequence[str]) -> list[str]:
     return ["#" if word[0].isdigit() else word for word in series]
-
-
-def _settings(value: Any, name: str, depth: int = 4) -> dict[str, str]:
-    """The plain values among them. An object there, such as a module, changes as it is trained."""
-    if isinstance(value, Instance) and (value.assigned or value.class_name.startswith(("omegaconf", "argparse"))):
-        value = plain(value)
-    if isinstance(value, dict) and depth:
-        inner: Sequence[dict[str, str]] = [_settings(each, f"{name}.{key}", depth - 1) for key, each in value.items()]
-        return {key: text for each in inner for key, text in each.items()}
-    members = value if isinstance(value, list | tuple) else [value]
-    return {name: repr(list(members))} if all(isinstance(each, str | int | float | None) for each in members) else {}
 
 
 def _is_same_model(one: Checkpoint, other: Checkpoint) -> bool:

@@ -8,12 +8,12 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from ckpt_cli.core.dtypes import FLOAT32
-from ckpt_cli.core.errors import CkptError, Problem, UnsupportedError
+from ckpt_cli.core.errors import CkptError, Problem, UnsupportedError, some_of
 from ckpt_cli.core.io.location import Location
 from ckpt_cli.core.io.retry import io_error
 from ckpt_cli.core.operations.prune.apply import carry_out
 from ckpt_cli.core.operations.prune.change import Change
-from ckpt_cli.core.operations.prune.deleting import begun_deletion, deletion
+from ckpt_cli.core.operations.prune.deleting import begun_deletion, deletion, last_copies
 from ckpt_cli.core.operations.prune.keeping import Keeping, Policy, keep
 from ckpt_cli.core.operations.prune.lineage import Lineage
 from ckpt_cli.core.operations.prune.slimming import slimming
@@ -134,7 +134,12 @@ def _plan(save: Save, options: PruneOptions, kept: Keeping, lineage: Lineage) ->
     if begun := begun_deletion(save):
         return begun, verified
     later = lineage.successor_of(save)
-    return later if isinstance(later, str) else (deletion(save, later.save), [later])
+    if isinstance(later, str):
+        return later
+    newer = [each for each, point in kept.points.items() if (point or ()) > (kept.points[save] or ())]
+    if last := last_copies(save, later.save, newer):
+        return f"it has the last copy of {some_of(last)}, which {later.save.name} lacks"
+    return deletion(save, later.save), [later]
 
 
 def _row_of(change: Change, row: Pruned, action: str) -> Pruned:

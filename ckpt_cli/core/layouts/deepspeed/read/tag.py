@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from ckpt_cli.core import hints
@@ -62,12 +62,14 @@ def read_tag(tag: TagFiles, options: ReadOptions) -> Checkpoint:
 
         entries, notes = merged(tables, whole, tag.folder, model, options)
 
+    run = _run_state(sets, optimizer, tp_size, found.expert_parallel)
+    has_masters = tag.is_universal or any(tag.shards.values()) or model.expects_shards or zero0.keeps_masters(optimizer)
     return Checkpoint(
         tag.folder,
         _layout_name(tag, sets[0]),
         entries,
         found.files,
-        _run_state(sets, optimizer, tp_size, found.expert_parallel),
+        replace(run, has_skipped_masters=options.without_masters and has_masters),
         client_state={key: value for key, value in model.saved.items() if key not in DEEPSPEED_KEYS},
         module_versions=getattr(model.saved["module"], "state", None),
         notes=notes,

@@ -22,6 +22,7 @@ from ckpt_cli.core.layouts.deepspeed.write.options import ResizeRemarks
 from ckpt_cli.core.layouts.deepspeed.write.states import PER_ELEMENT, holds_arrays, own_copy
 from ckpt_cli.core.layouts.deepspeed.write.target import Target
 from ckpt_cli.core.stream.output import OutputFile
+from ckpt_cli.core.table.optimizer_state import state_tensors
 
 _FRAGMENT_ADDRESS = Global("deepspeed.utils.tensor_fragment", "fragment_address")
 _STAGE_3_KEYS = frozenset({STAGE_3_MASTERS_KEY, "optimizer_state_dict"})
@@ -61,9 +62,9 @@ class Shards:
             outer["param_shapes"] = self.param_shapes
         name = shard_name(self._ranks.mp_rank, rank, self._source.file.location.name.startswith("bf16_"))
         masters = inner[STAGE_3_MASTERS_KEY if self._target.stage == 3 else MASTERS_KEY]
-        return torch_file(
-            f"{folder}/{name}", outer, {master.storage: "masters" for master in masters}, records_name=True
-        )
+        watched = {each.storage: "moments" for each in state_tensors(inner)}
+        watched |= {master.storage: "masters" for master in masters}
+        return torch_file(f"{folder}/{name}", outer, watched, records_name=True)
 
     def optimizer(self, rank: int) -> dict[Any, Any]:
         """What that rank's ZeRO optimizer would give as its `state_dict()`."""
