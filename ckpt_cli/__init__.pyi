@@ -33,6 +33,7 @@ from .core.operations.all_tags import TagOutput as TagOutput
 from .core.operations.average import AveragedInput as AveragedInput
 from .core.operations.average import Averaging as Averaging
 from .core.operations.convert import Conversion as Conversion
+from .core.operations.convert import QuantizationSummary as QuantizationSummary
 from .core.operations.diff.numbers import Difference as Difference
 from .core.operations.diff.report import ArgumentsDiff as ArgumentsDiff
 from .core.operations.diff.report import Compared as Compared

@@ -9,6 +9,7 @@ from typing import Any
 from ckpt_cli.core.adapters.keys import is_adapter_key
 from ckpt_cli.core.errors import CkptError, Problem, UnsupportedError
 from ckpt_cli.core.folding import folded_text
+from ckpt_cli.core.matching.codes import as_model_takes
 from ckpt_cli.core.matching.comparing import renaming_is_not_enough
 from ckpt_cli.core.matching.report import Key, Match, OtherShape
 from ckpt_cli.core.names import without_wrappers
@@ -58,7 +59,7 @@ def plan_load(module: Any, checkpoint: Checkpoint, options: LoadOptions) -> Load
         checkpoint = without_trainers_names(checkpoint, model)
         if options.auto_rename and (nonsense := renaming_is_not_enough(checkpoint, model)):
             raise CkptError.of(nonsense)
-    chosen = with_rules(checkpoint, options.keys)
+    chosen, _ = as_model_takes(with_rules(checkpoint, options.keys), model)
     # The model shows which frozen weights are lacking, if any.
     pass_gate(gate, [each for each in chosen.warnings if each.kind != "frozen-not-saved"], chosen.problems)
     report = match_module(chosen, model, options.auto_rename)

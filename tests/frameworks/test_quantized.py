@@ -47,5 +47,5 @@ def test_codes_know_their_scales():
     codes = tensors["0.weight"].quantization
     assert codes.is_codes
     assert "absmax" in below
-    assert codes.scales == {name: each.data for name, each in below.items()}
+    assert codes.scales == below
     assert not any(each.quantization.is_codes for each in below.values())

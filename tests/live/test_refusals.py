@@ -182,9 +182,13 @@ def test_a_trainers_names_load_into_transformers_model(case):
 def test_float8_codes_are_not_taken_for_plain_weights(tmp_path):
     state = {"up.weight": torch.ones(4, 4).to(torch.float8_e4m3fn), "up.weight_scale": torch.tensor(0.01)}
     model = nn.ModuleDict({"up": nn.Linear(4, 4, bias=False)})
+    ckpt_cli.load_into(model, state)
+    assert torch.equal(model["up"].weight, torch.full((4, 4), 0.01))
+    state["up.weight_zero_point"] = torch.tensor(1.0)  # a scheme that is not read
     assert refusal(model, state, strict=False).kind == "quantized"
     sides = saved(tmp_path / "a.safetensors", state), saved(tmp_path / "model.pt", model)
-    assert ckpt("load-mismatch", *sides, "--exclude", "*scale", "--json").expect(2).kinds("error") == ["quantized"]
+    refused = ckpt("load-mismatch", *sides, "--exclude", "*weight_*", "--json").expect(2)
+    assert refused.kinds("error") == ["quantized"]
 
 
 def test_an_adapter_loads_over_a_base_once_that_is_said(tmp_path):

@@ -493,10 +493,10 @@ def test_wrong_base(settings, kind, words, adapter, tmp_path):
     assert not ckpt("load-mismatch", adapter, tmp_path / "other", "--json").expect(1).json["loads"]
 
 
-def test_quantized_bases(adapter, tmp_path):
+def test_quantized_bases_that_are_not_read(adapter, tmp_path):
     base, name = tmp_path / "base", "model.layers.0.self_attn.q_proj.weight"
     weights = load_file(base / "model.safetensors")
-    codes = {name: weights[name].to(torch.float8_e4m3fn), f"{name}_scale_inv": torch.ones(1, 1)}
+    codes = {name: weights[name].to(torch.float8_e4m3fn), f"{name}_zero_point": torch.ones(1, 1)}
     save_file(weights | codes, tmp_path / "fp8.safetensors")
     kind, text = refusal(adapter, "--base", tmp_path / "fp8.safetensors")
     assert (kind, "16-bit" in text) == ("quantized", True)
@@ -509,7 +509,7 @@ def test_quantized_bases(adapter, tmp_path):
     torch.save(model.state_dict() | packed, adapter / "running.pt")
     merge(adapter / "running.pt", tmp_path / "merged", "--strict").expect(0)
     assert_same_model(tmp_path / "merged", logits_of(model))
-    edit_config(base, "config.json", quantization_config={"quant_method": "bitsandbytes"})
+    edit_config(base, "config.json", quantization_config={"quant_method": "hqq"})
     assert refusal(adapter)[0] == "quantized"
 
 

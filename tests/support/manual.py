@@ -61,6 +61,8 @@ def make_readers_folder():
         shutil.copytree(corpus.CORPUS / case / "ckpt", f"runs/{name}")
     for name, run in (("qwen2-config", "megatron"), ("llama-config", "torchtitan")):
         shutil.copytree(corpus.CORPUS / RUNS[run] / "base", name)
+    for name, part in (("base-nf4", "base"), ("runs/qlora", "run"), ("qlora-adapter", "adapter")):
+        shutil.copytree(corpus.CORPUS / "quantized/qlora" / part, name)
     os.truncate(corpus.only(Path("runs/crashed/global_step10"), "*rank_1*"), 999)
     shutil.copytree(corpus.source("hf-llama-z2"), "base-model", ignore=shutil.ignore_patterns("global_step*", "latest"))
     shutil.copytree("base-model", "hub-cache/models--my-org--my-base/snapshots/abc")

@@ -39,7 +39,12 @@ def _written(conversion: Conversion, seconds: float, checks_crc: bool) -> Docume
     size, unchecked = size_text(conversion.bytes), conversion.not_checkable
     counts = f"{counted(conversion.tensors, 'tensor')}, {counted(conversion.parameters, 'parameter')}"
     verb = "Would write" if conversion.dry_run else "Wrote"
-    yield Message(verb, f"{conversion.output}: {counts}, {conversion.dtype}", Tone.GOOD)
+    held, quantization = conversion.dtype, conversion.quantization
+    if quantization is not None:
+        held = f"{counted(quantization.weights, 'weight')} in {quantization.scheme} and the rest in {held}"
+    yield Message(verb, f"{conversion.output}: {counts}, {held}", Tone.GOOD)
+    if quantization is not None and quantization.largest_error is not None:
+        yield Message("Error", f"{quantization.largest_error:.2%} of a weight's norm at most")
     if conversion.dry_run:
         free = "" if conversion.free_bytes is None else f"; {size_text(conversion.free_bytes)} free"
         yield Table(["File", ">Size"], [[file.path, size_text(file.bytes)] for file in conversion.files])

@@ -84,7 +84,7 @@ def _facts(checkpoint: Checkpoint) -> Facts:
         found["Saved by"] = ", ".join(filter(None, [deepspeed, _FRAMEWORKS.get(checkpoint.framework or "")]))
     else:
         found["Saved by"] = _FRAMEWORKS.get(checkpoint.framework or "") if checkpoint.run.is_torch else None
-        found["Dtypes"] = ", ".join(dict.fromkeys(tensor.dtype.name for tensor in checkpoint.tensors.values()))
+        found["Dtypes"] = ", ".join(dict.fromkeys(map(_dtype_text, checkpoint.tensors.values())))
     found["Average of"] = checkpoint.metadata.get(AVERAGE_OF)
     found["Parameters"] = f"{count_parameters(checkpoint.entries):,}"
     return Facts([(label, value) for label, value in found.items() if value])
@@ -191,11 +191,17 @@ def _tensors(entries: Mapping[str, Entry], detail: Detail) -> Document:
         yield Paragraph(f"And {hidden:,} more rows; --all shows them, and --include narrows them.", Tone.QUIET)
 
 
+def _dtype_text(tensor: Tensor) -> str:
+    if tensor.scheme is None:
+        return tensor.dtype.name
+    return tensor.scheme.value if tensor.decoded_from else f"{tensor.dtype.name} codes"
+
+
 def _details(entry: Entry) -> tuple[str, str, str]:
     """Its shape, dtype and a remark."""
     if isinstance(entry, Tensor):
         role = "" if entry.role in (Role.TRAINABLE, Role.UNKNOWN) else entry.role.value.replace("_", " ")
-        return shape_text(entry.shape), entry.dtype.name, f"tied to {entry.tied_to}" if entry.tied_to else role
+        return shape_text(entry.shape), _dtype_text(entry), f"tied to {entry.tied_to}" if entry.tied_to else role
     if isinstance(entry, Absent):
         return "", "", "hollow" if entry.is_hollow else "no values"
     return "", "", "not a tensor"

@@ -95,11 +95,6 @@ def _unmergeable(config: AdapterConfig, has_whole_base: bool) -> Iterator[Proble
 
 
 def require_plain(base: Checkpoint) -> None:
-    config = base.model.config
-    packed = [name for name, tensor in base.tensors.items() if tensor.is_quantized]
-    if packed or (config is not None and config.settings.get("quantization_config")):
-        message = "is quantized, so an update cannot be added to it exactly"
-        raise UnsupportedError("quantized", message, base.location, GIVE_16_BIT, tensors=packed)
     if any(map(is_adapter_key, base.entries)):
         message = "holds an adapter itself, so it is no base"
         raise CkptError("base-differs", message, base.location, "Give the model that training began with as --base.")

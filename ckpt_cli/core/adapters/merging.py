@@ -15,7 +15,7 @@ from ckpt_cli.core.adapters.keys import is_adapter_key
 from ckpt_cli.core.adapters.layers import Adapter, adapter_of
 from ckpt_cli.core.adapters.mergeable import altered_by, require_fit, require_mergeable, require_plain
 from ckpt_cli.core.adapters.placement import Fit, fit_to
-from ckpt_cli.core.dtypes import DType
+from ckpt_cli.core.dtypes import BFLOAT16, DType
 from ckpt_cli.core.errors import CkptError, Problem
 from ckpt_cli.core.folding import folded_text
 from ckpt_cli.core.formatting import share_text
@@ -25,6 +25,7 @@ from ckpt_cli.core.models.folders import TOKENIZER, side_files_in
 from ckpt_cli.core.models.hub_names.fitting import is_value_head
 from ckpt_cli.core.models.side_files import SideFiles, side_files_of
 from ckpt_cli.core.names import EMBEDDING, is_vocabulary
+from ckpt_cli.core.quantization.reading import as_numbers_if_read, dequantized, schemes_in, schemes_text
 from ckpt_cli.core.runs.missing import missing_weights
 from ckpt_cli.core.table.checkpoint import Checkpoint, Role, amended, with_config
 from ckpt_cli.core.table.keys import rekeyed
@@ -65,28 +66,36 @@ class MergeResult:
     table: Checkpoint
     side: SideFiles
     summary: MergeSummary
+    dtype: DType | None
+    """What the table is still to be cast to. None if each tensor has its dtype."""
 
 
 def merge(checkpoint: Checkpoint, request: MergeRequest) -> MergeResult:
     from ckpt_cli.core.adapters.summing import summed_model  # numpy is slow to import
 
-    adapter = _mergeable_adapter(checkpoint, request)
+    adapter = _mergeable_adapter(as_numbers_if_read(checkpoint), request)
     side, source = _base_for(adapter, request.base)
     config, is_own_base = side.config(), side.base is None
-    base = with_config(side.base or _frozen_base(adapter), config)
+    if side.base is not None:
+        side = replace(side, base=dequantized(side.base))
+    base = with_config(side.base or dequantized(_frozen_base(adapter)), config)
     require_plain(base)
     fit = fit_to(adapter, base)
     require_fit(fit, request.new_keys, is_own_base)
-    summed = summed_model(fit, config, is_own_base, request.dtype)
+    schemes = schemes_in(base)
+    dtype = request.dtype or (BFLOAT16 if schemes else None)  # quantizing again could erase the update
+    summed = summed_model(fit, config, is_own_base, dtype)
 
     origin = {"--base": "given by --base", "checkpoint": "its own frozen weights"}.get(source, f"from {source}")
-    notes = [f"The base is {base.location} ({origin})."]
+    decoded = f", dequantized from {schemes_text(base)}" if schemes else ""
+    notes = [f"The base is {base.location} ({origin}){decoded}."]
     warnings = [*_left_untrained(fit, request), *_left_outside(adapter), *untrained(adapter, zero_layers(adapter))]
     loss = summed.rounding_loss
     if loss is not None and (loss < _LARGE_LOSS or request.dtype):
         notes.append(f"Rounding the sums lost about {share_text(min(loss, 1))} of the update.")
     elif loss is not None:
-        message = f"rounding the sums to the base's dtype would lose about {share_text(min(loss, 1))} of the update"
+        target = dtype or "the base's dtype"
+        message = f"rounding the sums to {target} would lose about {share_text(min(loss, 1))} of the update"
         hint = "--dtype fp32 keeps all of it, if it is served in fp32 too. --dtype bf16 or fp16 takes the loss."
         warnings.append(Problem("update-rounded", message, hint=hint))
     if summed.is_untied and not (request.has_config and config):
@@ -102,6 +111,7 @@ def merge(checkpoint: Checkpoint, request: MergeRequest) -> MergeResult:
         amended(summed.table, notes=notes, warnings=warnings),
         replace(side, settings=summed.settings),
         MergeSummary(adapter.name, layers, where, source, summed.is_untied, loss and round(loss, 4)),
+        dtype,
     )
 
 
@@ -209,8 +219,7 @@ def _base_for(adapter: Adapter, given: Location | None) -> tuple[SideFiles, str]
     if given is not None:
         raise CkptError("no-base", "has no weights, and the checkpoint does not hold its frozen ones", given, hint)
     if any(tensor.is_quantized for tensor in checkpoint.tensors.values()):
-        message = "holds its base quantized, so an update cannot be added to it exactly"
-        raise CkptError("quantized", message, checkpoint.location, "Give the 16-bit model as --base MODEL.")
+        dequantized(checkpoint)  # raises, and says why the base that it holds is not read
     name = masked(config["base_model_name_or_path"])
     found = f"the base that its config names, {name}, is not on this machine" if name else "its config names no base"
     raise CkptError("no-base", f"does not hold its frozen weights, and {found}", checkpoint.location, hint)

@@ -112,13 +112,16 @@ class Fit:
 
     @cached_property
     def packed(self) -> set[str]:
-        """Names of what the checkpoint holds of quantized layers, whose true weights only a base has."""
+        """Names of what the checkpoint holds of quantized layers, where the base has those weights in another form."""
         tensors = self.adapter.checkpoint.tensors
         held = {name: tensors[key] for name, key in self.adapter.held.items() if key in tensors}
         # Under ZeRO-3, bitsandbytes' codes lie in one column of a floating dtype, without their scales.
         columns = (name for name, each in held.items() if each.shape[1:] == (1,))
         coded = [name for name in columns if self._base_shape(self.home(name)) not in (None, held[name].shape)]
         coded += [name for name, each in held.items() if each.is_quantized]
+        for name, each in held.items():
+            if each.decoded_from and self.base.tensors.get(self.home(name), each).scheme is not each.scheme:
+                coded.append(name)
         modules = {_LEAF.sub("", name) for name in coded}
         return {name for name in held if _LEAF.sub("", name) in modules and not name.endswith(".bias")}
 

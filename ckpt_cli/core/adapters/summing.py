@@ -87,7 +87,9 @@ def _notes(fit: Fit, copies: Sequence[str], vocabulary: tuple[int, int] | None, 
     for names in ties.broken:
         yield f"{' and '.join(names)} are no longer the same, so they are untied."
     if fit.packed:
-        yield "The run trained on quantized weights, which the base's are only close to."
+        is_held = any(each.decoded_from for each in fit.adapter.checkpoint.tensors.values())
+        way = " Without --base, the update is added to the checkpoint's own." if is_held else ""
+        yield f"The run trained on quantized weights, which the base's are only close to.{way}"
     if fit.added:
         yield f"The adapter's names have `{fit.added}` before the base's."
 

@@ -26,6 +26,8 @@ _TIED_BY_CLASS = ("nomic_bert",)  # the flag is no field of the config, where PE
 
 def held_dtype(tensor: Tensor) -> DType:
     """In the model. A ZeRO tag's table has masters, and widens the rest."""
+    if tensor.decoded_from is not None and tensor.held_as is not None:
+        return tensor.held_as
     return tensor.copy.uncast.dtype if tensor.copy else tensor.stored_dtype
 
 

@@ -34,7 +34,7 @@ class Cast(Data):
     def request(self, start: int, stop: int, out: memoryview, batch: Batch) -> None:
         from ckpt_cli.core.data.casts import cast_into
 
-        raw = _requested(self.source, start, stop, batch)
+        raw = requested(self.source, start, stop, batch)
         batch.then(lambda: cast_into(raw, self.source.dtype, out, self.dtype))
 
 
@@ -66,7 +66,7 @@ class Sum(Data):
         import numpy as np
 
         self.terms[0].request(start, stop, out, batch)
-        others = [_requested(term, start, stop, batch) for term in self.terms[1:]]
+        others = [requested(term, start, stop, batch) for term in self.terms[1:]]
 
         def add() -> None:
             total = np.frombuffer(out, self.dtype.name)
@@ -99,7 +99,7 @@ class Replicas(Data):
 
     def request(self, start: int, stop: int, out: memoryview, batch: Batch) -> None:
         self.copies[0].request(start, stop, out, batch)
-        others = [_requested(copy, start, stop, batch) for copy in self.copies[1:]]
+        others = [requested(copy, start, stop, batch) for copy in self.copies[1:]]
 
         def compare() -> None:
             first = bytes(out)
@@ -109,7 +109,7 @@ class Replicas(Data):
         batch.then(compare)
 
 
-def _requested(data: Data, start: int, stop: int, batch: Batch) -> memoryview:
+def requested(data: Data, start: int, stop: int, batch: Batch) -> memoryview:
     raw = batch.scratch((stop - start) * data.dtype.itemsize)
     data.request(start, stop, raw, batch)
     return raw

@@ -14,6 +14,7 @@ from ckpt_cli.core.errors import CkptError
 from ckpt_cli.core.io.location import Location
 
 CONFIG = "config.json"
+QUANTIZATION = "quantization_config"
 _DTYPE_KEYS = ("dtype", "torch_dtype")
 
 
@@ -72,7 +73,7 @@ def without_dtypes(settings: Any) -> Any:
     if not isinstance(settings, dict):
         return settings
     return {
-        key: value if key == "quantization_config" else without_dtypes(value)
+        key: value if key == QUANTIZATION else without_dtypes(value)
         for key, value in settings.items()
         if key not in _DTYPE_KEYS
     }
@@ -81,20 +82,22 @@ def without_dtypes(settings: Any) -> Any:
 def dtypes_in(settings: Any) -> set[str]:
     if not isinstance(settings, dict):
         return set()
-    inner = (dtypes_in(value) for key, value in settings.items() if key != "quantization_config")
+    inner = (dtypes_in(value) for key, value in settings.items() if key != QUANTIZATION)
     return {each for key in _DTYPE_KEYS if isinstance(each := settings.get(key), str)}.union(*inner)
 
 
 def config_with_dtype(location: Location, dtype: DType, changes: Mapping[str, Any]) -> bytes:
     """transformers 5 loads a model in its config's dtype, so a stale one would round the weights again."""
     config = copy.deepcopy({**read_config(location).settings, **changes})
+    if QUANTIZATION in changes and changes[QUANTIZATION] is None:
+        del config[QUANTIZATION]
     if "model_type" not in config and not config.keys() & {*_DTYPE_KEYS, "architectures"}:
         return location.read_whole()  # some other program's config.json
 
     def set_dtype(section: dict[str, Any]) -> None:
         section.update({key: dtype.name for key in _DTYPE_KEYS if key in section})
         for key, value in section.items():
-            if isinstance(value, dict) and key != "quantization_config":
+            if isinstance(value, dict) and key != QUANTIZATION:
                 set_dtype(value)
 
     if not config.keys() & set(_DTYPE_KEYS):

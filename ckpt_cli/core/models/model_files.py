@@ -25,9 +25,9 @@ from ckpt_cli.core.trainers.registry import POINTER_FILES, is_save_file
 
 TOKENIZER_CONFIG = "tokenizer_config.json"
 _MODULES = "modules.json"
-_QUANTIZATION = re.compile(r"\w*quant\w*_config\.json")
+QUANTIZATION_FILES = re.compile(r"\w*quant\w*_config\.json")
 _SENTENCE_TRANSFORMERS = re.compile(r"modules\.json|(config_sentence_transformers|sentence_\w+_config)\.json")
-_FAMILIES = (*SETTINGS_FAMILIES, _QUANTIZATION, _SENTENCE_TRANSFORMERS)
+_FAMILIES = (*SETTINGS_FAMILIES, QUANTIZATION_FILES, _SENTENCE_TRANSFORMERS)
 # The names below are those of transformers 5.27 and sentence-transformers 6.3.
 _ALONE = re.compile(
     r"audio_tokenizer_config\.json|speaker_embeddings_path\.json|spk_dict\.pt|attention_mask\.safetensors"
@@ -145,13 +145,13 @@ class _Search:
         for folder in self._folders:
             # A template belongs to its tokenizer, which may hold it inside. Only a processor's is apart from that.
             taken = [each for each in _FAMILIES if any(each.fullmatch(name.partition("/")[0]) for name in found)]
-            taken += [_QUANTIZATION] if CONFIG in found else []
+            taken += [QUANTIZATION_FILES] if CONFIG in found else []
             is_own_template = TOKENIZER in taken and TEMPLATES not in taken and not self._holds_template()
             taken += [TEMPLATES] if TOKENIZER in taken else []
             for name in self._known_in(folder, with_tokenizer=TOKENIZER not in taken):
                 is_free = not any(family.fullmatch(name.partition("/")[0]) for family in taken)
                 # With a config.json beside it, an adapter would be taken for a whole model.
-                is_unwanted = for_adapter and (name == CONFIG or _QUANTIZATION.fullmatch(name))
+                is_unwanted = for_adapter and (name == CONFIG or QUANTIZATION_FILES.fullmatch(name))
                 is_unwanted = is_unwanted or (name == CONFIG and folder / name != config)
                 if (is_free or (is_own_template and name == "chat_template.json")) and not is_unwanted:
                     self._take(name, folder)

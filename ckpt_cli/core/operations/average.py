@@ -16,6 +16,7 @@ from ckpt_cli.core.layouts.options import ReadOptions
 from ckpt_cli.core.operations.convert import Conversion, convert
 from ckpt_cli.core.options.exporting import AverageOptions, ConvertOptions
 from ckpt_cli.core.options.shared import ReadFlags
+from ckpt_cli.core.quantization.reading import as_numbers_if_read
 from ckpt_cli.core.records import as_json, json_fields
 from ckpt_cli.core.runs.opening import locate_for, open_checkpoint, require_flags_used, settled
 from ckpt_cli.core.runs.order import points_of
@@ -76,6 +77,7 @@ def _mean_of(
     if len(tables) < 2:
         hint = "Name several, or take a run's newest with --last N."
         raise CkptError("usage", "an average needs at least two checkpoints", hint=hint)
+    tables = [as_numbers_if_read(table) for table in tables]
     factors = _factors(weights, len(tables))
     require_flags_used(tables, read)
     newest = max(range(len(tables)), key=lambda index: (None not in steps and steps[index], index))

@@ -15,6 +15,7 @@ from ckpt_cli.core.io.remote import location_of
 from ckpt_cli.core.options.exporting import ConvertOptions
 from ckpt_cli.core.pipeline.export import Export, WrittenFile
 from ckpt_cli.core.pipeline.steps import plan_export, refuse_idle_flags
+from ckpt_cli.core.quantization.reading import codes_in, schemes_text
 from ckpt_cli.core.records import Alias, json_fields
 from ckpt_cli.core.runs.opening import PathLike, require_chosen, require_flags_used
 from ckpt_cli.core.stream.threads import one_blas_thread
@@ -24,9 +25,17 @@ from ckpt_cli.core.writers.registry import destination_of
 from ckpt_cli.core.writers.writer import Destination
 
 
+@dataclass(frozen=True)
+class QuantizationSummary:
+    scheme: str
+    weights: int
+    largest_error: float | None
+    """Of any one weight, the norm of its rounding error over its own norm. None unless this job quantized it."""
+
+
 @json_fields(
     *("source", "layout", "tag", "key", "output", "format", "dtype", "dry_run", "files", "tensors", "parameters"),
-    *("bytes", "free_bytes", "not_checkable", "merge", "notes", "warnings"),
+    *("bytes", "free_bytes", "not_checkable", "merge", "quantization", "notes", "warnings"),
 )
 @dataclass(frozen=True)
 class Conversion:
@@ -45,6 +54,7 @@ class Conversion:
     notes: Sequence[str]
     warnings: Sequence[Problem]
     merge: MergeSummary | None = None
+    quantization: QuantizationSummary | None = None
 
     layout = Alias[str]("checkpoint.layout")
     tag = Alias[str | None]("checkpoint.tag")
@@ -102,7 +112,13 @@ def convert(
         [*export.table.notes, *remarks.notes],
         remarks.warnings,
         export.merge,
+        _quantization_of(export),
     )
+
+
+def _quantization_of(export: Export) -> QuantizationSummary | None:
+    codes = codes_in(export.table)
+    return QuantizationSummary(schemes_text(export.table), len(codes), None) if codes else None
 
 
 def _for_shipping(checkpoint: Checkpoint, destination: Destination, options: ConvertOptions) -> ConvertOptions:

@@ -12,7 +12,7 @@ from ckpt_cli.core.errors import CkptError, Problem
 from ckpt_cli.core.folding import folded_text
 from ckpt_cli.core.formatting import counted, share_text
 from ckpt_cli.core.io.location import Location
-from ckpt_cli.core.matching.codes import require_same_codes
+from ckpt_cli.core.matching.codes import as_model_takes, require_same_codes
 from ckpt_cli.core.matching.comparing import match_across, renaming_is_not_enough
 from ckpt_cli.core.matching.report import MATCH_FIELDS, Match
 from ckpt_cli.core.matching.ties import differing_ties, read_the_same
@@ -126,6 +126,7 @@ def mismatch_of(
     require_flags_used([checkpoint, table], options.read)
     disordered = renaming_is_not_enough(checkpoint, table)
     checkpoint = with_rules(amended(checkpoint, warnings=disordered), options.keys)
+    checkpoint, table = as_model_takes(checkpoint, table)
     found = adapter_match(checkpoint, table, options.auto_rename) or match_across(
         checkpoint, table, options.auto_rename
     )

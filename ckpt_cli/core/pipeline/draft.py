@@ -49,5 +49,10 @@ class Draft:
     is_unmerged_adapter: bool = False
     """The table is an adapter's, so it is refused, and there is no sense in checking it against a model."""
 
+    @property
+    def wants_numbers(self) -> bool:
+        """Whether quantized weights are decoded. Otherwise their codes and scales keep every bit."""
+        return self.options.dequantize or self.destination.writer.embeds_config
+
     def saying(self, notes: Sequence[str] = (), warnings: Sequence[Problem] = ()) -> Draft:
         return replace(self, table=amended(self.table, notes=notes, warnings=warnings))

@@ -9,7 +9,7 @@ from ckpt_cli.core.dtypes import DType
 from ckpt_cli.core.errors import CkptError
 from ckpt_cli.core.models.side_files import SideFiles
 from ckpt_cli.core.options.exporting import ConvertOptions
-from ckpt_cli.core.pipeline import loader, release, weights
+from ckpt_cli.core.pipeline import codes, loader, release, weights
 from ckpt_cli.core.pipeline.draft import Draft
 from ckpt_cli.core.pipeline.export import Export
 from ckpt_cli.core.table.checkpoint import Checkpoint
@@ -17,6 +17,7 @@ from ckpt_cli.core.writers.writer import Destination
 
 STEPS: tuple[Callable[[Draft], Draft], ...] = (
     weights.find_base,
+    codes.dequantize,
     weights.map_trainer_names,
     weights.merge_adapter,
     weights.check_base,
@@ -24,8 +25,10 @@ STEPS: tuple[Callable[[Draft], Draft], ...] = (
     weights.fill,
     weights.select_keys,
     weights.require_whole,
+    codes.require_scales,
     loader.choose_side_files,
     loader.find_config,
+    codes.match_config,
     loader.find_code,
     loader.find_architecture,
     loader.cast,
@@ -56,6 +59,7 @@ def refuse_idle_flags(destination: Destination, options: ConvertOptions, is_merg
         ("--adapter", options.adapter, is_adapter or merges, "--format peft or --merge-lora"),
         ("--adapter-config", options.adapter_config, is_adapter or merges, "--format peft or --merge-lora"),
         ("--new-keys", options.new_keys, (options.base and not is_adapter) or merges, "a model's --base"),
+        ("--dequantize", options.dequantize, not is_adapter, "a whole model"),
         ("--names", options.names, not is_adapter, "a whole model"),
         ("--side-file", options.side_file, is_folder, "a folder, and this output is one file"),
         (

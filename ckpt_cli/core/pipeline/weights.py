@@ -59,7 +59,8 @@ def merge_adapter(draft: Draft) -> Draft:
         draft.destination.has_config,
     )
     merged = merge(with_rules(draft.table, draft.rules), request)
-    return replace(draft, table=merged.table, side=merged.side, merge=merged.summary, rules=KeyRules())
+    dtype = draft.dtype or merged.dtype
+    return replace(draft, table=merged.table, side=merged.side, dtype=dtype, merge=merged.summary, rules=KeyRules())
 
 
 def check_base(draft: Draft) -> Draft:

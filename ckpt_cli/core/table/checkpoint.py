@@ -20,6 +20,7 @@ from ckpt_cli.core.models.config import ModelConfig
 from ckpt_cli.core.models.model import Model
 from ckpt_cli.core.records import json_fields
 from ckpt_cli.core.table.run import RunState
+from ckpt_cli.core.table.schemes import Scheme
 
 NO_STATES: Mapping[str, Data] = MappingProxyType({})
 
@@ -40,9 +41,10 @@ def is_extra_state(name: str) -> bool:
 class Quantization:
     """What a tensor is to a quantized weight."""
 
+    scheme: Scheme
     is_codes: bool
-    """Otherwise it is one of the tensors that decode them."""
-    scales: Mapping[str, Data] = field(default_factory=lambda: NO_STATES)
+    """Otherwise it is one of the tensors that go with them."""
+    scales: Mapping[str, Tensor] = field(default_factory=dict)
     """For codes: the scales, zero points and tables, each by the end of its name, such as `weight_scale_inv`."""
 
 
@@ -62,6 +64,14 @@ class Tensor:
     held_as: DType | None = None
     """The dtype in which the model held it, where that is known and no `copy` shows it."""
     quantization: Quantization | None = None
+    decoded_from: Tensor | None = None
+    """Where `data` is the numbers that a quantized weight stands for: its codes, which know their scales."""
+
+    @property
+    def scheme(self) -> Scheme | None:
+        """That of a quantized weight, as codes or decoded. None for a plain weight, and for scales."""
+        found = (self.decoded_from or self).quantization
+        return found.scheme if found is not None and found.is_codes else None
 
     @property
     def is_quantized(self) -> bool:
@@ -231,10 +241,12 @@ def with_config(checkpoint: Checkpoint, config: ModelConfig | None) -> Checkpoin
 
 def count_parameters(entries: Mapping[str, Entry]) -> int:
     """Elements of parameters, a tied one once. Where roles are unknown, floating tensors count."""
-    return sum(
-        entry.numel
-        for entry in entries.values()
-        if isinstance(entry, Tensor)
-        and entry.tied_to is None
-        and (entry.role in (Role.TRAINABLE, Role.FROZEN) or (entry.role is Role.UNKNOWN and entry.dtype.is_floating))
-    )
+    return sum(_parameters_in(entry) for entry in entries.values() if isinstance(entry, Tensor) and not entry.tied_to)
+
+
+def _parameters_in(tensor: Tensor) -> int:
+    found = tensor.quantization
+    if found is not None and found.scheme.is_read:
+        return 8 * tensor.data.nbytes // found.scheme.code_bits if found.is_codes else 0
+    is_unmarked = tensor.role is Role.UNKNOWN and tensor.dtype.is_floating
+    return tensor.numel if is_unmarked or tensor.role in (Role.TRAINABLE, Role.FROZEN) else 0

@@ -60,6 +60,8 @@ def likeness(tensors: Mapping[str, Tensor], others: Mapping[str, Tensor]) -> Lik
         for name, each in tensors.items()
         if each.holds_numbers and each.numel
     }
+    # A quantized copy of a model is still that model, though those weights differ.
+    rivals = {name: [each for each in found if each.scheme is tensors[name].scheme] for name, found in rivals.items()}
     names = [name for name, found in rivals.items() if 0 < len(found) <= _MOST_NAMESAKES]
     names = names[:: -1 - len(names) // _MOST_TENSORS][::-1]  # the last is often a head, and all that was trained
     unlike = names

@@ -12,6 +12,7 @@ from ckpt_cli.core.errors import CkptError, DamagedError, Problem
 from ckpt_cli.core.folding import folded_text
 from ckpt_cli.core.formatting import shape_text
 from ckpt_cli.core.health.finite import is_damage, not_finite
+from ckpt_cli.core.quantization.reading import why_not_read
 from ckpt_cli.core.runs.missing import missing_weights
 from ckpt_cli.core.stream.output import NonFinite
 from ckpt_cli.core.table.checkpoint import Absent, Checkpoint, Entry, Tensor, Value
@@ -61,8 +62,10 @@ def _unfit(table: Checkpoint, newest: Checkpoint) -> Iterator[Problem]:
         message = "holds an adapter, and the means of its factors do not give the mean of their product"
         yield Problem("not-averageable", message, path, f"Merge each first, as with {merge}, and average the results.")
         return
-    if odd := [name for name, each in table.tensors.items() if each.is_quantized or "complex" in each.dtype.name]:
-        message = f"holds quantized or complex weights, which are not averaged: {folded_text(odd, 3)}"
+    if (unread := why_not_read(table)) is not None:
+        yield replace(unread, kind="not-averageable")
+    if odd := [name for name, each in table.tensors.items() if "complex" in each.dtype.name]:
+        message = f"holds complex weights, which are not averaged: {folded_text(odd, 3)}"
         yield Problem("not-averageable", message, path, tensors=tuple(odd))
     yield from table.rank_parts
     if not all(each.is_untrained for each in table.absent.values()):

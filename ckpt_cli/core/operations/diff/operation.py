@@ -14,6 +14,7 @@ from ckpt_cli.core.io.hub import input_location
 from ckpt_cli.core.io.location import Location
 from ckpt_cli.core.io.secrets import with_secrets_marked
 from ckpt_cli.core.layouts.options import ReadOptions
+from ckpt_cli.core.matching.codes import as_numbers_together
 from ckpt_cli.core.matching.comparing import across_trainers, comparable
 from ckpt_cli.core.operations.diff.numbers import Tolerance
 from ckpt_cli.core.operations.diff.report import ArgumentsDiff, StateDiff, Strictness
@@ -135,7 +136,7 @@ def _checkpoints(a: Checkpoint, b: Checkpoint, options: DiffOptions) -> StateDif
     a, b = (replace(side, entries=keys.apply(side.entries)) if keys else side for side in (a, b))
     for side in (a, b):
         warnings += _require_comparable(side, options)
-    a, b = comparable(a, b)
+    a, b = comparable(*as_numbers_together(a, b))
     found = compare_tables(a, b, _strictness(options), options.optimizer, options.stream)
     metadata = None
     if options.metadata:

@@ -22,6 +22,7 @@ from ckpt_cli.core.layouts.options import FOR_RESUME, ReadOptions
 from ckpt_cli.core.operations.inspect.statistics import statistics_of
 from ckpt_cli.core.operations.inspect.summary import Inspection, with_checkpoint
 from ckpt_cli.core.options.reading import InspectOptions
+from ckpt_cli.core.quantization.reading import as_numbers_if_read, why_not_read
 from ckpt_cli.core.runs.health import Depth, Health, State
 from ckpt_cli.core.runs.judge import judge_for_list
 from ckpt_cli.core.runs.located import Located
@@ -79,7 +80,14 @@ def inspect(path: PathLike, options: InspectOptions) -> Inspection:
         problems = list(dict.fromkeys([*problems, *torn, *verification.problems]))
         found += [each for each in doubts if each not in problems]
     non_finite = verification.non_finite if verification else []
+    checkpoint = as_numbers_if_read(checkpoint, keeps_accessories=True)
+    if verification is not None and not problems:
+        with Stream(options.stream, checkpoint.is_remote) as stream:
+            decoded = {name: each for name, each in checkpoint.tensors.items() if each.decoded_from}
+            non_finite = [*non_finite, *damaged_in(decoded, stream)]
     if options.stats:
+        if (unread := why_not_read(checkpoint)) is not None:
+            notes.append(f"Its quantized weights have no statistics. It {unread.message}.")
         try:
             statistics = statistics_of(checkpoint, options.stream)
             suspects = {name: checkpoint.tensors[name] for name, each in statistics.items() if each.nan or each.inf}
@@ -176,7 +184,7 @@ def _with_run(inspection: Inspection, located: Located, own: Health | None, opti
         try:
             table = open_source(source, replace(options.read, merge_tensor_parallel=False))
             unsound = (each for each in (*table.warnings, *disagreements(table)) if each.kind == "mixed-steps")
-            return next(unsound, None) or with_rules(table, options.keys)
+            return next(unsound, None) or as_numbers_if_read(with_rules(table, options.keys))
         except (DamagedError, UnsupportedError) as error:
             return error.problems[0]
 

@@ -76,7 +76,8 @@ def statistics_of(checkpoint: Checkpoint, options: StreamOptions) -> dict[str, S
 
     from ckpt_cli.core.data.casts import as_numbers
 
-    tensors = checkpoint.tensors
+    # Codes that are still there are not read, and their own values say nothing of the weights.
+    tensors = {name: each for name, each in checkpoint.tensors.items() if not (each.is_quantized and each.scheme)}
     names = [name for name, tensor in tensors.items() if not tensor.tied_to]
     totals, lock = dict.fromkeys(names, Statistics()), threading.Lock()
 

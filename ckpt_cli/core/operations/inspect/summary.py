@@ -51,6 +51,7 @@ class TensorSummary:
     role: str
     tied_to: str | None
     stats: Statistics | None
+    quantization: str | None
 
 
 @dataclass(frozen=True)
@@ -129,7 +130,15 @@ class Inspection:
     def tensors(self) -> list[TensorSummary]:
         statistics = self.statistics or {}
         return [
-            TensorSummary(name, each.shape, each.dtype.name, each.role.value, each.tied_to, statistics.get(name))
+            TensorSummary(
+                name,
+                each.shape,
+                (each.decoded_from or each).dtype.name,
+                each.role.value,
+                each.tied_to,
+                statistics.get(name),
+                each.scheme.value if each.scheme else None,
+            )
             for name, each in self._tensors.items()
         ]
 

@@ -1,0 +1,80 @@
+"""Small quantized models: those that the libraries wrote, and FP8 ones made by transformers' own operation."""
+
+import json
+import shutil
+from types import SimpleNamespace
+
+import torch
+import transformers
+from safetensors.torch import save_file
+from transformers.integrations.finegrained_fp8 import Fp8Quantize
+
+from support import corpus
+from support.hub_models import change_config, change_weights, weights
+
+CASES = corpus.CORPUS / "quantized"
+BLOCKS = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
+SIZES = {"vocab_size": 32, "hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 1}
+HEADS = {"num_attention_heads": 2, "num_key_value_heads": 2, "head_dim": 64}
+
+
+def copy_of(case, folder):
+    return shutil.copytree(CASES / case, folder)
+
+
+def config_of(folder):
+    return json.loads((folder / "config.json").read_text())
+
+
+def model_of(model_type="llama", dtype=torch.float32, **settings):
+    torch.manual_seed(0)
+    tokens = {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
+    config = transformers.AutoConfig.for_model(model_type, **SIZES | HEADS | tokens | settings)
+    return transformers.AutoModelForCausalLM.from_config(config, dtype=dtype)
+
+
+def loaded(folder, dtype=torch.float32):
+    model, report = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, output_loading_info=True)
+    assert not any(report.values()), report
+    return model
+
+
+def saved_in_fp8(model, folder):
+    model.save_pretrained(folder)
+    quantizer = SimpleNamespace(quantization_config=transformers.FineGrainedFP8Config())
+    tensors = weights(folder)
+    for name in [name for name in tensors if name.endswith("_proj.weight")]:
+        tensors |= Fp8Quantize(quantizer).convert({name: [tensors[name]]})
+    save_file({name: each.contiguous() for name, each in tensors.items()}, folder / "model.safetensors")
+    change_config(folder, quantization_config=BLOCKS)
+    return folder
+
+
+def saved_like_gptq(model, folder):
+    """GPTQ's names, shapes and dtypes. Nothing reads its values."""
+
+    def packed(tensors):
+        for name in [name for name in tensors if name.endswith("_proj.weight")]:
+            (rows, columns), module = tensors.pop(name).shape, name.removesuffix("weight")
+            tensors[f"{module}qweight"] = torch.randint(1 << 30, (columns // 8, rows), dtype=torch.int32)
+            tensors[f"{module}qzeros"] = torch.zeros(1, rows // 8, dtype=torch.int32)
+            tensors[f"{module}scales"] = torch.rand(1, rows).half()
+            tensors[f"{module}g_idx"] = torch.zeros(columns, dtype=torch.int32)
+        return tensors
+
+    model.save_pretrained(folder)
+    change_weights(folder, packed)
+    change_config(folder, quantization_config={"quant_method": "gptq", "bits": 4})
+    return folder
+
+
+def by_formula(tensors, block=128):
+    """Each FP8 code times its scale, in float32."""
+    plain = {name: each.float() for name, each in tensors.items() if "weight_scale" not in name}
+    for name, codes in plain.items():
+        if (scales := tensors.get(f"{name}_scale_inv")) is not None:
+            spread = scales.repeat_interleave(block, 0).repeat_interleave(block, 1)
+            plain[name] = codes * spread[: len(codes), : codes.shape[1]]
+        elif f"{name}_scale" in tensors:
+            plain[name] = codes * tensors[f"{name}_scale"]
+    return plain
