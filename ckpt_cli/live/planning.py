@@ -18,6 +18,7 @@ from ckpt_cli.core.table.checkpoint import Checkpoint
 from ckpt_cli.core.table.gate import Gate
 from ckpt_cli.core.table.keys import KeyRules
 from ckpt_cli.core.table.select import with_rules
+from ckpt_cli.live.adapters import LiveKeys, live_keys, scale_findings
 from ckpt_cli.live.gating import pass_gate
 from ckpt_cli.live.naming import match_module, without_trainers_names
 from ckpt_cli.live.tables import IN_MEMORY, table_of_module
@@ -62,18 +63,19 @@ def plan_load(module: Any, checkpoint: Checkpoint, options: LoadOptions) -> Load
     chosen, _ = as_model_takes(with_rules(checkpoint, options.keys), model)
     # The model shows which frozen weights are lacking, if any.
     pass_gate(gate, [each for each in chosen.warnings if each.kind != "frozen-not-saved"], chosen.problems)
-    report = match_module(chosen, model, options.auto_rename)
+    live = live_keys(module, state, chosen)
+    report = match_module(live.applied_to(chosen), model, options.auto_rename)
     if not report.loaded:
         raise CkptError("nothing-matched", str(report), checkpoint.location)
     _refuse_other_ranks_experts(module, report)
     if report.coverage < options.min_coverage:
         raise CkptError("mismatch", str(report), checkpoint.location, f"The bar is {options.min_coverage:.1%}.")
-    findings: list[Problem] = []
+    findings = list(scale_findings(module, report.loaded, checkpoint))
     if options.is_partial:
         gate = gate.accepting(["no-values"])
     else:
-        left_out = () if options.strict else _left_out(checkpoint, options.keys, state)
-        findings += _lacking(report, left_out, options)
+        left_out = () if options.strict else _left_out(checkpoint, options.keys, state, live)
+        findings += _lacking(report, left_out, options, is_adapters_file=bool(live.by_saved))
     findings += _left_on_meta(module, state, report)
     gate.check(findings)  # before the whole checkpoint is read
     extra_state, inert = read_extra_state(report, options.trusted)
@@ -81,21 +83,25 @@ def plan_load(module: Any, checkpoint: Checkpoint, options: LoadOptions) -> Load
     return Load(report, state, extra_state)
 
 
-def _left_out(checkpoint: Checkpoint, keys: KeyRules, names: Collection[str]) -> set[str]:
+def _left_out(checkpoint: Checkpoint, keys: KeyRules, names: Collection[str], live: LiveKeys) -> set[str]:
     """Those of the model's `names` that the caller has asked not to load."""
-    dropped = {without_wrappers(keys.new_name(name)) for name in checkpoint.entries if not keys.keeps(name)}
+    unwanted = [live.key_for(keys.new_name(name)) for name in checkpoint.entries if not keys.keeps(name)]
+    dropped = set(map(without_wrappers, [*unwanted, *live.of_others]))
     excluding = KeyRules(exclude=keys.exclude)
     return {name for name in names if without_wrappers(name) in dropped or not excluding.keeps(name)}
 
 
-def _lacking(report: Match, left_out: Collection[str], options: LoadOptions) -> Iterator[Problem]:
+def _lacking(
+    report: Match, left_out: Collection[str], options: LoadOptions, is_adapters_file: bool
+) -> Iterator[Problem]:
     """Raises if the checkpoint is of another model. One of this model that lacks values can be accepted."""
     path = str(report.checkpoint.location)
     differing: list[Key | OtherShape] = [key for key in report.missing if key.name not in left_out]
     differing += [*report.unexpected, *report.shape_mismatch]
     differing = [key for key in differing if not key.cause.is_harmless]
     # An adapter's file lacks its base, as a save without frozen parameters does.
-    base = {key.name for key in report.missing if key.cause.kind == "adapter" and not is_adapter_key(key.name)}
+    plain = (key for key in report.missing if not is_adapter_key(key.name))
+    base = {key.name for key in plain if is_adapters_file or key.cause.kind == "adapter"}
     if any(key.cause.kind not in _WITHOUT_VALUES and key.name not in base for key in differing):
         raise CkptError("mismatch", str(report), path, options.partial_hint)
     hollow = diagnose_hollow(report.checkpoint)

@@ -72,7 +72,10 @@ def test_adapter_from_a_trainer_checkpoint(tmp_path):
         load_file(tmp_path / "adapter" / "adapter_model.safetensors").keys()
         == peft.get_peft_model_state_dict(model).keys()
     )
-    assert "--format peft" in ckpt("convert-zero", corpus.source(LORA), tmp_path / "whole").expect(2).err
+    ckpt("convert-zero", corpus.source(LORA), tmp_path / "unasked", "--strict").expect(0)
+    corpus.assert_same_bits(
+        *(load_file(tmp_path / each / "adapter_model.safetensors") for each in ("unasked", "adapter"))
+    )
 
     llama().save_pretrained(tmp_path / "base")
     ckpt("convert-zero", corpus.source(LORA), tmp_path / "full.pt", "--base", tmp_path / "base", "--strict").expect(0)

@@ -45,7 +45,7 @@ def _row(tag: Status, inspection: Inspection) -> list[Cell]:
     is_here = save.source is not None and save.source.save_folder == inspection.root
     is_latest = tag.latest and (is_here or save.run is not None)
     marks = {"latest": is_latest, "best": tag.best, "shown": tag.path == inspection.path}
-    has_twin = save.other_models or save.shares_folder
+    has_twin = (save.other_models and not save.adapters) or save.shares_folder
     place = tag.path if has_twin else str(save.path)
     is_alone = len({each.save.path.parent for each in inspection.tags}) == 1 and not has_twin
     return [

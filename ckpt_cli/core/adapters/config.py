@@ -14,6 +14,7 @@ from ckpt_cli.core.io.location import Location
 
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
+DEFAULT_ADAPTER = "default"
 
 _NAMES = (str, list)
 _TYPES: Mapping[str, tuple[type, ...]] = {
@@ -28,6 +29,7 @@ _TYPES: Mapping[str, tuple[type, ...]] = {
     "r": (int,),
 }
 _PATTERNS = {"r": "rank_pattern", "lora_alpha": "alpha_pattern"}
+_SCALE_SETTINGS = ("r", "lora_alpha", "use_rslora", *_PATTERNS.values())
 
 
 @dataclass(frozen=True)
@@ -77,6 +79,11 @@ class AdapterConfig:
     def scale_for(self, module: str) -> float:
         rank = self.value_for("r", module)
         return float(self.value_for("lora_alpha", module) / (math.sqrt(rank) if self["use_rslora"] else rank))
+
+    def scale_changes_from(self, other: AdapterConfig) -> list[str]:
+        """In words, each setting of the scale that the two differ in."""
+        differing = (key for key in _SCALE_SETTINGS if (self[key] or None) != (other[key] or None))
+        return [f"{key} {self[key]} in place of {other[key]}" for key in differing]
 
     def saves_copy_of(self, name: str) -> bool:
         """Whether a parameter lies in one of `modules_to_save`."""
@@ -129,7 +136,7 @@ def _ends_with_any(name: str, endings: Sequence[str]) -> bool:
 
 def folder_of(adapter: str | None, folder: Location) -> Location:
     """PEFT saves any adapter but "default" in a folder of its name."""
-    return folder if adapter in (None, "default") else folder.inside(adapter or "", folder)
+    return folder if adapter in (None, DEFAULT_ADAPTER) else folder.inside(adapter or "", folder)
 
 
 def config_in(folders: Sequence[Location], adapter: str | None) -> Location | None:

@@ -5,7 +5,14 @@ from __future__ import annotations
 import json
 from dataclasses import replace
 
-from ckpt_cli.core.adapters.config import ADAPTER_CONFIG, AdapterConfig, config_in, find_config, folder_of
+from ckpt_cli.core.adapters.config import (
+    ADAPTER_CONFIG,
+    DEFAULT_ADAPTER,
+    AdapterConfig,
+    config_in,
+    find_config,
+    folder_of,
+)
 from ckpt_cli.core.adapters.keys import (
     PREFIX,
     adapter_key,
@@ -42,14 +49,16 @@ _NEVER_GATHERED = "the vocabulary was resized, and the adapter's file beside the
 
 def open_with_adapter(source: PathLike, read: ReadOptions, wanted: str | None) -> Checkpoint:
     """A running model has all its adapters in one table. `save_pretrained` gives each a folder of its name."""
-    if wanted in (None, "default") or not (folder_of(wanted, input_location(source)) / ADAPTER_CONFIG).is_file():
+    read = replace(read, adapter=wanted)
+    if wanted in (None, DEFAULT_ADAPTER) or not (folder_of(wanted, input_location(source)) / ADAPTER_CONFIG).is_file():
         return open_checkpoint(source, read)
+    # The folder may be no part of the save, as an export inside a whole model's folder is not.
     try:
         checkpoint = open_checkpoint(source, read)
-        if wanted in adapter_names(checkpoint.entries):
+        if wanted in (checkpoint.adapter, *adapter_names(checkpoint.entries)):
             return checkpoint
     except CkptError as error:
-        if error.kind not in ("no-checkpoint", "ambiguous-path"):
+        if error.kind not in ("no-checkpoint", "ambiguous-path", "no-such-key"):
             raise
     return open_checkpoint(folder_of(wanted, input_location(source)), read)
 
@@ -59,19 +68,28 @@ def chosen_adapter(
 ) -> tuple[str | None, AdapterConfig]:
     """Its name inside the keys, which an adapter's own file has none of, and its config."""
     is_file = ADAPTER_FILES.fullmatch(checkpoint.location.name) and not adapter_names(checkpoint.entries)
-    is_named = is_file and wanted in ("default", checkpoint.location.parent.name)
+    is_named = is_file and wanted in (checkpoint.adapter or DEFAULT_ADAPTER, checkpoint.location.parent.name)
     name = choose_adapter(checkpoint.entries, None if is_named else wanted)
     found = config_around(checkpoint, name) if config is None else _config_from_record(checkpoint, config) or config
     trainer = trainers.named(checkpoint.framework)
     if found is None and trainer is not None and trainer.lora_record is not None:
         message = "did not save lora_alpha, and the weights do not record it"
         raise CkptError("no-adapter-config", message, checkpoint.location, ASK_FOR_ALPHA)
-    return name, find_config(checkpoint.model.folders, name, found)
+    return name, find_config(checkpoint.model.folders, checkpoint.adapter or name, found)
+
+
+def overriding_notes(checkpoint: Checkpoint, adapter: str | None, config: AdapterConfig) -> list[str]:
+    """What `config`, which the user may have given, changes in the scale that the checkpoint's own config records."""
+    with if_readable():  # a config that cannot be read is one reason to give another
+        own = config_around(checkpoint, adapter)
+        if own is not None and (changes := config.scale_changes_from(AdapterConfig.read(own))):
+            return [f"--adapter-config overrides the scale in {own}: {', '.join(changes)}."]
+    return []
 
 
 def config_around(checkpoint: Checkpoint, adapter: str | None) -> Location | None:
     """PEFT's own file, or one made from what the trainer recorded."""
-    found = config_in(checkpoint.model.folders, adapter)
+    found = config_in(checkpoint.model.folders, checkpoint.adapter or adapter)
     if found is None and checkpoint.run.is_torch:
         made = (_config_from_record(checkpoint, checkpoint.location / name) for name in trainers.LORA_RECORDS)
         return next(filter(None, made), None)

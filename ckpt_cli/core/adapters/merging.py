@@ -9,7 +9,13 @@ from itertools import product
 
 from ckpt_cli.core import hints
 from ckpt_cli.core.adapters.config import config_in
-from ckpt_cli.core.adapters.finding import chosen_adapter, named_base, unlike_named_base, with_saved_embeddings
+from ckpt_cli.core.adapters.finding import (
+    chosen_adapter,
+    named_base,
+    overriding_notes,
+    unlike_named_base,
+    with_saved_embeddings,
+)
 from ckpt_cli.core.adapters.health import untrained, zero_layers
 from ckpt_cli.core.adapters.keys import is_adapter_key
 from ckpt_cli.core.adapters.layers import Adapter, adapter_of
@@ -123,6 +129,7 @@ def _mergeable_adapter(checkpoint: Checkpoint, request: MergeRequest) -> Adapter
     if lost := lost + checkpoint.rank_parts:
         raise CkptError.of(lost)
     name, config = chosen_adapter(checkpoint, request.adapter, request.adapter_config)
+    checkpoint = amended(checkpoint, notes=overriding_notes(checkpoint, name, config))
     adapter = adapter_of(with_saved_embeddings(checkpoint, name, trusts_base=request.base is not None), name, config)
     require_mergeable(config, adapter.has_whole_base)
     return adapter

@@ -44,7 +44,7 @@ def _as_adapter_file(
             "peft-method",
             f"PEFT computes what it saves for this kind of adapter ({method}), so we cannot write its file",
             config.location,
-            "Convert without --format peft, load the result into the PeftModel, and call `save_pretrained`.",
+            "Write one file, without --format peft, load that into the PeftModel, and call `save_pretrained`.",
         )
     if not any(is_adapter_key(name) or name.endswith(PROMPT) for name in entries):
         raise CkptError("no-adapter", "no key belongs to a PEFT adapter", hint="Leave out --format peft.")

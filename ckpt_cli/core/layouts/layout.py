@@ -30,6 +30,8 @@ class Source:
     """A tag's name; otherwise that of the file, or of its `checkpoint-N`."""
     save_folder: Location
     is_latest: bool = False
+    adapter: str | None = None
+    """Its name as a PEFT adapter, in a save that has any but "default"."""
 
     @property
     def is_tag(self) -> bool:

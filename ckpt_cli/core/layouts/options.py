@@ -28,6 +28,8 @@ class ReadOptions:
     """Take a file that holds only an optimizer's state, whose tensors are then the entries."""
     for_resume: bool = False
     """What is lost is damage, even if the weights alone could be had."""
+    adapter: str | None = None
+    """Which one, of a save that has a file for each of its PEFT adapters."""
 
 
 FOR_RESUME = ReadOptions(merge_tensor_parallel=False, thorough=True, for_resume=True)

@@ -9,13 +9,15 @@ from ckpt_cli.core.dtypes import DType
 from ckpt_cli.core.errors import CkptError
 from ckpt_cli.core.models.side_files import SideFiles
 from ckpt_cli.core.options.exporting import ConvertOptions
-from ckpt_cli.core.pipeline import codes, loader, release, weights
+from ckpt_cli.core.pipeline import adapter_folder, codes, loader, release, weights
 from ckpt_cli.core.pipeline.draft import Draft
 from ckpt_cli.core.pipeline.export import Export
 from ckpt_cli.core.table.checkpoint import Checkpoint
 from ckpt_cli.core.writers.writer import Destination
 
 STEPS: tuple[Callable[[Draft], Draft], ...] = (
+    adapter_folder.choose_adapter_folder,
+    adapter_folder.refuse_idle_adapter_flags,
     weights.find_base,
     codes.dequantize,
     weights.map_trainer_names,
@@ -31,6 +33,7 @@ STEPS: tuple[Callable[[Draft], Draft], ...] = (
     codes.match_config,
     loader.find_code,
     loader.find_architecture,
+    adapter_folder.refuse_adapter_as_model,
     loader.cast,
     loader.check_fit,
     release.name_as_released,
@@ -56,8 +59,6 @@ def refuse_idle_flags(destination: Destination, options: ConvertOptions, is_merg
     merges = options.merge_lora or (options.is_for_shipping and not is_merge_settled)
     is_adapter, is_folder = destination.writer.is_adapter, destination.is_folder
     needs = (
-        ("--adapter", options.adapter, is_adapter or merges, "--format peft or --merge-lora"),
-        ("--adapter-config", options.adapter_config, is_adapter or merges, "--format peft or --merge-lora"),
         ("--new-keys", options.new_keys, (options.base and not is_adapter) or merges, "a model's --base"),
         ("--dequantize", options.dequantize, not is_adapter, "a whole model"),
         ("--names", options.names, not is_adapter, "a whole model"),

@@ -6,7 +6,7 @@ from dataclasses import replace
 from fnmatch import fnmatchcase
 
 from ckpt_cli.core.adapters.config import ADAPTER_CONFIG
-from ckpt_cli.core.adapters.finding import base_vocabulary, chosen_adapter, unlike_named_base
+from ckpt_cli.core.adapters.finding import base_vocabulary, chosen_adapter, overriding_notes, unlike_named_base
 from ckpt_cli.core.adapters.merging import MergeRequest, merge
 from ckpt_cli.core.adapters.saving import adapter_only
 from ckpt_cli.core.errors import CkptError, Problem
@@ -85,7 +85,8 @@ def extract_adapter(draft: Draft) -> Draft:
     side = replace(draft.side, globs=options.side_file)
     files, table = side.chosen(draft.table, draft.destination.location, for_adapter=True)
     files.by_name[ADAPTER_CONFIG] = config.location
-    draft = replace(draft, table=table, files=files).saying(warnings=missing_code(files.missing_code))
+    draft = replace(draft, table=table, files=files)
+    draft = draft.saying(overriding_notes(table, adapter, config), missing_code(files.missing_code))
     vocabulary = base_vocabulary(options.base, config)
     return replace(draft, table=adapter_only(draft.table, adapter=adapter, config=config, base_vocabulary=vocabulary))
 

@@ -23,7 +23,7 @@ def with_final_model(located: Located) -> Located:
     """Picks it where the files show that the run ended with it, and that the newest checkpoint is something else."""
     if located.final is None or (final := _opened(located.final)) is None:
         return replace(located, final=None)
-    folder = final.location.parent
+    folder = final.save_folder or final.location.parent
     numbered = [each for each in located.everything if each.number is not None and each.path.parent == folder]
     newest = newest_of([each for each in numbered if each.standing is not Standing.SECONDARY])
     reason = None

@@ -6,12 +6,14 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
+from ckpt_cli.core.adapters.config import ADAPTER_CONFIG
 from ckpt_cli.core.errors import CkptError, DamagedError, Problem, some_of
 from ckpt_cli.core.io.location import Listed, Location
 from ckpt_cli.core.layouts import registry as layouts
-from ckpt_cli.core.layouts.files import entry_point, is_sharded
+from ckpt_cli.core.layouts.files import ADAPTER_FILES, entry_point, is_sharded
 from ckpt_cli.core.layouts.layout import Source
 from ckpt_cli.core.layouts.sources import file_source, tag_source
+from ckpt_cli.core.runs.adapters import MODEL_CARD, is_trainers, named_adapters, with_adapters
 from ckpt_cli.core.runs.save import Save, Standing
 from ckpt_cli.core.trainers import registry
 from ckpt_cli.core.trainers.pointers import Pointer
@@ -82,6 +84,23 @@ def model_folder(folder: Location, listing: Listing) -> Save:
     return _with_weights(empty, listing)
 
 
+def adapters_beside(folder: Location, listing: Listing) -> list[Source]:
+    """The named adapters of a folder that PEFT saved into. An adapter inside a whole model's folder is an export."""
+    if is_sharded(listing):
+        return []
+    if entry := entry_point(folder, listing):
+        is_pefts = bool(ADAPTER_FILES.fullmatch(entry))
+    elif ADAPTER_CONFIG in listing:  # "default" has lost its weights, and no other adapter may pass for it
+        is_pefts = False
+    else:
+        trainers = registry.claiming(folder.name, True, listing)
+        has_weights = any(may_be_weights(name, trainers) for name in listing)
+        is_pefts = MODEL_CARD in listing or (is_trainers(listing) and not has_weights)
+    named = named_adapters(folder, listing) if is_pefts else []
+    # An adapter may be called "policy" or "actor", as a model's folder is.
+    return named if named and {each.adapter for each in named} >= {*_model_folders(folder, listing)} else []
+
+
 def several_checkpoints(folder: Location, names: Iterable[str]) -> Problem:
     message = f"holds several checkpoints: {some_of(names)}"
     return Problem("ambiguous-path", message, str(folder), "Give the path of one.")
@@ -107,7 +126,7 @@ def _models_of(empty: Save, listing: Listing) -> list[Save]:
     folder, main = empty.path, _with_weights(empty, listing)
     if empty.tag_pointer is not None and empty.tag_pointer.problem is not None:
         main = replace(main, trouble=empty.tag_pointer.problem, is_unread=False)
-    if main.source is None:
+    if main.source is None or main.adapters:
         return [main]
     others = []
     for name in (*filter(registry.model_number, listing), *_model_folders(folder, listing)[1:]):
@@ -119,11 +138,15 @@ def _models_of(empty: Save, listing: Listing) -> list[Save]:
 
 
 def _with_weights(empty: Save, listing: Listing) -> Save:
-    """The save with its main model, or with why there is none."""
+    """The save with its main model and its adapters, or with why there are none."""
     folder = empty.path
     if layout := layouts.layout_at(folder, listing):
         return replace(empty, source=Source(layout, folder, folder.name, folder.parent))
     try:
+        if adapters := adapters_beside(folder, listing):
+            default = entry_point(folder, listing)
+            source = _source_at(folder / default, folder, folder.name) if default else None
+            return with_adapters(replace(empty, source=source), adapters)
         places = _places_of_weights(empty, listing)
         if len(places) == 1:
             return replace(empty, source=_source_at(folder / places[0], folder, folder.name))
@@ -177,6 +200,8 @@ def _source_at(location: Location, save_folder: Location, name: str) -> Source:
     if inner.source is None:
         assert inner.trouble is not None
         raise DamagedError.of([inner.trouble])
+    if inner.source.adapter:  # its config is not found from further out
+        return replace(inner.source, adapter=None, save_folder=inner.source.location.parent)
     return inner.source if inner.source.is_tag else replace(inner.source, name=name, save_folder=save_folder)
 
 

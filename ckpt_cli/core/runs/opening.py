@@ -14,6 +14,7 @@ from ckpt_cli.core.io.hub import input_location
 from ckpt_cli.core.io.location import Location
 from ckpt_cli.core.kinds import PICKS, UNSOUND
 from ckpt_cli.core.layouts.options import ReadOptions
+from ckpt_cli.core.runs.adapters import adapter_notes, taking_adapter
 from ckpt_cli.core.runs.final_model import final_model_findings, outgrown, with_final_model
 from ckpt_cli.core.runs.judge import judge_for_list
 from ckpt_cli.core.runs.located import Located
@@ -85,6 +86,7 @@ def locate_for(path: PathLike, options: ReadOptions) -> Located:
 
 def settled(located: Located, options: ReadOptions) -> Located:
     """With its pick, which among tags without a `latest` takes opening them."""
+    located = taking_adapter(located, options.adapter) if options.adapter else located
     located = with_final_model(located) if located.final else located
     if located.trouble is not None:
         raise DamagedError.of([located.trouble])
@@ -112,7 +114,12 @@ def open_pick(located: Located, options: ReadOptions) -> Checkpoint:
     checkpoint = open_source(located.pick.source, options)
     warnings = [*located.warnings, *surprises(located, located.pick, checkpoint), *checkpoint.warnings]
     warnings += [*final_model_findings(located, checkpoint), *outgrown(located, checkpoint)]
-    notes = [*located.notes, *other_roles(located, located.pick), *checkpoint.notes]
+    notes = [
+        *located.notes,
+        *other_roles(located, located.pick),
+        *adapter_notes(located, located.pick),
+        *checkpoint.notes,
+    ]
     return replace(checkpoint, notes=notes, warnings=warnings)
 
 

@@ -12,6 +12,7 @@ from ckpt_cli.core.io.location import Location
 from ckpt_cli.core.layouts import registry as layouts
 from ckpt_cli.core.layouts.sources import file_source, tag_source
 from ckpt_cli.core.runs import scan
+from ckpt_cli.core.runs.adapters import adapter_at, adapter_doubts
 from ckpt_cli.core.runs.default_pick import by_default, within
 from ckpt_cli.core.runs.located import Located, pointed_name
 from ckpt_cli.core.runs.order import as_named, newest_first
@@ -23,6 +24,8 @@ from ckpt_cli.core.table.checkpoint import Checkpoint
 def locate(path: Location, tag: str | None = None, as_plain_file: bool = False) -> Located:
     """`as_plain_file` takes a file by itself, even if it is one of a tag's."""
     folder = _folder_meant_by(path, as_plain_file)
+    if adapter := adapter_at(path):
+        return _itself(Located(path, Save.of(adapter), is_named=True, is_model_named=True), tag)
     if folder is None:
         return _itself(Located(path, Save.of(file_source(path)), is_named=True), tag)
     if layouts.TAGS.holds(folder.listing()):
@@ -41,9 +44,9 @@ def locate(path: Location, tag: str | None = None, as_plain_file: bool = False) 
 
 def surprises(located: Located, pick: Save, checkpoint: Checkpoint) -> list[Problem]:
     """Refusals where the pick may not be the one that the user has in mind."""
-    found, source = [], pick.source
+    found, source = adapter_doubts(located, pick), pick.source
     assert source is not None
-    if pick.other_models and not located.is_model_named and not pick.role:
+    if pick.other_models and not located.is_model_named and not pick.role and not pick.adapters:
         models = sorted(each.location.name for each in pick.sources)
         hint = f"Say which is meant, as with {hints.arguments('--tag', models[0])}"
         found.append(Problem("several-models", f"holds several models: {some_of(models)}", str(pick.path), hint))

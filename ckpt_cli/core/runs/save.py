@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from enum import Enum
 from functools import cached_property
 
+from ckpt_cli.core.adapters.config import ADAPTER_CONFIG
 from ckpt_cli.core.errors import Problem, if_readable
 from ckpt_cli.core.io.location import Listed, Location
 from ckpt_cli.core.layouts.layout import Source
@@ -43,7 +44,7 @@ class Save:
     usual_names: frozenset[str] = frozenset()
     """What all such folders of the same run hold between them."""
     other_models: tuple[Source, ...] = ()
-    """Those that were saved with it, such as a critic."""
+    """Those that were saved with it, such as a critic, or further adapters."""
     standing: Standing = Standing.RESUME_POINT
     shares_folder: bool = False
     """`path` holds other saves too."""
@@ -72,7 +73,7 @@ class Save:
     @property
     def role(self) -> str | None:
         """The name of its model's folder, such as "actor", in a save of several models."""
-        if self.source is None or not self.is_wrapped:
+        if self.source is None or not self.is_wrapped or self.source.adapter:
             return None
         inner = str(self.source.location).removeprefix(f"{self.path}/").partition("/")[0]
         return inner if inner in registry.MAIN_MODELS or inner in registry.OTHER_MODELS else None
@@ -80,6 +81,11 @@ class Save:
     @property
     def sources(self) -> list[Source]:
         return [self.source, *self.other_models] if self.source else []
+
+    @property
+    def adapters(self) -> dict[str, Source]:
+        """By name, the main one first. Empty unless one of them has a folder of its own."""
+        return {source.adapter: source for source in self.sources if source.adapter}
 
     @property
     def own_path(self) -> Location:
@@ -118,6 +124,9 @@ class Save:
 
     def file_role(self, path: str) -> FileRole | None:
         """What the file at this path below its folder is for. The weights' own layout knows their other files."""
+        folder, _, inner = path.partition("/")
+        if inner == ADAPTER_CONFIG and folder in self.adapters:
+            return FileRole.COPIED
         return registry.role_by(self.trainers, path)
 
     @cached_property

@@ -10,11 +10,12 @@ from ckpt_cli.core.errors import CkptError, Problem, if_readable, some_of
 from ckpt_cli.core.formatting import by_numbers
 from ckpt_cli.core.io.location import Listed, Location
 from ckpt_cli.core.layouts import registry as layouts
-from ckpt_cli.core.layouts.files import is_sharded
+from ckpt_cli.core.layouts.files import ADAPTER_FILES, is_sharded
 from ckpt_cli.core.numbering import epoch_in_name, step_in_name, without_numbers
 from ckpt_cli.core.runs.deleted import DELETED_FILE, read_deletion
 from ckpt_cli.core.runs.folders import (
     Listing,
+    adapters_beside,
     bare_tag,
     is_one_save,
     may_be_weights,
@@ -132,7 +133,17 @@ def _in_run(run: Location, listing: Listing, depth: int) -> list[Save]:
         found = _in_passages(run, rest, depth)
     if not found and not is_sharded(rest):
         found = _in_other_folders(run, rest, loose, depth)
-    return [*found, *loose]
+    return [*found, *_with_final_adapters(run, listing, found, loose)]
+
+
+def _with_final_adapters(run: Location, listing: Listing, steps: Sequence[Save], loose: list[Save]) -> list[Save]:
+    """`loose`, with the folder's own adapters as one save. One that no step has is an export, and not the run's."""
+    usual = {name for save in steps for name in save.names}
+    own = {name: listed for name, listed in listing.items() if not listed.is_folder or not steps or name in usual}
+    others = [save for save in loose if not ADAPTER_FILES.fullmatch(save.path.name)]
+    if (loose and others == loose) or not adapters_beside(run, own):
+        return loose
+    return [replace(model_folder(run, own), standing=Standing.LOOSE), *others]
 
 
 def _entries(run: Location, listing: Listing, names: Iterable[str]) -> list[Save]:

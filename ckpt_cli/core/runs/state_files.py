@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable
 
+from ckpt_cli.core.adapters.config import ADAPTER_CONFIG, DEFAULT_ADAPTER
 from ckpt_cli.core.containers.plain import integer, plain
 from ckpt_cli.core.containers.safetensors_file import parse_json, read_safetensors
 from ckpt_cli.core.containers.sniff import Container, found_instead, sniff
@@ -64,6 +65,7 @@ def missing_files(save: Save, table: Checkpoint) -> list[str]:
         missing.update(trainer.required_files(save.primary, save.usual_names))
     if save.role:
         missing |= save.usual_names.intersection(registry.OTHER_MODELS)
+    missing.update(name for name in _adapter_configs(save) if not (save.path / name).is_file())
     if table.run.scheduler is None:
         missing.update(save.lacking(FileRole.SCHEDULER))
     if save.tag is None:
@@ -85,9 +87,10 @@ def lowered_for_damage(health: Health, table: Checkpoint, stream: StreamOptions 
     """Checks the files of the save's folder that `table` has not read. With `stream`, their CRCs too."""
     save = health.save
     opened = {str(file) for file in table.files} | {problem.path for problem in health.problems}
-    for name in sorted(save.names):
+    configs = [name for name in _adapter_configs(save) if (save.path / name).is_file()]
+    for name in [*sorted(save.names), *configs]:
         location = save.path / name
-        if str(location) not in opened and _is_checked(save, name):
+        if str(location) not in opened and (name in configs or _is_checked(save, name)):
             try:
                 check_file(location, stream)
             except DamagedError as error:
@@ -138,6 +141,11 @@ def optimizer_counts(save: Save, table: Checkpoint) -> list[int | None]:
         ranks = filter(is_torch_file, reversed(table.files))
         return next(filter(None, (step_counts(read_torch(file)) for file in ranks)), [])
     return []
+
+
+def _adapter_configs(save: Save) -> list[str]:
+    """Those in the folders of its named adapters."""
+    return [f"{name}/{ADAPTER_CONFIG}" for name in save.adapters if save.is_wrapped and name != DEFAULT_ADAPTER]
 
 
 def _ceiling_without(save: Save, name: str) -> Level | None:

@@ -7,7 +7,7 @@ from functools import partial
 
 from ckpt_cli.core.adapters.layers import with_frozen_inferred
 from ckpt_cli.core.containers.metadata import ROUNDED_TO
-from ckpt_cli.core.errors import CkptError
+from ckpt_cli.core.errors import CkptError, DamagedError
 from ckpt_cli.core.layouts import slimmed
 from ckpt_cli.core.layouts.layout import Source
 from ckpt_cli.core.layouts.options import ReadOptions
@@ -23,11 +23,15 @@ from ckpt_cli.core.trainers import registry
 def open_source(source: Source, options: ReadOptions) -> Checkpoint:
     if options.also and not source.is_tag:
         raise CkptError("usage", "--also is for tags, and this is not one", source.location)
+    if source.adapter and not source.location.is_file():
+        raise DamagedError("missing-file", "is missing", source.location, "The save died before it was whole.")
     checkpoint = read_source(source, options)
     slimmed.require_known_format(checkpoint.metadata, source.location)
     if dtype := checkpoint.metadata.get(ROUNDED_TO):
         checkpoint = amended(checkpoint, notes=[f"{source.name} was rounded to {dtype} when it was slimmed."])
-    checkpoint = replace(checkpoint, tag=source.name if source.is_tag else None, save_folder=source.save_folder)
+    checkpoint = replace(
+        checkpoint, tag=source.name if source.is_tag else None, save_folder=source.save_folder, adapter=source.adapter
+    )
     checkpoint = with_frozen_inferred(quantized.recognise(registry.recognise(checkpoint)))
     if checkpoint.run.is_torch and checkpoint.run.step is None:
         step = step_in_name(source.name, source.save_folder.name)

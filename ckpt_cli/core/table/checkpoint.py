@@ -141,6 +141,8 @@ class Checkpoint:
     framework: str | None = None
     save_folder: Location | None = None
     """The folder around the tag or file, where a framework keeps its config and the like."""
+    adapter: str | None = None
+    """The name of the PEFT adapter whose file this is, in a save that has any but "default"."""
     tag: str | None = None
     key: str | None = None
     """Where in a nested file the weights were found."""

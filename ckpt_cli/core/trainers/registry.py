@@ -45,6 +45,7 @@ def _all_of(groups: Iterable[Iterable[str]]) -> tuple[str, ...]:
 
 MAIN_MODELS = tuple(sorted(_all_of(each.main_models for each in TRAINERS)))
 OTHER_MODELS = _all_of(each.other_models for each in TRAINERS)
+REFERENCE_ADAPTERS = _all_of(each.reference_adapters for each in TRAINERS)
 WEIGHTS_FOLDERS = _all_of(each.weights_folders for each in reversed(TRAINERS))
 TAG_NAMES = _all_of(each.tag_names for each in TRAINERS)
 ADAPTER_FOLDERS = _all_of(each.adapter_folders for each in TRAINERS)

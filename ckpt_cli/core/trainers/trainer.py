@@ -74,6 +74,8 @@ class Trainer:
     main_models: ClassVar[Sequence[str]] = ()
     """Where each model of a save has a folder of its own: the names of the one that readers mean."""
     other_models: ClassVar[Sequence[str]] = ()
+    reference_adapters: ClassVar[Sequence[str]] = ()
+    """The names under which it saves a frozen copy of the PEFT adapter that it trains."""
     weights_names: ClassVar[Sequence[str]] = ()
     """The file or folder of a save that holds its weights, unless a layout or transformers has a name for that."""
     weights_folders: ClassVar[Sequence[str]] = ()

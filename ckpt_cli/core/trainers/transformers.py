@@ -27,6 +27,7 @@ class HuggingFaceTrainer(Trainer):
     name = "trainer"
     title = "Hugging Face Trainer"
     step_labels = ("checkpoint-",)
+    reference_adapters = ("ref", "reference")  # TRL's trainers, which are built on it
     closing_files = (TRAINER_STATE,)
     counters_file = TRAINER_STATE
     files: ClassVar = {re.escape(_ARGUMENTS): FileRole.COPIED}

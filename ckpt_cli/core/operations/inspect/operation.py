@@ -225,7 +225,7 @@ def _verify_every_model(checkpoint: Checkpoint, pick: Save, read: ReadOptions, s
             total.checked_bytes + found.checked_bytes,
             [*total.not_checkable, *found.not_checkable],
             total.masters_compared + found.masters_compared,
-            [*total.non_finite, *(f"{source.location.name}/{name}" for name in found.non_finite)],
+            [*total.non_finite, *(f"{source.adapter or source.location.name}/{name}" for name in found.non_finite)],
             [*total.problems, *found.problems],
         )
     return total

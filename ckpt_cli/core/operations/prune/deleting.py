@@ -13,6 +13,7 @@ from ckpt_cli.core.layouts import slimmed
 from ckpt_cli.core.layouts.files import ADAPTER_FILES, MODEL_FILES
 from ckpt_cli.core.layouts.options import FOR_RESUME
 from ckpt_cli.core.operations.prune.change import Change, entries_below, optimizers_of, own_files, path_from
+from ckpt_cli.core.runs.adapters import MODEL_CARD
 from ckpt_cli.core.runs.deleted import DELETED_FILE, Deletion, read_deletion
 from ckpt_cli.core.runs.save import Save
 from ckpt_cli.core.runs.tables import open_source
@@ -20,7 +21,6 @@ from ckpt_cli.core.trainers.trainer import FileRole
 
 _NOT_REPLACED = (FileRole.COPIED, FileRole.STATE, FileRole.NEEDED, FileRole.SCHEDULER)
 """The roles of the files that a later save's weights and optimizer do not stand in for."""
-_MODEL_CARD = "README.md"
 _CONFIGS = {MODEL_FILES: "config.json", ADAPTER_FILES: "adapter_config.json"}
 
 
@@ -104,7 +104,7 @@ def _beside_weights(save: Save, later: Save) -> Iterator[Location]:
     paths = sorted(entries_below(save.path) - added)
     yield from (save.path / path for path in paths if save.file_role(path) is not None)
     # PEFT writes the same card into each checkpoint. Any other is someone's notes.
-    own, other = save.path / _MODEL_CARD, later.path / _MODEL_CARD
+    own, other = save.path / MODEL_CARD, later.path / MODEL_CARD
     if own.is_file() and other.is_file() and filecmp.cmp(own.path, other.path, shallow=False):
         yield own
 
