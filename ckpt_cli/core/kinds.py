@@ -37,6 +37,7 @@ RefusalKind = Literal[
     "assumed-tie",
     "base-differs",
     "base-unused",
+    "block-size",
     "config-misfit",
     "config-unknown",
     "extra-state-dropped",

@@ -5,7 +5,7 @@ import os
 import tempfile
 from pathlib import Path
 
-from benchmarks import casting, comparing, converting, exporting, merging, resizing, runs, storage, trainers
+from benchmarks import casting, comparing, converting, exporting, merging, quantizing, resizing, runs, storage, trainers
 from benchmarks.workshop import Workshop
 
 SUITES = {
@@ -15,6 +15,7 @@ SUITES = {
         *(converting.stage2, converting.stage3, converting.inspect, converting.sizes, casting.casts),
         *(runs.listing, runs.series, runs.pruning),
         *(comparing.diff, comparing.keys, resizing.resize, merging.lora, merging.lora_small),
+        *(quantizing.fp8, quantizing.fp8_small),
         *(exporting.experts, exporting.experts_small, trainers.fsdp, trainers.dcp),
     )
 }

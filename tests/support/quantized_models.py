@@ -1,7 +1,9 @@
 """Small quantized models: those that the libraries wrote, and FP8 ones made by transformers' own operation."""
 
 import json
+import os
 import shutil
+from pathlib import Path
 from types import SimpleNamespace
 
 import torch
@@ -12,7 +14,7 @@ from transformers.integrations.finegrained_fp8 import Fp8Quantize
 from support import corpus
 from support.hub_models import change_config, change_weights, weights
 
-CASES = corpus.CORPUS / "quantized"
+CASES = Path(os.environ.get("CKPT_QUANTIZED_CASES", corpus.CORPUS / "quantized"))
 BLOCKS = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
 SIZES = {"vocab_size": 32, "hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 1}
 HEADS = {"num_attention_heads": 2, "num_key_value_heads": 2, "head_dim": 64}
@@ -78,3 +80,22 @@ def by_formula(tensors, block=128):
         elif f"{name}_scale" in tensors:
             plain[name] = codes * tensors[f"{name}_scale"]
     return plain
+
+
+def family_model(model_type, **sizes):
+    """With a layer of each kind that the type has, in sizes that blocks of 128 divide."""
+    experts = {"num_experts_per_tok": 1, "moe_intermediate_size": 128}
+    local = experts | {"num_experts": 2, "shared_expert_intermediate_size": 128}
+    routed = experts | {"n_routed_experts": 2, "n_group": 1, "topk_group": 1, "n_shared_experts": 1}
+    routed |= {"num_hidden_layers": 2, "first_k_dense_replace": 1}
+    latent = {"q_lora_rank": 128, "kv_lora_rank": 128, "qk_rope_head_dim": 64, "qk_nope_head_dim": 64, "v_head_dim": 64}
+    linear = {f"linear_{name}_head_dim": 64 for name in ("key", "value")}
+    linear |= {f"linear_num_{name}_heads": 2 for name in ("key", "value")}
+    settings = {
+        **dict.fromkeys(("olmoe", "qwen2_moe", "qwen3_moe"), local),
+        **dict.fromkeys(("deepseek_v2", "deepseek_v3"), routed | latent),
+        "glm4_moe": routed,
+        "mixtral": experts | {"num_local_experts": 2},
+        "qwen3_next": local | linear | {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]},
+    }
+    return model_of(model_type, **settings.get(model_type, {}) | sizes)

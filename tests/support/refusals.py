@@ -118,6 +118,12 @@ def base_unused():
 
 
 @situation
+def block_size():
+    llama().save_pretrained("model")
+    return Job("model", "out", {"quantize": "fp8-block"})
+
+
+@situation
 def config_misfit():
     return a_model(num_hidden_layers=3)
 

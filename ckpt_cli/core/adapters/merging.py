@@ -21,7 +21,7 @@ from ckpt_cli.core.adapters.keys import is_adapter_key
 from ckpt_cli.core.adapters.layers import Adapter, adapter_of
 from ckpt_cli.core.adapters.mergeable import altered_by, require_fit, require_mergeable, require_plain
 from ckpt_cli.core.adapters.placement import Fit, fit_to
-from ckpt_cli.core.dtypes import BFLOAT16, DType
+from ckpt_cli.core.dtypes import BFLOAT16, FLOAT32, DType
 from ckpt_cli.core.errors import CkptError, Problem
 from ckpt_cli.core.folding import folded_text
 from ckpt_cli.core.formatting import share_text
@@ -35,6 +35,7 @@ from ckpt_cli.core.quantization.reading import as_numbers_if_read, dequantized, 
 from ckpt_cli.core.runs.missing import missing_weights
 from ckpt_cli.core.table.checkpoint import Checkpoint, Role, amended, with_config
 from ckpt_cli.core.table.keys import rekeyed
+from ckpt_cli.core.table.schemes import Scheme
 from ckpt_cli.core.trainers.registry import ADAPTER_FOLDERS
 
 _TOKENIZER_FILE = "tokenizer.json"
@@ -52,6 +53,8 @@ class MergeRequest:
     allow_missing: bool
     has_config: bool
     """Whether the output is a folder, which can say that weights are untied."""
+    fp8: Scheme | None = None
+    """What the sums will be quantized to, from float32."""
 
 
 @dataclass(frozen=True)
@@ -78,6 +81,7 @@ class MergeResult:
 
 def merge(checkpoint: Checkpoint, request: MergeRequest) -> MergeResult:
     from ckpt_cli.core.adapters.summing import summed_model  # numpy is slow to import
+    from ckpt_cli.core.adapters.weights import commonest_dtype
 
     adapter = _mergeable_adapter(as_numbers_if_read(checkpoint), request)
     side, source = _base_for(adapter, request.base)
@@ -90,15 +94,20 @@ def merge(checkpoint: Checkpoint, request: MergeRequest) -> MergeResult:
     require_fit(fit, request.new_keys, is_own_base)
     schemes = schemes_in(base)
     dtype = request.dtype or (BFLOAT16 if schemes else None)  # quantizing again could erase the update
-    summed = summed_model(fit, config, is_own_base, dtype)
+    summed = summed_model(fit, config, is_own_base, FLOAT32 if request.fp8 else dtype, request.fp8)
+    if request.fp8 is not None:
+        dtype = dtype or commonest_dtype(base.tensors.values())
 
     origin = {"--base": "given by --base", "checkpoint": "its own frozen weights"}.get(source, f"from {source}")
     decoded = f", dequantized from {schemes_text(base)}" if schemes else ""
     notes = [f"The base is {base.location} ({origin}){decoded}."]
     warnings = [*_left_untrained(fit, request), *_left_outside(adapter), *untrained(adapter, zero_layers(adapter))]
     loss = summed.rounding_loss
-    if loss is not None and (loss < _LARGE_LOSS or request.dtype):
+    if loss is not None and (loss < _LARGE_LOSS or (request.dtype and not request.fp8)):
         notes.append(f"Rounding the sums lost about {share_text(min(loss, 1))} of the update.")
+    elif loss is not None and request.fp8:
+        message = f"quantizing the sums again would lose about {share_text(min(loss, 1))} of the update"
+        warnings.append(Problem("update-rounded", message, hint="Leave out --quantize, and serve the plain model."))
     elif loss is not None:
         target = dtype or "the base's dtype"
         message = f"rounding the sums to {target} would lose about {share_text(min(loss, 1))} of the update"

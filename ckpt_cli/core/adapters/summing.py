@@ -16,6 +16,7 @@ from ckpt_cli.core.adapters.updates import Updates
 from ckpt_cli.core.adapters.weights import MergedTies, Weights, commonest_dtype, held_dtype
 from ckpt_cli.core.data.casts import as_numbers
 from ckpt_cli.core.data.computed import cast
+from ckpt_cli.core.data.pieces import Data
 from ckpt_cli.core.dtypes import FLOAT32, FLOAT64, DType
 from ckpt_cli.core.errors import Problem, UnsupportedError, some_of
 from ckpt_cli.core.folding import folded_text
@@ -23,11 +24,13 @@ from ckpt_cli.core.formatting import counted
 from ckpt_cli.core.models.architecture import template
 from ckpt_cli.core.models.config import ModelConfig
 from ckpt_cli.core.models.config_changes import config_changes, vocabulary_change
+from ckpt_cli.core.quantization.writing import round_trip
 from ckpt_cli.core.stream.reader import Reader
 from ckpt_cli.core.stream.threads import one_blas_thread
 from ckpt_cli.core.table.checkpoint import Checkpoint, Entry, Role, Tensor, amended, with_config
 from ckpt_cli.core.table.keys import rekeyed
 from ckpt_cli.core.table.run import RunState
+from ckpt_cli.core.table.schemes import Scheme
 
 _SAMPLED_WEIGHTS = 48
 _SAMPLED_PLACES = 3
@@ -45,10 +48,12 @@ class SummedModel:
     rounding_loss: float | None
 
 
-def summed_model(fit: Fit, base_config: ModelConfig | None, is_own_base: bool, dtype: DType | None) -> SummedModel:
+def summed_model(
+    fit: Fit, base_config: ModelConfig | None, is_own_base: bool, dtype: DType | None, fp8: Scheme | None = None
+) -> SummedModel:
     """`fit` must have passed `require_fit`. With a `dtype` the sums stay fp32, to be rounded to it later.
 
-    Without one, each tensor gets the dtype that it has in the base.
+    Without one, each tensor gets the dtype that it has in the base. `fp8` is what the sums will be quantized to.
     """
     adapter, checkpoint, config = fit.adapter, fit.adapter.checkpoint, fit.base.model.config
     assert adapter.config is not None
@@ -75,7 +80,8 @@ def summed_model(fit: Fit, base_config: ModelConfig | None, is_own_base: bool, d
         settings["architectures"] = [config.class_name]
     if config and settings:
         table = with_config(table, replace(config, settings={**config.settings, **settings}))
-    return SummedModel(table, settings, bool(ties.broken), bool(vocabulary), _rounding_loss(sums, dtype))
+    rounded = _as_rounded(sums, dtype) if fp8 is None else _as_quantized_again(sums, fit.base, fp8)
+    return SummedModel(table, settings, bool(ties.broken), bool(vocabulary), _rounding_loss(rounded))
 
 
 def _notes(fit: Fit, copies: Sequence[str], vocabulary: tuple[int, int] | None, ties: MergedTies) -> Iterator[str]:
@@ -96,8 +102,8 @@ def _notes(fit: Fit, copies: Sequence[str], vocabulary: tuple[int, int] | None, 
 
 def _summed(
     fit: Fit, weights: Weights, updates: Updates, ties: MergedTies, keeps_dtypes: bool
-) -> tuple[dict[str, Entry], list[tuple[Merged, DType]]]:
-    usual, kept, sums = commonest_dtype(fit.base.tensors.values()), ArrayCache(), []
+) -> tuple[dict[str, Entry], dict[str, tuple[Merged, DType]]]:
+    usual, kept, sums = commonest_dtype(fit.base.tensors.values()), ArrayCache(), {}
     entries = dict(weights.entries)
     for name, entry in weights.entries.items():
         if not isinstance(entry, Tensor) or name in ties.follows:
@@ -119,7 +125,7 @@ def _summed(
             dtype = held_dtype(before) if before is not None and is_known else usual
             held = cast(data, dtype if dtype.itemsize in (2, 4) else FLOAT32)
         if isinstance(data, Merged) and held:
-            sums.append((data, held.dtype))
+            sums[name] = data, held.dtype
         role = before.role if before else entry.role
         entries[name] = Tensor(entry.shape, held if held and keeps_dtypes else data, role, copy=held)
     for name, leader in ties.follows.items():
@@ -146,18 +152,29 @@ def _as_other_class(table: Checkpoint, base_config: ModelConfig) -> Checkpoint:
     return amended(table, rekeyed(table.entries, lambda name: None if name in surplus else name), notes, warnings)
 
 
-def _rounding_loss(exact_sums: Sequence[tuple[Merged, DType]], dtype: DType | None) -> float | None:
+def _as_rounded(sums: Mapping[str, tuple[Merged, DType]], dtype: DType | None) -> list[tuple[Merged, Data]]:
+    return [(each, cast(each, dtype or held)) for each, held in sums.values() if (dtype or held) is not FLOAT32]
+
+
+def _as_quantized_again(
+    sums: Mapping[str, tuple[Merged, DType]], base: Checkpoint, scheme: Scheme
+) -> list[tuple[Merged, Data]]:
+    """A quantized weight with a small update rounds back to itself. A plain one has no such pull, and is left out."""
+    again = (each for name, (each, _) in sums.items() if name in base.tensors and base.tensors[name].decoded_from)
+    return [(each, round_trip(each, each.update.rows.length, each.update.columns.length, scheme)) for each in again]
+
+
+def _rounding_loss(sums: Sequence[tuple[Merged, Data]]) -> float | None:
     """The norm of the rounding error over the norm of the update, from samples. None if nothing is rounded."""
-    sums = [(each, dtype or held) for each, held in exact_sums if (dtype or held) is not FLOAT32]
     error = update = 0.0
     with Reader() as reader, one_blas_thread(), np.errstate(all="ignore"):
         # A stride that is no whole number does not land on the same module of every layer.
         for index in dict.fromkeys(len(sums) * step // _SAMPLED_WEIGHTS for step in range(_SAMPLED_WEIGHTS) if sums):
-            exact, target = sums[index]
+            exact, stored = sums[index]
             count = min(exact.numel, _SAMPLE_NUMEL)
             starts = {(exact.numel - count) * place // (_SAMPLED_PLACES - 1) for place in range(_SAMPLED_PLACES)}
             for start in sorted(starts):
-                data = (exact.weight, exact, cast(exact, target))
+                data = (exact.weight, exact, stored)
                 raws = reader.read(*((each, start, start + count) for each in data))
                 before, after, rounded = (as_numbers(raw, each.dtype) for raw, each in zip(raws, data, strict=True))
                 share = exact.numel / (count * len(starts))

@@ -135,6 +135,8 @@ def safetensors_file(
 ) -> OutputFile:
     """Keys keep their order; data goes by descending element size, so that every tensor is aligned.
 
+    By-products go last where that keeps them aligned.
+
     If `metadata` has the key `CRC`, the checksum is filled in last, which only a file on a disk allows.
     """
     unfit = [key for key, (_, data) in tensors.items() if not data.dtype.safetensors_code or not _is_key(key)]
@@ -146,6 +148,9 @@ def safetensors_file(
             "Write a torch file (.pt), or leave them out with --exclude.",
         )
     laid_out = sorted(tensors, key=lambda key: -tensors[key][1].dtype.itemsize)
+    early = [key for key in laid_out if not tensors[key][1].is_by_product]
+    if len(early) < len(laid_out) and not sum(tensors[key][1].nbytes for key in early) % _ALIGNMENT:
+        laid_out = [*early, *(key for key in laid_out if tensors[key][1].is_by_product)]
     starts, position = {}, 0
     for key in laid_out:
         starts[key], position = position, position + tensors[key][1].nbytes

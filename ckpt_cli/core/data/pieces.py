@@ -57,6 +57,11 @@ class Data(ABC):
         return 1
 
     @property
+    def is_by_product(self) -> bool:
+        """It is worked out while other data of its table is read, so it is cheapest to ask for it last."""
+        return False
+
+    @property
     def sources(self) -> Sequence[Data]:
         """The data whose elements it gives in some order. None are named where their values cannot be had back."""
         return ()

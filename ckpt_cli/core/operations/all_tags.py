@@ -162,6 +162,7 @@ def _flags(options: ConvertOptions) -> dict[str, Any]:
         side_files=options.side_file,
         for_shipping=options.is_for_shipping,
         dequantize=options.dequantize,
+        quantize=options.quantize,
     )
     # Files count by what they are, however their paths were spelled.
     named = {"base": options.base, "adapter_config": options.adapter_config, "tp_rules": options.tp_rules}

@@ -118,7 +118,7 @@ def convert(
 
 def _quantization_of(export: Export) -> QuantizationSummary | None:
     codes = codes_in(export.table)
-    return QuantizationSummary(schemes_text(export.table), len(codes), None) if codes else None
+    return QuantizationSummary(schemes_text(export.table), len(codes), export.largest_error()) if codes else None
 
 
 def _for_shipping(checkpoint: Checkpoint, destination: Destination, options: ConvertOptions) -> ConvertOptions:

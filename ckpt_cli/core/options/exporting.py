@@ -39,6 +39,9 @@ class ExportFlags(ReadFlags, KeyFlags, WriteFlags, GateFlags, StreamFlags):
     dtype: Parsed[object, DType] = Parsed(
         precision_named, "Of floating tensors. By default fp32; for a merge, the base's.", "fp32|bf16|fp16"
     )
+    quantize: Parsed[str, str] = Parsed(
+        str.lower, "Store the weights in fewer bits: fp8-block or fp8-channel.", "SCHEME"
+    )
     dequantize: Switch = Switch("Write quantized weights as the numbers that they stand for.")
     format: Parsed[str, str] = Parsed(
         str.lower, "safetensors, torch, lightning or peft. By default, what OUT's name says.", "FORMAT"

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING
 
 from ckpt_cli.core.adapters.merging import MergeSummary
 from ckpt_cli.core.dtypes import DType
@@ -15,7 +16,11 @@ from ckpt_cli.core.models.side_files import SideFiles
 from ckpt_cli.core.options.exporting import ConvertOptions
 from ckpt_cli.core.table.checkpoint import Checkpoint, amended
 from ckpt_cli.core.table.keys import KeyRules
+from ckpt_cli.core.table.schemes import WRITTEN, Scheme
 from ckpt_cli.core.writers.writer import Destination
+
+if TYPE_CHECKING:
+    from ckpt_cli.core.data.encoded import Fp8Matrix
 
 
 @dataclass(frozen=True)
@@ -48,11 +53,17 @@ class Draft:
     """The base under state-dict names, if it is a saved transformers model."""
     is_unmerged_adapter: bool = False
     """The table is an adapter's, so it is refused, and there is no sense in checking it against a model."""
+    matrices: Sequence[Fp8Matrix] = ()
+    """The weights that have been quantized to FP8. Each knows its rounding error once it has been written."""
+
+    @property
+    def fp8(self) -> Scheme | None:
+        return WRITTEN.get(self.options.quantize or "")
 
     @property
     def wants_numbers(self) -> bool:
         """Whether quantized weights are decoded. Otherwise their codes and scales keep every bit."""
-        return self.options.dequantize or self.destination.writer.embeds_config
+        return self.options.dequantize or self.fp8 is not None or self.destination.writer.embeds_config
 
     def saying(self, notes: Sequence[str] = (), warnings: Sequence[Problem] = ()) -> Draft:
         return replace(self, table=amended(self.table, notes=notes, warnings=warnings))

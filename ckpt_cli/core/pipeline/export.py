@@ -44,6 +44,7 @@ class Export:
         table, destination, options = draft.table, draft.destination, draft.options
         out, writer = destination.location, destination.writer
         self.destination, self.merge, self._options = destination, draft.merge, options
+        self._matrices = draft.matrices
         self.dtype = draft.dtype or _commonest_dtype(table)
         if destination.is_folder:
             _refuse_another_save(out, table)
@@ -70,6 +71,14 @@ class Export:
     def files(self) -> list[WrittenFile]:
         out, is_folder = self.destination.location, self.destination.is_folder
         return [WrittenFile(str(out / file.name if is_folder else out), file.nbytes) for file in self._bundle.files]
+
+    def largest_error(self) -> float | None:
+        """Of the weights that were quantized to FP8 while they were written. Every worker must call it."""
+        if not self._matrices:
+            return None
+        shares = self._options.write.workers.together(lambda: [each.relative_error for each in self._matrices])
+        errors = [error for share in shares for error in share if error is not None]
+        return round(max(errors), 4) if errors else None
 
     @property
     def fingerprint(self) -> bytes:

@@ -103,6 +103,8 @@ def cast(draft: Draft) -> Draft:
     dtype = draft.dtype
     if dtype is None:
         return draft
+    if draft.fp8 is not None and not draft.matrices:  # the codes are made first, of weights that are not yet rounded
+        return draft
     kept: Collection[str] = ()
     is_as_trained = draft.options.is_for_shipping and draft.options.dtype is None
     if is_as_trained or (draft.config is not None and draft.config.is_a_models):

@@ -9,10 +9,12 @@ from ckpt_cli.core.dtypes import DType
 from ckpt_cli.core.errors import CkptError
 from ckpt_cli.core.models.side_files import SideFiles
 from ckpt_cli.core.options.exporting import ConvertOptions
-from ckpt_cli.core.pipeline import adapter_folder, codes, loader, release, weights
+from ckpt_cli.core.pipeline import adapter_folder, codes, fp8, loader, release, weights
 from ckpt_cli.core.pipeline.draft import Draft
 from ckpt_cli.core.pipeline.export import Export
 from ckpt_cli.core.table.checkpoint import Checkpoint
+from ckpt_cli.core.table.schemes import WRITTEN
+from ckpt_cli.core.writers.registry import WRITERS
 from ckpt_cli.core.writers.writer import Destination
 
 STEPS: tuple[Callable[[Draft], Draft], ...] = (
@@ -38,6 +40,7 @@ STEPS: tuple[Callable[[Draft], Draft], ...] = (
     loader.check_fit,
     release.name_as_released,
     release.carry_from_release,
+    fp8.quantize,
 )
 
 
@@ -58,8 +61,12 @@ def refuse_idle_flags(destination: Destination, options: ConvertOptions, is_merg
     """Whether `export` merges is settled only once the checkpoint is open."""
     merges = options.merge_lora or (options.is_for_shipping and not is_merge_settled)
     is_adapter, is_folder = destination.writer.is_adapter, destination.is_folder
+    _require_quantization(destination, options.quantize)
     needs = (
         ("--new-keys", options.new_keys, (options.base and not is_adapter) or merges, "a model's --base"),
+        ("--quantize", options.quantize in WRITTEN, is_folder and not is_adapter, "a model's folder"),
+        ("--names state-dict", options.names == "state-dict", not options.quantize, "weights that are not quantized"),
+        ("--dequantize", options.dequantize, not options.quantize, "a plain output, and --quantize decodes by itself"),
         ("--dequantize", options.dequantize, not is_adapter, "a whole model"),
         ("--names", options.names, not is_adapter, "a whole model"),
         ("--side-file", options.side_file, is_folder, "a folder, and this output is one file"),
@@ -73,3 +80,12 @@ def refuse_idle_flags(destination: Destination, options: ConvertOptions, is_merg
     for flag, is_given, takes_effect, purpose in needs:
         if is_given and not takes_effect:
             raise CkptError("usage", f"{flag} is for {purpose}", hint="Leave it out, or change the other flags.")
+
+
+def _require_quantization(destination: Destination, quantize: str | None) -> None:
+    writer = destination.writer
+    if quantize is None or quantize in writer.quantizations:
+        return
+    offers = (f"{' or '.join(each.quantizations)} for {each.title}" for each in WRITERS if each.quantizations)
+    hint = f"Choose from: {'; '.join(offers)}."
+    raise CkptError("usage", f"--quantize {quantize} is not written for {writer.title}", hint=hint)

@@ -57,6 +57,7 @@ def merge_adapter(draft: Draft) -> Draft:
         options.new_keys,
         options.allow_missing,
         draft.destination.has_config,
+        draft.fp8,
     )
     merged = merge(with_rules(draft.table, draft.rules), request)
     dtype = draft.dtype or merged.dtype

@@ -79,6 +79,10 @@ class Tensor:
         return self.quantization is not None
 
     @property
+    def is_fp8_scale(self) -> bool:
+        return self.quantization is not None and self.quantization.scheme.is_fp8 and not self.quantization.is_codes
+
+    @property
     def stored_dtype(self) -> DType:
         """In its file. A reader may have widened it."""
         return self.data.uncast.dtype

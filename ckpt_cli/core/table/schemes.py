@@ -27,3 +27,7 @@ class Scheme(Enum):
     def code_bits(self) -> int:
         """For a scheme that `is_read`."""
         return 4 if self in (Scheme.MXFP4, Scheme.NF4, Scheme.FP4) else 8
+
+
+WRITTEN = {scheme.value: scheme for scheme in (Scheme.FP8_BLOCK, Scheme.FP8_CHANNEL)}
+"""Those that `--quantize` writes into a model's folder."""

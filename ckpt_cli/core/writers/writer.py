@@ -49,6 +49,8 @@ class Writer:
     """A model's folder gets the names that `save_pretrained` writes, unless `--names` says otherwise."""
     embeds_config: ClassVar[bool] = False
     """Its one file holds the config and the tokenizer, so the weights must fit them as in a model's folder."""
+    quantizations: ClassVar[Sequence[str]] = ()
+    """What `--quantize` may ask of it."""
     holds_objects: ClassVar[bool] = False
     """It can store extra state that is no tensor, and a tied tensor only once."""
     holds_client_state: ClassVar[bool] = False
