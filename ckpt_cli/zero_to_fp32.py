@@ -84,7 +84,9 @@ def convert_zero_checkpoint_to_fp32_state_dict(
     checkpoint, out = _weights_of(checkpoint_dir, tag, exclude_frozen_parameters, gate), location_of(output_dir)
     destination = Destination(out, writer_named("safetensors" if safe_serialization else "torch"), is_folder=True)
     # DeepSpeed's function keeps the names and writes no side file, so this takes only the pipeline's last step.
-    export = Export(Draft(checkpoint, destination, ConvertOptions(max_shard_size=limit, force=True), FLOAT32))
+    export = Export(
+        Draft(checkpoint, destination, ConvertOptions(max_shard_size=limit, force=True), FLOAT32, checkpoint)
+    )
     # Training scripts often call this on every rank, with one folder. The ranks then take turns.
     _, remarks = retrying(
         lambda: export.publish(gate), lambda error: getattr(error, "kind", None) == "target-busy", _TURNS

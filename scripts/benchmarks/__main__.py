@@ -5,7 +5,19 @@ import os
 import tempfile
 from pathlib import Path
 
-from benchmarks import casting, comparing, converting, exporting, merging, quantizing, resizing, runs, storage, trainers
+from benchmarks import (
+    casting,
+    comparing,
+    converting,
+    exporting,
+    merging,
+    quantizing,
+    resizing,
+    runs,
+    serving,
+    storage,
+    trainers,
+)
 from benchmarks.workshop import Workshop
 
 SUITES = {
@@ -13,6 +25,7 @@ SUITES = {
     for suite in (
         *(storage.cold, storage.wide, storage.remote, storage.tensors, storage.commands),
         *(converting.stage2, converting.stage3, converting.inspect, converting.sizes, casting.casts),
+        serving.gguf,
         *(runs.listing, runs.series, runs.pruning),
         *(comparing.diff, comparing.keys, resizing.resize, merging.lora, merging.lora_small),
         *(quantizing.fp8, quantizing.fp8_small),
@@ -30,13 +43,14 @@ def main() -> None:
     parser.add_argument("--folder", type=Path, help="where to work; by default, the temporary folder")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--beside", type=Path, metavar="CKPT", help="another ckpt program, to run each command too")
+    parser.add_argument("--converter", type=Path, metavar="PATH", help="llama.cpp's convert_hf_to_gguf.py, for `gguf`")
     args = parser.parse_args()
     if unknown := set(args.suites) - SUITES.keys():
         parser.error(f"no such suite: {', '.join(sorted(unknown))}")
     os.environ["DS_ACCELERATOR"] = "cpu"
     for name in args.suites or SUITES:
         with tempfile.TemporaryDirectory(prefix="ckpt-benchmark-", dir=args.folder) as folder:
-            SUITES[name](Workshop(Path(folder), args.rounds, args.beside))
+            SUITES[name](Workshop(Path(folder), args.rounds, args.beside, args.converter))
 
 
 main()

@@ -21,6 +21,8 @@ class Workshop:
     rounds: int
     beside: Path | None = None
     """Another `ckpt`, such as the last release's, which runs each of our commands too."""
+    converter: Path | None = None
+    """llama.cpp's `convert_hf_to_gguf.py`, in its checkout."""
 
     @property
     def out(self) -> Path:

@@ -135,7 +135,7 @@ BOMB = "a0: &a0 {x: 1}\n" + "".join(f"a{n + 1}: &a{n + 1} {{<<: [{', '.join([f'*
         (BOMB, "limit", "aliases"),
         ("a: &a [*a]", "limit", "nesting"),
         ("[" * 5000, "limit", "nesting"),
-        (b"GGUF\x03\x00\x00\x00" * 9, "not-a-checkpoint", "GGUF"),
+        (b"\x89HDF\x03\x00\x00\x00" * 9, "not-a-checkpoint", "HDF5"),
     ],
 )
 def test_what_cannot_be_read_exactly_is_refused(run, text, kind, detail):

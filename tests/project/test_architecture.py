@@ -37,7 +37,7 @@ LAYERS = [
         "core.publish",
         "core.runs",
     ),
-    *("core.models", "core.matching", "core.adapters", "core.transforms", "core.writers"),
+    *("core.models", "core.matching", "core.adapters", "core.transforms", "core.gguf", "core.writers"),
     *("core.options", "core.pipeline"),
     *("core.operations", "live", "api", "zero_to_fp32", "commands", "__main__"),
 ]

@@ -49,7 +49,7 @@ def test_pages_that_the_code_names_exist():
 
 @each_page
 def test_flags_in_the_text_are_those_of_their_command(page):
-    of_other_programs = {"--nnodes", "--node-rank", "--hub-token", "--beside", "--quick"}
+    of_other_programs = {"--nnodes", "--node-rank", "--hub-token", "--beside", "--converter", "--quick"}
     of_any_command = flags_of(COMMAND).union(*map(flags_of, COMMAND.commands.values()))
     for span in spans(page):
         first = span.removeprefix("ckpt ").split()[0]

@@ -55,7 +55,7 @@ def test_a_prefix_is_a_whole_part_of_a_name(prefix):
     assert sorted(load_file("out.safetensors")) == ["fc.weight", *NAMES[1:]]
 
 
-@pytest.mark.parametrize("out", ["model.gguf", "model.GGUF", "model.onnx", "model.tar.gz", "model.safetensor"])
+@pytest.mark.parametrize("out", ["model.ggml", "model.ONNX", "model.onnx", "model.tar.gz", "model.safetensor"])
 def test_a_suffix_of_a_format_that_is_not_written(out):
     assert ".safetensors" in Job("a.safetensors", out).run().expect(2).json["error"]["hint"]
     assert not Path(out).exists()

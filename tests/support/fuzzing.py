@@ -14,6 +14,7 @@ from pathlib import Path
 
 from support import corpus
 from support.cli import ckpt
+from support.small_tokenizer import save_small_tokenizer
 
 _PATIENCE_S = 30
 _TOKENS = [
@@ -48,6 +49,8 @@ class Target:
     rules: str = ""
     has_base: bool = False
     """Convert it with the case's config, which maps its names."""
+    gguf: str = ""
+    """`from`: damage the case's GGUF file. `to`: write the case as GGUF."""
 
 
 _RULES = (
@@ -67,6 +70,9 @@ TARGETS = {
     "legacy": Target("z3-bf16-w2-python-writer", "*.pt"),
     "safetensors": Target("z2-bf16-w3-buffers", "*.safetensors", export=("--dtype", "bf16")),
     "index": Target("z2-bf16-w3", "*.index.json", export=("--max-shard-size", "1KB")),
+    "gguf": Target("hf-llama-z3", "*.gguf", gguf="from"),
+    "gguf-tokenizer": Target("hf-llama-z3", "tokenizer*.json", gguf="to"),
+    "gguf-config": Target("hf-mixtral-z3", "checkpoint-4/*config.json", gguf="to"),
     "rules": Target("tp-z1-bf16-w2-tp2", "rules.yaml", rules=_RULES),
     "fsdp": Target("trainers/verl-fsdp2", "global_step_4/actor/model_*.pt", has_checksums=True),
     "megatron-ranks": Target("trainers/megatron-ranks", "iter_0000002/*/*.pt", has_checksums=True),
@@ -121,6 +127,13 @@ class Bench:
             folder / "out.safetensors",
             ["--json", "--jobs", "1"],
         )
+        self.source = self.run
+        if self.target.gguf:
+            save_small_tokenizer(self.run)
+            self.out = folder / "out.gguf"
+        if self.target.gguf == "from":
+            self.source, self.out = self.run / "model.gguf", folder / "out.safetensors"
+            ckpt("export", self.run, self.source, "--quantize", "q8_0", "--no-fsync").expect(0)
         if self.target.export:
             shutil.rmtree(self.run)
             ckpt("convert-zero", corpus.source(self.target.case), self.run, *self.target.export).expect(0)
@@ -135,7 +148,7 @@ class Bench:
     def _convert(self):
         self.out.unlink(missing_ok=True)
         accepted = ["--allow-missing", "--accept", "extra-state-dropped,world-size-unknown"]
-        return ckpt("convert-zero", self.run, self.out, "--no-fsync", *accepted, *self.base, *self.flags)
+        return ckpt("convert-zero", self.source, self.out, "--no-fsync", *accepted, *self.base, *self.flags)
 
     def attempt(self, seed):
         """Raises AssertionError if this seed's damage is handled badly. Returns the exit code."""
@@ -148,7 +161,7 @@ class Bench:
         try:
             converted, inspected = (
                 self._convert(),
-                ckpt("inspect", self.run, "--verify", "--optimizer", "--tensors", *self.flags[seed % 2 :]),
+                ckpt("inspect", self.source, "--verify", "--optimizer", "--tensors", *self.flags[seed % 2 :]),
             )
         finally:
             signal.alarm(0)
@@ -156,7 +169,7 @@ class Bench:
             path.write_bytes(original)
         assert converted.expect(converted.code).code in (0, 2)
         assert inspected.expect(inspected.code).code in (0, 1, 2)
-        assert sorted(os.listdir(self.run.parent)) == (["run"] if converted.code else ["out.safetensors", "run"])
+        assert sorted(os.listdir(self.run.parent)) == (["run"] if converted.code else [self.out.name, "run"])
         if self.target.has_checksums and not converted.code:
             assert self.out.read_bytes() == self.truth, "wrong weights, with exit 0"
         return converted.code

@@ -6,6 +6,7 @@ import shutil
 from pathlib import Path
 
 from support import corpus
+from support.small_tokenizer import save_small_tokenizer
 
 PAGES = [*sorted(corpus.ROOT.glob("*.md")), *sorted((corpus.ROOT / "docs").glob("*.md"))]
 SHELLS = ("bash", "sh")
@@ -13,6 +14,7 @@ RUNS = {
     "deepspeed": "z2-bf16-w2-three-tags",
     "crashed": "z2-bf16-w2-three-tags",
     "trainer": "hf-llama-z3",
+    "chat": "hf-llama-z3",
     "accelerate": "hf-accelerate-z3",
     "lora": "hf-lora-z3",
     "lightning": "lightning-z2",
@@ -63,6 +65,7 @@ def make_readers_folder():
         shutil.copytree(corpus.CORPUS / RUNS[run] / "base", name)
     for name, part in (("base-nf4", "base"), ("runs/qlora", "run"), ("qlora-adapter", "adapter")):
         shutil.copytree(corpus.CORPUS / "quantized/qlora" / part, name)
+    save_small_tokenizer("runs/chat")
     os.truncate(corpus.only(Path("runs/crashed/global_step10"), "*rank_1*"), 999)
     shutil.copytree(corpus.source("hf-llama-z2"), "base-model", ignore=shutil.ignore_patterns("global_step*", "latest"))
     shutil.copytree("base-model", "hub-cache/models--my-org--my-base/snapshots/abc")

@@ -16,6 +16,7 @@ from support import corpus, trainers
 from support.cli import ckpt
 from support.lora_models import adapted, llama, save_adapter, saved
 from support.small_models import Net, Stateful
+from support.small_tokenizer import save_small_tokenizer
 from support.user_classes import Point
 
 ADAPTER = Path("adapter/adapter_model.safetensors")
@@ -234,6 +235,20 @@ def one_shard():
 def overflow():
     save_file({"fc.weight": torch.full((2, 2), 1e5)}, "last.safetensors")
     return Job("last.safetensors", options={"dtype": "fp16"})
+
+
+@situation
+def setting_ignored():
+    a_model(hidden_act="gelu")
+    save_small_tokenizer("run")
+    return Job("run", "out.gguf")
+
+
+@situation
+def tokenizer_differs():
+    a_model()
+    save_small_tokenizer("run", lstrip=True)
+    return Job("run", "out.gguf")
 
 
 @situation

@@ -31,6 +31,7 @@ from ckpt_cli.core.containers.metadata import AVERAGE_OF
 from ckpt_cli.core.errors import some_of
 from ckpt_cli.core.folding import fold, folded_text
 from ckpt_cli.core.formatting import counted, shape_text, size_text
+from ckpt_cli.core.layouts.gguf import GGUF
 from ckpt_cli.core.layouts.registry import describe
 from ckpt_cli.core.operations.inspect.statistics import Statistics
 from ckpt_cli.core.operations.inspect.summary import TIED, Inspection, OptimizerSummary
@@ -63,7 +64,9 @@ def inspect_view(inspection: Inspection, detail: Detail, tensors: bool, optimize
         for adapter in inspection.adapters:
             yield from _adapter(adapter)
         yield from _bytes(inspection.bytes, checkpoint)
-        yield from _mapping("Client state", inspection.client_state, detail)
+        yield from _mapping(
+            "Metadata" if checkpoint.layout == GGUF else "Client state", inspection.client_state, detail
+        )
         if optimizer or (detail.is_report and checkpoint.run.is_deepspeed):
             yield from _optimizer(inspection.optimizer, detail)
         if tensors or detail.is_report:
@@ -193,7 +196,7 @@ def _tensors(entries: Mapping[str, Entry], detail: Detail) -> Document:
 
 def _dtype_text(tensor: Tensor) -> str:
     if tensor.scheme is None:
-        return tensor.dtype.name
+        return tensor.data.type_name
     return tensor.scheme.value if tensor.decoded_from else f"{tensor.dtype.name} codes"
 
 

@@ -10,9 +10,10 @@ from ckpt_cli.core.io.location import COPY_AGAIN, File, truncated
 
 _LEGACY_MAGIC = bytes.fromhex("8a0a6cfc9c46f9206aa85019")
 _LFS_MAGIC = b"version https://git-lfs"
+_GGUF_MAGIC = b"GGUF"
 _HEAD_NBYTES = 64
 _OTHER_FORMATS = {
-    b"GGUF": "a GGUF file",
+    _GGUF_MAGIC: "a GGUF file",
     b"\x89HDF": "an HDF5 file",
     b"\x93NUMPY": "a numpy array",
     b"\x1f\x8b": "a gzip archive",
@@ -48,11 +49,15 @@ def sniff(file: File) -> Container:
         )
     if not any(head):
         raise DamagedError("corrupt", "begins with zeros, as a file does that was never written", file, COPY_AGAIN)
-    if head[8:9] == b"{" and head[7] == 0:
+    if head[8:9] == b"{" and head[7] == 0 and not head.startswith(_GGUF_MAGIC):  # there, "{" is 123 tensors
         return Container.SAFETENSORS
     if LOCAL_MAGIC.startswith(head) or (b"\x80\x02" + _LEGACY_MAGIC).startswith(head):
         raise truncated(file, f"it has only {len(head)} bytes")
     return Container.JSON if head.lstrip(b"\xef\xbb\xbf \t\r\n").startswith(b"{") else Container.OTHER
+
+
+def is_gguf(file: File) -> bool:
+    return file.read(0, min(file.nbytes, len(_GGUF_MAGIC))) == _GGUF_MAGIC
 
 
 def found_instead(file: File) -> str:

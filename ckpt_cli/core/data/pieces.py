@@ -47,6 +47,11 @@ class Data(ABC):
         return self.numel * self.dtype.itemsize
 
     @property
+    def type_name(self) -> str:
+        """Of the type in which the elements are stored, which may be a quantized one."""
+        return self.dtype.name
+
+    @property
     def spread(self) -> int:
         """Over how many places neighbouring elements are dealt out; wide data wants large batches."""
         return 1

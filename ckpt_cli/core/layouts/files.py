@@ -1,4 +1,4 @@
-"""Checkpoints that are already whole: one torch or safetensors file, or shards with an index."""
+"""Checkpoints that are already whole: one torch, safetensors or GGUF file, or shards with an index."""
 
 from __future__ import annotations
 
@@ -10,12 +10,13 @@ from typing import Any, ClassVar
 from ckpt_cli.core import limits
 from ckpt_cli.core.containers.metadata import read_metadata
 from ckpt_cli.core.containers.safetensors_file import parse_json, read_safetensors
-from ckpt_cli.core.containers.sniff import Container, not_a_checkpoint, sniff
+from ckpt_cli.core.containers.sniff import Container, is_gguf, not_a_checkpoint, sniff
 from ckpt_cli.core.containers.torch_reader import read_torch
 from ckpt_cli.core.data.pieces import Data
 from ckpt_cli.core.errors import CkptError, DamagedError, Problem, some_of
 from ckpt_cli.core.formatting import counted
 from ckpt_cli.core.io.location import COPY_AGAIN, File, Location, corrupt
+from ckpt_cli.core.layouts.gguf import GGUF, gguf_table
 from ckpt_cli.core.layouts.layout import Layout, Source
 from ckpt_cli.core.layouts.nested import find_weights
 from ckpt_cli.core.layouts.one_rank import one_rank_warnings
@@ -52,6 +53,7 @@ class Files(Layout):
         "torch": "torch file",
         "safetensors": "safetensors file",
         "sharded": "sharded weights",
+        GGUF: "GGUF file",
         "optimizer": "optimizer's state",
     }
 
@@ -62,6 +64,8 @@ class Files(Layout):
         if options.as_optimizer:
             return _optimizer_table(source.location.open())
         checkpoint = read_file(source.location, options.key)
+        if checkpoint.layout == GGUF:
+            return checkpoint
         files = checkpoint.files[checkpoint.layout == "sharded" :]
         first, *rest = [read_metadata(file) for file in (files if options.thorough else files[:1])] or [{}]
         shared = {key: value for key, value in first.items() if all(each.get(key) == value for each in rest)}
@@ -70,7 +74,7 @@ class Files(Layout):
 
     def counters(self, source: Source) -> Any:
         file = source.location.open()
-        return None if sniff(file) in (Container.SAFETENSORS, Container.JSON) else read_torch(file)
+        return None if sniff(file) in (Container.SAFETENSORS, Container.JSON) or is_gguf(file) else read_torch(file)
 
     def optimizer_state(self, checkpoint: Checkpoint) -> Iterator[Data]:
         return (tensor.data for tensor in state_tensors(dict(checkpoint.client_state)))
@@ -109,6 +113,10 @@ def read_file(location: Location, key: str | None) -> Checkpoint:
     container = sniff(file)
     if container is Container.JSON or location.name.endswith(_INDEX_ENDINGS):
         return _read_sharded(file, key)
+    if container is Container.OTHER and is_gguf(file):
+        if key is not None:
+            raise CkptError("no-such-key", f"is a GGUF file, which has no key `{key}`", location, "Leave out --key.")
+        return gguf_table(file)
     layout = "safetensors" if container is Container.SAFETENSORS else "torch"
     return table_of(_content(file, container), location, layout, [file], key)
 

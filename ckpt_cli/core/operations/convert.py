@@ -102,7 +102,7 @@ def convert(
         checkpoint,
         str(location),
         export.destination.writer.name,
-        export.dtype.name,
+        export.type_name,
         options.dry_run,
         export.files,
         len(export.table.tensors),

@@ -40,11 +40,11 @@ class ExportFlags(ReadFlags, KeyFlags, WriteFlags, GateFlags, StreamFlags):
         precision_named, "Of floating tensors. By default fp32; for a merge, the base's.", "fp32|bf16|fp16"
     )
     quantize: Parsed[str, str] = Parsed(
-        str.lower, "Store the weights in fewer bits: fp8-block or fp8-channel.", "SCHEME"
+        str.lower, "Store the weights in fewer bits: fp8-block or fp8-channel, or q8_0 for GGUF.", "SCHEME"
     )
     dequantize: Switch = Switch("Write quantized weights as the numbers that they stand for.")
     format: Parsed[str, str] = Parsed(
-        str.lower, "safetensors, torch, lightning or peft. By default, what OUT's name says.", "FORMAT"
+        str.lower, "safetensors, torch, lightning, peft, gguf or gguf-lora. By default, what OUT's name says.", "FORMAT"
     )
     max_shard_size: Parsed[str | int, int] = Parsed(
         lambda size: parse_size(str(size)),

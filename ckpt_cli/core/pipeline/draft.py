@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from ckpt_cli.core.adapters.merging import MergeSummary
 from ckpt_cli.core.dtypes import DType
@@ -32,6 +32,8 @@ class Draft:
     options: ConvertOptions
     dtype: DType | None
     """None leaves each tensor as it is."""
+    source: Checkpoint
+    """The table as it was read."""
     side: SideFiles = field(default_factory=SideFiles)
     """The base, and the folders that side files come from."""
     rules: KeyRules = field(default_factory=KeyRules)
@@ -53,6 +55,8 @@ class Draft:
     """The base under state-dict names, if it is a saved transformers model."""
     is_unmerged_adapter: bool = False
     """The table is an adapter's, so it is refused, and there is no sense in checking it against a model."""
+    header: Mapping[str, Any] = field(default_factory=dict)
+    """For a format that embeds its config."""
     matrices: Sequence[Fp8Matrix] = ()
     """The weights that have been quantized to FP8. Each knows its rounding error once it has been written."""
 

@@ -62,10 +62,16 @@ class Export:
             draft.config,
             side_files,
             options.max_shard_size or DEFAULT_SHARD_NBYTES,
+            draft.header,
         )
         self.table = amended(table, notes=redaction.notes)
         self._bundle = destination.bundle(content)
         self._findings = [*table.warnings, *kept, *dropped]
+
+    @property
+    def type_name(self) -> str:
+        is_packaged = self.destination.writer.embeds_config
+        return self._options.quantize if is_packaged and self._options.quantize else self.dtype.name
 
     @property
     def files(self) -> list[WrittenFile]:

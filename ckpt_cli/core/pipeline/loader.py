@@ -101,7 +101,7 @@ def find_architecture(draft: Draft) -> Draft:
 
 def cast(draft: Draft) -> Draft:
     dtype = draft.dtype
-    if dtype is None:
+    if dtype is None or draft.destination.writer.embeds_config:  # such a format has a type for each tensor
         return draft
     if draft.fp8 is not None and not draft.matrices:  # the codes are made first, of weights that are not yet rounded
         return draft

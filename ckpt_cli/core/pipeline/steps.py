@@ -9,7 +9,7 @@ from ckpt_cli.core.dtypes import DType
 from ckpt_cli.core.errors import CkptError
 from ckpt_cli.core.models.side_files import SideFiles
 from ckpt_cli.core.options.exporting import ConvertOptions
-from ckpt_cli.core.pipeline import adapter_folder, codes, fp8, loader, release, weights
+from ckpt_cli.core.pipeline import adapter_folder, codes, fp8, loader, packaging, release, weights
 from ckpt_cli.core.pipeline.draft import Draft
 from ckpt_cli.core.pipeline.export import Export
 from ckpt_cli.core.table.checkpoint import Checkpoint
@@ -18,6 +18,7 @@ from ckpt_cli.core.writers.registry import WRITERS
 from ckpt_cli.core.writers.writer import Destination
 
 STEPS: tuple[Callable[[Draft], Draft], ...] = (
+    packaging.refuse_packaged,
     adapter_folder.choose_adapter_folder,
     adapter_folder.refuse_idle_adapter_flags,
     weights.find_base,
@@ -38,6 +39,7 @@ STEPS: tuple[Callable[[Draft], Draft], ...] = (
     adapter_folder.refuse_adapter_as_model,
     loader.cast,
     loader.check_fit,
+    packaging.package,
     release.name_as_released,
     release.carry_from_release,
     fp8.quantize,
@@ -53,14 +55,14 @@ def plan_export(
     metadata: Mapping[str, str] | None = None,
 ) -> Export:
     """A `dtype` of None leaves each tensor as it is. `side` names a model that the output is to be like."""
-    draft = Draft(table, destination, options, dtype, side or SideFiles(), options.keys, list(table.entries))
+    draft = Draft(table, destination, options, dtype, table, side or SideFiles(), options.keys, list(table.entries))
     return Export(reduce(lambda each, step: step(each), STEPS, draft), metadata)
 
 
 def refuse_idle_flags(destination: Destination, options: ConvertOptions, is_merge_settled: bool = False) -> None:
     """Whether `export` merges is settled only once the checkpoint is open."""
     merges = options.merge_lora or (options.is_for_shipping and not is_merge_settled)
-    is_adapter, is_folder = destination.writer.is_adapter, destination.is_folder
+    writer, is_adapter, is_folder = destination.writer, destination.writer.is_adapter, destination.is_folder
     _require_quantization(destination, options.quantize)
     needs = (
         ("--new-keys", options.new_keys, (options.base and not is_adapter) or merges, "a model's --base"),
@@ -69,6 +71,8 @@ def refuse_idle_flags(destination: Destination, options: ConvertOptions, is_merg
         ("--dequantize", options.dequantize, not options.quantize, "a plain output, and --quantize decodes by itself"),
         ("--dequantize", options.dequantize, not is_adapter, "a whole model"),
         ("--names", options.names, not is_adapter, "a whole model"),
+        ("--names", options.names, not writer.embeds_config, f"other formats, as {writer.title} has its own names"),
+        ("--tied", options.tied, not writer.embeds_config, f"other formats, as {writer.title} follows its config"),
         ("--side-file", options.side_file, is_folder, "a folder, and this output is one file"),
         (
             "--max-shard-size",
@@ -87,5 +91,5 @@ def _require_quantization(destination: Destination, quantize: str | None) -> Non
     if quantize is None or quantize in writer.quantizations:
         return
     offers = (f"{' or '.join(each.quantizations)} for {each.title}" for each in WRITERS if each.quantizations)
-    hint = f"Choose from: {'; '.join(offers)}."
+    hint = writer.other_way_to(quantize, destination.location) or f"Choose from: {'; '.join(offers)}."
     raise CkptError("usage", f"--quantize {quantize} is not written for {writer.title}", hint=hint)

@@ -9,10 +9,12 @@ from ckpt_cli.core.adapters.config import ADAPTER_CONFIG
 from ckpt_cli.core.adapters.finding import base_vocabulary, chosen_adapter, overriding_notes, unlike_named_base
 from ckpt_cli.core.adapters.merging import MergeRequest, merge
 from ckpt_cli.core.adapters.saving import adapter_only
+from ckpt_cli.core.dtypes import FLOAT32
 from ckpt_cli.core.errors import CkptError, Problem
 from ckpt_cli.core.kinds import INCOMPLETE, PARTS, PICKS, UNSOUND
 from ckpt_cli.core.models.config import CONFIG
 from ckpt_cli.core.models.families import as_transformers, has_trainers_names
+from ckpt_cli.core.models.model_files import ModelFiles
 from ckpt_cli.core.models.side_files import missing_code, side_files_of
 from ckpt_cli.core.pipeline.draft import Draft
 from ckpt_cli.core.runs.missing import frozen_not_saved, missing_weights, with_frozen_noted
@@ -49,11 +51,12 @@ def merge_adapter(draft: Draft) -> Draft:
     if draft.destination.writer.is_adapter or options.exclude_frozen_parameters:
         flag = "--exclude-frozen-parameters" if options.exclude_frozen_parameters else f"--format {options.format}"
         raise CkptError("usage", f"--merge-lora writes a whole model, and {flag} does not", hint="Leave out one.")
+    is_packed = options.quantize and draft.destination.writer.embeds_config  # then the sums are rounded only once
     request = MergeRequest(
         options.base,
         options.adapter,
         options.adapter_config,
-        options.dtype,
+        FLOAT32 if is_packed else options.dtype,
         options.new_keys,
         options.allow_missing,
         draft.destination.has_config,
@@ -83,8 +86,10 @@ def extract_adapter(draft: Draft) -> Draft:
         return draft
     options = draft.options
     adapter, config = chosen_adapter(draft.table, options.adapter, options.adapter_config)
-    side = replace(draft.side, globs=options.side_file)
-    files, table = side.chosen(draft.table, draft.destination.location, for_adapter=True)
+    files, table = ModelFiles(), draft.table
+    if draft.destination.is_folder:
+        side = replace(draft.side, globs=options.side_file)
+        files, table = side.chosen(table, draft.destination.location, for_adapter=True)
     files.by_name[ADAPTER_CONFIG] = config.location
     draft = replace(draft, table=table, files=files)
     draft = draft.saying(overriding_notes(table, adapter, config), missing_code(files.missing_code))

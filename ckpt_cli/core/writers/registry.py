@@ -5,6 +5,7 @@ from __future__ import annotations
 from ckpt_cli.core.errors import CkptError
 from ckpt_cli.core.io.location import Location
 from ckpt_cli.core.io.remote import require_writable
+from ckpt_cli.core.writers.gguf import GgufLoraWriter, GgufWriter
 from ckpt_cli.core.writers.lightning import LightningWriter
 from ckpt_cli.core.writers.peft import PeftWriter
 from ckpt_cli.core.writers.safetensors import SafetensorsWriter
@@ -16,11 +17,13 @@ WRITERS: tuple[Writer, ...] = (
     TorchWriter(),
     LightningWriter(),
     PeftWriter(),
+    GgufWriter(),
+    GgufLoraWriter(),
 )
 """The first is the default."""
-BY_SUFFIX = {suffix: writer for writer in WRITERS for suffix in writer.suffixes}
+BY_SUFFIX = {suffix: writer for writer in WRITERS for suffix in writer.suffixes if not writer.is_adapter}
 _OTHER_SUFFIXES = {
-    *("gguf", "ggml", "llamafile", "onnx", "ort", "engine", "plan", "trt", "tflite", "pb", "pte", "pt2", "ptl", "jit"),
+    *("ggml", "llamafile", "onnx", "ort", "engine", "plan", "trt", "tflite", "pb", "pte", "pt2", "ptl", "jit"),
     *("h5", "hdf5", "keras", "msgpack", "npz", "npy", "pkl", "pickle", "joblib", "nemo", "distcp", "zarr", "mlmodel"),
     *("mlpackage", "pdparams", "torchscript", "tar", "gz", "tgz", "zip", "zst", "xz", "bz2", "json", "yaml", "yml"),
     *("safetensor", "savetensors", "pytorch", "torch", "cpkt"),

@@ -12,6 +12,7 @@ from ckpt_cli.core.models.config import ModelConfig
 from ckpt_cli.core.publish.bundle import Bundle
 from ckpt_cli.core.stream.output import OutputFile
 from ckpt_cli.core.table.checkpoint import Tensor, Value
+from ckpt_cli.core.transforms.packaging import Package, PackageRequest
 
 DEFAULT_SHARD_NBYTES = 5 * 10**9
 
@@ -29,6 +30,8 @@ class Content:
     config: ModelConfig | None = None
     side_files: Sequence[OutputFile] = ()
     max_shard_nbytes: int = DEFAULT_SHARD_NBYTES
+    header: Mapping[str, Any] = field(default_factory=dict)
+    """What `Writer.package` made of the config and the tokenizer."""
 
     @property
     def tensors(self) -> dict[str, Tensor]:
@@ -58,6 +61,14 @@ class Writer:
     """It holds a PEFT adapter, and not a whole model."""
     is_readable: ClassVar[bool] = False
     """A layout reads it, so an earlier output can be opened and checked."""
+
+    def package(self, request: PackageRequest) -> Package:
+        """For a format that `embeds_config`. It also chooses each tensor's name and type."""
+        raise NotImplementedError
+
+    def other_way_to(self, quantization: str, out: Location) -> str | None:
+        """A hint, for a quantization that another program makes from this format."""
+        return None
 
     def file(self, name: str, content: Content) -> OutputFile:
         """Describes the bytes of one weights file. Nothing is read or written yet."""

@@ -48,15 +48,15 @@ class Dialect:
         table = self._mapped(amended(checkpoint, own, [note]), [*family.variants, *family.rules], "load", decoder)
         if self.complete is not None:
             table = self.complete(table, decoder)
-        tensors = _with_configs_ties(table, decoder)
-        _require_fit(tensors, checkpoint.absent, decoder)
+        tensors = with_configs_ties(table, decoder)
+        require_fit(tensors, checkpoint.absent, decoder)
         table = amended(table, {name: tensors[name] for name in decoder.shapes}, unconfirmed)
         return replace(table, module_versions=None)
 
     def from_transformers(self, table: Checkpoint, config: ModelConfig, like: Checkpoint | None = None) -> Checkpoint:
         """The way back, from in-memory names. It takes the variants that `like` has, and restores no padding."""
         family, decoder = self._family_for(config)
-        _require_fit(table.tensors, table.absent, decoder)
+        require_fit(table.tensors, table.absent, decoder)
         rules = family.rules
         if like is not None:
             rules = [*family.variants, *family.rules]
@@ -86,7 +86,7 @@ class Dialect:
         return mapper.result()
 
 
-def _with_configs_ties(table: Checkpoint, decoder: Decoder) -> dict[str, Tensor]:
+def with_configs_ties(table: Checkpoint, decoder: Decoder) -> dict[str, Tensor]:
     tensors = {name: replace(tensor, tied_to=None) for name, tensor in table.tensors.items()}
     if not decoder.settings.get("tie_word_embeddings") or EMBEDDING not in tensors:
         return tensors
@@ -99,7 +99,7 @@ def _with_configs_ties(table: Checkpoint, decoder: Decoder) -> dict[str, Tensor]
     return tensors | {EMBEDDING: embedding, HEAD: replace(embedding, tied_to=EMBEDDING)}
 
 
-def _require_fit(tensors: dict[str, Tensor], absent: Collection[str], decoder: Decoder) -> None:
+def require_fit(tensors: dict[str, Tensor], absent: Collection[str], decoder: Decoder) -> None:
     """A tensor that no rule matched still has its old name, so the config has no place for it."""
     wanted = decoder.shapes
     reshaped = [name for name in wanted if name in tensors and tensors[name].shape != wanted[name]]

@@ -53,6 +53,11 @@ def rope(*heads: str | None) -> Reversible:
     return Reversible({**operation, "inverse": False}, {**operation, "inverse": True})
 
 
+def add(amount: float) -> Reversible:
+    """To every value, in fp32."""
+    return Reversible({"name": "Add", "amount": amount}, {"name": "Add", "amount": -amount})
+
+
 def rule(
     own: str | Sequence[str], theirs: str | Sequence[str], *steps: Reversible, below: tuple[str, str] = ("", "")
 ) -> Rule:

@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 import re
+import struct
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import prod
 from typing import Any
 
-from ckpt_cli.core.data.tiles import Shape
+from ckpt_cli.core.data.computed import Sum
+from ckpt_cli.core.data.pieces import InMemory
+from ckpt_cli.core.data.tiles import Shape, strided
+from ckpt_cli.core.dtypes import FLOAT32
 from ckpt_cli.core.table import cutting
 from ckpt_cli.core.table.checkpoint import Tensor
 
@@ -155,6 +159,12 @@ def _permute_for_rope(operands: Operands, operation: Operation, context: Context
     ]
 
 
+def _add(operands: Operands, operation: Operation, _: Context) -> Operands:
+    tensor = _only(operands)
+    amounts = strided(InMemory(struct.pack("<f", operation["amount"]), FLOAT32), 0, (tensor.numel,), (0,))
+    return [[replace(tensor, data=Sum([tensor.data, amounts]), copy=None, tied_to=None)]]
+
+
 def _fuse_by_modality(operands: Operands, operation: Operation, context: Context) -> Operands:
     """One list of experts holds those for text, and then those for vision."""
     stacks = [cutting.stack(each, operation["stack_dim"], widen=True) for each in operands]
@@ -183,6 +193,7 @@ OPERATIONS: Mapping[str, Callable[[Operands, Operation, Context], Operands]] = {
     "SplitModulelist": _split_module_list,
     "Transpose": _transpose,
     # Only families use these.
+    "Add": _add,
     "Bind": _bind,
     "JoinGroups": _join_groups,
     "SplitGroups": _split_groups,

@@ -13,6 +13,7 @@ from ckpt_cli.core.folding import folded_text
 from ckpt_cli.core.io.hub import input_location
 from ckpt_cli.core.io.location import Location
 from ckpt_cli.core.io.secrets import with_secrets_marked
+from ckpt_cli.core.layouts.gguf import GGUF
 from ckpt_cli.core.layouts.options import ReadOptions
 from ckpt_cli.core.matching.codes import as_numbers_together
 from ckpt_cli.core.matching.comparing import across_trainers, comparable
@@ -129,7 +130,7 @@ def _renamed(content: Any, keys: KeyRules) -> dict[str, Any]:
 def _checkpoints(a: Checkpoint, b: Checkpoint, options: DiffOptions) -> StateDiff:
     keys = options.keys
     require_flags_used([a, b], options.read_a)
-    a, b = map(_with_notes_sorted, across_trainers(a, b))
+    a, b = map(_with_notes_sorted, _across_namings(a, b, options.allow_rounding))
     # With --metadata, an --exclude that matches no tensor may well be meant for a setting.
     unused = (replace(keys, exclude=()) if options.metadata else keys).unused([*a.entries, *b.entries]) if keys else []
     warnings = list(options.gate.check(unused).warnings)
@@ -157,6 +158,14 @@ def _checkpoints(a: Checkpoint, b: Checkpoint, options: DiffOptions) -> StateDif
         warnings.append(Problem("non-finite", message, tensors=tuple(shared)))
     found = replace(found, metadata=metadata, warnings=list(dict.fromkeys(warnings)))
     return replace(found, verdicts=verdicts_of(found))
+
+
+def _across_namings(a: Checkpoint, b: Checkpoint, allow_rounding: bool) -> tuple[Checkpoint, Checkpoint]:
+    if (a.layout == GGUF) == (b.layout == GGUF):
+        return across_trainers(a, b)
+    from ckpt_cli.core.gguf.comparing import like_gguf  # start-up counts
+
+    return like_gguf(a, b, allow_rounding) if b.layout == GGUF else like_gguf(b, a, allow_rounding)[::-1]
 
 
 def _with_notes_sorted(side: Checkpoint) -> Checkpoint:

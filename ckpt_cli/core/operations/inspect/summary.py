@@ -133,7 +133,7 @@ class Inspection:
             TensorSummary(
                 name,
                 each.shape,
-                (each.decoded_from or each).dtype.name,
+                (each.decoded_from or each).data.type_name,
                 each.role.value,
                 each.tied_to,
                 statistics.get(name),

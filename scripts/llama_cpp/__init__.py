@@ -1,0 +1,1 @@
+"""Judges GGUF files by running llama.cpp. scripts/check-gguf starts these."""
