@@ -13,7 +13,7 @@ _BLOCK = 128
 
 
 def fp8(shop: Workshop) -> None:
-    """A bf16 model of 1 B and of 3 B to fp8-block and back (17 GB of disk)."""
+    """A bf16 model of 1 B and of 3 B to fp8-block and back (18 GB of disk)."""
     _race(shop, "1 B", with_rivals=True)
     _race(shop, "3 B", with_rivals=False)
 
@@ -35,7 +35,7 @@ def _race(shop: Workshop, size: str, with_rivals: bool) -> None:
         if with_rivals:
             script = [sys.executable, "-m", __name__, way, source, shop.out]
             contenders.append(Contender("torch, a shard at a time, which does not sync", script, [source], 0, 2))
-            contenders.append(Contender(f"`ckpt export {' '.join(flags)}`", command, [source], 0, 2))
+        contenders.append(Contender(f"`ckpt export {' '.join(flags)}`", command, [source], 0, 1))
         shop.race(f"{size} parameters {way} fp8-block", *contenders)
         if with_rivals:
             compare(f"{way} FP8, against torch", *contenders[:2], "at most 0.5x")
