@@ -509,7 +509,7 @@ def test_quantized_bases_that_are_not_read(adapter, tmp_path):
     torch.save(model.state_dict() | packed, adapter / "running.pt")
     merge(adapter / "running.pt", tmp_path / "merged", "--strict").expect(0)
     assert_same_model(tmp_path / "merged", logits_of(model))
-    edit_config(base, "config.json", quantization_config={"quant_method": "hqq"})
+    edit_config(base, "config.json", quantization_config={"quant_method": "bitnet"})
     assert refusal(adapter)[0] == "quantized"
 
 

@@ -18,6 +18,7 @@ from support.quantized_models import (
     by_formula,
     config_of,
     copy_of,
+    family_model,
     loaded,
     model_of,
     saved_in_fp8,
@@ -175,12 +176,14 @@ def test_the_named_16_bit_release_casts_no_doubt(tmp_path):
     corpus.assert_same_bits(weights(tmp_path / "own"), weights(tmp_path / "given"))
 
 
-def test_lora_merges_onto_fp8(fp8, tmp_path):
+@pytest.mark.parametrize("model_type", ["llama", "qwen3_moe"])
+def test_lora_merges_onto_fp8(model_type, tmp_path):
+    fp8 = saved_in_fp8(family_model(model_type), tmp_path / "fp8")
     ckpt("export", fp8, tmp_path / "numbers", "--dequantize").expect(0)
     config = peft.LoraConfig(target_modules="all-linear", init_lora_weights=False)
     model = peft.get_peft_model(loaded(tmp_path / "numbers"), config)
     model.save_pretrained(tmp_path / "adapter")
     ckpt("export", tmp_path / "adapter", tmp_path / "out", "--base", fp8, "--dtype", "fp32", "--strict").expect(0)
     torch.testing.assert_close(loaded(tmp_path / "out").state_dict(), model.merge_and_unload().state_dict())
-    gptq = saved_like_gptq(model_of(), tmp_path / "gptq")
+    gptq = saved_like_gptq(family_model(model_type), tmp_path / "gptq")
     assert "gptq" in ckpt("export", tmp_path / "adapter", tmp_path / "other", "--base", gptq).expect(2).err

@@ -3,6 +3,7 @@
 import json
 
 import numpy as np
+import peft
 import pytest
 import torch
 import transformers
@@ -122,6 +123,12 @@ def test_mxfp4_equals_transformers(tmp_path):
     ckpt("export", source, tmp_path / "plain", "--dequantize", "--strict").expect(0)
     corpus.assert_same_bits(loaded(tmp_path / "plain", "auto").state_dict(), wanted.state_dict())
     assert_any_part_reads_alike(source)
+    experts = ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"]
+    config = peft.LoraConfig(target_modules=["q_proj"], target_parameters=experts, init_lora_weights=False)
+    model = peft.get_peft_model(loaded(tmp_path / "plain"), config)
+    model.save_pretrained(tmp_path / "adapter")
+    ckpt("export", tmp_path / "adapter", tmp_path / "merged", "--base", source, "--dtype", "fp32").expect(0)
+    torch.testing.assert_close(loaded(tmp_path / "merged").state_dict(), model.merge_and_unload().state_dict())
     ckpt("export", source, tmp_path / "kept", "--strict").expect(0)
     corpus.assert_same_bits(weights(tmp_path / "kept"), weights(source))
 
@@ -167,6 +174,7 @@ def test_gptq_passes_through_and_is_refused_by_name(tmp_path):
     for command in (
         ("export", source, out, "--dequantize"),
         ("diff-state", source, plain),
+        ("diff-state", source, source, "--atol", 1),
     ):
         kind, message = error_of(*command)
         assert (kind, "gptq" in message) == ("quantized", True)
@@ -195,6 +203,14 @@ def test_parts_that_do_not_fit_together(case, change, words, tmp_path):
     change_weights(source, lambda tensors: tensors | change)
     kind, message = error_of("export", source, tmp_path / "out", "--dequantize")
     assert (kind, words in message) == ("quantized", True), message
+
+
+def test_transposed_layers_are_not_read(tmp_path):
+    """bitsandbytes replaces GPT-2's `Conv1D` with a linear layer. A square one would not show that by its shape."""
+    source = copy_of("int8/model", tmp_path / "source")
+    change_weights(source, lambda tensors: {name.replace("o_proj", "c_proj"): each for name, each in tensors.items()})
+    change_config(source, model_type="gpt2")
+    assert "Conv1D" in error_of("export", source, tmp_path / "out", "--dequantize")[1]
 
 
 def test_rotated_weights_are_not_read(tmp_path):

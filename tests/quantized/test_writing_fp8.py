@@ -97,6 +97,15 @@ def test_codes_come_from_the_masters(form, tmp_path):
     assert config_of(tmp_path)["dtype"] == "bfloat16"
 
 
+def test_a_release_with_stacked_experts_is_written_one_by_one(tmp_path):
+    model = family_model("qwen3_5_moe")
+    model.save_pretrained(release := tmp_path / "release", save_original_format=False)
+    model.save_pretrained(tmp_path / "saved")
+    ckpt("export", release, tmp_path / "out", "--base", release, "--quantize", "fp8-block", "--strict").expect(0)
+    assert_made_of(tmp_path / "out", weights(tmp_path / "saved"), "fp8-block")
+    assert weights(tmp_path / "saved").keys() <= weights(tmp_path / "out").keys()
+
+
 def test_experts_are_split_before_anything_is_rounded(tmp_path):
     family_model("qwen3_moe").save_pretrained(tmp_path / "run", save_original_format=False)
     family_model("qwen3_moe").save_pretrained(tmp_path / "saved")
@@ -205,5 +214,5 @@ def test_transformers_loads_each_family_by_channel(model_type, tmp_path):
     ckpt("export", saved, tmp_path / "out", "--quantize", "fp8-channel", "--strict").expect(0)
     change_weights(saved, lambda _: by_formula(weights(tmp_path / "out")))
     plain = transformers.CompressedTensorsConfig(dequantize=True)
-    found = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "out", quantization_config=plain)
+    found = loaded(tmp_path / "out", quantization_config=plain)
     corpus.assert_same_bits(found.state_dict(), loaded(saved).state_dict())

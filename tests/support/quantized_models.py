@@ -35,8 +35,9 @@ def model_of(model_type="llama", dtype=torch.float32, **settings):
     return transformers.AutoModelForCausalLM.from_config(config, dtype=dtype)
 
 
-def loaded(folder, dtype=torch.float32):
-    model, report = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, output_loading_info=True)
+def loaded(folder, dtype=torch.float32, **options):
+    model_class = getattr(transformers, config_of(folder)["architectures"][0])
+    model, report = model_class.from_pretrained(folder, dtype=dtype, output_loading_info=True, **options)
     assert not any(report.values()), report
     return model
 
@@ -98,4 +99,11 @@ def family_model(model_type, **sizes):
         "mixtral": experts | {"num_local_experts": 2},
         "qwen3_next": local | linear | {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]},
     }
+    if model_type in ("qwen3_5", "qwen3_5_moe", "qwen3_vl"):
+        torch.manual_seed(0)
+        text = SIZES | HEADS | ({} if model_type == "qwen3_vl" else settings["qwen3_next"])
+        vision = {"depth": 1, "hidden_size": 16, "intermediate_size": 24, "num_heads": 2, "out_hidden_size": 128}
+        vision |= {"num_position_embeddings": 4, "patch_size": 2, "deepstack_visual_indexes": [0]}
+        config = transformers.AutoConfig.for_model(model_type, text_config=text, vision_config=vision)
+        return transformers.AutoModelForImageTextToText.from_config(config)
     return model_of(model_type, **settings.get(model_type, {}) | sizes)

@@ -88,7 +88,7 @@ def merge(checkpoint: Checkpoint, request: MergeRequest) -> MergeResult:
     config, is_own_base = side.config(), side.base is None
     if side.base is not None:
         side = replace(side, base=dequantized(side.base))
-    base = with_config(side.base or dequantized(_frozen_base(adapter)), config)
+    base = with_config(side.base or dequantized(_frozen_base(adapter), config), config)
     require_plain(base)
     fit = fit_to(adapter, base)
     require_fit(fit, request.new_keys, is_own_base)

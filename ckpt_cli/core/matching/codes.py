@@ -23,14 +23,18 @@ def require_same_codes(found: Match, names: Iterable[str]) -> None:
         raise UnsupportedError("quantized", message, found.checkpoint.location, hint, tensors=plain)
 
 
-def as_numbers_together(a: Checkpoint, b: Checkpoint) -> tuple[Checkpoint, Checkpoint]:
-    """For comparing values. Each side's notes say what was decoded. Codes that are not read meet only their like."""
+def as_numbers_together(a: Checkpoint, b: Checkpoint, has_tolerance: bool) -> tuple[Checkpoint, Checkpoint]:
+    """For comparing values. Each side's notes say what was decoded.
+
+    Codes that are not read can only be compared with their like, and only exactly.
+    """
     schemes = [set(reading.schemes_in(side)) for side in (a, b)]
     plain = [reading.as_numbers_if_read(side, keeps_accessories=all(schemes)) for side in (a, b)]
     if not any(map(reading.codes_in, plain)):
         return _noted(plain[0], a), _noted(plain[1], b)
-    if schemes[0] == schemes[1]:
-        return a, b
+    if schemes[0] == schemes[1] and not has_tolerance:
+        note = f"The numbers of {reading.schemes_text(a)} are not read, so codes and scales were compared as stored."
+        return amended(a, notes=[note]), b
     return reading.dequantized(a), reading.dequantized(b)  # raises, and names the scheme
 
 

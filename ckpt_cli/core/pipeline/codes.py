@@ -15,7 +15,14 @@ from ckpt_cli.core.models.config import ModelConfig
 from ckpt_cli.core.models.model_files import QUANTIZATION_FILES
 from ckpt_cli.core.pipeline.draft import Draft
 from ckpt_cli.core.quantization import reading
-from ckpt_cli.core.quantization.settings import READ_METHODS, changes_for, method_in, plain_config, quantization_in
+from ckpt_cli.core.quantization.settings import (
+    METHODS_WITH_CODES,
+    READ_METHODS,
+    changes_for,
+    method_in,
+    plain_config,
+    quantization_in,
+)
 from ckpt_cli.core.table.checkpoint import Checkpoint, Role, with_config
 from ckpt_cli.core.table.schemes import Scheme
 from ckpt_cli.core.table.select import without
@@ -74,7 +81,7 @@ def _without_codes_held(base: Checkpoint, table: Checkpoint, wants_numbers: bool
     alignment = align(replace(rest, entries={**rest.entries, **stand_ins}), table)
     names = [name for name in alignment.names if name not in rest.entries]
     held = [name for name in names if alignment.names[name] in table.tensors]
-    if len(held) == len(names):
+    if len(held) == len(names) and method_in(base.model.config) in (None, *METHODS_WITH_CODES):
         return with_config(rest, plain_config(base.model.config))
     if wants_numbers or any(name in alignment.pairs for name in names):
         return reading.dequantized(base)  # raises, and names the scheme

@@ -1,6 +1,7 @@
 """Which layers of each type of model the servers take in FP8, under the names that `save_pretrained` writes.
 
-Whatever is not listed stays as it is. Layers that vLLM fuses are listed together, or not at all.
+Whatever is not listed, such as a vision tower, stays as it is.
+Layers that vLLM fuses are listed together, or not at all.
 """
 
 from __future__ import annotations
@@ -26,10 +27,14 @@ LAYERS: dict[str, Sequence[str]] = {
     "glm4": (_ATTENTION, _FUSED_MLP),
     "mixtral": (_ATTENTION, r"block_sparse_moe\.experts\.\d+\.w[123]"),
     "phi3": (r"self_attn\.(qkv|o)_proj", _FUSED_MLP),
+    **dict.fromkeys(
+        ("qwen3_5", "qwen3_5_moe"), (_ATTENTION, _MLP, _EXPERTS, r"linear_attn\.(in_proj_(qkv|z)|out_proj)")
+    ),
+    "qwen3_vl": (_ATTENTION, _MLP),
     "qwen3_next": (_ATTENTION, _MLP, _EXPERTS, r"linear_attn\.(in_proj_qkvz|out_proj)"),
 }
 
 
 def weights_pattern(model_type: str) -> re.Pattern[str]:
     """Layers that predict further tokens have the same modules, and vLLM reads them by the same config."""
-    return re.compile(rf"(model\.|mtp\.)?layers\.\d+\.({'|'.join(LAYERS[model_type])})\.weight")
+    return re.compile(rf"(model\.|model\.language_model\.|mtp\.)?layers\.\d+\.({'|'.join(LAYERS[model_type])})\.weight")

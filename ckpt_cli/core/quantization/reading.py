@@ -25,6 +25,9 @@ from ckpt_cli.core.table.keys import rekeyed
 from ckpt_cli.core.table.schemes import Scheme
 
 _CACHE_SCALE = re.compile(r".*att(n|ention)\.(q|k|v|kv|prob)_scale")
+# Quantizing makes linear layers of these, so their codes lie transposed, and an adapter's factors do too.
+_WITH_CONV1D = ("clvp", "decision_transformer", "gpt2", "imagegpt", "openai-gpt")
+_CONV1D = re.compile(r"\.(c_attn|q_attn|c_fc|c_proj)\.weight$")
 _WEIGHT_SCALES = (".weight_scale", "_scale_inv")
 _READ = "ckpt reads FP8, MXFP4, and bitsandbytes' NF4, FP4 and int8."
 _WITH_CONFIG = "Keep all of the model's files together, with its config.json."
@@ -129,6 +132,9 @@ def _require_readable(table: Checkpoint, codes: Mapping[str, Tensor], config: Mo
             raise _not_read(table, method, list(codes))
         if has_rotations(config):
             raise _not_read(table, f"{method} and a `transform_config`", list(codes))
+    is_turned = config is not None and config.model_type in _WITH_CONV1D
+    if is_turned and (turned := [name for name in codes if _CONV1D.search(name)]):
+        raise _not_read(table, f"{method or 'a scheme'} in place of `Conv1D` layers", turned)
     if unread:
         scheme = next(iter(unread.values())).value
         raise _not_read(table, f"a form of {method}" if method else scheme, list(unread))

@@ -9,7 +9,10 @@ from typing import Any
 from ckpt_cli.core.models.config import QUANTIZATION, ModelConfig
 
 READ_METHODS = ("fp8", "compressed-tensors", "bitsandbytes", "mxfp4")
-METHODS_WITH_CODES = (*READ_METHODS, "gptq", "awq")
+METHODS_WITH_CODES = (
+    *READ_METHODS,
+    *("aqlm", "auto-round", "awq", "eetq", "fbgemm_fp8", "gptq", "hqq", "modelopt", "quanto"),
+)
 """A model of these has codes in its files. Other methods may quantize plain weights while they load them."""
 
 

@@ -15,6 +15,7 @@ from ckpt_cli.core.formatting import shape_text
 from ckpt_cli.core.models.config import ModelConfig
 from ckpt_cli.core.names import EMBEDDING
 from ckpt_cli.core.quantization.families import LAYERS, weights_pattern
+from ckpt_cli.core.table import cutting
 from ckpt_cli.core.table.checkpoint import Checkpoint, Entry, Quantization, Tensor, amended
 from ckpt_cli.core.table.schemes import Scheme
 
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
 
 _SCALE_LEAVES = {Scheme.FP8_BLOCK: "weight_scale_inv", Scheme.FP8_CHANNEL: "weight_scale"}
 _BLOCK = 128
+_STACKED_EXPERTS = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,8 @@ def in_fp8(table: Checkpoint, config: ModelConfig, scheme: Scheme) -> Fp8Model:
     """`table` has the names that `save_pretrained` writes."""
     from ckpt_cli.core.data.encoded import Fp8Codes, Fp8Matrix, Fp8Scales  # numpy is slow to import
 
+    if config.model_type == "qwen3_5_moe":
+        table = _with_experts_apart(table)
     chosen, leaf = _chosen(table, config), _SCALE_LEAVES[scheme]
     entries: dict[str, Entry] = {}
     matrices = []
@@ -67,6 +71,21 @@ def _grid(rows: int, columns: int, scheme: Scheme) -> BlockGrid:
     return (
         BlockGrid(rows, columns, _BLOCK, _BLOCK) if scheme is Scheme.FP8_BLOCK else BlockGrid(rows, columns, 1, columns)
     )
+
+
+def _with_experts_apart(table: Checkpoint) -> Checkpoint:
+    """The 16-bit releases of this model stack their experts. In FP8, loaders take one matrix for each."""
+    entries: dict[str, Entry] = {}
+    for name, entry in table.entries.items():
+        module, _, leaf = name.rpartition(".")
+        parts = _STACKED_EXPERTS.get(leaf) if module.endswith(".experts") else None
+        if parts is None or not isinstance(entry, Tensor) or len(entry.shape) != 3 or entry.shape[1] % len(parts):
+            entries[name] = entry
+            continue
+        for index, expert in enumerate(cutting.unstack(entry, 0)):
+            for part, matrix in zip(parts, cutting.chunk(expert, 0, len(parts)), strict=True):
+                entries[f"{module}.{index}.{part}.weight"] = matrix
+    return amended(table, entries)
 
 
 def _chosen(table: Checkpoint, config: ModelConfig) -> dict[str, Tensor]:

@@ -137,7 +137,7 @@ def _checkpoints(a: Checkpoint, b: Checkpoint, options: DiffOptions) -> StateDif
     a, b = (replace(side, entries=keys.apply(side.entries)) if keys else side for side in (a, b))
     for side in (a, b):
         warnings += _require_comparable(side, options)
-    a, b = comparable(*as_numbers_together(a, b))
+    a, b = comparable(*as_numbers_together(a, b, bool(_strictness(options).tolerance)))
     found = compare_tables(a, b, _strictness(options), options.optimizer, options.stream)
     metadata = None
     if options.metadata:
