@@ -84,6 +84,7 @@ ErrorKind = Literal[
     "corrupt",
     "crc-mismatch",
     "damaged-copy",
+    "data-position",
     "datastates",
     "dcp-per-rank",
     "dcp-safetensors",

@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 from benchmarks.converting import QUICK
-from benchmarks.timing import Contender, compare, synced
+from benchmarks.timing import Contender, compare, files_in, synced
 from benchmarks.workshop import CKPT, Workshop
 
 _CONCATENATE = """
@@ -47,6 +47,21 @@ def fsdp(shop: Workshop, *flags: object) -> None:
     copy.most_rounds = ours.most_rounds = 3
     shop.race("The same, cold and synced", copy, ours, cold=True)
     compare("times the time of cp and sync", ours, copy, "at most 1.3")
+
+
+def resize_fsdp(shop: Workshop, *flags: object) -> None:
+    """verl's FSDP1 and FSDP2 rank files from 8 ranks to 6, optimizer included, against cp -r."""
+    for form in ("fsdp1", "fsdp2"):
+        run = _made(shop, "make_fsdp_ranks.py", "--layers", 7, "--moments", form, *flags)
+        nbytes = sum(file.stat().st_size for file in files_in([run]))
+        command = [CKPT, "restore", run, "--to", shop.out / "run", "--world-size", 6]
+        copy, ours = synced(shop.copy(run)), Contender("ckpt, to 6 ranks", command, [run])
+        copy.most_rounds = ours.most_rounds = 3
+        title = f"{nbytes / 12e9:.2f} B parameters with Adam's moments ({nbytes / 1e9:.1f} GB), {form.upper()}"
+        shop.race(f"{title}, cold and synced", copy, ours, cold=True)
+        compare("times the time of cp -r and sync", ours, copy, "at most 1.2")
+        print(f"- peak memory: {ours.peak_mib:.0f} MiB (target: at most 150)")
+        shop.clear()
 
 
 def dcp(shop: Workshop, *flags: object) -> None:

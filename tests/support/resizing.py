@@ -23,7 +23,7 @@ def resize(source, to, world_size=None, stage=None, write=None, also=(), accept=
     opened = open_source(candidate.source, replace(FOR_RESUME, also=candidate.also))
     return resizing.resize(
         candidate, opened, Location(str(to)), wanted, write or WriteOptions(fsync=False), Gate.of(accept)
-    )
+    )[0]
 
 
 def bytes_of(data):

@@ -1,6 +1,5 @@
 """A verl run through every command."""
 
-import json
 import shutil
 
 import peft
@@ -144,13 +143,10 @@ def test_restore_goes_back_to_the_whole_step(name, damage, level, run):
     assert restored(run)["actions"] == []
 
 
-def test_a_copy_is_whole_and_resizing_is_refused(run, tmp_path):
+def test_a_copy_is_whole(run, tmp_path):
     restored(run, "--to", tmp_path / "copy")
     assert corpus.snapshot(tmp_path / "copy") == corpus.snapshot(run / "global_step_4")
     assert_exact(tmp_path / "copy", truth(CASE), tmp_path)
-    error = restored(run, "--to", tmp_path / "resized", "--world-size", "2", code=2)["error"]
-    assert error["kind"] == "not-deepspeed"
-    assert "any world size" not in json.dumps(error)
 
 
 def test_a_folder_gets_the_config_and_loads(tmp_path):

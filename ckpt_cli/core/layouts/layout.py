@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from ckpt_cli.core.containers.torch_reader import is_torch_file, read_torch
 from ckpt_cli.core.containers.zip_reader import ZipDirectory, is_one_archive, read_directory
+from ckpt_cli.core.data.blob import Blob
 from ckpt_cli.core.data.pieces import Data
 from ckpt_cli.core.errors import Problem, UnsupportedError
 from ckpt_cli.core.io.location import File, Location
@@ -43,10 +44,17 @@ class Resized:
     """The files of a checkpoint for another world size. Each is laid out only when it is asked for."""
 
     world_size: int
-    stage: int
+    stage: int | None = None
+    """ZeRO's."""
     files: list[Callable[[], OutputFile]] = field(default_factory=list)
     kept: dict[str, Location] = field(default_factory=dict)
     """What is copied as it is, by its name in the output."""
+    superseded: list[Location] = field(default_factory=list)
+    """The source's files that `files` stand for, where the layout leaves it to the caller to find `kept`."""
+    unread: list[Blob] = field(default_factory=list)
+    """What of those files goes into no output, and must still have its CRC checked."""
+    has_replicas: bool = False
+    """Whether the source's mesh had an axis of copies, which the output's lacks."""
     watches_weights: bool = True
     """Whether writing `files` looks at every weight and moment for NaN."""
     micro_batch_size: int | None = None
@@ -136,5 +144,5 @@ class Layout(ABC):
         return [], list(differing)
 
     def resize(self, source: Source, checkpoint: Checkpoint, read: ReadOptions, options: ResizeOptions) -> Resized:
-        message = "is not a DeepSpeed checkpoint, and only ZeRO's partitions can be cut again"
+        message = "holds neither ZeRO's partitions nor verl's FSDP rank files, and only those can be cut again"
         raise UnsupportedError("not-deepspeed", message, source.location, self.instead_of_resizing)

@@ -16,7 +16,7 @@ from ckpt_cli.core.layouts import registry
 from ckpt_cli.core.publish.guards import exists_error
 from ckpt_cli.core.publish.plan import WHOLE, CommitPlan
 from ckpt_cli.core.publish.transaction import SUFFIX
-from ckpt_cli.core.trainers.registry import TAGGED, is_random_state, is_save_file, role_of
+from ckpt_cli.core.trainers.registry import POINTER_FILES, TAGGED, is_random_state, is_save_file, role_of
 from ckpt_cli.core.trainers.trainer import FileRole
 
 MayReplace = Callable[[Collection[str], Collection[str]], object]
@@ -28,7 +28,7 @@ _COMPARED_NBYTES = 64 << 20
 
 def publish_order(name: str) -> int:
     """A sort key by which the files that a loader opens first appear last."""
-    if name in TAGGED.tag_pointers:
+    if name in POINTER_FILES:
         return 2
     return 1 if _INDEXES.fullmatch(name) or role_of(name) is FileRole.CLOSING else 0
 

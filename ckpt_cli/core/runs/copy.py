@@ -102,8 +102,8 @@ def copy_checkpoint(
                 hint = "Its model file loads at any world size, with `load_module_only=True`."
             message = "is the best checkpoint left, but is damaged, so it cannot be partitioned again"
             raise CkptError("damaged-copy", message, save.path, hint, health.problems)
-        made = resize(save, checkpoint, to, options.resize, write, gate, may_replace)
-        return Copied(to if save.is_wrapped else to / save.source.name, health.unchecked, made.notes, made)
+        made, path = resize(save, checkpoint, to, options.resize, write, gate, may_replace)
+        return Copied(path, health.unchecked, made.notes, made)
     correction = _progress_correction(save, checkpoint, options.accumulation) if options.fix_progress else None
     correct = correction.apply if correction else None
     sources, left_out = _sound_files(health)

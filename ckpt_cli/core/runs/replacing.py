@@ -18,7 +18,7 @@ from ckpt_cli.core.runs.levels import Level
 from ckpt_cli.core.runs.save import Save, Standing
 from ckpt_cli.core.runs.scan import scan
 from ckpt_cli.core.stream.engine import StreamOptions
-from ckpt_cli.core.trainers.registry import TAGGED, is_save_file, model_number
+from ckpt_cli.core.trainers.registry import POINTER_FILES, TAGGED, is_save_file, model_number
 
 
 def only_if_superseded(to: Location, new: ResumeChoice, stream: StreamOptions) -> MayReplace:
@@ -37,7 +37,7 @@ def _require_accounted_for(
     top: Location, touched: Collection[str], dropped: Collection[str], new: ResumeChoice, stream: StreamOptions
 ) -> None:
     """`touched` are the old names that would be overwritten, or be `dropped`."""
-    is_repointed = any(name in TAGGED.tag_pointers for name in touched)
+    is_repointed = any(name in POINTER_FILES for name in touched)
     unowned = set(touched)
     for old, own in _owners(top, touched, new.save).items():
         is_demoted = is_repointed and old.is_latest and old.path.parent == top

@@ -1,4 +1,4 @@
-"""A copy of a checkpoint for another world size or ZeRO stage, with what its framework keeps beside the tag."""
+"""A copy of a checkpoint for another world size or ZeRO stage, with what its framework keeps beside it."""
 
 from __future__ import annotations
 
@@ -8,6 +8,8 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from ckpt_cli.core.containers.copies import checked_copy, files_below
+from ckpt_cli.core.data.pieces import Piece
+from ckpt_cli.core.dtypes import UINT8
 from ckpt_cli.core.errors import DamagedError, UnsupportedError, some_of
 from ckpt_cli.core.health.finite import damaged_in, holds_nan, nan_in_optimizer, not_finite
 from ckpt_cli.core.health.spot_check import disagreements
@@ -21,6 +23,7 @@ from ckpt_cli.core.publish.transaction import SUFFIX
 from ckpt_cli.core.publish.tree import MayReplace
 from ckpt_cli.core.publish.write import Published, WriteOptions, publish_tree
 from ckpt_cli.core.runs.doubts import for_a_resume
+from ckpt_cli.core.runs.resized_ranks import as_run
 from ckpt_cli.core.runs.save import Save
 from ckpt_cli.core.runs.tables import open_source
 from ckpt_cli.core.stream.engine import Stream
@@ -49,8 +52,8 @@ def resize(
     write: WriteOptions,
     gate: Gate,
     may_replace: MayReplace = lambda *_: None,
-) -> Resized:
-    """Write a folder that stock `load_checkpoint` resumes from under `options`.
+) -> tuple[Resized, Location]:
+    """Write a folder that the stock trainer resumes from under `options`. Also gives the path for that resume.
 
     `table` is the save, opened for a resume.
     Raises UnsupportedError or RefusedError before writing, and DamagedError before publishing.
@@ -68,13 +71,12 @@ def resize(
         plans.append(plan := each.layout.resize(each, checkpoint, read, options))
         plan.warnings[:0] = for_a_resume([*checkpoint.warnings, *disagreements(checkpoint)])
     remarks = gate.check(warning for each in plans for warning in each.warnings)
-    plan = plans[0]
-    plan.kept |= _beside_tag(source, checkpoints[0], plan, to)
-    for trainer in TRAINERS:
-        trainer.resize(plan)
-    kept = {name: file.open() for each in plans for top in each.kept.items() for name, file in files_below(*top[::-1])}
-    makers = [make for each in plans for make in each.files] + [partial(checked_copy, *each) for each in kept.items()]
-    makers.append(partial(OutputFile.of, TAGGED.tag_pointers[0], os.fsencode(source.name)))
+    if source.is_tag:
+        plan, path = _with_tags(source, table, plans, to), to if save.is_wrapped else to / source.name
+    else:
+        plan, path = as_run(save, table, plans, to)
+    kept = {name: file.open() for top in plan.kept.items() for name, file in files_below(*top[::-1])}
+    makers = plan.files + [partial(checked_copy, *each) for each in kept.items()]
 
     def approve(published: Published) -> None:
         # A flat tensor has many parameters, so it takes a second look to name and to judge them.
@@ -86,6 +88,9 @@ def resize(
             state = () if is_cleared else layout_of(checkpoint).optimizer_state(checkpoint)
             with Stream(write.stream, checkpoint.is_remote) as stream:
                 names, has_nan = damaged_in(unseen, stream), holds_nan(state, stream)
+                if each.unread:
+                    rows = [[Piece(entry, 0, UINT8, entry.nbytes)] for entry in each.unread]
+                    stream.scan("Checking CRCs", rows, lambda *_: None)
             if names:
                 raise DamagedError.of([not_finite(names, checkpoint.location)])
             if has_nan:
@@ -94,8 +99,22 @@ def resize(
     made_from = [file for each in checkpoints for file in each.files]
     inputs = [*made_from, *kept.values()]
     publish_tree(_Lazily(makers), to, inputs, write, approve, may_replace, made_from)
-    notes = dict.fromkeys([*(note for each in plans for note in each.notes), *remarks.notes])
-    return Resized(plan.world_size, plan.stage, notes=list(notes), warnings=list(remarks.warnings))
+    notes = dict.fromkeys([*plan.notes, *remarks.notes])
+    return Resized(plan.world_size, plan.stage, notes=list(notes), warnings=list(remarks.warnings)), path
+
+
+def _with_tags(source: Source, table: Checkpoint, plans: Sequence[Resized], to: Location) -> Resized:
+    """The first plan, with the other models' tags, what lies beside them, and the pointer."""
+    plan = plans[0]
+    plan.kept |= _beside_tag(source, table, plan, to)
+    for trainer in TRAINERS:
+        trainer.resize(plan)
+    for other in plans[1:]:
+        plan.files += other.files
+        plan.kept |= other.kept
+        plan.notes += other.notes
+    plan.files.append(partial(OutputFile.of, TAGGED.tag_pointers[0], os.fsencode(source.name)))
+    return plan
 
 
 def _beside_tag(source: Source, checkpoint: Checkpoint, plan: Resized, to: Location) -> dict[str, Location]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from ckpt_cli.core.table.checkpoint import Checkpoint
+from ckpt_cli.core.trainers.trainer import Trainer
 from ckpt_cli.core.trainers.verl import Verl
 
 _POLICY = "policy"
@@ -13,6 +14,8 @@ class SkyRl(Verl):
     title = "SkyRL"
     main_models = (_POLICY,)
     pointer_file = "latest_ckpt_global_step.txt"
+
+    resize_ranks = Trainer.resize_ranks  # its extra state records the rank and the world size
 
     def has_saved(self, table: Checkpoint) -> bool:
         folder = table.location

@@ -9,7 +9,7 @@ from enum import Enum, IntEnum
 from typing import Any, ClassVar
 
 from ckpt_cli.core.containers.safetensors_file import parse_json
-from ckpt_cli.core.errors import Problem
+from ckpt_cli.core.errors import Problem, UnsupportedError
 from ckpt_cli.core.io.location import Listed, Location
 from ckpt_cli.core.layouts.layout import Resized, Source
 from ckpt_cli.core.numbering import number_after
@@ -289,3 +289,8 @@ class Trainer:
 
     def resize(self, plan: Resized) -> None:
         """Corrects those of `plan.kept` that depend on the world size."""
+
+    def resize_ranks(self, plan: Resized, old_size: int) -> None:
+        """The same for a save of its own with rank files, whose names are below the save. Adds what to change."""
+        message = f"was saved by {self.title}, which is not known to load rank files that were cut again"
+        raise UnsupportedError("not-deepspeed", message, hint="Export its weights, and start a new run from those.")

@@ -6,11 +6,13 @@ from dataclasses import replace
 from typing import ClassVar
 
 from ckpt_cli.core.io.location import Location
+from ckpt_cli.core.layouts.layout import Resized
 from ckpt_cli.core.numbering import number_after
 from ckpt_cli.core.table.checkpoint import Checkpoint
 from ckpt_cli.core.trainers.megatron import TRACKER
 from ckpt_cli.core.trainers.plain import PlainLoop
 from ckpt_cli.core.trainers.trainer import FileRole, Trainer
+from ckpt_cli.core.trainers.verl_resize import resize_loop
 
 _ADAPTER_FOLDER = "lora_adapter"
 _STEP_LABEL = "global_step_"
@@ -57,6 +59,9 @@ class Verl(Trainer):
         folder = table.location
         is_in_step = self.pointer_text(folder.parent.name) is not None
         return is_in_step and folder.name in (*self.main_models, *self.other_models)
+
+    def resize_ranks(self, plan: Resized, old_size: int) -> None:
+        resize_loop(plan, old_size)
 
     def config_folders(self, table: Checkpoint) -> list[Location]:
         """An adapter's config lies there too. The files of the Megatron back end are a folder further in."""

@@ -22,9 +22,9 @@ from ckpt_cli.core.layouts.fsdp.rank_files import (
     wrong_rank,
 )
 from ckpt_cli.core.layouts.fsdp.sharded import Held, Mesh, RankReader
-from ckpt_cli.core.layouts.layout import Layout, Source
+from ckpt_cli.core.layouts.layout import Layout, Resized, Source
 from ckpt_cli.core.layouts.nested import find_weights
-from ckpt_cli.core.layouts.options import ReadOptions
+from ckpt_cli.core.layouts.options import ReadOptions, ResizeOptions
 from ckpt_cli.core.layouts.other_steps import other_step_warnings, spans_of_slices
 from ckpt_cli.core.layouts.reading import read_each
 from ckpt_cli.core.layouts.slices import Slice, assembled
@@ -106,6 +106,13 @@ class Fsdp(Layout):
             warnings=other_step_warnings(folder, split, spans_of_slices),
             problems=[*stand_ins, *state.problems],
         )
+
+    def resize(self, source: Source, checkpoint: Checkpoint, read: ReadOptions, options: ResizeOptions) -> Resized:
+        if any(series.world_size is None for series in series_in(source.location, source.location.listing())):
+            return super().resize(source, checkpoint, read, options)
+        from ckpt_cli.core.layouts.fsdp.write.folder import resized_folder  # few commands need it
+
+        return resized_folder(source.location, options)
 
 
 def _chosen(found: _Files, options: ReadOptions, folder: Location) -> tuple[Series, str | None]:

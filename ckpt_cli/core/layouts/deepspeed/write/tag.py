@@ -57,6 +57,7 @@ def resized_tag(tag: TagFiles, name: str, checkpoint: Checkpoint, options: Resiz
 def _plan_ranks(
     tag: TagFiles, ranks: RankSet, name: str, options: ResizeOptions, plan: Resized, remarks: ResizeRemarks
 ) -> Target:
+    assert plan.stage is not None
     refuse_by_name(ranks, remarks)
     groups = read_groups(tag, ranks, remarks)
     target = settle_target(ranks, groups, plan.world_size, plan.stage, options, remarks)

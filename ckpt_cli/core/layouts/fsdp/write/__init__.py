@@ -1,0 +1,1 @@
+"""Rank files for another world size."""
