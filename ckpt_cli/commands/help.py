@@ -14,6 +14,11 @@ from ckpt_cli.core.options.flag import GENERAL, KEYS, READING, SHOWING, WRITING
 
 _LAST = (READING, KEYS, WRITING, SHOWING, GENERAL)
 _MARGIN = 28
+_MEANT = {
+    "merge": "`ckpt export SRC OUT` merges shards, and a LoRA adapter into its base. `ckpt average` takes a mean.",
+    "convert": "`ckpt export SRC OUT` writes the model as it was trained, and `ckpt convert-zero SRC OUT` in fp32.",
+    "diff": "`ckpt diff-state A B` compares two checkpoints.",
+}
 
 
 def examples(*lines: str, exit_codes: str) -> str:
@@ -44,6 +49,11 @@ class Command(TyperCommand):
 
 
 class Commands(TyperGroup):
+    def resolve_command(self, ctx: Any, args: list[str]) -> Any:
+        if args[0] in _MEANT:
+            ctx.fail(f"No such command '{args[0]}'. {_MEANT[args[0]]}")
+        return super().resolve_command(ctx, args)
+
     def format_commands(self, ctx: Any, formatter: Any) -> None:
         formatter.write("\nCommands:\n")
         for name, command in self.commands.items():

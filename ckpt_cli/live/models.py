@@ -19,10 +19,11 @@ from ckpt_cli.core.io.location import Location
 from ckpt_cli.core.layouts.options import ReadOptions
 from ckpt_cli.core.models.config import CONFIG, ModelConfig
 from ckpt_cli.core.models.folders import Surroundings
+from ckpt_cli.core.models.hub_names.described import described_by
 from ckpt_cli.core.models.model import Model
 from ckpt_cli.core.runs.opening import open_checkpoint
 from ckpt_cli.core.table.checkpoint import Checkpoint
-from ckpt_cli.live.tables import table_of_module
+from ckpt_cli.live.tables import IN_MEMORY, table_of_module
 from ckpt_cli.live.tensors import import_torch
 
 _FUNCTION = re.compile(r"(?P<home>.+\.py|[^\W\d][\w.]*):(?P<name>[^\W\d][\w.]*)")
@@ -113,6 +114,8 @@ def _from_config(location: Location) -> Checkpoint:
     model_type = settings.get("model_type") if isinstance(settings, dict) else None
     if not isinstance(model_type, str):
         raise CkptError("bad-config", "has no `model_type`, so it is not a transformers config", location, _OWN_CODE)
+    if table := described_by(ModelConfig(location, settings), IN_MEMORY):
+        return table
     torch = import_torch("Building a model from its config")
     try:
         import transformers

@@ -29,7 +29,14 @@ SUITES = {
         *(runs.listing, runs.series, runs.pruning),
         *(comparing.diff, comparing.keys, resizing.resize, merging.lora, merging.lora_small),
         *(quantizing.fp8, quantizing.fp8_small),
-        *(exporting.experts, exporting.experts_small, trainers.fsdp, trainers.resize_fsdp, trainers.dcp),
+        *(
+            exporting.experts,
+            exporting.experts_small,
+            exporting.checksum,
+            trainers.fsdp,
+            trainers.resize_fsdp,
+            trainers.dcp,
+        ),
     )
 }
 

@@ -23,7 +23,7 @@ import transformers
 
 CLASSES = {"vit": "ViTForImageClassification", "mixtral": "MixtralForCausalLM"}
 EXPORTS = ("config-alone", "with-base", "state-dict-names")
-_WITHOUT_TORCH = "import sys; sys.modules['torch'] = None; from ckpt_cli.__main__ import main; main()"
+WITHOUT_TORCH = "import sys; sys.modules['torch'] = None; from ckpt_cli.__main__ import main; main()"
 
 
 def base_of(kind: str, folder: Path) -> str:
@@ -46,7 +46,7 @@ def prepare(kind: str, folder: Path) -> None:
     torch.save(model(**batch(kind)).logits.detach(), folder / "untrained.pt")
 
 
-def train(kind: str, folder: Path, rank: int, port: int) -> None:
+def join_ranks(rank: int, port: int) -> None:
     import accelerate
     import deepspeed
 
@@ -58,12 +58,15 @@ def train(kind: str, folder: Path, rank: int, port: int) -> None:
     # Trainer starts DeepSpeed on several ranks only where it sees a GPU.
     accelerate.PartialState._prepare_backend = lambda *_, **__: ("gloo", accelerate.DistributedType.MULTI_CPU)
     accelerate.PartialState.set_device = lambda self: setattr(self, "device", torch.device("cpu"))
+
+
+def zero3_arguments(folder: Path, steps: int, rate: float) -> transformers.TrainingArguments:
     zero = {"stage": 3, "reduce_bucket_size": 5_000_000, "overlap_comm": False}
-    arguments = transformers.TrainingArguments(
+    return transformers.TrainingArguments(
         output_dir=str(folder / "run"),
-        max_steps=3,
-        save_steps=3,
-        learning_rate=1e-4 if kind == "vit" else 1e-2,
+        max_steps=steps,
+        save_steps=steps,
+        learning_rate=rate,
         per_device_train_batch_size=1,
         report_to="none",
         disable_tqdm=True,
@@ -72,6 +75,11 @@ def train(kind: str, folder: Path, rank: int, port: int) -> None:
         optim="adamw_torch",
         deepspeed={"train_micro_batch_size_per_gpu": "auto", "train_batch_size": "auto", "zero_optimization": zero},
     )
+
+
+def train(kind: str, folder: Path, rank: int, port: int) -> None:
+    join_ranks(rank, port)
+    arguments = zero3_arguments(folder, steps=3, rate=1e-4 if kind == "vit" else 1e-2)
     model = getattr(transformers, CLASSES[kind]).from_pretrained(base_of(kind, folder))
     ((key, inputs),) = batch(kind).items()
     rows = [{key: row, "labels": index if kind == "vit" else row} for index, row in enumerate(inputs)]
@@ -89,7 +97,7 @@ def train(kind: str, folder: Path, rank: int, port: int) -> None:
 def export(kind: str, folder: Path) -> None:
     flags = (["--strict"], ["--strict", "--base", base_of(kind, folder)], ["--names", "state-dict"])
     for name, more in zip(EXPORTS, flags, strict=True):
-        command = [sys.executable, "-c", _WITHOUT_TORCH, "convert-zero", folder / "run", folder / name, *more]
+        command = [sys.executable, "-c", WITHOUT_TORCH, "convert-zero", folder / "run", folder / name, *more]
         subprocess.run(command, check=True)
 
 

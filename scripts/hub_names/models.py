@@ -43,6 +43,9 @@ def quiet() -> None:
     transformers.logging.set_verbosity(transformers.logging.CRITICAL)
     transformers.logging.disable_progress_bar()
     torch.set_num_threads(1)
+    # Writing the docstrings is most of the time that importing a model takes.
+    transformers.utils.auto_docstring = lambda documented=None, **_: documented or (lambda each: each)
+    transformers.utils.replace_return_docstrings = transformers.utils.auto_docstring
 
 
 def model_classes(packages: Sequence[str] = ()) -> Iterator[list[type[PreTrainedModel]]]:

@@ -35,7 +35,7 @@ def test_safetensors_keeps_key_order_and_aligns_every_tensor(tmp_path):
     raw = (tmp_path / "out.safetensors").read_bytes()
     (length,) = struct.unpack_from("<Q", raw)
     header, tensors = json.loads(raw[8 : 8 + length]), load_file(tmp_path / "out.safetensors")
-    assert header.pop("__metadata__") == {"format": "pt"}
+    assert header.pop("__metadata__").keys() == {"format", "ckpt_crc32"}
     saved = torch.load(corpus.only(corpus.source(BUFFERS), "zero_pp_rank_0*"), weights_only=True)
     assert list(header) == list(saved["module"])
     assert all(

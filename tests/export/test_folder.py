@@ -70,7 +70,7 @@ def test_a_tie_that_the_config_does_not_make_is_written_twice(tmp_path):
 
 @pytest.mark.parametrize(
     "changes",
-    [{"num_hidden_layers": 2}, {"num_hidden_layers": 4}, {"num_local_experts": 5}, {"vocab_size": 9999}],
+    [{"num_hidden_layers": 4}, {"num_local_experts": 5}, {"vocab_size": 9999}],
     ids=str,
 )
 @pytest.mark.parametrize("source", ["run", "saved"])

@@ -80,7 +80,7 @@ def test_the_users_files_stay_behind_and_one_note_names_them(run, out):
 
 
 def test_a_folder_with_nothing_else_gets_no_note(run):
-    write(run, {"zero_to_fp32.py": "", "training_args.bin": ""})
+    write(run, {"zero_to_fp32.py": "", "training_args.bin": "", "tokenizer.json": "{}"})
     assert convert().json["notes"] == []
 
 

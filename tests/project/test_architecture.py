@@ -26,7 +26,13 @@ LAYERS = [
         "core.numbering",
     ),
     *("core.io", "core.data", "core.stream", "core.containers", "core.names", "core.adapters.keys"),
-    *("core.adapters.config", "core.models.config", "core.models.folders", "core.models.mapping.rules"),
+    *(
+        "core.adapters.config",
+        "core.models.rope",
+        "core.models.config",
+        "core.models.folders",
+        "core.models.mapping.rules",
+    ),
     *("core.models.architecture", "core.models.naming", "core.models.model", "core.table", "core.layouts"),
     *(
         "core.adapters.layers",

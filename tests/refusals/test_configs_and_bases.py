@@ -29,7 +29,7 @@ def test_a_stale_config_that_the_weights_settle_is_mended(stale, words):
     assert_loads_as("out", llama())
 
 
-@pytest.mark.parametrize("stale", [{"vocab_size": 48}, {"num_hidden_layers": 1}, {"hidden_size": 32}], ids=str)
+@pytest.mark.parametrize("stale", [{"vocab_size": 48}, {"num_hidden_layers": 3}, {"hidden_size": 32}], ids=str)
 def test_any_other_stale_config_is_refused(stale):
     assert a_model(**stale).run().expect(2).kinds("error") == ["config-misfit"]
 

@@ -23,7 +23,7 @@ def test_only_what_is_not_there_is_written(name, tmp_path):
     assert states(run, out, "--dry-run") == ["planned"] * 2
     assert states(run, out) == ["written"] * 2
     shutil.copytree(whole_runs.tags(tmp_path / "later", (3,)), run, dirs_exist_ok=True)
-    assert states(run, out, "--force", "--jobs", 1) == ["up-to-date", "up-to-date", "written"]
+    assert states(run, out, "--jobs", 1) == ["up-to-date", "up-to-date", "written"]
     for step, path in enumerate(sorted((tmp_path / "out").iterdir()), 1):
         ckpt("diff-state", run / f"global_step{step}", path).expect(0)
 
@@ -48,7 +48,8 @@ def test_an_exact_output_is_not_replaced_from_a_checkpoint_that_was_rounded_sinc
     run = make(tmp_path)
     states(run, "out/{tag}")
     ckpt("prune", run, "--keep-last", 1, "--dtype", "bf16", "--apply").expect(0)
-    assert set(states(run, "out/{tag}", "--force")) == {"up-to-date"}
+    *rounded, newest = states(run, "out/{tag}", "--force")
+    assert (set(rounded), newest) == ({"up-to-date"}, "written")
 
 
 def test_damage_shows_in_the_exit_code_and_a_save_in_progress_does_not(tmp_path):

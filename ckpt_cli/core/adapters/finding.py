@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import json
+from collections import Counter, defaultdict
+from collections.abc import Collection
 from dataclasses import replace
 
 from ckpt_cli.core.adapters.config import (
@@ -23,8 +25,9 @@ from ckpt_cli.core.adapters.keys import (
     rooted,
     without_levels,
 )
-from ckpt_cli.core.adapters.layers import adapter_of
+from ckpt_cli.core.adapters.layers import Adapter, adapter_of
 from ckpt_cli.core.containers.settings import read_settings
+from ckpt_cli.core.data.tiles import Shape
 from ckpt_cli.core.errors import CkptError, Problem, if_readable
 from ckpt_cli.core.folding import folded_text
 from ckpt_cli.core.io.hub import input_location
@@ -105,9 +108,34 @@ def _config_from_record(checkpoint: Checkpoint, record: Location) -> Location | 
     # Such a trainer sets none of the options that would add other keys, so these were made by changed code.
     if not found or any(match["holder"] not in _FACTORS for _, match in found):
         return None
-    modules = sorted({rooted(name[: match.start() - 1]).removeprefix(PREFIX) for name, match in found})
-    text = json.dumps({"peft_type": "LORA", "target_modules": modules, **saved}, indent=2, default=str) + "\n"
+    layers = {rooted(name[: match.start() - 1]).removeprefix(PREFIX) for name, match in found}
+    text = json.dumps({"peft_type": "LORA", **_targets(layers, checkpoint), **saved}, indent=2, default=str) + "\n"
     return Made(str(record), text.encode())
+
+
+def _targets(layers: Collection[str], checkpoint: Checkpoint) -> dict[str, list[str]]:
+    """Fused experts have no `weight`. Each of their adapted parameters has a layer, one inside the other."""
+    counts = Counter(map(without_levels, layers))
+    stacked: defaultdict[str, dict[str, Shape]] = defaultdict(dict)
+    for key, tensor in checkpoint.tensors.items():
+        name = without_levels(rooted(key).removeprefix(PREFIX))
+        module, _, leaf = name.rpartition(".")
+        if module in counts and len(tensor.shape) == 3 and leaf != "weight":
+            stacked[module][name] = tensor.shape
+    widths = defaultdict(set)
+    for layer in adapter_of(checkpoint, next(iter(adapter_names(checkpoint.entries)), None), None).layers:
+        if layer.module in stacked and layer.factors and checkpoint.tensors.keys() >= set(layer.factors):
+            shape_a, shape_b = (checkpoint.tensors[key].shape for key in layer.factors)
+            widths[layer.module].add(frozenset((*shape_a[1:], *shape_b[:1])))
+    parameters = []
+    for module, shapes in stacked.items():
+        fitting = [name for name, shape in shapes.items() if frozenset(shape[1:]) in widths[module]]
+        if len(fitting) != counts[module]:
+            message = f"does not record which parameters of {module} were adapted"
+            raise CkptError("no-adapter-config", message, checkpoint.location, "Give --adapter-config PATH.")
+        parameters += fitting
+    modules = {"target_modules": sorted(counts.keys() - stacked.keys())}
+    return modules | {"target_parameters": parameters} if parameters else modules
 
 
 def named_base(config: AdapterConfig) -> Location | None:
@@ -134,6 +162,27 @@ def unlike_named_base(checkpoint: Checkpoint, base: Checkpoint, config: AdapterC
             hint = f"If the adapter was trained on that model, give it as --base: {folder}"
             return [Problem("base-differs", message, str(base.location), hint, tuple(names))]
     return []
+
+
+def with_moved_as_trained(checkpoint: Checkpoint, adapter: Adapter, base: Checkpoint | None) -> Checkpoint:
+    """A plain file does not say what was trained beside the adapter, such as norms. The base shows what moved."""
+    tensors = checkpoint.tensors
+    keys = {name: key for name, key in adapter.held.items() if key in tensors and tensors[key].role is Role.UNKNOWN}
+    if not keys or adapter.name is None:
+        return checkpoint
+    if base is None and adapter.config and (folder := named_base(adapter.config)):
+        with if_readable():
+            base = open_checkpoint(folder)
+    if base is None:
+        return checkpoint
+    moved = likeness({name: tensors[key] for name, key in keys.items()}, base.tensors).differing
+    adapted = {layer.module for layer in adapter.layers}
+    if frozen := [name for name in moved if name.endswith(".weight") and name.rpartition(".")[0] in adapted]:
+        message = f"is not what the checkpoint holds as its frozen weights: {folded_text(frozen, 4)}"
+        hint = "Give the model that training began with as --base."
+        return amended(checkpoint, warnings=[Problem("base-differs", message, str(base.location), hint, (*frozen,))])
+    trained = {keys[name]: replace(tensors[keys[name]], role=Role.TRAINABLE) for name in moved}
+    return amended(checkpoint, {**checkpoint.entries, **trained})
 
 
 def base_vocabulary(base: Location | None, config: AdapterConfig) -> int | None:

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ckpt_cli.core.adapters.config import AdapterConfig
 from ckpt_cli.core.adapters.finding import ASK_FOR_ALPHA, config_around
+from ckpt_cli.core.adapters.image import ImageLora, image_lora_of
 from ckpt_cli.core.adapters.keys import adapter_names
 from ckpt_cli.core.adapters.layers import Adapter, adapter_of
 from ckpt_cli.core.errors import CkptError, Problem
@@ -70,6 +72,8 @@ class AdapterSummary:
 
 
 def adapters_in(checkpoint: Checkpoint) -> tuple[list[AdapterSummary], list[Problem]]:
+    if lora := image_lora_of(checkpoint):
+        return _parts_of(lora)
     names: Sequence[str | None] = adapter_names(checkpoint.entries) or [None]
     summaries: list[AdapterSummary] = []
     warnings: list[Problem] = []
@@ -88,6 +92,22 @@ def adapters_in(checkpoint: Checkpoint) -> tuple[list[AdapterSummary], list[Prob
         if adapter.layers:
             summaries.append(_summary(adapter, zero))
         warnings += untrained(adapter, zero) + without_alpha(config)
+    return summaries, warnings
+
+
+def _parts_of(lora: ImageLora) -> tuple[list[AdapterSummary], list[Problem]]:
+    """Each is named for the part of a pipeline that it adapts."""
+    summaries, warnings = [], []
+    for component in lora.components:
+        table, recorded = lora.as_peft(component, None)
+        file = recorded or config_around(table, None)
+        adapter = adapter_of(table, None, AdapterConfig.read(file) if file else None)
+        zero = zero_layers(adapter)
+        summary = replace(_summary(adapter, zero), name=component or None)
+        # kohya's names have no dots, and so no last part.
+        targets = sorted({re.sub(r".*_\d+_(?=\D)", "", target) for target in summary.targets})
+        summaries.append(replace(summary, targets=targets))
+        warnings += untrained(adapter, zero)
     return summaries, warnings
 
 

@@ -12,7 +12,9 @@ PREFIX = "base_model.model."
 PROMPT_PREFIX = "base_model."
 """Prompt learning puts no tuner between the PeftModel and its base."""
 
-_HOLDER = r"lora_\w+|ia3_l|hada_\w+|lokr_\w+|oft_\w+|ln_tuning_layers|trainable_tokens_delta"
+# diffusers calls the factors `lora.down` and `lora.up`, and once had them in modules such as `to_q_lora`.
+_DOWN_UP = r"(?:\w+_)?lora(?=\.(?:down|up)\.weight)"
+_HOLDER = rf"{_DOWN_UP}|lora_\w+|ia3_l|hada_\w+|lokr_\w+|oft_\w+|ln_tuning_layers|trainable_tokens_delta"
 # Segment Anything has a `prompt_encoder` of its own.
 _PROMPT = (
     r"prompt_encoder(?=\.[^.]+\.((delta_|frozen_|trainable_)?embedding|(lstm|mlp)_head|transform|prefix_task_\w+)\b)"

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import product
@@ -24,12 +23,14 @@ from ckpt_cli.core.adapters.placement import Fit, fit_to
 from ckpt_cli.core.dtypes import BFLOAT16, FLOAT32, DType
 from ckpt_cli.core.errors import CkptError, Problem
 from ckpt_cli.core.folding import folded_text
-from ckpt_cli.core.formatting import share_text
+from ckpt_cli.core.formatting import counted, share_text
+from ckpt_cli.core.io.hub import shown
 from ckpt_cli.core.io.location import Location
 from ckpt_cli.core.io.secrets import masked
 from ckpt_cli.core.models.folders import TOKENIZER, side_files_in
 from ckpt_cli.core.models.hub_names.fitting import is_value_head
 from ckpt_cli.core.models.side_files import SideFiles, side_files_of
+from ckpt_cli.core.models.tokens import TOKENIZER_FILE, Tokens
 from ckpt_cli.core.names import EMBEDDING, is_vocabulary
 from ckpt_cli.core.quantization.reading import as_numbers_if_read, dequantized, schemes_in, schemes_text
 from ckpt_cli.core.runs.missing import missing_weights
@@ -38,8 +39,6 @@ from ckpt_cli.core.table.keys import rekeyed
 from ckpt_cli.core.table.schemes import Scheme
 from ckpt_cli.core.trainers.registry import ADAPTER_FOLDERS
 
-_TOKENIZER_FILE = "tokenizer.json"
-_ADDED_TOKENS_NBYTES = 4 << 20
 _LARGE_LOSS = 0.1
 
 
@@ -53,6 +52,8 @@ class MergeRequest:
     allow_missing: bool
     has_config: bool
     """Whether the output is a folder, which can say that weights are untied."""
+    side: SideFiles
+    """It has what the user said of the config."""
     fp8: Scheme | None = None
     """What the sums will be quantized to, from float32."""
 
@@ -85,6 +86,7 @@ def merge(checkpoint: Checkpoint, request: MergeRequest) -> MergeResult:
 
     adapter = _mergeable_adapter(as_numbers_if_read(checkpoint), request)
     side, source = _base_for(adapter, request.base)
+    side = side.with_wishes_of(request.side)
     config, is_own_base = side.config(), side.base is None
     if side.base is not None:
         side = replace(side, base=dequantized(side.base))
@@ -100,11 +102,12 @@ def merge(checkpoint: Checkpoint, request: MergeRequest) -> MergeResult:
 
     origin = {"--base": "given by --base", "checkpoint": "its own frozen weights"}.get(source, f"from {source}")
     decoded = f", dequantized from {schemes_text(base)}" if schemes else ""
-    notes = [f"The base is {base.location} ({origin}){decoded}."]
+    story = f"Merged {counted(len(adapter.layers), 'LoRA layer')} into {shown(base.location)} ({origin}){decoded}."
+    notes = []
     warnings = [*_left_untrained(fit, request), *_left_outside(adapter), *untrained(adapter, zero_layers(adapter))]
     loss = summed.rounding_loss
     if loss is not None and (loss < _LARGE_LOSS or (request.dtype and not request.fp8)):
-        notes.append(f"Rounding the sums lost about {share_text(min(loss, 1))} of the update.")
+        story += f" Rounding the sums lost about {share_text(min(loss, 1))} of the update."
     elif loss is not None and request.fp8:
         message = f"quantizing the sums again would lose about {share_text(min(loss, 1))} of the update"
         warnings.append(Problem("update-rounded", message, hint="Leave out --quantize, and serve the plain model."))
@@ -123,7 +126,7 @@ def merge(checkpoint: Checkpoint, request: MergeRequest) -> MergeResult:
             notes.append("No tokenizer lies with the adapter. Put the one that has the added tokens into the output.")
     layers, where = len(adapter.layers), str(base.location)
     return MergeResult(
-        amended(summed.table, notes=notes, warnings=warnings),
+        amended(summed.table, notes=[story, *notes], warnings=warnings),
         replace(side, settings=summed.settings),
         MergeSummary(adapter.name, layers, where, source, summed.is_untied, loss and round(loss, 4)),
         dtype,
@@ -199,22 +202,13 @@ def _no_adapter(checkpoint: Checkpoint) -> CkptError:
 def _tokens_without_rows(table: Checkpoint, beside: Mapping[str, Location], side: SideFiles) -> Iterator[Problem]:
     """A save without frozen weights may keep no trace of added tokens but its tokenizer."""
     rows = [tensor.shape[0] for name, tensor in table.tensors.items() if EMBEDDING.search(name) and tensor.shape]
-    last = _last_added_token(beside)
+    last = Tokens(beside).last_added
     # Some releases have tokens past their own embeddings.
     original = side_files_in(side.base.model.folders) if side.base else {}
-    if rows and last >= max(rows) and last > _last_added_token(original):
+    if rows and last >= max(rows) and last > Tokens(original).last_added:
         message = f"has tokens up to {last:,}, but the embeddings have only {max(rows):,} rows"
         hint = "If the run resized them, those rows were not saved. Give as --base a model that has them."
-        yield Problem("adapter-incomplete", message, str(beside[_TOKENIZER_FILE]), hint)
-
-
-def _last_added_token(files: Mapping[str, Location]) -> int:
-    """They stand at the top of a file that is too large to parse for this."""
-    if _TOKENIZER_FILE not in files:
-        return -1
-    file = files[_TOKENIZER_FILE].open()
-    head = file.read(0, min(file.nbytes, _ADDED_TOKENS_NBYTES))
-    return max(map(int, re.findall(rb'"id":\s*(\d{1,9}),\s*"content"', head)), default=-1)
+        yield Problem("adapter-incomplete", message, str(beside.get(TOKENIZER_FILE, table.location)), hint)
 
 
 def _base_for(adapter: Adapter, given: Location | None) -> tuple[SideFiles, str]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -20,10 +20,11 @@ from ckpt_cli.core.data.pieces import Data
 from ckpt_cli.core.dtypes import FLOAT32, FLOAT64, DType
 from ckpt_cli.core.errors import Problem, UnsupportedError, some_of
 from ckpt_cli.core.folding import folded_text
-from ckpt_cli.core.formatting import counted
 from ckpt_cli.core.models.architecture import template
 from ckpt_cli.core.models.config import ModelConfig
 from ckpt_cli.core.models.config_changes import config_changes, vocabulary_change
+from ckpt_cli.core.models.hub_names.expected import expected_of
+from ckpt_cli.core.names import is_head
 from ckpt_cli.core.quantization.writing import round_trip
 from ckpt_cli.core.stream.reader import Reader
 from ckpt_cli.core.stream.threads import one_blas_thread
@@ -61,7 +62,8 @@ def summed_model(
     weights = Weights(fit, is_base_chosen=not is_own_base and not altered_by(adapter.config))
     ties = MergedTies(fit, weights, updates)
     entries, sums = _summed(fit, weights, updates, ties, keeps_dtypes=dtype is None)
-    tensors = {name: entry for name, entry in entries.items() if isinstance(entry, Tensor)}
+    surplus = _of_other_class(fit, weights, base_config)
+    tensors = {name: entry for name, entry in entries.items() if isinstance(entry, Tensor) and name not in surplus}
     vocabulary = vocabulary_change(tensors, fit.base, config, is_own_base, checkpoint.location)
     copies = {name: tensors[name] for name in weights.copied if name in tensors}
     settings = config_changes(config, vocabulary, bool(ties.broken), copies) if config else {}
@@ -73,10 +75,11 @@ def summed_model(
         module_versions=None,
     )
     notes = list(_notes(fit, sorted(copies), vocabulary, ties))
+    entries = rekeyed(entries, lambda name: None if name in surplus else name)
     table = amended(with_config(plain, config), entries, notes, [*updates.doubts(), *weights.warnings()])
     table = with_memory_names(table)
     if config and base_config and config.class_name != base_config.class_name:
-        table = _as_other_class(table, base_config)
+        table = _as_other_class(table, surplus)
         settings["architectures"] = [config.class_name]
     if config and settings:
         table = with_config(table, replace(config, settings={**config.settings, **settings}))
@@ -85,7 +88,6 @@ def summed_model(
 
 
 def _notes(fit: Fit, copies: Sequence[str], vocabulary: tuple[int, int] | None, ties: MergedTies) -> Iterator[str]:
-    yield f"Merged {counted(len(fit.adapter.layers), 'LoRA layer')}."
     if copies:
         yield f"Took the trained {folded_text(copies, 4)} from the adapter."
     if vocabulary:
@@ -135,11 +137,23 @@ def _summed(
     return rekeyed(entries, lambda name: name), sums
 
 
-def _as_other_class(table: Checkpoint, base_config: ModelConfig) -> Checkpoint:
-    """Without the head of the base's own task."""
-    new, old = table.model.architecture, table.model.under(base_config).architecture
+def _of_other_class(fit: Fit, weights: Weights, base_config: ModelConfig | None) -> set[str]:
+    """What the base has for its own task, and the trained class has no place for."""
+    new = fit.base.model.architecture
+    if new is None or base_config is None or new.config.class_name == base_config.class_name:
+        return set()
+    old, expected = fit.base.model.under(base_config).architecture, expected_of(new.name, new.config.settings)
+    return {
+        name
+        for name in fit.base.entries.keys() - weights.copied
+        if (old is not None and old.has(name) and not new.has(name))
+        or (is_head(name) and not any(map(expected.has_place_for, new.spellings(name))))
+    }
+
+
+def _as_other_class(table: Checkpoint, surplus: Collection[str]) -> Checkpoint:
+    new = table.model.architecture
     assert new is not None
-    surplus = {name for name in table.entries if old is not None and old.has(name) and not new.has(name)}
     notes = [f"The config now names {new.name}, which has the adapter's head."]
     if surplus:
         notes.append(f"Left out the base's own head: {folded_text(sorted(surplus), 4)}.")
@@ -149,7 +163,7 @@ def _as_other_class(table: Checkpoint, base_config: ModelConfig) -> Checkpoint:
         message = f"lacks {some_of(unsaved)}, which {new.name} has and the base has not, so a loader will make it up"
         hint = "The run started it at random. Add it to `modules_to_save`, or merge a checkpoint with frozen weights."
         warnings.append(Problem("adapter-incomplete", message, str(table.location), hint))
-    return amended(table, rekeyed(table.entries, lambda name: None if name in surplus else name), notes, warnings)
+    return amended(table, notes=notes, warnings=warnings)
 
 
 def _as_rounded(sums: Mapping[str, tuple[Merged, DType]], dtype: DType | None) -> list[tuple[Merged, Data]]:

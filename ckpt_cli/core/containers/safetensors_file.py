@@ -13,7 +13,7 @@ from zlib_ng import zlib_ng
 
 from ckpt_cli.core import dtypes, limits
 from ckpt_cli.core.containers.nodes import TorchTensor
-from ckpt_cli.core.data.blob import Blob
+from ckpt_cli.core.data.blob import WHOLE_DATA, Blob
 from ckpt_cli.core.data.pieces import Data, InMemory, Piece
 from ckpt_cli.core.data.tiles import Shape
 from ckpt_cli.core.errors import UnsupportedError, some_of
@@ -45,7 +45,7 @@ def read_with_metadata(file: File) -> tuple[dict[str, TorchTensor], Any]:
     metadata = header.pop(_METADATA, None)
     crc = re.fullmatch("[0-9a-f]{8}", str(metadata.get(CRC))) if isinstance(metadata, dict) else None
     limits.enforce(len(header), limits.TENSOR_COUNT, "its number of tensors", file)
-    blob = Blob(file, origin, file.nbytes - origin, int(crc[0], 16) if crc else None, "data")
+    blob = Blob(file, origin, file.nbytes - origin, int(crc[0], 16) if crc else None, WHOLE_DATA)
     spans = {name: _parse_entry(name, entry, file) for name, entry in header.items()}
     position = 0
     for start, stop in sorted((start, stop) for _, _, start, stop in spans.values()):
@@ -137,7 +137,7 @@ def safetensors_file(
 
     By-products go last where that keeps them aligned.
 
-    If `metadata` has the key `CRC`, the checksum is filled in last, which only a file on a disk allows.
+    If `metadata` has the key `CRC`, the checksum is filled in last. An upload must read the data twice for that.
     """
     unfit = [key for key, (_, data) in tensors.items() if not data.dtype.safetensors_code or not _is_key(key)]
     if unfit:

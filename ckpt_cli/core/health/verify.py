@@ -12,6 +12,7 @@ from ckpt_cli.core.data.pieces import Piece
 from ckpt_cli.core.dtypes import UINT8
 from ckpt_cli.core.errors import DamagedError, Problem, some_of
 from ckpt_cli.core.health.finite import NonFiniteCounter, damaged_among, holds_nan, nan_in_optimizer
+from ckpt_cli.core.health.integrity import check_integrity
 from ckpt_cli.core.layouts import registry
 from ckpt_cli.core.records import json_fields
 from ckpt_cli.core.stream.engine import Stream, StreamOptions
@@ -24,7 +25,7 @@ _ENTRIES_AT_ONCE = 50_000
 @dataclass(frozen=True)
 class Verification:
     checked_bytes: int
-    """Bytes that a CRC covers."""
+    """Bytes that a checksum covers."""
     not_checkable: Sequence[str]
     """Files whose data has no checksum."""
     masters_compared: int
@@ -66,6 +67,11 @@ def verify(checkpoint: Checkpoint, options: StreamOptions | None = None, for_res
             problems.append(nan_in_optimizer(checkpoint.location))
     except DamagedError as error:
         problems += error.problems
+    integrity = check_integrity(checkpoint)
+    problems += integrity.problems
+    hashed = {str(file): file for file in integrity.checked}
+    checked += sum(hashed[path].open().nbytes for path in unchecked if path in hashed)
+    unchecked = [path for path in unchecked if path not in hashed]
     if differing:
         names = [tensors[row][0] for row in sorted(differing)]
         described = (
@@ -79,7 +85,7 @@ def verify(checkpoint: Checkpoint, options: StreamOptions | None = None, for_res
 
 
 def _check_the_rest(stream: Stream, checkpoint: Checkpoint) -> tuple[int, list[str]]:
-    # A safetensors file has one checksum, if `prune` gave it one.
+    # A safetensors file has one checksum, if ckpt wrote it.
     summed = {file for file in stream.files - stream.unchecked if file.location.name.endswith(".safetensors")}
     checked, covered = sum(file.nbytes for file in summed), {file.location for file in summed}
     pending: list[list[Piece]] = []

@@ -9,6 +9,18 @@ from ckpt_cli.core.io.location import Location
 from ckpt_cli.core.io.remote import location_of
 
 _ID = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?:@(\w[\w.-]*))?")
+_IN_CACHE = re.compile(r"models--([\w.-]+?)--([\w.-]+)/snapshots/\w+(?:/|$)")
+
+
+def cached_id(path: object) -> str | None:
+    """The id of the repository in whose local copy the path lies."""
+    match = _IN_CACHE.search(str(path))
+    return match and f"{match[1]}/{match[2]}"
+
+
+def shown(location: Location) -> str:
+    """For a note: a model in the hub's cache goes by its id."""
+    return cached_id(location) or str(location)
 
 
 def input_location(path: str | os.PathLike[str] | Location) -> Location:

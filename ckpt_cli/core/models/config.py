@@ -5,13 +5,14 @@ from __future__ import annotations
 import copy
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from ckpt_cli.core.containers.settings import read_settings
 from ckpt_cli.core.dtypes import DType
 from ckpt_cli.core.errors import CkptError
 from ckpt_cli.core.io.location import Location
+from ckpt_cli.core.models.rope import with_both_ropes
 
 CONFIG = "config.json"
 QUANTIZATION = "quantization_config"
@@ -24,6 +25,9 @@ class ModelConfig:
 
     location: Location
     settings: Mapping[str, Any]
+
+    def changed(self, changes: Mapping[str, Any]) -> ModelConfig:
+        return replace(self, settings={**self.settings, **changes}) if changes else self
 
     @property
     def model_type(self) -> str | None:
@@ -88,11 +92,12 @@ def dtypes_in(settings: Any) -> set[str]:
 
 def config_with_dtype(location: Location, dtype: DType, changes: Mapping[str, Any]) -> bytes:
     """transformers 5 loads a model in its config's dtype, so a stale one would round the weights again."""
-    config = copy.deepcopy({**read_config(location).settings, **changes})
+    saved = read_config(location).settings
+    config = with_both_ropes(copy.deepcopy({**saved, **changes}))
     if QUANTIZATION in changes and changes[QUANTIZATION] is None:
         del config[QUANTIZATION]
-    if "model_type" not in config and not config.keys() & {*_DTYPE_KEYS, "architectures"}:
-        return location.read_whole()  # some other program's config.json
+    if "model_type" not in config and not config.keys() & {*_DTYPE_KEYS, "architectures"}:  # some other program's
+        return location.read_whole() if config == saved else (json.dumps(config, indent=2) + "\n").encode()
 
     def set_dtype(section: dict[str, Any]) -> None:
         section.update({key: dtype.name for key in _DTYPE_KEYS if key in section})

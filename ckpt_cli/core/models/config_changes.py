@@ -8,6 +8,7 @@ from typing import Any
 
 from ckpt_cli.core.errors import CkptError
 from ckpt_cli.core.folding import folded_text
+from ckpt_cli.core.models.assignments import labels_named
 from ckpt_cli.core.models.config import ModelConfig
 from ckpt_cli.core.names import EMBEDDING, is_vocabulary
 from ckpt_cli.core.table.checkpoint import Checkpoint, Tensor
@@ -71,10 +72,14 @@ def config_changes(
     elif vocabulary is not None and "vocab_size" not in config.settings:
         changes["vocab_size"] = vocabulary[1]
     count = next((each.shape[0] for name, each in copies.items() if _LABELS.fullmatch(name) and each.shape), None)
+    return changes if count is None else changes | label_changes(config, count)
+
+
+def label_changes(config: ModelConfig, count: int) -> dict[str, Any]:
     labels = config.settings.get("id2label")
-    if count is not None and count != (len(labels) if isinstance(labels, dict) else 2):
-        names = [f"LABEL_{index}" for index in range(count)]
-        changes["id2label"] = {str(index): name for index, name in enumerate(names)}
-        changes["label2id"] = {name: index for index, name in enumerate(names)}
-        changes |= {"num_labels": count} if "num_labels" in config.settings else {}
-    return changes
+    if count == (len(labels) if isinstance(labels, dict) else config.settings.get("num_labels", 2)):
+        return {}
+    changes = labels_named([f"LABEL_{index}" for index in range(count)])
+    # The kind of problem was the old head's, and a model works its own out from the labels.
+    stale = {"num_labels": count, "problem_type": None}
+    return changes | {key: value for key, value in stale.items() if key in config.settings}

@@ -14,6 +14,7 @@ from ckpt_cli.core.errors import CkptError, Problem, if_readable, some_of
 from ckpt_cli.core.io.location import Location
 from ckpt_cli.core.layouts import registry
 from ckpt_cli.core.layouts.files import MODEL_FILES, entry_point
+from ckpt_cli.core.models.assignments import assigned
 from ckpt_cli.core.models.config import CONFIG, ModelConfig, read_config
 from ckpt_cli.core.models.extra_files import files_matching
 from ckpt_cli.core.models.model_files import ModelFiles, config_in, is_known, is_trainers_own, model_files_in
@@ -23,7 +24,7 @@ from ckpt_cli.core.table.checkpoint import Checkpoint, amended
 from ckpt_cli.core.trainers.registry import POINTER_FILES, is_resume_point, is_save_file, save_number
 from ckpt_cli.core.trainers.transformers import TRAINER_STATE
 
-_PIPELINE = "model_index.json"
+PIPELINE_INDEX = "model_index.json"
 _OF_TOOLS = re.compile(r"\.git.*|\.cache|__pycache__|\.DS_Store|.*\.ckpt-partial")
 _MOST_NAMED = 12
 
@@ -37,6 +38,10 @@ class SideFiles:
     """Changes to the config, such as a new `vocab_size`."""
     globs: Sequence[str] = ()
     """Of more files to copy."""
+    config_file: Location | None = None
+    """The user's, which takes the place of any other."""
+    assignments: Mapping[str, object] = field(default_factory=dict)
+    """The user's changes to the config, by dotted keys. They come last."""
 
     def chosen(self, table: Checkpoint, out: Location, for_adapter: bool = False) -> tuple[ModelFiles, Checkpoint]:
         """The files of a folder output, and the table with what there is to say of them."""
@@ -56,12 +61,14 @@ class SideFiles:
             if not matches:
                 hint = f"It is matched in {some_of(self.folders)}. A save's weights and its state never match."
                 problems.append(Problem("unused-rule", f"--side-file {glob} matches no file", hint=hint))
+        if self.config_file is not None:
+            files.by_name[CONFIG] = self.config_file
         notes = self._left_behind(files, table, out)
         return files, amended(table, notes=notes, warnings=[*problems, *self._not_averaged(files, table)])
 
     def with_config_in(self, out: Location) -> SideFiles:
         """Weights without a config are loaded by the one that their output folder holds, so they must fit it."""
-        is_due = config_in(self.folders) is None and out.is_folder() and (out / CONFIG).is_file()
+        is_due = (self.config_file or config_in(self.folders)) is None and out.is_folder() and (out / CONFIG).is_file()
         return replace(self, folders=[*self.folders, out]) if is_due else self
 
     def _not_averaged(self, files: ModelFiles, table: Checkpoint) -> list[Problem]:
@@ -109,9 +116,15 @@ class SideFiles:
 
     def config(self) -> ModelConfig | None:
         """The one that a folder output gets. Raises if it cannot be read."""
-        found = config_in(self.folders)
-        config = None if found is None else read_config(found)
-        return config and replace(config, settings={**config.settings, **self.settings})
+        found = self.config_file or config_in(self.folders)
+        if found is None:
+            return None
+        config = read_config(found).changed(self.settings)
+        return replace(config, settings=assigned(config.settings, self.assignments))
+
+    def with_wishes_of(self, other: SideFiles) -> SideFiles:
+        """With what the user said of the config."""
+        return replace(self, config_file=other.config_file, assignments=other.assignments)
 
     def release(self) -> Checkpoint | None:
         """The base, if it is a saved transformers model, whose names are then the ones to write."""
@@ -151,7 +164,7 @@ def side_files_of(checkpoint: Checkpoint, base: Location | None = None) -> SideF
     folders = checkpoint.model.folders
     if base is None:
         return SideFiles(folders)
-    if base.is_folder() and (base / _PIPELINE).is_file():
+    if base.is_folder() and (base / PIPELINE_INDEX).is_file():
         base = _component(base, checkpoint)
     return SideFiles([*folders, base] if base.is_folder() else folders, _open_base(base))
 

@@ -10,7 +10,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
-from ckpt_cli.core.containers.metadata import MADE_FROM
+from ckpt_cli.core import limits
+from ckpt_cli.core.containers.metadata import MADE_FROM, ROUNDED_TO
 from ckpt_cli.core.errors import (
     CkptError,
     DamagedError,
@@ -25,7 +26,8 @@ from ckpt_cli.core.io.location import Location
 from ckpt_cli.core.layouts.files import ADAPTER_FILES, MODEL_FILES
 from ckpt_cli.core.layouts.options import ReadOptions
 from ckpt_cli.core.layouts.slimmed import stamps
-from ckpt_cli.core.models.model_files import is_known
+from ckpt_cli.core.models.extra_files import files_matching
+from ckpt_cli.core.models.model_files import is_known, model_files_in
 from ckpt_cli.core.operations.convert import convert
 from ckpt_cli.core.options.exporting import ConvertOptions
 from ckpt_cli.core.pipeline.steps import refuse_idle_flags
@@ -163,9 +165,11 @@ def _flags(options: ConvertOptions) -> dict[str, Any]:
         for_shipping=options.is_for_shipping,
         dequantize=options.dequantize,
         quantize=options.quantize,
+        settings=options.set,
     )
     # Files count by what they are, however their paths were spelled.
     named = {"base": options.base, "adapter_config": options.adapter_config, "tp_rules": options.tp_rules}
+    named["config"] = options.config
     return {"flags": flags, **{flag: stamps(each.files()) for flag, each in named.items() if each}}
 
 
@@ -179,11 +183,13 @@ def _convert(
     # An output of the same save and flags is ours to write again, as when an adapter's alpha has been corrected.
     owner = _digest([identity_of(save.source), flags])
     of_weights, marks = f"{owner}-{_digest(_files_around(save, _SETTINGS.search))}", _marks(destination)
-    made_from = f"{of_weights}-{_digest(_files_around(save, is_known))}" if destination.is_folder else of_weights
+    made_from = f"{of_weights}-{_digest(_side_files(save, options))}" if destination.is_folder else of_weights
     is_ours = {str(mark).partition("-")[0] for mark in marks} == {owner}
-    options, metadata = options.changed(force=options.force or is_ours), {MADE_FROM: made_from}
     # A mark need not cover the side files, as those of earlier releases do not.
     is_current = marks in ({made_from}, {of_weights})
+    if is_current and options.force:  # but an exact output is worth more than one from weights that were rounded since
+        is_current = ROUNDED_TO in open_checkpoint(save.own_path, options.read).metadata
+    options, metadata = options.changed(force=options.force or is_ours), {MADE_FROM: made_from}
     if is_current and _is_whole(save, destination, options.changed(dry_run=True), metadata):
         return "up-to-date"
     try:
@@ -217,6 +223,22 @@ def _files_around(save: Save, is_meant: Callable[[str], object]) -> list[str]:
     home = save.source.save_folder if save.source else save.path
     files = own or [home / name for name, each in home.listing().items() if is_meant(name) and not each.is_folder]
     return [hashlib.sha256(file.read_whole()).hexdigest() for file in files]
+
+
+def _side_files(save: Save, options: ConvertOptions) -> list[object]:
+    """All that a folder may get from the save and from its run. The base's files count among the flags."""
+    folders = [save.source.save_folder] if save.source else []
+    folders += [each for each in (save.own_path, save.path.parent) if each.is_folder()]
+    files = model_files_in(folders).by_name
+    for glob in options.side_file:
+        files |= files_matching(glob, folders, lambda name, _, is_folder: not is_resume_point(name, is_folder))
+    return [_files_around(save, is_known), {name: _content_mark(file) for name, file in sorted(files.items())}]
+
+
+def _content_mark(file: Location) -> object:
+    if file.open().nbytes > limits.TEXT_NBYTES:
+        return stamps(file.files())
+    return hashlib.sha256(file.read_whole()).hexdigest()
 
 
 def _is_whole(save: Save, destination: Destination, dry_run: ConvertOptions, metadata: Mapping[str, str]) -> bool:

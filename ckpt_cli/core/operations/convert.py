@@ -13,6 +13,7 @@ from ckpt_cli.core.dtypes import FLOAT32, DType
 from ckpt_cli.core.errors import CkptError, Problem
 from ckpt_cli.core.io.remote import location_of
 from ckpt_cli.core.options.exporting import ConvertOptions
+from ckpt_cli.core.pipeline.diffusers import PipelineExport, adapted_parts
 from ckpt_cli.core.pipeline.export import Export, WrittenFile
 from ckpt_cli.core.pipeline.steps import plan_export, refuse_idle_flags
 from ckpt_cli.core.quantization.reading import codes_in, schemes_text
@@ -74,7 +75,7 @@ def convert(
 ) -> Conversion:
     """`metadata` is noted in each weights file."""
     location, workers, gate = location_of(out), options.write.workers, options.gate
-    plans: list[tuple[Checkpoint, Export]] = []
+    plans: list[tuple[Checkpoint, Export | PipelineExport]] = []
 
     def plan() -> bytes:
         destination = destination_of(location, options.format)
@@ -85,12 +86,11 @@ def convert(
             checkpoint = open_with_adapter(source, options.read, options.adapter)
             require_flags_used([checkpoint], options.read)
         settled = _for_shipping(checkpoint, destination, options) if options.is_for_shipping else options
-        plans.append(
-            (
-                checkpoint,
-                plan_export(checkpoint, destination, settled, _dtype_for(checkpoint, settled), metadata=metadata),
-            )
-        )
+        if parts := adapted_parts(checkpoint, destination, settled):
+            plans.append((checkpoint, PipelineExport(checkpoint, parts, destination, settled)))
+        else:
+            dtype = _dtype_for(checkpoint, settled)
+            plans.append((checkpoint, plan_export(checkpoint, destination, settled, dtype, metadata=metadata)))
         return plans[0][1].fingerprint if workers.size > 1 else b""
 
     if len(set(workers.together(plan))) > 1:
@@ -112,7 +112,7 @@ def convert(
         [*export.table.notes, *remarks.notes],
         remarks.warnings,
         export.merge,
-        _quantization_of(export),
+        _quantization_of(export) if isinstance(export, Export) else None,
     )
 
 

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from ckpt_cli.core.dtypes import DType, precision_named
 from ckpt_cli.core.formatting import parse_size
 from ckpt_cli.core.io.hub import input_location
 from ckpt_cli.core.io.location import Location
 from ckpt_cli.core.kinds import INCOMPLETE
+from ckpt_cli.core.models.assignments import parse_assignments
 from ckpt_cli.core.options.flag import (
     KEYS,
     READING,
@@ -33,6 +34,15 @@ if TYPE_CHECKING:
     from ckpt_cli.core.publish.bundle import Workers
     from ckpt_cli.core.publish.write import WriteOptions
     from ckpt_cli.core.table.gate import Gate
+
+
+class Assignments(Flag[Mapping[str, object] | Sequence[str] | None, Mapping[str, object]]):
+    """It may be repeated. In Python it also takes a dict."""
+
+    shell_type, default = list[str] | None, ()
+
+    def parse(self, value: Any) -> Mapping[str, object]:
+        return parse_assignments(value)
 
 
 class ExportFlags(ReadFlags, KeyFlags, WriteFlags, GateFlags, StreamFlags):
@@ -68,6 +78,10 @@ class ExportFlags(ReadFlags, KeyFlags, WriteFlags, GateFlags, StreamFlags):
     )
     allow_missing: Switch = Switch("Write the rest when some keys have no values.", group=READING)
     side_file: Texts = Texts("Also copy these files into a model's folder. Repeatable.", "GLOB", WRITING)
+    set: Assignments = Assignments(
+        'Set a value in the output\'s config, such as id2label=\'["no", "yes"]\'. Repeatable.', "KEY=VALUE", WRITING
+    )
+    config: Path = Path("The output's config.json, in place of any other.", "FILE", WRITING)
     strict: Switch = Switch("On any warning, write nothing and exit 1.", group=WRITING)
     dry_run: Switch = Switch("Show the files, their sizes and the free space.", group=WRITING)
 

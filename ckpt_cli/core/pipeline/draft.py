@@ -14,7 +14,7 @@ from ckpt_cli.core.models.config import ModelConfig
 from ckpt_cli.core.models.model_files import ModelFiles
 from ckpt_cli.core.models.side_files import SideFiles
 from ckpt_cli.core.options.exporting import ConvertOptions
-from ckpt_cli.core.table.checkpoint import Checkpoint, amended
+from ckpt_cli.core.table.checkpoint import Checkpoint, Tensor, amended
 from ckpt_cli.core.table.keys import KeyRules
 from ckpt_cli.core.table.schemes import WRITTEN, Scheme
 from ckpt_cli.core.writers.writer import Destination
@@ -47,6 +47,12 @@ class Draft:
     """The side files of a folder."""
     config: ModelConfig | None = None
     """The one that the output will be loaded by."""
+    rival_classes: Sequence[str] = ()
+    """The classes that have the table's keys, if there are several and the config names none of them."""
+    module_files: Mapping[str, Mapping[str, Tensor]] = field(default_factory=dict)
+    """Weights that go into files of their own, by the names of those."""
+    metadata: Mapping[str, str] = field(default_factory=dict)
+    """What the source's header had, and the output's must keep."""
     wants_hub_names: bool = False
     is_remote_code: bool = False
     architecture: Architecture | None = None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import fnmatch
 import hashlib
 import json
 import re
@@ -26,6 +27,7 @@ from ckpt_cli.core.table.gate import Gate, Remarks
 from ckpt_cli.core.trainers.registry import is_resume_point, is_save_file, role_of
 from ckpt_cli.core.trainers.trainer import FileRole
 from ckpt_cli.core.writers.private import Redaction
+from ckpt_cli.core.writers.safetensors import SafetensorsWriter
 from ckpt_cli.core.writers.side_files import side_files_for
 from ckpt_cli.core.writers.writer import DEFAULT_SHARD_NBYTES, Content, Writer
 
@@ -49,14 +51,15 @@ class Export:
         if destination.is_folder:
             _refuse_another_save(out, table)
             _refuse_other_kind(out, writer.is_adapter)
+            _refuse_preferred_weights(out)
         redaction = Redaction(table.location, draft.files.added)
-        side_files, kept = side_files_for(
-            draft.files.by_name, self.dtype, draft.side.settings, out, options.force, redaction
-        )
+        settings = draft.config.settings if draft.config else draft.side.settings
+        side_files, kept = side_files_for(draft.files.by_name, self.dtype, settings, out, options.force, redaction)
+        side_files += [SafetensorsWriter().file(name, Content(each)) for name, each in draft.module_files.items()]
         entries, dropped = _storable(table, writer)
         content = Content(
             entries,
-            {**_provenance(table), **(metadata or {})},
+            {**_provenance(table), **(metadata or {}), **draft.metadata},
             table.module_versions,
             redaction.of_client_state(table.client_state) if writer.holds_client_state else {},
             draft.config,
@@ -65,7 +68,7 @@ class Export:
             draft.header,
         )
         self.table = amended(table, notes=redaction.notes)
-        self._bundle = destination.bundle(content)
+        self.bundle = destination.bundle(content)
         self._findings = [*table.warnings, *kept, *dropped]
 
     @property
@@ -76,7 +79,7 @@ class Export:
     @property
     def files(self) -> list[WrittenFile]:
         out, is_folder = self.destination.location, self.destination.is_folder
-        return [WrittenFile(str(out / file.name if is_folder else out), file.nbytes) for file in self._bundle.files]
+        return [WrittenFile(str(out / file.name if is_folder else out), file.nbytes) for file in self.bundle.files]
 
     def largest_error(self) -> float | None:
         """Of the weights that were quantized to FP8 while they were written. Every worker must call it."""
@@ -92,16 +95,18 @@ class Export:
         facts = [self.table.tag, [file.nbytes for file in self.table.files], self.files]
         return hashlib.sha256(repr(facts).encode()).digest()
 
+    def findings(self, published: Published) -> list[Problem]:
+        return [*self._findings, *written_findings(published.non_finite, self.table.entries)]
+
     def publish(self, gate: Gate) -> tuple[Published, Remarks]:
         """NaN shows only while the weights are written, so the gate is passed again before anything appears."""
 
         def remarks_after(published: Published) -> Remarks:
-            written = written_findings(published.non_finite, self.table.entries)
-            return gate.check([*self._findings, *written], self.table.problems)
+            return gate.check(self.findings(published), self.table.problems)
 
         remarks_after(Published())
         out, write = self.destination.location, self._options.write
-        published = publish(self._bundle, out, self.table.files, write, remarks_after)
+        published = publish(self.bundle, out, self.table.files, write, remarks_after)
         return published, remarks_after(published)
 
 
@@ -133,6 +138,13 @@ def _refuse_another_save(out: Location, table: Checkpoint) -> None:
     if states and not (own and (own == out or (not own.is_remote and own.real_path() == out.real_path()))):
         message = f"is another checkpoint's folder, and its {some_of(states)} does not belong with these weights"
         raise CkptError("would-lose", message, out, "Choose another output.")
+
+
+def _refuse_preferred_weights(out: Location) -> None:
+    """vLLM loads Mistral's own files where a folder has any, and no others."""
+    if names := fnmatch.filter(out.listing() if out.is_folder() else {}, "consolidated*.safetensors"):
+        message = f"already holds {some_of(names)}, which some servers would load in place of these weights"
+        raise CkptError("exists", message, out, "Move it away, or choose another output.")
 
 
 def _refuse_other_kind(out: Location, is_adapter: bool) -> None:

@@ -3,16 +3,24 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
-from typing import Any
 
+from ckpt_cli.core import hints
 from ckpt_cli.core.errors import CkptError, Problem, UnsupportedError, some_of
 from ckpt_cli.core.folding import folded_text
 from ckpt_cli.core.models.architecture import Architecture, derived
 from ckpt_cli.core.models.config import CONFIG, ModelConfig
 from ckpt_cli.core.models.hub_names import to_state_dict
-from ckpt_cli.core.models.hub_names.fitting import adapter_misfit, base_misfits, is_value_head, misfits, unwrapped
+from ckpt_cli.core.models.hub_names.fitting import (
+    adapter_misfit,
+    base_misfits,
+    is_value_head,
+    misfits,
+    tie_misfits,
+    unwrapped,
+)
+from ckpt_cli.core.models.hub_names.loading import LoadReport, load_report, without_bare_models
 from ckpt_cli.core.models.hub_names.saving import (
     dropped_on_loading,
     kept_in_fp32,
@@ -23,7 +31,6 @@ from ckpt_cli.core.pipeline.draft import Draft
 from ckpt_cli.core.table.checkpoint import Checkpoint, with_config
 from ckpt_cli.core.table.select import without
 from ckpt_cli.core.transforms.cast import in_dtype
-from ckpt_cli.core.transforms.mending import with_mended_config
 
 _HUGGING_FACE = ("trainer", "accelerate")
 
@@ -38,19 +45,17 @@ def choose_side_files(draft: Draft) -> Draft:
 
 
 def find_config(draft: Draft) -> Draft:
-    """The config that the output will be loaded by, mended where the weights settle what it must say."""
+    """The config that the output will be loaded by."""
     destination, names, table = draft.destination, draft.options.names, draft.table
     if destination.writer.is_adapter or not (destination.has_config or names == "hub"):
         return draft
     config = draft.side.config()
     if config is not None and config.model_type is not None:
         wants_hub_names = names == "hub" or (names is None and destination.writer.has_hub_names)
-        changes: Mapping[str, Any] = {}
-        if destination.has_config:
-            table, changes = with_mended_config(table, config)
-        side = replace(draft.side, settings={**draft.side.settings, **changes})
-        config = replace(config, settings={**config.settings, **changes})
-        return replace(draft, table=table, side=side, config=config, wants_hub_names=wants_hub_names)
+        return replace(draft, config=config, wants_hub_names=wants_hub_names)
+    if config is None and draft.side.assignments:
+        message = f"--set changes a {CONFIG}, and there is none beside the checkpoint"
+        raise CkptError("usage", message, table.location, "--base FOLDER or --config FILE gives one.")
     if names == "hub":
         message = f"--names hub needs a transformers {CONFIG}, and there is none beside the checkpoint"
         raise CkptError("usage", message, table.location, "--base FOLDER gives one.")
@@ -139,11 +144,40 @@ def _misfits(table: Checkpoint, config: ModelConfig, architecture: Architecture,
             return list(error.problems)
         return list(_unknown_misfits(table, config, draft.side.base, is_mapping_due=False))
     base = draft.release
-    problems = list(misfits(in_memory, architecture, base.entries if base else ()))
+    in_release = base.entries if base else ()
+    report = without_bare_models(load_report(in_memory, architecture, in_release), architecture)
+    if draft.rival_classes:
+        return [_several_classes(config, draft.rival_classes)]
+    problems = [] if report.is_proven else list(misfits(in_memory, architecture, in_release))
+    problems += tie_misfits(in_memory, architecture)
     if base is not None:
         dropped = dropped_on_loading(base, base.model.architecture or architecture)
+        dropped |= {
+            name for name in base.entries if not any(map(report.expected.has_place_for, architecture.spellings(name)))
+        }
         problems += base_misfits(in_memory, without(base, dropped), architecture)
+    if report.fault_count and not problems:
+        problems.append(_load_fault(report, architecture))
     return problems
+
+
+def _several_classes(config: ModelConfig, names: Sequence[str]) -> Problem:
+    message = f"does not name the class of these weights, and they fit more than one: {some_of(names)}"
+    choices = (hints.arguments("--set", f"architectures={name}") for name in names)
+    return Problem("config-misfit", message, str(config.location), f"Add {' or '.join(choices)}.")
+
+
+def _load_fault(report: LoadReport, architecture: Architecture) -> Problem:
+    message = f"describes a {architecture.name}, for which `from_pretrained` would {report}"
+    advice = ["If the model was trained with other settings, give them with --set KEY=VALUE or --config FILE."]
+    if report.missing:
+        advice.append(
+            "--base MODEL supplies weights that were frozen. Any that began at random must come from the run."
+        )
+    if report.unexpected:
+        advice.append("--exclude GLOB leaves out what the model does without.")
+    names = (*report.missing, *report.unexpected, *(name for name, _, _ in report.reshaped))
+    return Problem("config-misfit", message, str(architecture.config.location), " ".join(advice), names)
 
 
 def _unknown_misfits(

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from ckpt_cli.core.folding import folded_text
 from ckpt_cli.core.formatting import counted
+from ckpt_cli.core.io.hub import shown
 from ckpt_cli.core.models.architecture import derived
 from ckpt_cli.core.models.hub_names import to_hub
 from ckpt_cli.core.models.hub_names.saving import dropped_on_loading, kept_in_fp32, never_saved, stale_buffers
@@ -22,8 +23,8 @@ def name_as_released(draft: Draft) -> Draft:
     if not draft.wants_hub_names or config is None or architecture is None:
         return draft
     needless = never_saved(table, architecture)
-    if draft.options.tied != "copy":
-        needless |= tied_copies(table, architecture)
+    copies = set() if draft.options.tied == "copy" else tied_copies(table, architecture)
+    needless |= copies
     if draft.release is not None:
         needless -= {architecture.spelled(name) for name in draft.release.entries}
     needless |= stale_buffers(table, architecture)
@@ -32,10 +33,10 @@ def name_as_released(draft: Draft) -> Draft:
     if is_open and (beside := saved_beside(table)) and beside.model.under(config).naming == "hub":
         pattern = beside
     saved, notes = to_hub(own, config, pattern), []
-    if needless:
-        notes.append(f"Left out, as `save_pretrained` does: {folded_text(sorted(needless), 3)}.")
-    if saved is not own:
-        source = f"in {pattern.location}" if pattern else f"transformers {derived()['transformers']} saves them"
+    if needless - copies:  # a tied weight is still there, under its other name
+        notes.append(f"Left out, as `save_pretrained` does: {folded_text(sorted(needless - copies), 3)}.")
+    if saved is not own and not (draft.merge and pattern):
+        source = f"in {shown(pattern.location)}" if pattern else f"transformers {derived()['transformers']} saves them"
         notes.append(f"The tensors are named and shaped as {source}; --names state-dict keeps the run's names.")
     if is_open and pattern is None:
         notes.append(
@@ -67,8 +68,8 @@ def carry_from_release(draft: Draft) -> Draft:
     if (dtype := draft.dtype) is not None:
         entries = in_dtype(replace(base, entries=entries), dtype, kept_in_fp32(base, dtype, None, None)).tensors
     note = (
-        f"Took {counted(len(names), 'untrained tensor')} from {base.location} that transformers drops on loading, "
-        f"and that other loaders may use: {folded_text(names, 3)}."
+        f"Took {counted(len(names), 'untrained tensor')} from {shown(base.location)} "
+        f"that transformers drops on loading, and that other loaders may use: {folded_text(names, 3)}."
     )
     table = draft.table
     files = [*table.files, *(file for file in base.files if file not in table.files)]

@@ -3,13 +3,25 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from functools import reduce
 
 from ckpt_cli.core.dtypes import DType
 from ckpt_cli.core.errors import CkptError
 from ckpt_cli.core.models.side_files import SideFiles
 from ckpt_cli.core.options.exporting import ConvertOptions
-from ckpt_cli.core.pipeline import adapter_folder, codes, fp8, loader, packaging, release, weights
+from ckpt_cli.core.pipeline import (
+    adapter_folder,
+    codes,
+    fp8,
+    image_loras,
+    loader,
+    packaging,
+    release,
+    sentence_modules,
+    settings,
+    weights,
+)
 from ckpt_cli.core.pipeline.draft import Draft
 from ckpt_cli.core.pipeline.export import Export
 from ckpt_cli.core.table.checkpoint import Checkpoint
@@ -21,6 +33,7 @@ STEPS: tuple[Callable[[Draft], Draft], ...] = (
     packaging.refuse_packaged,
     adapter_folder.choose_adapter_folder,
     adapter_folder.refuse_idle_adapter_flags,
+    image_loras.read_image_lora,
     weights.find_base,
     codes.dequantize,
     weights.map_trainer_names,
@@ -32,11 +45,15 @@ STEPS: tuple[Callable[[Draft], Draft], ...] = (
     weights.require_whole,
     codes.require_scales,
     loader.choose_side_files,
+    sentence_modules.place_modules,
     loader.find_config,
     codes.match_config,
+    settings.mend_config,
+    settings.follow_tokenizer,
     loader.find_code,
     loader.find_architecture,
     adapter_folder.refuse_adapter_as_model,
+    settings.note_missing_tokenizer,
     loader.cast,
     loader.check_fit,
     packaging.package,
@@ -55,7 +72,8 @@ def plan_export(
     metadata: Mapping[str, str] | None = None,
 ) -> Export:
     """A `dtype` of None leaves each tensor as it is. `side` names a model that the output is to be like."""
-    draft = Draft(table, destination, options, dtype, table, side or SideFiles(), options.keys, list(table.entries))
+    side = replace(side or SideFiles(), config_file=options.config, assignments=options.set)
+    draft = Draft(table, destination, options, dtype, table, side, options.keys, list(table.entries))
     return Export(reduce(lambda each, step: step(each), STEPS, draft), metadata)
 
 
@@ -73,6 +91,8 @@ def refuse_idle_flags(destination: Destination, options: ConvertOptions, is_merg
         ("--names", options.names, not is_adapter, "a whole model"),
         ("--names", options.names, not writer.embeds_config, f"other formats, as {writer.title} has its own names"),
         ("--tied", options.tied, not writer.embeds_config, f"other formats, as {writer.title} follows its config"),
+        ("--set", options.set, destination.has_config and not is_adapter, "a model's folder"),
+        ("--config", options.config, destination.has_config and not is_adapter, "a model's folder"),
         ("--side-file", options.side_file, is_folder, "a folder, and this output is one file"),
         (
             "--max-shard-size",

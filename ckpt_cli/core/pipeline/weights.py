@@ -4,9 +4,17 @@ from __future__ import annotations
 
 from dataclasses import replace
 from fnmatch import fnmatchcase
+from glob import escape
 
 from ckpt_cli.core.adapters.config import ADAPTER_CONFIG
-from ckpt_cli.core.adapters.finding import base_vocabulary, chosen_adapter, overriding_notes, unlike_named_base
+from ckpt_cli.core.adapters.finding import (
+    base_vocabulary,
+    chosen_adapter,
+    overriding_notes,
+    unlike_named_base,
+    with_moved_as_trained,
+)
+from ckpt_cli.core.adapters.layers import adapter_of
 from ckpt_cli.core.adapters.merging import MergeRequest, merge
 from ckpt_cli.core.adapters.saving import adapter_only
 from ckpt_cli.core.dtypes import FLOAT32
@@ -17,9 +25,11 @@ from ckpt_cli.core.models.families import as_transformers, has_trainers_names
 from ckpt_cli.core.models.model_files import ModelFiles
 from ckpt_cli.core.models.side_files import missing_code, side_files_of
 from ckpt_cli.core.pipeline.draft import Draft
+from ckpt_cli.core.pipeline.settings import mending_for
 from ckpt_cli.core.runs.missing import frozen_not_saved, missing_weights, with_frozen_noted
+from ckpt_cli.core.table.checkpoint import Checkpoint
 from ckpt_cli.core.table.keys import KeyRules
-from ckpt_cli.core.table.select import with_rules, without_frozen, without_ties
+from ckpt_cli.core.table.select import with_rules, without, without_frozen, without_ties
 from ckpt_cli.core.transforms.base import fill_from_base
 
 _OF_A_BASE = PICKS | PARTS | UNSOUND
@@ -29,7 +39,7 @@ def find_base(draft: Draft) -> Draft:
     """A merge finds its own base, and a caller may have chosen one."""
     if draft.options.merge_lora or draft.side.base is not None:
         return draft
-    return replace(draft, side=side_files_of(draft.table, draft.options.base))
+    return replace(draft, side=side_files_of(draft.table, draft.options.base).with_wishes_of(draft.side))
 
 
 def map_trainer_names(draft: Draft) -> Draft:
@@ -60,6 +70,7 @@ def merge_adapter(draft: Draft) -> Draft:
         options.new_keys,
         options.allow_missing,
         draft.destination.has_config,
+        draft.side,
         draft.fp8,
     )
     merged = merge(with_rules(draft.table, draft.rules), request)
@@ -94,6 +105,9 @@ def extract_adapter(draft: Draft) -> Draft:
     draft = replace(draft, table=table, files=files)
     draft = draft.saying(overriding_notes(table, adapter, config), missing_code(files.missing_code))
     vocabulary = base_vocabulary(options.base, config)
+    if config.method == "LORA":
+        layers = adapter_of(draft.table, adapter, config)
+        draft = replace(draft, table=with_moved_as_trained(draft.table, layers, draft.side.base))
     return replace(draft, table=adapter_only(draft.table, adapter=adapter, config=config, base_vocabulary=vocabulary))
 
 
@@ -104,12 +118,36 @@ def fill(draft: Draft) -> Draft:
         return draft
     if base is not None and options.base and not draft.merge:
         draft = draft.saying(warnings=unlike_named_base(draft.table, base))
-        return replace(draft, table=fill_from_base(draft.table, base=base, keys=draft.rules, new_keys=options.new_keys))
+        return _filled(draft, base)
     if options.exclude_frozen_parameters:
         return draft
     if draft.destination.has_config:  # a loader would make up what a model lacks
         return draft.saying(warnings=frozen_not_saved(draft.table))
     return replace(draft, table=with_frozen_noted(draft.table))
+
+
+def _filled(draft: Draft, base: Checkpoint) -> Draft:
+    table, rules, new_keys = draft.table, draft.rules, draft.options.new_keys
+    if _is_another_whole_model(draft):
+        return draft
+    renamed = {rules.new_name(name) for name in table.entries if rules.keeps(name)} if rules.rename else set()
+    # A save without its frozen weights places them by its own list of modules, which has the old names.
+    if table.run.excludes_frozen or len(renamed & base.entries.keys()) <= len(table.entries.keys() & base.entries):
+        return replace(draft, table=fill_from_base(table, base, rules, new_keys))
+    left_out = {rules.new_name(name) for name in table.entries} - renamed
+    rules_left = KeyRules(exclude=[escape(name) for name in left_out])
+    filled = fill_from_base(with_rules(table, rules), base, rules_left, new_keys)
+    return replace(draft, table=without(filled, left_out), rules=KeyRules())
+
+
+def _is_another_whole_model(draft: Draft) -> bool:
+    """One with another head or more tokens than the config has, and so with nothing to take from the base."""
+    config = draft.side.config() if draft.destination.has_config and not draft.table.absent else None
+    if config is None:
+        return False
+    mended = mending_for(replace(draft, table=with_rules(draft.table, draft.rules)), config)
+    is_changed = bool(mended.changes or draft.side.assignments or draft.side.config_file)
+    return bool(mended.rivals) or (is_changed and mended.is_complete)
 
 
 def select_keys(draft: Draft) -> Draft:

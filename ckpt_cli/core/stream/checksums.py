@@ -9,7 +9,7 @@ from operator import xor
 
 from zlib_ng import zlib_ng
 
-from ckpt_cli.core.data.blob import Blob
+from ckpt_cli.core.data.blob import WHOLE_DATA, Blob
 from ckpt_cli.core.errors import DamagedError, Problem
 from ckpt_cli.core.io.location import COPY_AGAIN
 
@@ -175,6 +175,16 @@ def read_blob(blob: Blob) -> bytes:
 
 
 def crc_mismatch(blob: Blob, found: int) -> Problem:
+    if blob.label == WHOLE_DATA:
+        message = (
+            f"is corrupt, or a script saved it again with its old metadata: its data should have the checksum "
+            f"(CRC-32) {blob.crc:08x}, found {found:08x}"
+        )
+        hint = (
+            f"{COPY_AGAIN} If it was edited on purpose, save it without the key `ckpt_crc32` in its metadata, "
+            "or convert it once with --no-crc."
+        )
+        return Problem("crc-mismatch", message, str(blob.file), hint)
     return Problem(
         "crc-mismatch",
         f"is corrupt: entry {blob.label} should have the checksum (CRC-32) {blob.crc:08x}, found {found:08x}",

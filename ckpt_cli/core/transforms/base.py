@@ -14,6 +14,7 @@ from ckpt_cli.core.adapters.placement import shape_misfits
 from ckpt_cli.core.errors import CkptError, Problem, some_of
 from ckpt_cli.core.folding import folded_text
 from ckpt_cli.core.formatting import counted
+from ckpt_cli.core.io.hub import shown
 from ckpt_cli.core.layouts.nested import other_weights
 from ckpt_cli.core.matching.align import Alignment, align
 from ckpt_cli.core.matching.unused import trained_among, trained_unused
@@ -59,8 +60,8 @@ def fill_from_base(checkpoint: Checkpoint, base: Checkpoint, keys: KeyRules, new
             entries[name] = replace(first, tied_to=entry.tied_to)
     order, last = alignment.modules.listed, len(alignment.modules.listed)
     in_order = sorted(entries, key=lambda name: order.get(name.rpartition(".")[0], last)) if filled else entries
-    note = f"Took {counted(len(filled), 'tensor')} from {base.location}"
-    notes = [f"{note}: {folded_text(filled, 4)}." if filled else f"{note}."]
+    note = f"Took {counted(len(filled), 'tensor')} from {shown(base.location)}"
+    notes = [f"{note}: {folded_text(filled, 4)}."] if filled else []
     notes += [
         f"{name} is tied to {first} in the base, so it has that one's trained values."
         for name, first in ties.items()

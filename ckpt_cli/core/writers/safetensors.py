@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from ckpt_cli.core.containers.safetensors_file import safetensors_file
+from ckpt_cli.core.containers.safetensors_file import CRC, safetensors_file
 from ckpt_cli.core.publish.bundle import Bundle
 from ckpt_cli.core.stream.output import OutputFile
 from ckpt_cli.core.table.schemes import WRITTEN
@@ -21,7 +21,7 @@ class SafetensorsWriter(Writer):
         described = {key: (tensor.shape, tensor.data) for key, tensor in tensors.items()}
         # No FP8 code is Inf, so a weight that was not finite shows only in its scales.
         watched = {key for key, tensor in tensors.items() if tensor.holds_numbers or tensor.is_fp8_scale}
-        return safetensors_file(name, described, watched, content.metadata)
+        return safetensors_file(name, described, watched, {**content.metadata, CRC: ""})
 
     def folder(self, content: Content) -> Bundle:
         return sharded(self, content, "model", "safetensors")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -16,10 +17,12 @@ from ckpt_cli.core.io.location import Location
 from ckpt_cli.core.models.config import CONFIG, config_with_dtype, dtypes_in, without_dtypes
 from ckpt_cli.core.models.folders import TEMPLATES, TOKENIZER
 from ckpt_cli.core.models.model_files import is_known, is_licence, is_settings
+from ckpt_cli.core.models.rope import with_both_ropes
 from ckpt_cli.core.stream.output import OutputFile
 from ckpt_cli.core.writers.private import Redaction
 
 _BLOCK_NBYTES = 8 << 20
+_OVER_THE_CONFIG = re.compile(r"generation_config\.json|modules\.json|\w*quant\w*_config\.json")
 _OVERRIDING = ("tokenizer.json", "special_tokens_map.json", "added_tokens.json")
 
 
@@ -36,6 +39,7 @@ def side_files_for(
     own: list[str] = []
     others: list[str] = []
     replaced_config = False
+    has_new_config = False
     for name, source in sources.items():
         existing, is_large = out / name, source.open().nbytes > limits.TEXT_NBYTES
         is_there = existing.is_file()
@@ -50,6 +54,7 @@ def side_files_for(
         held = _small_content(existing) if is_there else None
         is_alike = is_there and _is_alike(name, held, whole, redaction)
         if not is_kept:
+            has_new_config |= name == CONFIG and not is_alike
             file = checked_copy(name, source.open()) if content is None else OutputFile.of(name, content)
             files.append(replace(file, audience=audience_of([source])))
             replaced_config |= name == CONFIG and is_there and not _is_same_type(held, whole)
@@ -66,6 +71,8 @@ def side_files_for(
         message = f"already holds another {some_of(others)} than these weights need"
         raise CkptError("exists", message, out, "Pass --force to replace it, or choose another output.")
     _refuse_leftovers(sources, out, replaced_config)
+    if has_new_config and out.is_folder():
+        _refuse_stale_settings(sources, out)
     return files, warnings
 
 
@@ -75,7 +82,18 @@ def _is_alike(name: str, held: bytes | None, due: bytes | None, redaction: Redac
         return False
     one, other = (Redaction(redaction.run, redaction.added).of_file(name, each) for each in (held, due))
     old, new = _parsed(name, one), _parsed(name, other)
-    return one == other or (old is not None and without_dtypes(old) == without_dtypes(new))
+    return one == other or (old is not None and _essence(old) == _essence(new))
+
+
+def _essence(settings: Any) -> Any:
+    return without_dtypes(with_both_ropes(settings))
+
+
+def _refuse_stale_settings(sources: Mapping[str, Location], out: Location) -> None:
+    """These override a config, and were written for another than the one that the folder now gets."""
+    if stale := [name for name in out.listing() if _OVER_THE_CONFIG.fullmatch(name) and name not in sources]:
+        message = f"already holds {some_of(stale)}, which a loader would take for this model's"
+        raise CkptError("exists", message, out, "Move it away, or choose another output.")
 
 
 def _is_same_type(held: bytes | None, due: bytes | None) -> bool:

@@ -57,8 +57,12 @@ def misfits(table: Checkpoint, architecture: Architecture, has_base: Collection[
     faults = [fault for part in architecture.parts for fault in _faults(part, table, architecture)]
     if faults:
         message = f"does not describe these weights, so they will not load as they are: {'; '.join(faults[:3])}"
-        hint = "Put the config that the model was trained with beside the checkpoint, and export all of the model."
+        hint = "Export all of the model. If it was trained with other settings, give them with --set or --config."
         yield Problem("config-misfit", message, path, hint)
+
+
+def tie_misfits(table: Checkpoint, architecture: Architecture) -> Iterator[Problem]:
+    path = str(architecture.config.location)
     for target, source in broken_ties(table).items():
         message = f"ties {target} to {source}, but their values differ, and most loaders will use only one"
         yield Problem("config-misfit", message, path, "Set `tie_word_embeddings` to false in it.", (target,))

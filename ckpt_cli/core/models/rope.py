@@ -1,0 +1,54 @@
+"""RoPE's settings in the spelling of transformers 4, which ignores `rope_parameters` and takes its own defaults."""
+
+from __future__ import annotations
+
+from typing import Any
+
+_NOT_SCALING = ("rope_theta", "partial_rotary_factor")
+_PLAIN_KEYS = {"rope_theta": "rope_theta", "partial_rotary_factor": "partial_rotary_factor"}
+_NEOX_KEYS = {"rope_theta": "rotary_emb_base", "partial_rotary_factor": "rotary_pct"}
+_OLD_KEYS = {"gpt_neox": _NEOX_KEYS, "gpt_neox_japanese": _NEOX_KEYS}
+# For the types of transformers 4.57 whose layers differ: its keys for the bases of the full and the sliding ones.
+_BASES = {
+    **dict.fromkeys(("gemma3_text", "gemma3n_text"), ("rope_theta", "rope_local_base_freq")),
+    **dict.fromkeys(("modernbert", "modernbert-decoder"), ("global_rope_theta", "local_rope_theta")),
+    "olmo3": ("rope_theta", "rope_theta"),
+}
+_PHI = ("phi3", "phi4_multimodal")
+
+
+def with_both_ropes(settings: Any) -> Any:
+    """In every section. transformers 5 reads the same from the result as from `settings`."""
+    if not isinstance(settings, dict):
+        return settings
+    section = {key: with_both_ropes(each) if key.endswith("config") else each for key, each in settings.items()}
+    section |= {key: with_both_ropes(section[key]) for key in ("encoder", "decoder") if key in section}
+    rope = section.get("rope_parameters")
+    if not isinstance(rope, dict) or section.get("rope_scaling"):  # transformers 5 prefers `rope_scaling` too
+        return section
+    return section | _older(rope, str(section.get("model_type")))
+
+
+def _older(rope: dict[str, Any], model_type: str) -> dict[str, Any]:
+    if "rope_theta" in rope:
+        keys = _OLD_KEYS.get(model_type, _PLAIN_KEYS)
+        return {old: rope[new] for new, old in keys.items() if new in rope} | _scaling(rope, model_type)
+    full, sliding = rope.get("full_attention"), rope.get("sliding_attention")
+    if model_type not in _BASES or not (isinstance(full, dict) and isinstance(sliding, dict)):
+        return {}
+    bases = zip(reversed(_BASES[model_type]), (sliding, full), strict=True)
+    older = {key: each["rope_theta"] for key, each in bases if "rope_theta" in each}
+    return older if model_type.startswith("modernbert") else older | _scaling(full, model_type)
+
+
+def _scaling(rope: dict[str, Any], model_type: str) -> dict[str, Any]:
+    scaling = {key: each for key, each in rope.items() if key not in _NOT_SCALING}
+    if scaling.keys() <= {"rope_type", "type"} and scaling.get("rope_type", "default") in ("default", "axial"):
+        return {}
+    if model_type in _PHI and "long_factor" in scaling:  # transformers 4 allows these three keys and no other
+        lists = {key: scaling.pop(key, None) for key in ("short_factor", "long_factor")}
+        if scaling.keys() <= {"rope_type", "type", "original_max_position_embeddings"}:
+            length = {key: each for key, each in scaling.items() if key == "original_max_position_embeddings"}
+            return {"rope_scaling": {"type": "longrope", **lists}, **length}
+        scaling |= lists
+    return {"rope_scaling": scaling}
