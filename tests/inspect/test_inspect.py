@@ -32,7 +32,7 @@ def test_json_fields_are_the_same_whether_or_not_it_opens(tmp_path):
         *("name", "path", "step", "state", "judged_by", "latest", "problems"),
         *("bytes", "modified", "loss", "metric", "best"),
     ]
-    assert list(healthy["tensors"][0]) == ["name", "shape", "dtype", "role", "tied_to", "stats"]
+    assert list(healthy["tensors"][0]) == ["name", "shape", "dtype", "role", "tied_to", "stats", "quantization"]
     assert list(healthy["verify"]) == ["checked_bytes", "not_checkable", "masters_compared"]
     corpus.only(run / "global_step10", "*rank_1*").unlink()
     damaged = report(run, code=1)
