@@ -101,6 +101,10 @@ class Layout(ABC):
         """
         return None
 
+    def beside_optimizer(self, folder: Location) -> list[str]:
+        """For a folder of this layout that is named as an optimizer's: what else it holds."""
+        return sorted(folder.listing())
+
     def recognises(self, folder: Location, files: Sequence[str], folders: Sequence[str]) -> bool:
         """Whether `folder`, which holds these, is a checkpoint of this layout."""
         return self.holds(files)

@@ -26,13 +26,17 @@ class ReadOptions:
     """Also open the files that only a resume needs."""
     as_optimizer: bool = False
     """Take a file that holds only an optimizer's state, whose tensors are then the entries."""
+    without_averages: bool = False
+    """Take the weights that the optimizer steps, even where the trainer's own loader takes their average."""
+    optimizer_folder: Location | None = None
+    """Where the trainer saved the optimizer, if not with the weights."""
     for_resume: bool = False
     """What is lost is damage, even if the weights alone could be had."""
     adapter: str | None = None
     """Which one, of a save that has a file for each of its PEFT adapters."""
 
 
-FOR_RESUME = ReadOptions(merge_tensor_parallel=False, thorough=True, for_resume=True)
+FOR_RESUME = ReadOptions(merge_tensor_parallel=False, thorough=True, without_averages=True, for_resume=True)
 
 
 @dataclass(frozen=True)

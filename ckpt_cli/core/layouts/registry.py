@@ -21,12 +21,13 @@ TAGS = DeepSpeed()
 """What a folder that `latest` names is taken for, even if it is empty."""
 FILES = Files()
 """What a file is taken for when no layout owns it."""
+MEGATRON_FOLDERS = MegatronDistributed()
 SLIMMED = Slimmed()
 """It comes after the layouts whose files it replaces, since a killed prune leaves some of both."""
 
 LAYOUTS: list[Layout] = [
     TAGS,
-    MegatronDistributed(),  # before the layout that it is a kind of
+    MEGATRON_FOLDERS,  # before the layout that it is a kind of
     Dcp(),
     HubShards(),
     MegatronRanks(),

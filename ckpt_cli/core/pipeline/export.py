@@ -52,6 +52,10 @@ class Export:
             _refuse_another_save(out, table)
             _refuse_other_kind(out, writer.is_adapter)
             _refuse_preferred_weights(out)
+        if writer.holds_client_state and table.run.lost_settings:
+            message = f"is missing or damaged, and has the hyperparameters that {writer.title} needs"
+            hint = "Take another checkpoint, or write the weights alone, as to a .safetensors file."
+            raise CkptError("missing-file", message, table.run.lost_settings, hint)
         redaction = Redaction(table.location, draft.files.added)
         settings = draft.config.settings if draft.config else draft.side.settings
         side_files, kept = side_files_for(draft.files.by_name, self.dtype, settings, out, options.force, redaction)

@@ -10,6 +10,7 @@ from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from ckpt_cli.core.numbering import without_numbers
 from ckpt_cli.core.errors import CkptError, some_of
 from ckpt_cli.core.io.location import Location
 from ckpt_cli.core.layouts import registry
@@ -75,7 +76,8 @@ class TreeTarget:
                     raise CkptError("exists", message, place, "Move it away, or choose another output.")
             # A tag and the framework's state beside it are one save, so neither may be changed without the other.
             states = [name for name in old if role_of(name) is FileRole.CLOSING]
-            others = [name for name in old if name not in names and registry.TAGS.holds(self._old(folder / name))]
+            staying = self._left_over(folder).staying
+            others = [name for name in staying if registry.TAGS.holds(self._old(folder / name))]
             if states and (others or not any(map(is_save_file, names))):
                 held = some_of(others or [name for name in old if is_save_file(name)])
                 message = f"holds another checkpoint, {held}, which needs the {states[0]} that is here"
@@ -91,13 +93,27 @@ class TreeTarget:
     def _left_over(self, folder: Path) -> _LeftOver:
         new = self._new[folder]
         layout, is_save = registry.layout_in(new), any(map(is_save_file, new))
+        renamed = self._renamed_part(folder)
 
         def is_stale(name: str) -> bool:
             is_layouts = layout is not None and (layout.owns(name) or layout.is_inner(name))
-            return is_layouts or (is_save and (is_save_file(name) or name in TAGGED.tag_pointers))
+            return is_layouts or name == renamed or (is_save and (is_save_file(name) or name in TAGGED.tag_pointers))
 
         lacking = [name for name in self._old(folder) if name not in new]
         return _LeftOver(list(filter(is_stale, lacking)), [name for name in lacking if not is_stale(name)])
+
+    def _renamed_part(self, folder: Path) -> str | None:
+        """The old save's one folder that is named by its step, as a tag is, if the new save has its successor."""
+        new = self._new[folder]
+        inner = {without_numbers(name) for name in new if folder / name in self._new}
+        if all(name in TAGGED.tag_pointers or folder / name in self._new for name in new):
+            return None  # tags with no trainer's files around them lie side by side
+        alike = [name for name in self._old(folder) if without_numbers(name) in inner]
+        if len(alike) != 1 or alike[0] in new or (self.path / folder / alike[0]).is_symlink():
+            return None
+        files = Location(str(self.path / folder / alike[0])).files()
+        layout = registry.layout_in(files)
+        return alike[0] if layout is not None and all(map(layout.owns_below, files)) else None
 
     def _is_replaceable(self) -> bool:
         """Whether the folder itself can be swapped: nothing in it stays, and nobody is known to stand in it."""

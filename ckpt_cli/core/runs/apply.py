@@ -53,5 +53,8 @@ def _perform(action: Action, transaction: Transaction, stream: StreamOptions) ->
         source = work / "copy"
     if action.to is not None:
         transaction.move(source, Path(action.to.path), may_replace=False)
+    if action.verb is Verb.LINK:
+        (work / "link").symlink_to(action.tag or "")
+        transaction.move(work / "link", path)
     if action.verb is Verb.REPOINT:
         transaction.move(transaction.write("pointer", os.fsencode(action.tag or "")), path)

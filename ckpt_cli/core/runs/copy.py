@@ -83,7 +83,7 @@ def can_check_while_copying(health: Health, options: CopyOptions) -> bool:
         (health.save.path / name).is_folder() for name in health.save.holding(FileRole.OPTIMIZER)
     )
     return registry.layout_of(checkpoint).weights_in(checkpoint) is not None and not (
-        health.save.other_models or health.is_slimmed or has_optimizer_folder
+        health.save.other_models or health.is_slimmed or has_optimizer_folder or health.save.outside_optimizer
     )
 
 
@@ -165,6 +165,7 @@ def _sound_files(health: Health) -> tuple[dict[str, File], list[str]]:
             )
             if name not in (*TAGGED.tag_pointers, SET_ASIDE) and not is_other_tag:
                 files |= _opened_below(save.path / name, name)
+        files |= {name: location.open() for name, location in save.outside_optimizer.items()}
     else:
         files = _opened_below(save.path, save.primary)
     for file in checkpoint.files if save.also and save.tag else ():

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
 from ckpt_cli.core.adapters.config import ADAPTER_CONFIG
+from ckpt_cli.core.table.optimizer_state import is_named_as_training_state
 from ckpt_cli.core.errors import CkptError, DamagedError, Problem, some_of
 from ckpt_cli.core.io.location import Listed, Location
 from ckpt_cli.core.layouts import registry as layouts
@@ -23,7 +24,7 @@ from ckpt_cli.core.trainers.trainer import FileRole, Generation, Trainer
 Listing = Mapping[str, Listed]
 
 _WEIGHTS_SUFFIX = re.compile(r".*\.(pt|pth|pth\.tar|safetensors|bin|ckpt)")
-_KNOWN_SUFFIXES = (".json", ".txt", ".md", ".py", ".jinja", ".model", ".pt", ".pth", ".bin", ".pkl", ".tmp")
+_KNOWN_SUFFIXES = (".json", ".txt", ".md", ".py", ".jinja", ".model", ".pt", ".pth", ".bin", ".tmp")
 
 
 def may_be_weights(name: str, trainers: Iterable[Trainer]) -> bool:
@@ -32,7 +33,7 @@ def may_be_weights(name: str, trainers: Iterable[Trainer]) -> bool:
 
 def is_one_save(folder: Location, listing: Listing) -> bool:
     """Whether what a folder holds shows it to be one save, and not a run."""
-    if layouts.layout_at(folder, listing) or _model_folders(folder, listing):
+    if layouts.layout_at(folder, listing) or _model_folders(folder, listing) or registry.inner_save(listing):
         return True
     if folder.name in (*registry.MAIN_MODELS, *registry.OTHER_MODELS) and _weights_folders(folder, listing):
         return True
@@ -66,7 +67,7 @@ def saves_in_folder(
 ) -> list[Save]:
     """One for each tag or model in a trainer's folder."""
     tags, pointer = TAGGED.tags_in(folder, listing)
-    names = frozenset(listing)
+    names = registry.inner_names(folder, listing).union(listing)
     empty = Save(folder, primary or folder.name, generation, None, is_wrapped=True, names=names, tag_pointer=pointer)
     saves = _tags_of(empty, tags) if tags else _models_of(empty, listing)
     models = [save.source for save in saves if save.source and (save.role or _is_numbered_model(save.source))]
@@ -169,7 +170,25 @@ def _places_of_weights(save: Save, listing: Listing) -> list[str]:
         return [entry]
     if named := [name for name in listing if any(name in each.weights_names for each in save.trainers)]:
         return named
-    return [name for name in listing if may_be_weights(name, save.trainers)] or _weights_folders(save.path, listing)
+    if inner := registry.inner_save(listing):
+        return [inner]
+    files = [name for name in listing if may_be_weights(name, save.trainers)]
+    known = _weights_folders(save.path, listing)
+    if known and any(trainer.is_marked(listing) for trainer in save.trainers):
+        return known
+    return files or known or _checkpoints_below(save, listing)
+
+
+def _checkpoints_below(save: Save, listing: Listing) -> list[str]:
+    """For a trainer that is not known: the folders of a step that are checkpoints, and no optimizer's."""
+    found = []
+    for name, listed in listing.items():
+        is_known = name.startswith(".") or any(name in trainer.own_folders for trainer in save.trainers)
+        if listed.is_folder and not is_known and not is_named_as_training_state(name):
+            inner = (save.path / name).listing()
+            if layouts.layout_at(save.path / name, inner) or is_sharded(inner) or entry_point(save.path / name, inner):
+                found.append(name)
+    return found
 
 
 def _model_folders(folder: Location, listing: Listing) -> list[str]:
@@ -179,7 +198,10 @@ def _model_folders(folder: Location, listing: Listing) -> list[str]:
     if not names or names[0] not in registry.MAIN_MODELS:
         return []
     main, inner = folder / names[0], (folder / names[0]).listing()
-    is_step = registry.can_be_pointed_at(primary_of(folder.name)[0]) or is_one_save(main, inner)
+    name = primary_of(folder.name)[0]
+    is_step = any(each.holds_models(name, listing) for each in registry.TRAINERS)
+    if not is_step and any(names[0] in each.main_models and each.has_default_model for each in registry.TRAINERS):
+        is_step = registry.can_be_pointed_at(name) or is_one_save(main, inner)
     return names if is_step and not TAGGED.tags_in(main, inner)[0] and not layouts.TAGS.holds(inner) else []
 
 
@@ -209,5 +231,5 @@ def _is_foreign(save: Save, name: str, listed: Listed) -> bool:
     if name.startswith(".") or name in registry.TAG_NAMES:
         return False
     if listed.is_folder:
-        return True
+        return not any(name in trainer.own_folders for trainer in save.trainers)
     return listed.nbytes > 0 and not name.endswith(_KNOWN_SUFFIXES) and save.file_role(name) is None

@@ -46,8 +46,9 @@ def surprises(located: Located, pick: Save, checkpoint: Checkpoint) -> list[Prob
     """Refusals where the pick may not be the one that the user has in mind."""
     found, source = adapter_doubts(located, pick), pick.source
     assert source is not None
-    if pick.other_models and not located.is_model_named and not pick.role and not pick.adapters:
-        models = sorted(each.location.name for each in pick.sources)
+    has_default = pick.role and all(trainer.has_default_model for trainer in pick.trainers)
+    if pick.other_models and not located.is_model_named and not has_default and not pick.adapters:
+        models = sorted(replace(pick, source=each).role or each.location.name for each in pick.sources)
         hint = f"Say which is meant, as with {hints.arguments('--tag', models[0])}"
         found.append(Problem("several-models", f"holds several models: {some_of(models)}", str(pick.path), hint))
     step = checkpoint.step if pick.tag else None

@@ -19,7 +19,7 @@ from ckpt_cli.core.runs.order import is_alias
 from ckpt_cli.core.runs.save import Save
 from ckpt_cli.core.table.checkpoint import Checkpoint
 from ckpt_cli.core.trainers import registry
-from ckpt_cli.core.trainers.actions import Action, Verb, exists, pointing, set_aside
+from ckpt_cli.core.trainers.actions import Action, Verb, exists, linking, pointing, replacing_by_copy, set_aside, staged_for
 from ckpt_cli.core.trainers.registry import TAGGED
 from ckpt_cli.core.trainers.trainer import Generation
 
@@ -38,16 +38,17 @@ def plan_repairs(choice: ResumeChoice, saves: Sequence[Save]) -> Repairs:
     is_promoted = chosen.generation is not Generation.PRIMARY
     place = chosen.path.parent / chosen.primary if is_promoted else chosen.path
     damaged = [each.save for each in choice.skipped if each.damaged and each.is_in_the_way]
-    alias = _damaged_alias(choice, damaged)
+    link = _link_beside(chosen)
+    alias = link or _damaged_alias(choice, damaged)
 
     obstacles = [save.path for save in damaged if _trips_a_resume(save)]
     obstacles += [save.path for save in saves if _outranks(save, chosen, table)]
     if is_promoted:
         obstacles.append(place)
     if alias is not None:
-        obstacles.append(_staged(alias))
+        obstacles.append(staged_for(alias))
     actions = [
-        set_aside(path) for path in dict.fromkeys(obstacles) if path not in (chosen.path, alias) and exists(path)
+        _set_aside(path) for path in dict.fromkeys(obstacles) if path not in (chosen.path, alias) and exists(path)
     ]
 
     of_run = _repoint_run(chosen, table)
@@ -59,10 +60,12 @@ def plan_repairs(choice: ResumeChoice, saves: Sequence[Save]) -> Repairs:
         actions += [Action(Verb.PROMOTE, chosen.path, place), *of_run]
     if not chosen.is_wrapped and chosen.tag is not None:
         actions += pointing(chosen.home / TAGGED.pointer_for(table), chosen.primary)
-    if alias is not None:
-        # A resume by the alias must find something. A link would let the next save overwrite the original.
-        staged = _staged(alias)
-        actions += [Action(Verb.COPY, place, staged), set_aside(alias), Action(Verb.PROMOTE, staged, alias)]
+    if link is not None and is_promoted:
+        actions += linking(link, place.name)
+    elif link is not None:
+        actions[:0] = linking(link, place.name)
+    elif alias is not None:  # a resume by the alias must find something
+        actions += replacing_by_copy(alias, place)
     return Repairs(actions, place)
 
 
@@ -100,12 +103,19 @@ def _damaged_alias(choice: ResumeChoice, damaged: Sequence[Save]) -> Location | 
     chosen = choice.save
     if is_alias(chosen) or not choice.health.is_intact:
         return None
-    aliases = [each.newest_alias for each in chosen.trainers if each.owns_name(chosen.primary, chosen.is_wrapped)]
+    aliases = [each.newest_alias for each in chosen.trainers]
     return next((save.path for save in damaged if save.path.name in aliases), None)
 
 
-def _staged(alias: Location) -> Location:
-    return alias.parent / f"{alias.name}.tmp"
+def _link_beside(chosen: Save) -> Location | None:
+    """The link from which its trainer resumes, which may be lost or lead nowhere."""
+    names = (each.newest_alias for each in chosen.trainers if each.links_alias)
+    return next((chosen.path.parent / name for name in names if name), None)
+
+
+def _set_aside(path: Location) -> Action:
+    homes = (trainer.home_for_set_aside(path) for trainer in registry.TRAINERS)
+    return set_aside(path, next(filter(None, homes), None))
 
 
 def _trips_a_resume(damaged: Save) -> bool:
@@ -124,7 +134,7 @@ def _outranks(other: Save, chosen: Save, table: Checkpoint) -> bool:
     if not other.is_wrapped or not chosen.is_wrapped:
         return False
     trainers = filter(None, [*chosen.trainers, registry.named(table.framework)])
-    return any(trainer.prefers(other.primary, other.names, chosen.primary) for trainer in trainers)
+    return any(trainer.prefers(other.primary, other.names, chosen.primary, table) for trainer in trainers)
 
 
 def _repoint_run(chosen: Save, table: Checkpoint) -> list[Action]:
@@ -138,6 +148,7 @@ def _repoint_run(chosen: Save, table: Checkpoint) -> list[Action]:
         trainers = filter(None, [registry.named(table.framework), *owners])
         files = [trainer.pointer_file for trainer in trainers if trainer.pointer_file]
     for trainer in registry.TRAINERS:
-        if trainer.pointer_file in files[:1] and (text := trainer.pointer_text(chosen.primary)) is not None:
+        reads_it = any(file in (trainer.pointer_file, *trainer.other_pointer_files) for file in files[:1])
+        if reads_it and (text := trainer.pointer_text(chosen.primary)) is not None:
             return trainer.repoint(chosen.run, text)
     return []

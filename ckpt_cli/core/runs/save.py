@@ -40,7 +40,7 @@ class Save:
     is_wrapped: bool = False
     """`path` is a trainer's folder, with files of its own beside the weights."""
     names: frozenset[str] = frozenset()
-    """What that folder holds."""
+    """What that folder holds, and the paths further in that its trainer knows."""
     usual_names: frozenset[str] = frozenset()
     """What all such folders of the same run hold between them."""
     other_models: tuple[Source, ...] = ()
@@ -121,6 +121,12 @@ class Save:
     def trainers(self) -> list[Trainer]:
         """Those that have a say about it, the outermost first."""
         return registry.claiming(self.primary, self.is_wrapped, self.usual_names | self.names, self.role)
+
+    @cached_property
+    def outside_optimizer(self) -> Mapping[str, Location]:
+        """Files of its optimizer that lie outside its folder, by the paths that they get in a copy."""
+        trainers = registry.TRAINERS if self.is_wrapped else ()
+        return {path: file for each in trainers for path, file in each.outside_optimizer(self.path).items()}
 
     def file_role(self, path: str) -> FileRole | None:
         """What the file at this path below its folder is for. The weights' own layout knows their other files."""

@@ -35,7 +35,7 @@ _TORCH_SUFFIXES = (".pt", ".pth", ".pth.tar")
 
 def scan(path: Location) -> list[Save]:
     """Empty if `path` is absent or holds nothing yet. One save, given by name, brings in its backups."""
-    return [save for save in _under(path) if not _was_deleted(save)]
+    return [save for save in _under(path) if not _was_deleted(save) and not _is_rotated_away(save)]
 
 
 def resume_points(run: Location) -> list[Save]:
@@ -225,6 +225,12 @@ def _with_usual_names(saves: list[Save]) -> list[Save]:
         usual[series(save)] |= save.names
     frozen = {key: frozenset(names) for key, names in usual.items()}
     return [replace(save, usual_names=frozen[series(save)]) for save in saves]
+
+
+def _is_rotated_away(save: Save) -> bool:
+    """A step that the run's pointer names is lost, whatever is left of it."""
+    is_named = save.run_pointer is not None and save.run_pointer.target == save.path.name
+    return not is_named and any(trainer.is_rotated_away(save.names) for trainer in save.trainers)
 
 
 def _was_deleted(save: Save) -> bool:

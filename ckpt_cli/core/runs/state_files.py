@@ -49,7 +49,7 @@ def has_optimizer(save: Save, table: Checkpoint) -> bool:
     if table.tag is not None:  # a tag holds all of its optimizer, and only one without ZeRO may have none
         has_masters = any(tensor.group is not None for tensor in table.tensors.values())
         return has_masters or table.layout != "zero0" or bool(table.run.groups)
-    return bool(save.holding(FileRole.OPTIMIZER)) or holds_optimizer(table.client_state)
+    return bool(save.holding(FileRole.OPTIMIZER) or save.outside_optimizer) or holds_optimizer(table.client_state)
 
 
 def lacks_scheduler(save: Save, table: Checkpoint) -> bool:
@@ -72,6 +72,8 @@ def missing_files(save: Save, table: Checkpoint) -> list[str]:
         missing.update(save.lacking(FileRole.OPTIMIZER))
         if not save.holding(FileRole.OPTIMIZER):  # the run's other saves have theirs in a tag
             missing.update(save.lacking(FileRole.POINTER))
+    for trainer in save.trainers:
+        missing = trainer.missing_from(save.path, save.names, missing)
     return sorted(missing - save.names)
 
 
@@ -87,14 +89,17 @@ def lowered_for_damage(health: Health, table: Checkpoint, stream: StreamOptions 
     """Checks the files of the save's folder that `table` has not read. With `stream`, their CRCs too."""
     save = health.save
     opened = {str(file) for file in table.files} | {problem.path for problem in health.problems}
-    configs = [name for name in _adapter_configs(save) if (save.path / name).is_file()]
-    for name in [*sorted(save.names), *configs]:
-        location = save.path / name
-        if str(location) not in opened and (name in configs or _is_checked(save, name)):
+    opened.add(str(table.location))
+    names = [name for name in sorted(save.names) if _is_checked(save, name)]
+    names += [name for name in _adapter_configs(save) if (save.path / name).is_file()]
+    ceilings = {save.path / name: _ceiling_without(save, name) for name in names}
+    ceilings |= dict.fromkeys(save.outside_optimizer.values(), Level.NO_OPTIMIZER)
+    for location, ceiling in ceilings.items():
+        if str(location) not in opened:
             try:
                 check_file(location, stream)
             except DamagedError as error:
-                health = health.lowered_beside(_ceiling_without(save, name) or Level.FULL, error.problems[:1])
+                health = health.lowered_beside(ceiling or Level.FULL, error.problems[:1])
     return health
 
 

@@ -25,7 +25,9 @@ def open_source(source: Source, options: ReadOptions) -> Checkpoint:
         raise CkptError("usage", "--also is for tags, and this is not one", source.location)
     if source.adapter and not source.location.is_file():
         raise DamagedError("missing-file", "is missing", source.location, "The save died before it was whole.")
-    checkpoint = read_source(source, options)
+    checkpoint = read_source(source, replace(options, optimizer_folder=registry.optimizer_folder(source.location)))
+    if options.key is None and not options.without_averages and (key := registry.averaged_key(checkpoint)):
+        checkpoint = read_source(source, replace(options, key=key))
     slimmed.require_known_format(checkpoint.metadata, source.location)
     if dtype := checkpoint.metadata.get(ROUNDED_TO):
         checkpoint = amended(checkpoint, notes=[f"{source.name} was rounded to {dtype} when it was slimmed."])

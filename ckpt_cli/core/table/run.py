@@ -46,6 +46,8 @@ class RunState:
     """The weights are the model's 16-bit ones, since the optimizer's fp32 masters have no names."""
     has_skipped_masters: bool = False
     """It was saved with masters, and the reader was asked for the model's own weights."""
+    lost_settings: str | None = None
+    """The file, lost or damaged, that had the arguments with which the trainer builds the model."""
     has_lost_weight_files: bool = False
     """Other ranks' copies stand in for the lost files here, but the trainer cannot load the save."""
     has_lost_only_optimizer: bool = False

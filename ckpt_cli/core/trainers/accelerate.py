@@ -36,6 +36,11 @@ class Accelerate(Trainer):
     def role_of(self, path: str) -> FileRole | None:
         return FileRole.WEIGHTS if _is_own_model(path) else super().role_of(path)
 
+    def home_for_set_aside(self, save: Location) -> Location | None:
+        """It takes every entry of `checkpoints` for a save, and fails on one without a number."""
+        is_its_own = save.parent.name == "checkpoints" and self.owns_name(save.name, is_folder=True)
+        return save.parent.parent if is_its_own else None
+
     def resume_call(self, path: str, lacks_frozen: bool, before: Sequence[str]) -> list[str]:
         return [f"accelerator.load_state({path!r}{', load_module_strict=False' if lacks_frozen else ''})"]
 

@@ -18,6 +18,7 @@ class Verb(Enum):
     SET_ASIDE = "set-aside"
     PROMOTE = "promote"
     REPOINT = "repoint"
+    LINK = "link"
     COPY = "copy"
     REPARTITION = "repartition"
 
@@ -43,6 +44,8 @@ class Action:
     def __str__(self) -> str:
         if self.verb is Verb.REPOINT:
             return f"point {self.path} at {self.tag}" + (f", keeping the old one as {self.to}" if self.to else "")
+        if self.verb is Verb.LINK:
+            return f"link {self.path} to {self.tag}"
         verbs = {Verb.SET_ASIDE: "move", Verb.PROMOTE: "rename", Verb.COPY: "copy", Verb.REPARTITION: "re-partition"}
         return f"{verbs[self.verb]} {self.path} to {self.to}"
 
@@ -52,8 +55,27 @@ def exists(path: Location) -> bool:
     return path.describe() is not None if path.is_remote else os.path.lexists(path.path)
 
 
-def set_aside(path: Location) -> Action:
-    return Action(Verb.SET_ASIDE, path, _free_place(path))
+def set_aside(path: Location, home: Location | None = None) -> Action:
+    """Into a hidden folder in `home`, which is beside `path` by default."""
+    return Action(Verb.SET_ASIDE, path, _free_place(path, home))
+
+
+def replacing_by_copy(path: Location, original: Location) -> list[Action]:
+    """The copy is whole before the old content goes. A link would let the next save overwrite the original."""
+    staged = staged_for(path)
+    return [Action(Verb.COPY, original, staged), set_aside(path), Action(Verb.PROMOTE, staged, path)]
+
+
+def staged_for(path: Location) -> Location:
+    return path.parent / f"{path.name}.tmp"
+
+
+def linking(link: Location, name: str) -> list[Action]:
+    """Empty if it leads to that neighbour already. A copy of the run may have turned the link into a save."""
+    if link.is_remote or link.real_path() == (link.parent / name).real_path():
+        return []
+    action = Action(Verb.LINK, link, None, name)
+    return [set_aside(link), action] if exists(link) and not os.path.islink(link.path) else [action]
 
 
 def pointing(pointer: Location, text: str) -> list[Action]:
@@ -64,6 +86,6 @@ def pointing(pointer: Location, text: str) -> list[Action]:
     return [Action(Verb.REPOINT, pointer, _free_place(pointer) if exists(pointer) else None, text)]
 
 
-def _free_place(path: Location) -> Location:
+def _free_place(path: Location, home: Location | None = None) -> Location:
     names = (path.name if number == 1 else f"{path.name}.{number}" for number in count(1))
-    return next(place for name in names if not exists(place := path.parent / SET_ASIDE / name))
+    return next(place for name in names if not exists(place := (home or path.parent) / SET_ASIDE / name))

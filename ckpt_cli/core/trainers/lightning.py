@@ -8,6 +8,8 @@ from functools import partial
 from pathlib import PureWindowsPath
 from typing import Any, ClassVar
 
+from ckpt_cli.core.containers.torch_reader import read_torch
+from ckpt_cli.core.layouts.dcp.stored import METADATA
 from ckpt_cli.core import hints
 from ckpt_cli.core.containers.nodes import Ordered
 from ckpt_cli.core.containers.plain import integer, plain, version_tuple
@@ -43,7 +45,8 @@ class Lightning(Trainer):
     name = "lightning"
     title = "Lightning"
     tag_names = (_TAG,)
-    files: ClassVar = {r"meta\.pt": FileRole.COPIED}
+    files: ClassVar = {r"meta\.pt": FileRole.CLOSING}
+    counters_file = _SHARDED_STATE
     newest_alias = "last.ckpt"
     trips_over_damaged_files = True
     settings_keys = (_HYPERPARAMETERS, "datamodule_hyper_parameters")
@@ -62,6 +65,12 @@ class Lightning(Trainer):
     def claims(self, name: str, is_folder: bool, names: Collection[str], role: str | None) -> bool:
         return _SHARDED_STATE in names or super().claims(name, is_folder, names, role)
 
+    def missing_from(self, folder: Location, names: Collection[str], usual: set[str]) -> set[str]:
+        return usual | {_SHARDED_STATE} if METADATA in names else usual
+
+    def read_counters(self, file: Location) -> Any:
+        return read_torch(file.open())
+
     def resume_call(self, path: str, lacks_frozen: bool, before: Sequence[str]) -> list[str]:
         lines = list(before)
         if lacks_frozen:
@@ -76,7 +85,8 @@ class Lightning(Trainer):
             if source is None or not path.name.endswith(_SUFFIX):
                 continue
             with if_readable():
-                saved = counters_of(source)
+                state = path / _SHARDED_STATE
+                saved = self.read_counters(state) if source.location == path and state.is_file() else counters_of(source)
                 if states := list(_monitors_in(saved).values()):
                     steps[path], monitors[path] = integer(saved.get("global_step")) or 0, states
         if not monitors:
@@ -113,6 +123,8 @@ class Lightning(Trainer):
 
     def recognise(self, table: Checkpoint) -> Checkpoint:
         """Marks a Lightning checkpoint as one, and gives its keys the names that the LightningModule has."""
+        if table.layout == "dcp":
+            table = _with_sharded_state(table)
         if VERSION_KEY not in table.client_state:
             return table
         table = replace(table, framework=self.name)
@@ -149,6 +161,16 @@ class Lightning(Trainer):
             return Correction("The batch progress was right already.")
         note = f"Corrected the batch progress: {lag}."
         return Correction(note, partial(_correct, lag), is_for=lambda name: "optim_states" not in name)
+
+
+def _with_sharded_state(table: Checkpoint) -> Checkpoint:
+    """A sharded save has only the weights and the optimizers in its distributed checkpoint, and all else beside it."""
+    state = table.location / _SHARDED_STATE
+    with if_readable():
+        if isinstance(saved := read_torch(state.open()), dict):
+            return replace(table, client_state={**saved, **table.client_state})
+    is_lightnings = table.location.name.endswith(_SUFFIX) or state.is_file()
+    return replace(table, run=replace(table.run, lost_settings=str(state))) if is_lightnings else table
 
 
 def _wrapper_prefix(version: tuple[int, ...]) -> str:

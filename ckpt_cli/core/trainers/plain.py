@@ -26,7 +26,7 @@ class PlainLoop(Trainer):
     files: ClassVar = {
         MODEL_FILES.pattern: FileRole.WEIGHTS,
         ADAPTER_FILES.pattern: FileRole.WEIGHTS,
-        r"optimizer(_\d+)?(\.pt|\.bin)?": FileRole.OPTIMIZER,
+        r"optimizer(_\d+)?(\.pt|\.bin)?|optim|optim(izer)?_states?": FileRole.OPTIMIZER,
         r"scheduler(_\d+)?\.(pt|bin)": FileRole.SCHEDULER,
         r"(rng_state|random_states|scaler|sampler|custom_checkpoint)(_\d+)?\.(pth|pkl|pt|bin)": FileRole.STATE,
         _CONFIG_AND_TOKENIZER.pattern: FileRole.COPIED,

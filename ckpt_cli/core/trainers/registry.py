@@ -5,7 +5,13 @@ from __future__ import annotations
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
 
-from ckpt_cli.core.errors import Problem
+from ckpt_cli.core.layouts.files import ENTRY_POINTS
+from ckpt_cli.core.trainers.composer import Composer
+from ckpt_cli.core.trainers.diffusers import Diffusers
+from ckpt_cli.core.trainers.olmo import OlmoCore
+from ckpt_cli.core.trainers.timm import Timm
+from ckpt_cli.core.trainers.torchtune import Torchtune
+from ckpt_cli.core.errors import Problem, if_readable
 from ckpt_cli.core.io.location import Listed, Location
 from ckpt_cli.core.numbering import number_after
 from ckpt_cli.core.table.checkpoint import Checkpoint
@@ -27,10 +33,15 @@ TAGGED = DeepSpeedEngine()
 
 TRAINERS: list[Trainer] = [
     HuggingFaceTrainer(),
+    Diffusers(),
     Accelerate(),  # after Trainer, which is built on it
     RestorerLoop(),
     Lightning(),
     Torchtitan(),
+    OlmoCore(),
+    Composer(),
+    Torchtune(),
+    Timm(),
     SkyRl(),  # before the trainer that it is a kind of
     Verl(),
     Megatron(),
@@ -113,6 +124,27 @@ def save_number(name: str) -> int | None:
     return number_after(name, *_STEP_LABELS)
 
 
+def inner_names(folder: Location, listing: Mapping[str, Listed]) -> frozenset[str]:
+    """The paths further in that trainers know in a save's folder."""
+    found: set[str] = set()
+    for trainer in TRAINERS:
+        with if_readable():  # a folder that we may not list
+            found.update(trainer.inner_names(folder, listing))
+    return frozenset(found)
+
+
+def inner_save(names: Collection[str]) -> str | None:
+    return next(filter(None, (each.inner_save(names) for each in TRAINERS)), None)
+
+
+def optimizer_folder(weights: Location) -> Location | None:
+    return next(filter(None, (each.optimizer_folder(weights) for each in TRAINERS)), None)
+
+
+def averaged_key(table: Checkpoint) -> str | None:
+    return next(filter(None, (each.averaged_key(table) for each in TRAINERS)), None)
+
+
 def model_number(name: str) -> int | None:
     numbers = (each.model_number(name) for each in TRAINERS)
     return next((number for number in numbers if number is not None), None)
@@ -126,9 +158,13 @@ def can_be_pointed_at(name: str) -> bool:
 def run_pointer_in(run: Location, listing: Mapping[str, Listed]) -> Pointer | None:
     """The file that names the newest of a run's folders. Several trainers may use a file of the same name."""
     file = next((name for name in _RUN_POINTERS if name in listing and not listing[name].is_folder), None)
-    if file is None:
+    leading = {each.pointer_file: found for each in TRAINERS if (found := each.leading_pointer(run, listing))}
+    if leading:
+        file, pointer = next(iter(leading.items()))
+    elif file is None:
         return None
-    pointer = read_pointer(run / file)
+    else:
+        pointer = read_pointer(run / file)
     if pointer.problem is not None:
         return pointer
     wanted, readers = _unpadded(pointer.target), [each for each in TRAINERS if each.pointer_file == file]
@@ -161,6 +197,8 @@ def config_folders(table: Checkpoint) -> list[Location]:
     if table.run.is_torch:
         folders += dict.fromkeys(own for each in TRAINERS for own in each.config_folders(table))
         folders.append(table.location)
+    elif table.location.name in ENTRY_POINTS and table.location.parent != folder:
+        folders.append(table.location.parent)
     folders.append(folder)
     if save_number(folder.name) is not None:
         folders.append(folder.parent)

@@ -17,6 +17,7 @@ from ckpt_cli.core.trainers.trainer import Trainer
 
 FRAMEWORK = "torchtitan"
 _INDEX = "model.safetensors.index.json"
+_NEW_SIZE = "dp_world_size"
 _RANKS_FILE = re.compile(r"__(\d{1,9})_\d+\.distcp")
 
 
@@ -32,19 +33,21 @@ class Torchtitan(Trainer):
     def step_in(self, counters: Mapping[Any, Any]) -> int | None:
         return integer(_section(counters, "train_state").get("step"))
 
-    def prefers(self, other: str, other_names: Collection[str], chosen: str) -> bool:
-        """It resumes from the highest step that has an index, even if that holds only the weights."""
+    def prefers(self, other: str, other_names: Collection[str], chosen: str, table: Checkpoint) -> bool:
+        """It resumes from the highest step that has an index, even if that holds only the weights.
+
+        From 0.4 on, only `.metadata` counts as an index.
+        """
         other_step, chosen_step = _step_of(other), _step_of(chosen)
-        has_index = ".metadata" in other_names or _INDEX in other_names
+        has_index = ".metadata" in other_names or (_INDEX in other_names and not _is_from_0_4(table))
         return has_index and other_step is not None and chosen_step is not None and other_step > chosen_step
 
-    def files_for_slimmed(self, table: Checkpoint) -> dict[Location, bytes]:
+    def files_for_pruned(self, folder: Location, table: Checkpoint) -> dict[Location, bytes]:
         """torchtitan 0.4 deletes a step's folder that has neither this file nor `.metadata`, as a save that died."""
-        place = table.location / _INDEX
-        if table.framework != self.name or place.is_file():
+        if table.framework != self.name:
             return {}
-        note = "The weights are in slimmed.pt, which ckpt reads. Without this file, torchtitan would delete the folder."
-        return {place: json.dumps({"metadata": {"note": note}, "weight_map": {}}).encode()}
+        note = "ckpt has pruned this step. Without this file, torchtitan would delete what is left in the folder."
+        return {folder / _INDEX: json.dumps({"metadata": {"note": note}, "weight_map": {}}).encode()}
 
     def recognise(self, table: Checkpoint) -> Checkpoint:
         """A run's last save may be the weights alone."""
@@ -54,10 +57,14 @@ class Torchtitan(Trainer):
             return table
         # Of the mesh, only the data loader's part is recorded.
         ranks = [int(match[1]) for file in table.files if (match := _RANKS_FILE.fullmatch(file.location.name))]
-        mesh = {"dp": size} if (size := integer(loader.get("world_size"))) else {}
+        mesh = {"dp": size} if (size := integer(loader.get("world_size", loader.get(_NEW_SIZE)))) else {}
         step, world_size = self.step_in(saved), max(ranks, default=-1) + 1
         run = RunState(Engine.TORCH, step, world_size, mesh, has_optimizer=bool(saved.get("optimizer")))
         return replace(table, framework=FRAMEWORK, run=run)
+
+
+def _is_from_0_4(table: Checkpoint) -> bool:
+    return _NEW_SIZE in _section(table.client_state, "dataloader")
 
 
 def _step_of(name: str) -> int | None:

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from enum import Enum, IntEnum
 from typing import Any, ClassVar
 
+from ckpt_cli.core.trainers.pointers import Pointer
 from ckpt_cli.core.containers.safetensors_file import parse_json
 from ckpt_cli.core.errors import Problem, UnsupportedError
 from ckpt_cli.core.io.location import Listed, Location
@@ -76,6 +77,10 @@ class Trainer:
     other_models: ClassVar[Sequence[str]] = ()
     reference_adapters: ClassVar[Sequence[str]] = ()
     """The names under which it saves a frozen copy of the PEFT adapter that it trains."""
+    has_default_model: ClassVar[bool] = True
+    """Whether nearly everyone who names a save of several models means the main one."""
+    own_folders: ClassVar[Sequence[str]] = ()
+    """Those that it makes in a save. With these and no weights, a save has died, and is not of some unknown kind."""
     weights_names: ClassVar[Sequence[str]] = ()
     """The file or folder of a save that holds its weights, unless a layout or transformers has a name for that."""
     weights_folders: ClassVar[Sequence[str]] = ()
@@ -94,6 +99,25 @@ class Trainer:
     def is_one_save(self, folder: Location, listing: Mapping[str, Listed]) -> bool:
         """Whether what a folder holds shows it to be a save, and not a run. A copy has lost its name."""
         return any(name in listing for name in self.closing_files)
+
+    def holds_models(self, name: str, names: Collection[str]) -> bool:
+        """Whether a folder of this name, which holds these, is a save with a folder for each model."""
+        return False
+
+    def inner_save(self, names: Collection[str]) -> str | None:
+        """If these are the names in one of its saves: the folder among them into which another trainer saved."""
+        return None
+
+    def inner_names(self, folder: Location, listing: Mapping[str, Listed]) -> Iterable[str]:
+        """The paths of its files and folders further in. They then count as names of the save.
+
+        It is asked about every save's folder, and must recognise its own.
+        """
+        return ()
+
+    def is_rotated_away(self, names: Collection[str]) -> bool:
+        """Whether these are what it leaves in the folder of a save that it has removed."""
+        return False
 
     def is_passage(self, name: str) -> bool:
         """Whether it makes a folder of this name on the way from a run's folder to the saves."""
@@ -141,6 +165,21 @@ class Trainer:
         """What the save of this name must hold, even if no save of the run does."""
         return ()
 
+    def missing_from(self, folder: Location, names: Collection[str], usual: set[str]) -> set[str]:
+        """What a resume needs, by the save's own files. `usual` is what the run's other saves make it seem to lack."""
+        return usual
+
+    def outside_optimizer(self, folder: Location) -> dict[str, Location]:
+        """The save's optimizer, if that lies outside its folder, by the path that it gets in a copy.
+
+        It is asked about every save's folder, and must recognise its own.
+        """
+        return {}
+
+    def optimizer_folder(self, weights: Location) -> Location | None:
+        """The distributed checkpoint that holds the optimizer of these weights, if it saves the two apart."""
+        return None
+
     def expects_scheduler(self, table: Checkpoint, usual_names: Collection[str]) -> bool:
         return False
 
@@ -148,8 +187,8 @@ class Trainer:
         """About a save that resumes in full."""
         return []
 
-    def files_for_slimmed(self, table: Checkpoint) -> dict[Location, bytes]:
-        """Small files without which it would take a slimmed save for a dead one."""
+    def files_for_pruned(self, folder: Location, table: Checkpoint) -> dict[Location, bytes]:
+        """Small files without which it would take what `prune` leaves for a dead save. `table` is of the same run."""
         return {}
 
     # How far a save had got.
@@ -158,6 +197,8 @@ class Trainer:
     """The JSON file of a save that holds `step` or `global_step`, and perhaps `epoch`. Else the weights' files do."""
     newest_alias: ClassVar[str | None] = None
     """A second name under which it keeps its newest save."""
+    links_alias: ClassVar[bool] = False
+    """Whether that is a link, from which it resumes by itself."""
 
     def read_counters(self, file: Location) -> Any:
         return parse_json(file.read_whole(), file, "content")
@@ -189,17 +230,25 @@ class Trainer:
         """What `pointer_file` holds to name this folder. None if it cannot."""
         return name if self.pointer_file and self.owns_name(name, is_folder=True) else None
 
+    def leading_pointer(self, run: Location, listing: Mapping[str, Listed]) -> Pointer | None:
+        """One of `other_pointer_files` that it reads in place of `pointer_file`, with the text that it stands for."""
+        return None
+
     def repoint(self, run: Location, text: str) -> list[Action]:
         """What makes all of its pointers agree with `text`."""
         assert self.pointer_file is not None
         return pointing(run / self.pointer_file, text)
 
-    def prefers(self, other: str, other_names: Collection[str], chosen: str) -> bool:
-        """Whether it would resume from the folder `other` rather than from `chosen`, which lies beside it."""
+    def prefers(self, other: str, other_names: Collection[str], chosen: str, table: Checkpoint) -> bool:
+        """Whether it would resume from the folder `other` rather than from `chosen`, beside it, which holds `table`."""
         numbers = number_after(other, *self.step_labels), number_after(chosen, *self.step_labels)
         if self.pointer_file or numbers[0] is None or numbers[1] is None:
             return False
         return numbers[0] > numbers[1]
+
+    def home_for_set_aside(self, save: Location) -> Location | None:
+        """Where the folder for what is set aside must lie, if it would trip over one beside its saves."""
+        return None
 
     def resume_call(self, path: str, lacks_frozen: bool, before: Sequence[str]) -> list[str]:
         """The lines of Python that resume it in full. `before` must come first if it reads a tag's pointer."""
@@ -267,6 +316,10 @@ class Trainer:
             return table
         is_closed = any((folder / name).is_file() for name in self.closing_files)
         return replace(table, framework=self.name) if is_closed else table
+
+    def averaged_key(self, table: Checkpoint) -> str | None:
+        """The key of an average of the table's weights, if that is what its own loader takes for the model."""
+        return None
 
     def config_folders(self, table: Checkpoint) -> list[Location]:
         """Folders of its own in which it leaves the model's config and tokenizer."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any, ClassVar
@@ -19,6 +20,8 @@ from ckpt_cli.core.layouts.nested import other_weights
 from ckpt_cli.core.layouts.options import ReadOptions
 from ckpt_cli.core.table.checkpoint import Checkpoint, amended, is_extra_state
 from ckpt_cli.core.table.optimizer_state import are_moments, is_moment, is_named_as_optimizer, is_optimizer
+
+_OPTIMIZERS_ITEM = re.compile(r"(.*?\.)??(state|param_groups)\..*")
 
 
 class Dcp(Layout):
@@ -38,6 +41,11 @@ class Dcp(Layout):
         """Every item is in the table or in its client state. A file that `.metadata` does not name holds no item."""
         is_listed = any(file.location.path.endswith(path) for file in checkpoint.files)
         return {} if self.owns(path) and is_listed else None
+
+    def beside_optimizer(self, folder: Location) -> list[str]:
+        items = {name: _OPTIMIZERS_ITEM.fullmatch(name) for name in Stored(folder).names}
+        optimizers = {match[1] for match in items.values() if match and match[2] == "param_groups"}
+        return [name for name, match in items.items() if not match or match[1] not in optimizers]
 
     def archives(self, checkpoint: Checkpoint) -> Iterator[ZipDirectory]:
         """Each chunk is a torch file inside another file."""

@@ -21,7 +21,7 @@ from ckpt_cli.core.layouts.fsdp.rank_files import (
     step_in,
     wrong_rank,
 )
-from ckpt_cli.core.layouts.fsdp.sharded import Held, Mesh, RankReader
+from ckpt_cli.core.layouts.fsdp.sharded import GATHER_IT, Held, Mesh, RankReader
 from ckpt_cli.core.layouts.layout import Layout, Resized, Source
 from ckpt_cli.core.layouts.nested import find_weights
 from ckpt_cli.core.layouts.options import ReadOptions, ResizeOptions
@@ -168,6 +168,12 @@ def _entries(
         except ValueError as error:
             damage = Problem("mixed-saves", f"{name} cannot be put together: {error}", str(folder), COPY_AGAIN)
             raise DamagedError.of(missing or [damage]) from None
+        except DamagedError as error:
+            is_on_sub_mesh = all(each.mesh and prod(each.mesh.sizes) < len(held) for each in held)
+            if error.kind != "replicas-differ" or not is_on_sub_mesh:
+                raise
+            message = f"{name} has other values in each group of ranks, as under expert parallelism, which is not read"
+            raise UnsupportedError("placement", message, folder, GATHER_IT) from None
         role = Role.EXTRA_STATE if is_extra_state(name) else Role.UNKNOWN
         first = first_names.setdefault(tuple(each.tensor.identity for each in slices), name) if data.numel else name
         entries[name] = Tensor(held[0].shape, data, role, None if first == name else first)

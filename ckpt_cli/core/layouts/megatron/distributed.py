@@ -19,7 +19,7 @@ from ckpt_cli.core.containers.zip_reader import ZipDirectory, is_one_archive, re
 from ckpt_cli.core.data.pieces import Data
 from ckpt_cli.core.data.tiles import Shape, Tile, tiled
 from ckpt_cli.core.dtypes import FLOAT32
-from ckpt_cli.core.errors import CkptError, DamagedError, Problem, UnsupportedError
+from ckpt_cli.core.errors import CkptError, DamagedError, Problem, UnsupportedError, if_readable
 from ckpt_cli.core.folding import folded_text
 from ckpt_cli.core.io.location import COPY_AGAIN, File, Location
 from ckpt_cli.core.layouts.dcp.layout import Dcp, nested_table
@@ -41,6 +41,7 @@ _OPTIMIZER = re.compile(r"(chained_\d+\.)*optimizer\.")
 _MASTER = re.compile(r"(?:chained_\d+\.)*optimizer\.state\.(?:fp32_param|param)\.(.*)")
 _BUCKET = ".bucket_idx_"
 _PADDING_NUMEL = 64  # a smaller chunk of a bucket may be the padding between two parameters, which is never initialised
+_WITH_OPTIMIZER = ("optimizer", "lr_scheduler", "rng_state", "content_metadata")
 _STACKED = re.compile(r"((?:.*\.)?(?:de|en)coder\.layers\.)(?!\d+\.)(.*)")
 _EXPERT = re.compile(r"(.*\.experts\.)experts\.(?:(\d+)\.)?(.*)")
 _CUT_UP = re.compile(r".*\.(weight|bias)\.\w+")
@@ -67,6 +68,15 @@ class MegatronDistributed(Dcp):
             if not _OPTIMIZER.match(name) and name != _COMMON_ITEM
             if "_extra_state" in name or not stored.is_tensor(name)
         }
+
+    def beside_optimizer(self, folder: Location) -> list[str]:
+        """The scheduler and the random state are of no use without the optimizer."""
+        stored = Stored(folder)
+        saved, _, problems = _common_state(stored)
+        if problems:
+            raise DamagedError.of(problems)
+        items = [name for name in stored.names if not _OPTIMIZER.match(name) and name != _COMMON_ITEM]
+        return [str(name) for name in (*items, *saved) if str(name).partition("/")[0] not in _WITH_OPTIMIZER]
 
     def counters(self, source: Source) -> Any:
         common = source.location / _COMMON
@@ -110,13 +120,17 @@ class MegatronDistributed(Dcp):
         if cut_up := list(filter(_CUT_UP.fullmatch, names)):
             message = f"holds parameters in named parts, as of Mamba layers, which are not read: {folded_text(cut_up)}"
             raise UnsupportedError("megatron-format", message, folder, "Convert it with Megatron's own tools.")
-        masters = {match[1]: match[0] for match in map(_MASTER.fullmatch, tensors) if match}
         has_optimizer = any(map(_OPTIMIZER.match, stored.names))
-        weights, taken = _weights(stored, names, {} if options.without_masters else masters), None
-        if any(each.copy is not None for each in weights.values()):
+        apart = None if has_optimizer else options.optimizer_folder
+        optimizer = None if options.without_masters else _stored_if_whole(apart) if apart else stored
+        weights, taken = _weights(stored, names, optimizer), None
+        if optimizer is not None and any(each.copy is not None for each in weights.values()):
             taken = WeightSource.MASTERS
+            files += optimizer.files if apart else []
         elif any(each.dtype.itemsize < 4 for each in weights.values()):
-            taken = WeightSource.without_masters(options, has_optimizer)
+            taken = WeightSource.without_masters(options, has_optimizer or apart is not None)
+            if optimizer is None and not options.without_masters:
+                taken = WeightSource.MASTERS_DAMAGED
         return Checkpoint(
             folder,
             "megatron-dist",
@@ -149,11 +163,22 @@ def _common_state(stored: Stored) -> tuple[Mapping[Any, Any], list[File], list[P
         return {}, [], list(error.problems)
 
 
-def _weights(stored: Stored, names: Sequence[str], masters: Mapping[str, str]) -> dict[str, Tensor]:
+def _stored_if_whole(folder: Location) -> Stored | None:
+    """The judge of the save reports the damage."""
+    with if_readable():
+        return Stored(folder)
+    return None
+
+
+def _weights(stored: Stored, names: Sequence[str], optimizer: Stored | None) -> dict[str, Tensor]:
     """With the masters of all that have one, or of none."""
     own = {name: stored.tensor(name) for name in names}
     plain = {name: Tensor(each.shape, each.data) for name, each in own.items()}
-    found = {name: _shaped(stored.tensor(masters[name]), own[name].shape) for name in names if name in masters}
+    if optimizer is None:
+        return plain
+    matches = map(_MASTER.fullmatch, filter(optimizer.is_tensor, optimizer.names))
+    masters = {match[1]: match[0] for match in matches if match}
+    found = {name: _shaped(optimizer.tensor(masters[name]), own[name].shape) for name in names if name in masters}
     usable = {name: data for name, data in found.items() if data is not None and own[name].dtype.itemsize < 4}
     if None in found.values():
         return plain

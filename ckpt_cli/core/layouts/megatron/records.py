@@ -35,6 +35,8 @@ class WeightSource(Enum):
     MASTERS_NOT_ASKED_FOR = f"{_OWN_WEIGHTS}: they were not asked for."
     MASTERS_NOT_SAVED = f"{_OWN_WEIGHTS}: no optimizer was saved."
     MASTERS_UNNAMED = f"{_OWN_WEIGHTS}: the optimizer saved them without names."
+    MASTERS_APART = f"{_OWN_WEIGHTS}: those are in the optimizer's folder, in Megatron's own form."
+    MASTERS_DAMAGED = f"{_OWN_WEIGHTS}: the optimizer's folder is damaged."
 
     @classmethod
     def without_masters(cls, options: ReadOptions, has_optimizer: bool) -> WeightSource:

@@ -29,7 +29,6 @@ from ckpt_cli.core.stream.engine import Stream, StreamOptions
 from ckpt_cli.core.table.checkpoint import Checkpoint
 
 _TORCHS_ENTRY = re.compile(r"data\.pkl|data/.+|byteorder|version|\.data/.+|\.format_version|\.storage_alignment|.*/|")
-_OPTIMIZERS_ITEM = re.compile(r"(.*?\.)??(state|param_groups)\..*")
 _DEEPEST = 8
 _GONE = object()
 _HINT = "Move that elsewhere, or keep this checkpoint whole with --keep."
@@ -68,9 +67,7 @@ def rest_in(checkpoint: Checkpoint, files: Mapping[str, File]) -> Rest:
 def require_only_optimizer(place: Location) -> None:
     """Its name does not show that: an optimizer's wrapper may keep averaged weights there."""
     if place.is_folder():
-        items = {name: _OPTIMIZERS_ITEM.fullmatch(name) for name in Stored(place).names}
-        optimizers = {match[1] for match in items.values() if match and match[2] == "param_groups"}
-        others = [name for name, match in items.items() if not match or match[1] not in optimizers]
+        others = (registry.layout_at(place, place.listing()) or registry.FILES).beside_optimizer(place)
     else:
         others = list(_beside_optimizers(place.open()))
     if others:

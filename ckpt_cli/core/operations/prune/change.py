@@ -18,7 +18,7 @@ from ckpt_cli.core.stream.output import OutputFile
 from ckpt_cli.core.table.checkpoint import Checkpoint
 from ckpt_cli.core.trainers.trainer import FileRole
 
-EXACTLY = ReadOptions(thorough=True)
+EXACTLY = ReadOptions(thorough=True, without_averages=True)
 
 
 @dataclass(frozen=True)
@@ -71,8 +71,8 @@ def optimizers_of(save: Save) -> Iterator[tuple[Location, list[Location]]]:
         place = save.path / name
         if place.is_file():
             yield place, [place]
-        elif layout := registry.layout_in(files := place.files()):
-            yield place, [place / inner for inner in files if layout.owns_below(inner)]
+        elif layout := registry.layout_at(place, place.listing()) or registry.layout_in(place.files()):
+            yield place, [place / inner for inner in place.files() if layout.owns_below(inner)]
 
 
 def own_files(locations: Iterable[Location], save: Save) -> list[File]:

@@ -11,7 +11,7 @@ from ckpt_cli.core.numbering import fields_of
 from ckpt_cli.core.runs.save import Save
 
 _SUFFIX = re.compile(r"\.(pt|pth|pth\.tar|ckpt|safetensors|bin)$")
-_COUNTER = re.compile(r"(global)?steps?|iter(ation)?s?|epochs?|ep|checkpoint|ckpt|chkpt|updates?|samples|tokens")
+_COUNTER = re.compile(r"(global)?steps?|iter(ation)?s?|epochs?|ep|ba|checkpoint|ckpt|chkpt|updates?|samples|tokens")
 _MAYBE_COUNTER = re.compile(r"e|s|b|it|gs|batch")
 _METRIC = re.compile(
     r".*(loss|score|acc(uracy)?\d?|error|metric|reward)|val|err|f1|top[15]|auc|auroc|ppl|perplexity|bleu|rouge.?"

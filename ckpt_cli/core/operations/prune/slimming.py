@@ -66,14 +66,16 @@ def slimming(save: Save, dtype: DType) -> Change:
             change.rewrites.append(_in_one_file(source, table, save.step, {}, slimmed.rest_of(source), metadata))
         else:
             _refuse_to_write_over_more(source, checkpoint)
-            read = dict.fromkeys(path_from(source.location, file) for file in checkpoint.files)
+            paths = (path_from(source.location, file) for file in checkpoint.files)
+            read = dict.fromkeys(path for path in paths if not path.startswith("../"))  # not the optimizer's folder
             replaced = slimmed.files_of_layout(source, read)
             files = own_files((source.location / path for path in read | replaced), save)
             rest = rest_in(checkpoint, {path_from(source.location, file): file for file in files})
             change.removals += files
             change.rewrites.append(_in_one_file(source, table, save.step, replaced, rest, metadata))
             for trainer in TRAINERS:
-                change.notes |= trainer.files_for_slimmed(checkpoint)
+                notes = trainer.files_for_pruned(source.location, checkpoint)
+                change.notes |= {place: content for place, content in notes.items() if not place.is_file()}
             # The model's own copy goes too, so it must hold nothing that the masters do not.
             copied = {name: tensor for name, tensor in checkpoint.tensors.items() if tensor.copy}
             change.to_verify.append(replace(checkpoint, entries=copied, files=()))
@@ -93,7 +95,7 @@ def _require_exact(health: Health, checkpoint: Checkpoint, dtype: DType) -> None
     if not all(each.is_untrained for each in checkpoint.absent.values()):
         doubts += missing_weights(checkpoint)
     if dtype is FLOAT32 and checkpoint.run.has_unread_masters:
-        message = "holds fp32 masters that have no names, so slimming would leave only the model's 16-bit weights"
+        message = "holds fp32 masters that are not read, so slimming would leave only the model's 16-bit weights"
         doubts.append(Problem("no-masters", message, checkpoint.path, "--dtype bf16 accepts that."))
     if doubts:
         raise CkptError.of(doubts)
