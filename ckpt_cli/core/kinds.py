@@ -40,6 +40,7 @@ RefusalKind = Literal[
     "block-size",
     "config-misfit",
     "config-unknown",
+    "configs-differ",
     "extra-state-dropped",
     "frozen-not-saved",
     "hollow",

@@ -38,10 +38,14 @@ class Job:
             for name, value in self.options.items()
             for word in [f"--{name.replace('_', '-')}", *([] if value is True else [value])]
         ]
+        if self.command == "average":
+            return ckpt(self.command, *self.source, "--output", self.out, *flags, "--json", "--no-fsync", *more)
         out = ["--to", self.out] if self.command == "restore" else [self.out]
         return ckpt(self.command, self.source, *out, *flags, "--json", "--no-fsync", *more)
 
     def call(self, **more):
+        if self.command == "average":
+            return ckpt_cli.average(self.source, output=self.out, no_fsync=True, **self.options, **more)
         if self.command == "restore":
             return ckpt_cli.restore(self.source, to=self.out, no_fsync=True, **self.options, **more)
         return ckpt_cli.convert(self.source, self.out, no_fsync=True, **self.options, **more)
@@ -249,6 +253,15 @@ def tokenizer_differs():
     a_model()
     save_small_tokenizer("run", lstrip=True)
     return Job("run", "out.gguf")
+
+
+@situation
+def configs_differ():
+    for name, base in (("short", 10_000), ("long", 500_000)):
+        Path(name).mkdir()
+        save_file({"layer.weight": torch.ones(2, 2)}, f"{name}/model.safetensors")
+        Path(name, "config.json").write_text(json.dumps({"model_type": "other", "rope_theta": base}))
+    return Job(["short", "long"], command="average")
 
 
 @situation

@@ -101,6 +101,12 @@ class Layout(ABC):
         """
         return None
 
+    def state_folder(self, folder: Location) -> Checkpoint:
+        """A folder of its files that holds no weights, as a table without entries. Raises if it is damaged."""
+        return Checkpoint(
+            folder, "optimizer", {}, [(folder / name).open() for name in folder.listing() if self.owns(name)]
+        )
+
     def beside_optimizer(self, folder: Location) -> list[str]:
         """For a folder of this layout that is named as an optimizer's: what else it holds."""
         return sorted(folder.listing())

@@ -7,8 +7,9 @@ import math
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 
+from ckpt_cli.core import hints
 from ckpt_cli.core.containers.metadata import AVERAGE_OF
-from ckpt_cli.core.errors import CkptError, some_of
+from ckpt_cli.core.errors import CkptError, Problem, some_of
 from ckpt_cli.core.formatting import counted
 from ckpt_cli.core.io.location import Location
 from ckpt_cli.core.io.remote import location_of, require_writable
@@ -18,6 +19,7 @@ from ckpt_cli.core.options.exporting import AverageOptions, ConvertOptions
 from ckpt_cli.core.options.shared import ReadFlags
 from ckpt_cli.core.quantization.reading import as_numbers_if_read
 from ckpt_cli.core.records import as_json, json_fields
+from ckpt_cli.core.runs.identity import of_other_runs, written_after
 from ckpt_cli.core.runs.opening import locate_for, open_checkpoint, require_flags_used, settled
 from ckpt_cli.core.runs.order import points_of
 from ckpt_cli.core.runs.save import Save
@@ -66,12 +68,13 @@ def _mean_of(
     So a base fills it as it would fill that input, and never with a key that was left out.
     """
     notes: list[str] = []
+    doubts: list[Problem] = []
     if last is None:
         tables = [open_checkpoint(source, read) for source in sources]
         picks = (settled(locate_for(source, read), read).pick for source in sources)
         steps = [pick.step if pick else None for pick in picks]
     else:
-        saves = _last_of(sources, last, read, notes)
+        saves, doubts = _last_of(sources, last, read, notes)
         tables = [open_checkpoint(save.own_path, read) for save in saves]
         steps = [save.step for save in saves]
     if len(tables) < 2:
@@ -86,7 +89,11 @@ def _mean_of(
     chosen = [with_rules(table, keys, reports_unused=False) for table in tables]
     table = _as_named_in(tables[newest], averaged(chosen, factors, chosen[newest]), keys)
     keys = keys.without_idle(tables[newest].entries, (name for each in tables for name in each.entries))
-    return replace(amended(table, notes=notes), metadata={AVERAGE_OF: json.dumps(as_json(inputs))}), keys, inputs
+    return (
+        replace(amended(table, notes=notes, warnings=doubts), metadata={AVERAGE_OF: json.dumps(as_json(inputs))}),
+        keys,
+        inputs,
+    )
 
 
 def _as_named_in(newest: Checkpoint, mean: Checkpoint, keys: KeyRules) -> Checkpoint:
@@ -95,7 +102,10 @@ def _as_named_in(newest: Checkpoint, mean: Checkpoint, keys: KeyRules) -> Checkp
     return amended(mean, {name: entries.get(name, left_out) for name in newest.entries})
 
 
-def _last_of(sources: Sequence[Location], count: int, read: ReadOptions, notes: list[str]) -> list[Save]:
+def _last_of(
+    sources: Sequence[Location], count: int, read: ReadOptions, notes: list[str]
+) -> tuple[list[Save], list[Problem]]:
+    """The inputs, and why they may not be the last of one run."""
     if len(sources) != 1 or read.tag is not None:
         raise CkptError("usage", "--last takes one run, and no --tag", hint="Or name each checkpoint, without --last.")
     saves = one_for_each_step(everything := saves_of(sources[0]))
@@ -111,7 +121,22 @@ def _last_of(sources: Sequence[Location], count: int, read: ReadOptions, notes: 
     if unordered := [save.name for save, point in points_of(saves).items() if point is None and len(saves) > count]:
         message = f"records no step for {some_of(unordered)}, so the last {count} are not known"
         raise CkptError("ambiguous-path", message, sources[0], "Name each checkpoint, without --last.")
-    return saves[-count:]
+    return saves[-count:], _several_runs(saves, count, sources[0])
+
+
+def _several_runs(saves: Sequence[Save], count: int, run: Location) -> list[Problem]:
+    """The highest steps may be those of a run that was abandoned, even if all of them are of that run."""
+    suspects = {*saves[-count:], *written_after(saves[-1], saves[:-count])}
+    others = of_other_runs(saves[-1], saves, suspects)
+    if not others:
+        return []
+    highest = list(others)[-1]
+    message = f"holds two runs: {highest.name} is not of the run of {saves[-1].name}, as {others[highest]}"
+    hint = "Name each checkpoint, without --last."
+    if len(others) >= count:
+        command = hints.command("average", *(save.own_path for save in list(others)[-count:]), "--output", "OUT")
+        hint += f" For the run of {highest.name}: {command}"
+    return [Problem("several-runs", message, str(run), hint)]
 
 
 def _factors(weights: str | Sequence[float] | None, count: int) -> list[float]:

@@ -10,10 +10,10 @@ from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from ckpt_cli.core.numbering import without_numbers
 from ckpt_cli.core.errors import CkptError, some_of
 from ckpt_cli.core.io.location import Location
 from ckpt_cli.core.layouts import registry
+from ckpt_cli.core.numbering import without_numbers
 from ckpt_cli.core.publish.guards import exists_error
 from ckpt_cli.core.publish.plan import WHOLE, CommitPlan
 from ckpt_cli.core.publish.transaction import SUFFIX

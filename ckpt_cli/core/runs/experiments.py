@@ -12,6 +12,7 @@ from ckpt_cli.core.formatting import by_numbers
 from ckpt_cli.core.io.location import Location
 from ckpt_cli.core.runs.choose import ResumeChoice
 from ckpt_cli.core.runs.health import Depth
+from ckpt_cli.core.runs.identity import RunRecord, record_of
 from ckpt_cli.core.runs.in_progress import last_change
 from ckpt_cli.core.runs.judge import judge
 from ckpt_cli.core.runs.save import Save
@@ -27,7 +28,7 @@ def other_experiments(choice: ResumeChoice, saves: Sequence[Save], run: Location
     for each in saves:
         homes.setdefault(each.path.parent, []).append(each)
     beside = homes.pop(own)
-    others = [*_other_homes(checkpoint, own, homes), *_written_later(choice, checkpoint, beside)]
+    others = [*_other_homes(checkpoint, own, homes), *_written_later(choice, beside)]
     if run is not None:
         others += _starts_without_saves(own, run, list(homes))
     return others
@@ -46,17 +47,17 @@ def _other_homes(checkpoint: Checkpoint, own: Location, homes: dict[Location, li
     return others
 
 
-def _written_later(choice: ResumeChoice, checkpoint: Checkpoint, beside: Sequence[Save]) -> Iterator[Location]:
-    """A lower step that was written last. Copying a run gives such times too, so its settings must differ as well."""
+def _written_later(choice: ResumeChoice, beside: Sequence[Save]) -> Iterator[Location]:
+    """A lower step that was written last. Copying a run gives such times too, so it takes another sign as well."""
     chosen = choice.save
     if chosen.is_latest and not chosen.is_wrapped:
         return
     times = {each: _written(each) for each in beside}
     for each in sorted((each for each in beside if times[each] > times[chosen]), key=lambda each: -times[each]):
         step = each.step
-        other = judge(each, Depth.SAMPLES).checkpoint if step is not None and step < (choice.save.step or 0) else None
-        if other is not None and not other.is_slimmed:
-            if not (_is_like(checkpoint, other) and _history_agrees(each, chosen)):
+        other = record_of(each) if step is not None and step < (choice.save.step or 0) else None
+        if other is not None and not other.health.is_slimmed:
+            if other.why_apart(RunRecord(choice.health), was_written_later=True):
                 yield each.own_path
             return
 
@@ -76,16 +77,6 @@ def _written(save: Save) -> float:
         if save.source and (listed := save.source.location.describe()):
             return (last_change(save.source.location.listing()) if listed.is_folder else listed.modified) or 0
     return 0
-
-
-def _history_agrees(earlier: Save, later: Save) -> bool:
-    """A trainer's save may have all that the run had logged by then."""
-    for trainer in later.trainers:
-        with if_readable():
-            begun, whole = trainer.log_of(earlier.path, earlier.names), trainer.log_of(later.path, later.names)
-            if begun is not None and whole is not None:
-                return _same(begun, whole[: len(begun)])
-    return True
 
 
 def _is_like(one: Checkpoint, other: Checkpoint) -> bool:

@@ -7,7 +7,6 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
 from ckpt_cli.core.adapters.config import ADAPTER_CONFIG
-from ckpt_cli.core.table.optimizer_state import is_named_as_training_state
 from ckpt_cli.core.errors import CkptError, DamagedError, Problem, some_of
 from ckpt_cli.core.io.location import Listed, Location
 from ckpt_cli.core.layouts import registry as layouts
@@ -16,6 +15,7 @@ from ckpt_cli.core.layouts.layout import Source
 from ckpt_cli.core.layouts.sources import file_source, tag_source
 from ckpt_cli.core.runs.adapters import MODEL_CARD, is_trainers, named_adapters, with_adapters
 from ckpt_cli.core.runs.save import Save, Standing
+from ckpt_cli.core.table.optimizer_state import is_named_as_training_state
 from ckpt_cli.core.trainers import registry
 from ckpt_cli.core.trainers.pointers import Pointer
 from ckpt_cli.core.trainers.registry import TAGGED, primary_of

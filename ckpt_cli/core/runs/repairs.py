@@ -19,7 +19,16 @@ from ckpt_cli.core.runs.order import is_alias
 from ckpt_cli.core.runs.save import Save
 from ckpt_cli.core.table.checkpoint import Checkpoint
 from ckpt_cli.core.trainers import registry
-from ckpt_cli.core.trainers.actions import Action, Verb, exists, linking, pointing, replacing_by_copy, set_aside, staged_for
+from ckpt_cli.core.trainers.actions import (
+    Action,
+    Verb,
+    exists,
+    linking,
+    pointing,
+    replacing_by_copy,
+    set_aside,
+    staged_for,
+)
 from ckpt_cli.core.trainers.registry import TAGGED
 from ckpt_cli.core.trainers.trainer import Generation
 

@@ -24,7 +24,7 @@ from ckpt_cli.core.runs.optimizers import holds_optimizer, learning_rates, step_
 from ckpt_cli.core.runs.save import Save
 from ckpt_cli.core.stream.engine import Stream, StreamOptions
 from ckpt_cli.core.table.checkpoint import Checkpoint
-from ckpt_cli.core.table.optimizer_state import is_named_as_optimizer, state_tensors
+from ckpt_cli.core.table.optimizer_state import state_tensors
 from ckpt_cli.core.trainers import registry
 from ckpt_cli.core.trainers.trainer import FileRole
 
@@ -178,9 +178,12 @@ def check_file(location: Location, stream: StreamOptions | None = None) -> None:
             name.endswith(".metadata") for name in listing
         ):
             raise DamagedError("missing-file", ".metadata is missing", location, _DIED_HINT)
-        if stream is not None and is_named_as_optimizer(location.name) and (layout := layouts.layout_in(listing)):
-            files = [(location / name).open() for name in listing if layout.owns(name)]
-            _check_data(location, layout.optimizer_state(Checkpoint(location, "optimizer", {}, files)), (), stream)
+        if layout := layouts.layout_at(location, listing) or layouts.layout_in(listing):
+            part = layout.state_folder(location)
+            if stream is not None:
+                archives = (each for each in layout.archives(part) if each.has_crcs)
+                entries = [entry for each in archives for entry in each.stored_entries()]
+                _check_data(location, layout.optimizer_state(part), entries, stream)
         return
     file = location.open()
     container = sniff(file)

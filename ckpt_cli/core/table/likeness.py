@@ -16,6 +16,10 @@ from ckpt_cli.core.table.checkpoint import Tensor
 
 _MOST_TENSORS = 1024
 _MOST_NAMESAKES = 4
+_MOST_MATRICES = 64
+_LEAST_SIGNS = 64
+_RELATED_SHARE = 0.7
+"""Of signs that agree. Chance gives a half."""
 
 
 @dataclass(frozen=True)
@@ -70,6 +74,22 @@ def likeness(tensors: Mapping[str, Tensor], others: Mapping[str, Tensor]) -> Lik
         equal = pairs.keys() - differing(pairs)
         unlike = [name for name in unlike if name not in equal]
     return Likeness(len(names), unlike)
+
+
+def are_unrelated(tensors: Mapping[str, Tensor], others: Mapping[str, Tensor]) -> bool:
+    """Whether the matrices of two models of one shape agree in sign no better than those of two random starts."""
+    names = [
+        name
+        for name, each in tensors.items()
+        if each.holds_numbers and len(each.shape) > 1 and name in others and others[name].shape == each.shape
+    ]
+    names = names[:: 1 + len(names) // _MOST_MATRICES]
+    signs = []
+    for side in (tensors, others):
+        values = b"".join(samples([cast(side[name].data, FLOAT32) for name in names]))
+        signs.append([byte >= 0x80 for byte in values[3::4]])  # the top bit of an element's last byte
+    agreeing = sum(one == other for one, other in zip(*signs, strict=True))
+    return len(signs[0]) >= _LEAST_SIGNS and agreeing < _RELATED_SHARE * len(signs[0])
 
 
 def _place(name: str, tensor: Tensor) -> tuple[object, ...]:

@@ -8,14 +8,14 @@ from functools import partial
 from pathlib import PureWindowsPath
 from typing import Any, ClassVar
 
-from ckpt_cli.core.containers.torch_reader import read_torch
-from ckpt_cli.core.layouts.dcp.stored import METADATA
 from ckpt_cli.core import hints
 from ckpt_cli.core.containers.nodes import Ordered
 from ckpt_cli.core.containers.plain import integer, plain, version_tuple
+from ckpt_cli.core.containers.torch_reader import read_torch
 from ckpt_cli.core.errors import Problem, if_readable
 from ckpt_cli.core.formatting import by_numbers, counted
 from ckpt_cli.core.io.location import Listed, Location
+from ckpt_cli.core.layouts.dcp.stored import METADATA
 from ckpt_cli.core.layouts.layout import Source
 from ckpt_cli.core.layouts.sources import counters_of
 from ckpt_cli.core.numbering import number_after
@@ -86,7 +86,9 @@ class Lightning(Trainer):
                 continue
             with if_readable():
                 state = path / _SHARDED_STATE
-                saved = self.read_counters(state) if source.location == path and state.is_file() else counters_of(source)
+                saved = (
+                    self.read_counters(state) if source.location == path and state.is_file() else counters_of(source)
+                )
                 if states := list(_monitors_in(saved).values()):
                     steps[path], monitors[path] = integer(saved.get("global_step")) or 0, states
         if not monitors:

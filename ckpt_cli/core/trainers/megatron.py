@@ -12,8 +12,8 @@ from ckpt_cli.core.layouts.megatron.records import FRAMEWORK
 from ckpt_cli.core.layouts.sources import counters_of, file_source
 from ckpt_cli.core.numbering import number_after
 from ckpt_cli.core.trainers.actions import Action, exists, replacing_by_copy, set_aside, staged_for
-from ckpt_cli.core.trainers.trainer import FileRole, Trainer
 from ckpt_cli.core.trainers.pointers import Pointer
+from ckpt_cli.core.trainers.trainer import FileRole, Trainer
 
 TRACKER = "latest_checkpointed_iteration.txt"
 _BRIDGE_POINTER = "latest_train_state.pt"

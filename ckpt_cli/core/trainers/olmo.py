@@ -6,9 +6,7 @@ from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
 from typing import Any, ClassVar
 
-from ckpt_cli.core.containers.plain import integer
 from ckpt_cli.core.containers.torch_reader import read_torch
-from ckpt_cli.core.errors import if_readable
 from ckpt_cli.core.io.location import Listed, Location
 from ckpt_cli.core.numbering import number_after
 from ckpt_cli.core.table.checkpoint import Checkpoint

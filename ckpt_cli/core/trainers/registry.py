@@ -5,25 +5,25 @@ from __future__ import annotations
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
 
-from ckpt_cli.core.layouts.files import ENTRY_POINTS
-from ckpt_cli.core.trainers.composer import Composer
-from ckpt_cli.core.trainers.diffusers import Diffusers
-from ckpt_cli.core.trainers.olmo import OlmoCore
-from ckpt_cli.core.trainers.timm import Timm
-from ckpt_cli.core.trainers.torchtune import Torchtune
 from ckpt_cli.core.errors import Problem, if_readable
 from ckpt_cli.core.io.location import Listed, Location
+from ckpt_cli.core.layouts.files import ENTRY_POINTS
 from ckpt_cli.core.numbering import number_after
 from ckpt_cli.core.table.checkpoint import Checkpoint
 from ckpt_cli.core.trainers.accelerate import Accelerate
+from ckpt_cli.core.trainers.composer import Composer
 from ckpt_cli.core.trainers.deepspeed import DeepSpeedEngine
+from ckpt_cli.core.trainers.diffusers import Diffusers
 from ckpt_cli.core.trainers.lightning import Lightning
 from ckpt_cli.core.trainers.megatron import Megatron
+from ckpt_cli.core.trainers.olmo import OlmoCore
 from ckpt_cli.core.trainers.plain import PlainLoop
 from ckpt_cli.core.trainers.pointers import Pointer, read_pointer
 from ckpt_cli.core.trainers.restorer import RestorerLoop
 from ckpt_cli.core.trainers.skyrl import SkyRl
+from ckpt_cli.core.trainers.timm import Timm
 from ckpt_cli.core.trainers.torchtitan import Torchtitan
+from ckpt_cli.core.trainers.torchtune import Torchtune
 from ckpt_cli.core.trainers.trainer import FileRole, Generation, Trainer
 from ckpt_cli.core.trainers.transformers import HuggingFaceTrainer
 from ckpt_cli.core.trainers.verl import Verl

@@ -8,7 +8,6 @@ from dataclasses import dataclass, replace
 from enum import Enum, IntEnum
 from typing import Any, ClassVar
 
-from ckpt_cli.core.trainers.pointers import Pointer
 from ckpt_cli.core.containers.safetensors_file import parse_json
 from ckpt_cli.core.errors import Problem, UnsupportedError
 from ckpt_cli.core.io.location import Listed, Location
@@ -17,6 +16,7 @@ from ckpt_cli.core.numbering import number_after
 from ckpt_cli.core.table.checkpoint import Checkpoint
 from ckpt_cli.core.trainers.actions import Action, pointing
 from ckpt_cli.core.trainers.metrics import Metrics
+from ckpt_cli.core.trainers.pointers import Pointer
 
 
 class FileRole(Enum):

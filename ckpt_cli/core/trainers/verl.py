@@ -6,7 +6,6 @@ is that model's home, and what lies in a home depends on the back end.
 
 from __future__ import annotations
 
-import re
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
 from typing import ClassVar
@@ -126,10 +125,9 @@ class Verl(Trainer):
     def recognise(self, table: Checkpoint) -> Checkpoint:
         if table.run.is_torch and table.framework is None and self.has_saved(table):
             return replace(table, framework=self.name)
-        if table.run.engine is not None or table.is_slimmed or table.run.has_unread_masters:
+        if table.run.engine is not None or table.is_slimmed or self.optimizer_folder(table.location) is None:
             return table
-        is_narrow = any(each.dtype.is_floating and each.dtype.itemsize < 4 for each in table.tensors.values())
-        if is_narrow and self.optimizer_folder(table.location) is not None:
+        if any(each.dtype.is_floating and each.dtype.itemsize < 4 for each in table.tensors.values()):
             table = replace(table, run=replace(table.run, has_unread_masters=True))
             return amended(table, notes=[WeightSource.MASTERS_APART.value])
         return table
@@ -155,9 +153,9 @@ def _parts_in(home: Location, listing: Mapping[str, Listed]) -> Iterator[str]:
     yield from (part for part in _PARTS if part.partition("/")[0] in listing and _is_filled(home / part))
     if _MANIFEST in listing:
         yield _MANIFEST
-    if _OLD_STATE in listing and _OLD_EXPORT in listing and _is_filled(home / _OLD_STATE):
-        if any(name in ENTRY_POINTS for name in (home / _OLD_EXPORT).listing()):
-            yield _OLD_STATE
+    has_both = _OLD_STATE in listing and _OLD_EXPORT in listing and _is_filled(home / _OLD_STATE)
+    if has_both and any(name in ENTRY_POINTS for name in (home / _OLD_EXPORT).listing()):
+        yield _OLD_STATE
     if any(name.startswith("extra_state_world_size_") for name in listing):
         yield _EXTRA_STATE
 

@@ -8,10 +8,11 @@ from dataclasses import replace
 from ckpt_cli.core import hints
 from ckpt_cli.core.adapters.keys import is_adapter_key
 from ckpt_cli.core.data.mean import Mean
-from ckpt_cli.core.errors import CkptError, DamagedError, Problem
+from ckpt_cli.core.errors import CkptError, DamagedError, Problem, some_of
 from ckpt_cli.core.folding import folded_text
 from ckpt_cli.core.formatting import shape_text
 from ckpt_cli.core.health.finite import is_damage, not_finite
+from ckpt_cli.core.models.same_model import differing_settings
 from ckpt_cli.core.quantization.reading import why_not_read
 from ckpt_cli.core.runs.missing import missing_weights
 from ckpt_cli.core.stream.output import NonFinite
@@ -40,7 +41,7 @@ def averaged(tables: Sequence[Checkpoint], weights: Sequence[float], newest: Che
         entries=entries,
         files=[file for table in tables for file in table.files],
         notes=list(dict.fromkeys(notes)),
-        warnings=list(dict.fromkeys(each for table in tables for each in table.warnings)),
+        warnings=list(dict.fromkeys(each for table in tables for each in (*table.warnings, *_misfits(table, newest)))),
         problems=list(dict.fromkeys(each for table in tables for each in table.problems)),
     )
 
@@ -81,6 +82,16 @@ def _unfit(table: Checkpoint, newest: Checkpoint) -> Iterator[Problem]:
         )
         hint = "--exclude leaves keys out of the average, and --rename makes names agree."
         yield Problem("not-averageable", message, path, hint, tuple(differing))
+
+
+def _misfits(table: Checkpoint, newest: Checkpoint) -> list[Problem]:
+    """Weights of one shape compute other things under another RoPE base, activation or number of heads."""
+    own, wanted = table.model.config, newest.model.config
+    keys = differing_settings(own, wanted) if own and wanted else []
+    if not keys:
+        return []
+    message = f"its config describes another model than that of {newest.location}, by {some_of(keys)}"
+    return [Problem("configs-differ", message, str(table.location), "Average checkpoints of one model.")]
 
 
 def _form(entry: Entry | None) -> str:

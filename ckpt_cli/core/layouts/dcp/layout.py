@@ -12,7 +12,7 @@ from ckpt_cli.core.containers.nodes import TorchTensor
 from ckpt_cli.core.containers.zip_reader import ZipDirectory
 from ckpt_cli.core.data.pieces import Data
 from ckpt_cli.core.errors import DamagedError, some_of
-from ckpt_cli.core.io.location import COPY_AGAIN
+from ckpt_cli.core.io.location import COPY_AGAIN, Location
 from ckpt_cli.core.layouts.dcp.stored import DCP_FILE, METADATA, Stored
 from ckpt_cli.core.layouts.files import table_of
 from ckpt_cli.core.layouts.layout import Layout, Source
@@ -41,6 +41,9 @@ class Dcp(Layout):
         """Every item is in the table or in its client state. A file that `.metadata` does not name holds no item."""
         is_listed = any(file.location.path.endswith(path) for file in checkpoint.files)
         return {} if self.owns(path) and is_listed else None
+
+    def state_folder(self, folder: Location) -> Checkpoint:
+        return Checkpoint(folder, "dcp", {}, Stored(folder).files)
 
     def beside_optimizer(self, folder: Location) -> list[str]:
         items = {name: _OPTIMIZERS_ITEM.fullmatch(name) for name in Stored(folder).names}

@@ -69,6 +69,15 @@ class MegatronDistributed(Dcp):
             if "_extra_state" in name or not stored.is_tensor(name)
         }
 
+    def state_folder(self, folder: Location) -> Checkpoint:
+        stored = Stored(folder)
+        _, files, problems = _common_state(stored)
+        if _backend(folder) is None:
+            problems.append(_lost_mark(folder))
+        if problems:
+            raise DamagedError.of(problems)
+        return Checkpoint(folder, "megatron-dist", {}, [*stored.files, *files])
+
     def beside_optimizer(self, folder: Location) -> list[str]:
         """The scheduler and the random state are of no use without the optimizer."""
         stored = Stored(folder)
@@ -112,7 +121,7 @@ class MegatronDistributed(Dcp):
             )
         saved, files, problems = _common_state(stored)
         if backend is None:
-            problems.append(Problem("missing-file", f"{_MARK} is missing", str(folder), COPY_AGAIN))
+            problems.append(_lost_mark(folder))
         tensors = [name for name in stored.names if stored.is_tensor(name)]
         names = [name for name in tensors if not _OPTIMIZER.match(name) and "_extra_state" not in name]
         if not names:
@@ -143,6 +152,10 @@ class MegatronDistributed(Dcp):
             problems=problems,
             run=replace(run_state(saved, has_optimizer, taken), has_lost_weight_files=bool(problems)),
         )
+
+
+def _lost_mark(folder: Location) -> Problem:
+    return Problem("missing-file", f"{_MARK} is missing", str(folder), COPY_AGAIN)
 
 
 def _backend(folder: Location) -> Any:

@@ -24,6 +24,7 @@ from ckpt_cli.core.operations.inspect.summary import Inspection, with_checkpoint
 from ckpt_cli.core.options.reading import InspectOptions
 from ckpt_cli.core.quantization.reading import as_numbers_if_read, why_not_read
 from ckpt_cli.core.runs.health import Depth, Health, State
+from ckpt_cli.core.runs.identity import of_other_runs
 from ckpt_cli.core.runs.judge import judge_for_list
 from ckpt_cli.core.runs.located import Located
 from ckpt_cli.core.runs.metrics import metrics_of
@@ -177,8 +178,14 @@ def _with_run(inspection: Inspection, located: Located, own: Health | None, opti
 
     unfinished = {each.save.path for each in tags if each.state is State.BEING_WRITTEN}
 
+    saves = one_for_each_step(saves_of(located.root))
+    anchor = next((save for save in saves if located.pick and save.path == located.pick.path), saves[-1])
+    others = of_other_runs(anchor, saves, saves)
+
     def open_save(save: Save) -> Checkpoint | Problem:
         source = save.source
+        if save in others:
+            return Problem("several-runs", f"is of another run than {anchor.name}: {others[save]}", str(save.path))
         if source is None or save.path in unfinished:
             return save.trouble or Problem("still-growing", "is being written", str(save.path))
         try:
@@ -188,7 +195,7 @@ def _with_run(inspection: Inspection, located: Located, own: Health | None, opti
         except (DamagedError, UnsupportedError) as error:
             return error.problems[0]
 
-    history = history_of(one_for_each_step(saves_of(located.root)), open_save, metrics, options.stream)
+    history = history_of(saves, open_save, metrics, options.stream)
     warnings = [replace(each, hint="It is left out of the history.") for each in history.left_out]
     if (first := history.first_non_finite) is not None:
         warnings.append(not_finite(first.non_finite, first.name))

@@ -21,7 +21,6 @@ from ckpt_cli.core.data.pieces import Data, Piece
 from ckpt_cli.core.errors import CkptError, some_of
 from ckpt_cli.core.io.location import File, Location
 from ckpt_cli.core.layouts import registry
-from ckpt_cli.core.layouts.dcp.stored import Stored
 from ckpt_cli.core.layouts.slimmed import Rest
 from ckpt_cli.core.layouts.state_dict import unread_tensor
 from ckpt_cli.core.runs.optimizers import without_optimizers

@@ -11,6 +11,7 @@ from pathlib import Path
 from ckpt_cli.core.errors import CkptError
 from ckpt_cli.core.io.location import File, Location
 from ckpt_cli.core.layouts import registry
+from ckpt_cli.core.layouts.dcp.stored import METADATA
 from ckpt_cli.core.layouts.layout import Source
 from ckpt_cli.core.layouts.options import ReadOptions
 from ckpt_cli.core.runs.save import Save
@@ -72,7 +73,9 @@ def optimizers_of(save: Save) -> Iterator[tuple[Location, list[Location]]]:
         if place.is_file():
             yield place, [place]
         elif layout := registry.layout_at(place, place.listing()) or registry.layout_in(place.files()):
-            yield place, [place / inner for inner in place.files() if layout.owns_below(inner)]
+            # The index goes first and the data last, so that what a killed prune leaves is still found.
+            paths = sorted(place.files(), key=lambda path: (path != METADATA, layout.owns(path)))
+            yield place, [place / path for path in paths if layout.owns_below(path)]
 
 
 def own_files(locations: Iterable[Location], save: Save) -> list[File]:

@@ -15,8 +15,10 @@ from ckpt_cli.core.layouts.options import FOR_RESUME
 from ckpt_cli.core.operations.prune.change import Change, entries_below, optimizers_of, own_files, path_from
 from ckpt_cli.core.runs.adapters import MODEL_CARD
 from ckpt_cli.core.runs.deleted import DELETED_FILE, Deletion, read_deletion
+from ckpt_cli.core.runs.health import Health
 from ckpt_cli.core.runs.save import Save
 from ckpt_cli.core.runs.tables import open_source
+from ckpt_cli.core.trainers.registry import TRAINERS
 from ckpt_cli.core.trainers.trainer import FileRole
 
 _NOT_REPLACED = (FileRole.COPIED, FileRole.STATE, FileRole.NEEDED, FileRole.SCHEDULER)
@@ -24,9 +26,10 @@ _NOT_REPLACED = (FileRole.COPIED, FileRole.STATE, FileRole.NEEDED, FileRole.SCHE
 _CONFIGS = {MODEL_FILES: "config.json", ADAPTER_FILES: "adapter_config.json"}
 
 
-def deletion(save: Save, later: Save) -> Change:
-    """`later` is a checkpoint of the same run that stays."""
-    top = save.own_path
+def deletion(save: Save, successor: Health) -> Change:
+    """`successor` is a checkpoint of the same run that stays."""
+    top, later = save.own_path, successor.save
+    assert successor.checkpoint is not None
     weights = list(_weights(save))
     # The weights go last, so that no other file is taken for them after a kill.
     doomed = dict.fromkeys([*(each for each in _beside_weights(save, later) if each not in weights), *weights])
@@ -35,9 +38,15 @@ def deletion(save: Save, later: Save) -> Change:
     left = entries_below(top).difference(paths)
     if not left:
         return Change(removals=files, takes_all=True)
+    needed = {
+        place: text for each in TRAINERS for place, text in each.files_for_pruned(top, successor.checkpoint).items()
+    }
+    files = [file for file in files if file.location not in needed]
     stamps = slimmed.stamps(top.files())
-    note = Deletion({path: stamps[path] for path in paths}, left - {DELETED_FILE})
-    return Change(notes={top / DELETED_FILE: note.content()}, removals=files)
+    removed = {path: stamps[path] for path in (path_from(top, file) for file in files)}
+    note = Deletion(removed, (left | {place.name for place in needed}) - {DELETED_FILE})
+    notes = {place: text for place, text in needed.items() if not place.is_file()}
+    return Change(notes={**notes, top / DELETED_FILE: note.content()}, removals=files)
 
 
 def last_copies(save: Save, later: Save, newer: Sequence[Save]) -> list[str]:

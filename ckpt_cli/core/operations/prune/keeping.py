@@ -12,9 +12,9 @@ from pathlib import Path
 
 from ckpt_cli.core.errors import CkptError, DamagedError, if_readable
 from ckpt_cli.core.io.location import Location
-from ckpt_cli.core.operations.prune.lineage import Span, runs_among
 from ckpt_cli.core.operations.prune.save_names import best_by_name, name_of
 from ckpt_cli.core.runs.health import Depth, Health
+from ckpt_cli.core.runs.identity import Span, runs_among
 from ckpt_cli.core.runs.judge import judge
 from ckpt_cli.core.runs.levels import Level
 from ckpt_cli.core.runs.metrics import metrics_of

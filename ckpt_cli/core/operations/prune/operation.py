@@ -139,7 +139,7 @@ def _plan(save: Save, options: PruneOptions, kept: Keeping, lineage: Lineage) ->
     newer = [each for each, point in kept.points.items() if (point or ()) > (kept.points[save] or ())]
     if last := last_copies(save, later.save, newer):
         return f"it has the last copy of {some_of(last)}, which {later.save.name} lacks"
-    return deletion(save, later.save), [later]
+    return deletion(save, later), [later]
 
 
 def _row_of(change: Change, row: Pruned, action: str) -> Pruned:
