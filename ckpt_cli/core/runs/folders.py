@@ -174,8 +174,8 @@ def _places_of_weights(save: Save, listing: Listing) -> list[str]:
         return [inner]
     files = [name for name in listing if may_be_weights(name, save.trainers)]
     known = _weights_folders(save.path, listing)
-    if known and any(trainer.is_marked(listing) for trainer in save.trainers):
-        return known
+    if any(trainer.is_marked(listing) for trainer in save.trainers):
+        return known or files
     return files or known or _checkpoints_below(save, listing)
 
 
@@ -183,8 +183,8 @@ def _checkpoints_below(save: Save, listing: Listing) -> list[str]:
     """For a trainer that is not known: the folders of a step that are checkpoints, and no optimizer's."""
     found = []
     for name, listed in listing.items():
-        is_known = name.startswith(".") or any(name in trainer.own_folders for trainer in save.trainers)
-        if listed.is_folder and not is_known and not is_named_as_training_state(name):
+        is_known = name in registry.OTHER_MODELS or any(name in trainer.own_folders for trainer in save.trainers)
+        if listed.is_folder and not (is_known or name.startswith(".") or is_named_as_training_state(name)):
             inner = (save.path / name).listing()
             if layouts.layout_at(save.path / name, inner) or is_sharded(inner) or entry_point(save.path / name, inner):
                 found.append(name)
