@@ -33,6 +33,21 @@ def test_one_ranks_file_means_its_whole_set(case, tmp_path):
     assert_exact(rank_file(run_of(case), 1, step=2), truth(case, "-2"), tmp_path)
 
 
+def test_experts_on_a_part_of_the_ranks_are_unread_and_no_damage(tmp_path):
+    """As under VeOmni, each group of ranks has other experts, in a DTensor on the mesh of that group."""
+    folder = tmp_path / "actor"
+    folder.mkdir()
+    for rank in range(4):
+        saved = torch.load(rank_file(run_of("verl-columns"), rank % 2), weights_only=False)
+        name, experts = next((name, each) for name, each in saved.items() if hasattr(each, "_local_tensor"))
+        experts._local_tensor += rank // 2
+        experts.device_mesh._rank = rank
+        torch.save({name: experts}, folder / f"model_world_size_4_rank_{rank}.pt")
+    problem = refusal(folder, tmp_path)
+    assert problem["kind"] == "placement"
+    assert "expert parallelism" in problem["message"]
+
+
 def test_a_tie_is_kept():
     tensors = ckpt("inspect", run_of("verl-fsdp2"), "--json").expect(0).json["tensors"]
     assert {each["name"]: each["tied_to"] for each in tensors if each["tied_to"]} == {

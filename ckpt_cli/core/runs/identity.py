@@ -80,6 +80,7 @@ class RunRecord:
         """What shows that the two are not of one model and run."""
         name = later.save.name
         has_more_models = len(self.save.other_models) > len(later.save.other_models)
+        has_more_models |= not self.save.adapters.keys() <= later.save.adapters.keys()
         if has_more_models or not _is_same_model(self.checkpoint, later.checkpoint):
             yield f"it holds other weights than {name}"
         if shared := self.losses.keys() & later.losses.keys():

@@ -46,8 +46,7 @@ def surprises(located: Located, pick: Save, checkpoint: Checkpoint) -> list[Prob
     """Refusals where the pick may not be the one that the user has in mind."""
     found, source = adapter_doubts(located, pick), pick.source
     assert source is not None
-    has_default = pick.role and all(trainer.has_default_model for trainer in pick.trainers)
-    if pick.other_models and not located.is_model_named and not has_default and not pick.adapters:
+    if pick.other_models and not located.is_model_named and not pick.is_default_model and not pick.adapters:
         models = sorted(replace(pick, source=each).role or each.location.name for each in pick.sources)
         hint = f"Say which is meant, as with {hints.arguments('--tag', models[0])}"
         found.append(Problem("several-models", f"holds several models: {some_of(models)}", str(pick.path), hint))
@@ -90,6 +89,8 @@ def _by_tag(located: Located, tag: str) -> Located:
     first = meant[0]
     # The name of a trainer's folder means what that folder means by itself.
     is_folders_name = first.is_wrapped and (len(meant) > 1 or first.tag != os.path.basename(os.path.normpath(tag)))
+    if first.role == os.path.normpath(tag) and not first.is_default_model:
+        is_folders_name = False
     if is_folders_name or first.source is None:
         located = within(located, meant)
     else:

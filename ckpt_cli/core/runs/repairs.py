@@ -46,7 +46,8 @@ def plan_repairs(choice: ResumeChoice, saves: Sequence[Save]) -> Repairs:
     assert table is not None
     is_promoted = chosen.generation is not Generation.PRIMARY
     place = chosen.path.parent / chosen.primary if is_promoted else chosen.path
-    damaged = [each.save for each in choice.skipped if each.damaged and each.is_in_the_way]
+    # A trainer with a tracker will save into the folder of a later step that died, among that save's files.
+    damaged = [each.save for each in choice.skipped if each.damaged and (each.is_in_the_way or each.save.run)]
     link = _link_beside(chosen)
     alias = link or _damaged_alias(choice, damaged)
 

@@ -79,6 +79,11 @@ class Save:
         return inner if inner in registry.MAIN_MODELS or inner in registry.OTHER_MODELS else None
 
     @property
+    def is_default_model(self) -> bool:
+        """Whether its trainer lets a name of the whole save stand for one of its models."""
+        return self.role is not None and all(trainer.has_default_model for trainer in self.trainers)
+
+    @property
     def sources(self) -> list[Source]:
         return [self.source, *self.other_models] if self.source else []
 

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import re
 from collections.abc import Collection, Mapping
+from typing import Any
 
+from ckpt_cli.core.containers.plain import integer
 from ckpt_cli.core.errors import if_readable
 from ckpt_cli.core.io.location import Location
 from ckpt_cli.core.layouts.layout import Source
@@ -30,6 +32,10 @@ class Timm(Trainer):
     def generation_of(self, name: str) -> tuple[str, Generation] | None:
         return (_LAST, Generation.TMP) if name == _UNFINISHED else None
 
+    def step_in(self, counters: Mapping[Any, Any]) -> int | None:
+        """It counts no steps, and numbers its files by the epoch."""
+        return integer(counters.get("epoch")) if _is_its_own(counters) else None
+
     def metrics(self, saves: Mapping[Location, Source | None]) -> Metrics | None:
         scores = {}
         for path, source in saves.items():
@@ -43,5 +49,8 @@ class Timm(Trainer):
     def averaged_key(self, table: Checkpoint) -> str | None:
         """It ranks its saves by the score of the EMA, and `load_checkpoint` takes the EMA."""
         saved = table.client_state
-        is_its_own = table.key == "state_dict" and {"arch", "version"} <= saved.keys()
-        return _AVERAGE if is_its_own and saved.get(_AVERAGE) else None
+        return _AVERAGE if table.key == "state_dict" and _is_its_own(saved) and saved.get(_AVERAGE) else None
+
+
+def _is_its_own(saved: Mapping[Any, Any]) -> bool:
+    return "arch" in saved and "version" in saved

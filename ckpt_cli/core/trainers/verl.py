@@ -15,8 +15,8 @@ from ckpt_cli.core.errors import if_readable
 from ckpt_cli.core.io.location import Listed, Location
 from ckpt_cli.core.layouts import registry as layouts
 from ckpt_cli.core.layouts.files import ENTRY_POINTS
-from ckpt_cli.core.layouts.megatron.records import WeightSource
 from ckpt_cli.core.layouts.layout import Resized
+from ckpt_cli.core.layouts.megatron.records import WeightSource
 from ckpt_cli.core.numbering import number_after
 from ckpt_cli.core.table.checkpoint import Checkpoint, amended
 from ckpt_cli.core.trainers.megatron import TRACKER

@@ -50,9 +50,14 @@ def make(cases, rank_main):
 
 
 def _rank(rank, case, scratch, rank_main):
-    dist.init_process_group("gloo", init_method=f"file://{scratch}/store", rank=rank, world_size=case.ranks)
+    as_rank(rank, case.ranks, scratch, lambda: rank_main(case))
+
+
+def as_rank(rank, world_size, scratch, work):
+    """Ends the process."""
+    dist.init_process_group("gloo", init_method=f"file://{scratch}/store", rank=rank, world_size=world_size)
     try:
-        rank_main(case)
+        work()
         dist.barrier()
         code = 0
     except Exception:

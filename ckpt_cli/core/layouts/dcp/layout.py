@@ -31,11 +31,7 @@ class Dcp(Layout):
         return name == METADATA or bool(DCP_FILE.fullmatch(name))
 
     def read(self, source: Source, options: ReadOptions) -> Checkpoint:
-        stored = Stored(source.location)
-        if any("/shard_" in name and not stored.is_tensor(name) for name in stored.names):
-            message = "is Megatron's, but lacks its metadata.json, which is written last"
-            raise DamagedError("missing-metadata", message, source.location, COPY_AGAIN)
-        return nested_table(stored, options)
+        return nested_table(_unless_megatrons(source.location), options)
 
     def left_out_of(self, checkpoint: Checkpoint, path: str) -> Mapping[str, Any] | None:
         """Every item is in the table or in its client state. A file that `.metadata` does not name holds no item."""
@@ -43,7 +39,7 @@ class Dcp(Layout):
         return {} if self.owns(path) and is_listed else None
 
     def state_folder(self, folder: Location) -> Checkpoint:
-        return Checkpoint(folder, "dcp", {}, Stored(folder).files)
+        return Checkpoint(folder, "dcp", {}, _unless_megatrons(folder).files)
 
     def beside_optimizer(self, folder: Location) -> list[str]:
         items = {name: _OPTIMIZERS_ITEM.fullmatch(name) for name in Stored(folder).names}
@@ -62,6 +58,14 @@ class Dcp(Layout):
             is_state = top in optimizers and any(str(part).partition(".")[0] == "state" for part in inner)
             if is_state or is_moment(name):
                 yield from stored.floating_chunks(name)
+
+
+def _unless_megatrons(folder: Location) -> Stored:
+    stored = Stored(folder)
+    if any("/shard_" in name and not stored.is_tensor(name) for name in stored.names):
+        message = "is Megatron's, but lacks its metadata.json, which is written last"
+        raise DamagedError("missing-metadata", message, folder, COPY_AGAIN)
+    return stored
 
 
 def nested_table(stored: Stored, options: ReadOptions) -> Checkpoint:
