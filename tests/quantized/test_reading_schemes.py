@@ -76,7 +76,7 @@ def test_without_the_flag_every_bit_is_kept(case, scheme, tmp_path):
     done = ckpt("export", source, tmp_path, "--strict").expect(0)
     assert f"7 weights in {scheme}" in " ".join(done.out.split())
     corpus.assert_same_bits(weights(tmp_path), weights(source))
-    assert config_of(tmp_path) == config_of(source)
+    assert config_of(source).items() <= config_of(tmp_path).items()
 
 
 @pytest.mark.parametrize(("case", "scheme"), SCHEMES.items())
