@@ -192,6 +192,21 @@ def test_a_merge_is_quantized_from_its_unrounded_sums():
     assert Path("direct.gguf").read_bytes() == Path("later.gguf").read_bytes()
     assert export("adapter", "own.gguf", "--base", "base").expect(0).json["dtype"] == "bfloat16"
     assert ckpt("convert-zero", "adapter", "x.gguf", "--base", "base", "--json").expect(2).json["error"]
+    ckpt("diff-state", "adapter", "own.gguf", "--allow-rounding").expect(1)  # it names no base
+    edit_json("adapter/adapter_config.json", base_model_name_or_path=str(Path("base").absolute()))
+    export("base", "base.gguf").expect(0)
+    for name, code in (("direct", 0), ("own", 0), ("base", 1)):
+        ckpt("diff-state", "adapter", f"{name}.gguf", "--allow-rounding").expect(code)
+
+
+def test_a_qlora_run_is_merged_onto_the_numbers_of_its_base():
+    shutil.copytree(corpus.CORPUS / "quantized/qlora", "case")
+    save_small_tokenizer("case/base")
+    for out in ("direct.gguf", "folder"):
+        export("case/adapter", out, "--base", "case/base", "--dtype", "fp32").expect(0)
+    ckpt("diff-state", "folder", "direct.gguf").expect(0)
+    export("case/base", "base.gguf", "--dtype", "fp32").expect(0)
+    ckpt("diff-state", "case/base", "base.gguf", "--ignore-dtype").expect(0)
 
 
 @pytest.mark.parametrize(
@@ -231,6 +246,8 @@ def test_a_window_is_refused_only_where_it_acts_and_then_bounds_the_context():
     edit_json("model/config.json", sliding_window=16)
     export("model", "model.gguf", "--accept", "setting-ignored").expect(0)
     assert read()[0]["llama.context_length"] == 16
+    export("model", "short.gguf", "--strict", "--set", "max_position_embeddings=16").expect(0)
+    assert Path("short.gguf").read_bytes() == Path("model.gguf").read_bytes()
 
 
 @pytest.mark.parametrize("family", FAMILIES, ids=lambda family: family.title)
@@ -326,8 +343,7 @@ def test_flags_that_cannot_take_effect(arguments):
 
 def test_a_config_and_a_language_model_are_needed():
     assert export(corpus.source("z2-bf16-w3")).expect(2).kinds("error") == ["no-base"]
-    save("llama", "model")
-    edit_json("model/config.json", architectures=["LlamaForSequenceClassification"])
+    transformers.LlamaForSequenceClassification(save("llama", "model").config).save_pretrained("model")
     assert export().expect(2).kinds("error") == ["model-family"]
 
 

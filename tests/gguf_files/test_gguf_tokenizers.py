@@ -98,6 +98,8 @@ def test_the_runs_end_tokens_go_in():
     found = exported()
     assert [found[f"{name}_token_id"] for name in ("eos", "eot", "eom")] == [ids[0], *ids[2:]]
     assert found["token_type"][ids[0]] == TokenType.CONTROL
+    found = exported("--force", "--set", "eos_token_id=300")
+    assert (found["eos_token_id"], found["eot_token_id"], "eom_token_id" in found) == (ids[0], 300, False)
     edit_json("model/generation_config.json", eos_token_id=[*ids, 0])
     assert export("model", "other.gguf").expect(2).kinds("error") == ["tokenizer-differs"]
 

@@ -10,8 +10,10 @@ from dataclasses import replace
 from ckpt_cli.core.adapters.finding import chosen_adapter, named_base
 from ckpt_cli.core.adapters.keys import is_adapter_key
 from ckpt_cli.core.adapters.layers import adapter_of
+from ckpt_cli.core.adapters.merging import MergeRequest, merge
 from ckpt_cli.core.adapters.saving import adapter_only
 from ckpt_cli.core.data.ggml import Q8_0, GgmlNumbers, as_q8_0
+from ckpt_cli.core.dtypes import FLOAT32
 from ckpt_cli.core.errors import CkptError, UnreachableError
 from ckpt_cli.core.gguf.adapter import gguf_factors
 from ckpt_cli.core.gguf.families import OUTPUT, TOKENS
@@ -21,6 +23,7 @@ from ckpt_cli.core.models.config import CONFIG, ModelConfig, read_config
 from ckpt_cli.core.models.families import as_transformers
 from ckpt_cli.core.models.families.decoders import HEAD
 from ckpt_cli.core.models.hub_names.fitting import unwrapped
+from ckpt_cli.core.models.side_files import SideFiles
 from ckpt_cli.core.quantization.reading import as_numbers_if_read
 from ckpt_cli.core.table.checkpoint import Checkpoint, amended, with_config
 from ckpt_cli.core.table.select import without
@@ -35,7 +38,7 @@ def like_gguf(table: Checkpoint, file: Checkpoint, allow_rounding: bool) -> tupl
     except UnreachableError:
         raise
     except CkptError as error:
-        return amended(table, notes=[f"It keeps its own names, since {error.path} {error.message}."]), file
+        return amended(table, notes=[f"It keeps its own names. {error.problems[0]}."]), file
     return _quantized_like(table, file) if allow_rounding else table, file
 
 
@@ -49,7 +52,10 @@ def _text_model(config: ModelConfig | None, table: Checkpoint, file: Checkpoint)
 
 
 def _as_model(table: Checkpoint, file: Checkpoint) -> tuple[Checkpoint, Checkpoint]:
-    table, own = as_numbers_if_read(table), table.model.config
+    own = table.model.config
+    if any(map(is_adapter_key, table.entries)):
+        table, own = _merged(table, file)
+    table = as_numbers_if_read(table)
     model = _text_model(own or config_in_header(file), table, file)
     config = model.decoder.config
     table = model.own_tensors(unwrapped(with_config(as_transformers(table, config), config)))
@@ -67,6 +73,14 @@ def _as_model(table: Checkpoint, file: Checkpoint) -> tuple[Checkpoint, Checkpoi
         entries = dict.fromkeys((TOKENS, OUTPUT), entries[min(tied)]) | entries
     note = f"Its tensors were named and arranged as llama.cpp's {model.family.architecture} has them."
     return with_config(amended(table, entries, [note]), None), with_config(file, None)
+
+
+def _merged(table: Checkpoint, file: Checkpoint) -> tuple[Checkpoint, ModelConfig | None]:
+    """As `export` merges it for the file's dtype, since sums that are rounded twice may differ in the last bit."""
+    dtype = file.tensors[TOKENS].dtype if TOKENS in file.tensors else FLOAT32
+    request = MergeRequest(None, None, None, dtype, (), allow_missing=False, has_config=True, side=SideFiles())
+    merged = merge(table, request)
+    return amended(merged.table, notes=["Its adapter was merged into its base."]), merged.side.config()
 
 
 def _as_adapter(table: Checkpoint, file: Checkpoint) -> Checkpoint:

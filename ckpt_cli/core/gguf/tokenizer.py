@@ -45,7 +45,7 @@ def tokenizer_for(side: SideFiles, model: TextModel, source: Checkpoint) -> Gguf
     with well_formed(vocabulary.location):
         builder = _Builder(vocabulary, files, model)
         builder.add_tokens()
-        builder.add_ends()
+        builder.add_ends(side.assignments)
         builder.add_templates()
         builder.check_added_tokens()
     builder.check_growth(source)
@@ -122,9 +122,11 @@ class _Builder:
         """Gemma lists runs of spaces as added tokens. Merges make them, and only a normal piece prints as spaces."""
         return SPACE in token.content and token.content in self._vocabulary.scores
 
-    def add_ends(self) -> None:
+    def add_ends(self, assignments: Mapping[str, Any]) -> None:
         """The first token, and every token that the tokenizer, the config or the generation config ends at."""
         named, generation = dict(self._named), self._files.section("generation_config.json")
+        if "eos_token_id" in assignments:  # the user's take the place of those in both configs
+            generation |= {"eos_token_id": assignments["eos_token_id"], "_from_model_config": False}
         ends = list(dict.fromkeys([*_listed(named.get("eos")), *self._configured("eos_token_id", generation)]))
         if not ends:
             message = "has no end token, and neither has the config, so llama.cpp would stop at a token of its choice"
