@@ -40,6 +40,7 @@ def test_types_metadata_and_values(alignment):
     path = write(tensors, alignment=alignment)
     found = ckpt("inspect", path, "--json", "--verify", "--stats").expect(0).json
     assert found["layout"] == "gguf"
+    assert found["bytes"]["weights"] == sum(data.nbytes for data, _ in tensors.values())
     assert [each["dtype"] for each in found["tensors"]] == ["float32", "float16", "bfloat16", "q8_0", "q4_0", "q4_k"]
     assert found["client_state"]["llama.block_count"] == 7
     assert found["client_state"]["tokenizer.ggml.bos_token_id"] == 3

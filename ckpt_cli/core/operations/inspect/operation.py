@@ -8,6 +8,7 @@ from dataclasses import replace
 
 import ckpt_cli
 from ckpt_cli.core.adapters.keys import is_adapter_key
+from ckpt_cli.core.data.ggml import GgmlNumbers
 from ckpt_cli.core.errors import CkptError, DamagedError, Problem, UnsupportedError, if_readable
 from ckpt_cli.core.health.finite import damaged_in, not_finite
 from ckpt_cli.core.health.spot_check import disagreements, disagreements_of_counts, mixed_saves
@@ -255,7 +256,8 @@ def _where_the_bytes_are(checkpoint: Checkpoint) -> dict[str, int]:
     for tensor in checkpoint.tensors.values():
         if tensor.tied_to:
             continue
-        nbytes["masters" if tensor.role is Role.TRAINABLE else "weights"] += tensor.data.uncast.nbytes
+        stored = tensor.data.blocks if isinstance(tensor.data, GgmlNumbers) else tensor.data.uncast
+        nbytes["masters" if tensor.role is Role.TRAINABLE else "weights"] += stored.nbytes
         nbytes["moments"] += sum(state.nbytes for state in tensor.states.values())
         nbytes["copies"] += tensor.copy.nbytes if tensor.copy else 0
     order = ("masters", "moments", "copies", "weights")
