@@ -168,7 +168,7 @@ def test_at_a_url_the_tracker_appears_last(tmp_path):
     assert all(names == wanted.keys() for names in seen if TRACKER in names)
 
 
-@pytest.mark.parametrize("case", ["verl-fsdp2"])
+@pytest.mark.parametrize("case", ["verl-fsdp2", FSDP1])
 def test_force_replaces_another_size_of_the_step(case, tmp_path):
     run, out = source(case, tmp_path), tmp_path / "out"
     resized(run, out, 4)

@@ -17,7 +17,15 @@ from ckpt_cli.core.numbering import without_numbers
 from ckpt_cli.core.publish.guards import exists_error
 from ckpt_cli.core.publish.plan import WHOLE, CommitPlan
 from ckpt_cli.core.publish.transaction import SUFFIX
-from ckpt_cli.core.trainers.registry import POINTER_FILES, TAGGED, is_random_state, is_save_file, role_of
+from ckpt_cli.core.trainers.registry import (
+    POINTER_FILES,
+    TAGGED,
+    claiming,
+    is_random_state,
+    is_save_file,
+    role_by,
+    role_of,
+)
 from ckpt_cli.core.trainers.trainer import FileRole
 
 MayReplace = Callable[[Collection[str], Collection[str]], object]
@@ -93,9 +101,11 @@ class TreeTarget:
     def _left_over(self, folder: Path) -> _LeftOver:
         new = self._new[folder]
         layout, is_save = registry.layout_in(new), any(map(is_save_file, new))
-        renamed = self._renamed_part(folder)
+        renamed, trainers = self._renamed_part(folder), claiming(folder.name, True, new)
 
         def is_stale(name: str) -> bool:
+            if role_by(trainers, name) is FileRole.STATE and layout is not None:  # that of a rank that is gone
+                return True
             is_layouts = layout is not None and (layout.owns(name) or layout.is_inner(name))
             return is_layouts or name == renamed or (is_save and (is_save_file(name) or name in TAGGED.tag_pointers))
 
