@@ -7,7 +7,7 @@ import make_megatron_cases as megatron
 import torch
 from megatron.core import parallel_state, tensor_parallel
 from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig
-from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
+from megatron.core.optimizer import DistributedOptimizer, OptimizerConfig, get_megatron_optimizer
 from safetensors.torch import load_file, save_file
 from transformers import LlamaConfig
 
@@ -35,6 +35,19 @@ class Bridge:
 
     def weights_of(self, models):
         return {name: value.data for name, value in megatron.named_parameters([each.module for each in models], CASE)}
+
+
+def without_transformer_engine():
+    """Megatron then loads one tensor as the count of all parameters, which torch's Adam would add to for each."""
+    set_states = DistributedOptimizer._set_main_param_and_optimizer_states
+
+    def with_own_count(self, parameter, tensors):
+        group, at = self.model_param_group_index_map[parameter]
+        state = self.optimizer.state[self.optimizer.param_groups[group]["params"][at]]
+        state["step"] = state["step"].clone()
+        set_states(self, parameter, {**tensors, "step": state["step"]})
+
+    DistributedOptimizer._set_main_param_and_optimizer_states = with_own_count
 
 
 def train(job, bridge=None):
@@ -71,9 +84,8 @@ def train(job, bridge=None):
     )
     handler = handler_of(job, manager, "actor" if bridge else "")
     if job.run.exists():
-        # Without Transformer Engine, Megatron takes Adam's count from the live optimizer. The load replaces all else.
-        for _ in range(int((job.run / "latest_checkpointed_iteration.txt").read_text())):
-            optimizer.step()
+        without_transformer_engine()
+        optimizer.step()  # torch's Adam has no state to load into before that
         # Under this megatron-core, loading the weights spoils the description from which the optimizer's is made.
         manager.checkpoint_load_contents = ["model"]
         handler.load_checkpoint()
