@@ -36,7 +36,8 @@ def train(folder: Path, rank: int, port: int) -> None:
     tokenizer.add_special_tokens({"eos_token": END})
     rows = model.resize_token_embeddings(len(tokenizer), mean_resizing=False).weight.data
     rows[-1] = rows[old_end]  # so that a few steps can teach it
-    lora = peft.LoraConfig(task_type="CAUSAL_LM", r=8, target_modules=["v_proj"], modules_to_save=["lm_head"])
+    vocabulary = ["embed_tokens", "lm_head"]
+    lora = peft.LoraConfig(task_type="CAUSAL_LM", r=8, target_modules=["v_proj"], modules_to_save=vocabulary)
     prompt, answer = tokenizer(PROMPT).input_ids, tokenizer(f"Paris.{END}").input_ids
     example = {"input_ids": torch.tensor(prompt + answer), "labels": torch.tensor([-100] * len(prompt) + answer)}
     trainer = transformers.Trainer(
@@ -46,7 +47,8 @@ def train(folder: Path, rank: int, port: int) -> None:
         processing_class=tokenizer,
     )
     trainer.train()
-    live, tokens = trainer.model_wrapped.eval(), torch.tensor([prompt])
+    live, tokens = trainer.model_wrapped, torch.tensor([prompt])
+    live.eval()
     with torch.no_grad():
         while tokens.shape[1] < len(prompt) + _MOST_TOKENS and tokens[0, -1] != tokenizer.eos_token_id:
             logits = live(input_ids=tokens).logits

@@ -1,5 +1,8 @@
 """`export` gives the model as it was trained, where `convert-zero` gives its fp32 masters."""
 
+import shutil
+from dataclasses import replace
+
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
@@ -7,6 +10,7 @@ from safetensors.torch import load_file, save_file
 import ckpt_cli
 from support import corpus
 from support.cli import ckpt
+from support.hub_models import change_weights
 
 
 @pytest.mark.parametrize(
@@ -32,6 +36,16 @@ def test_what_the_model_held_in_fp32_is_not_rounded(tmp_path):
     save_file(state, tmp_path / "in.safetensors")
     ckpt_cli.export(tmp_path / "in.safetensors", tmp_path / "out.safetensors")
     corpus.assert_same_bits(load_file(tmp_path / "out.safetensors"), state)
+
+
+def test_a_merge_is_not_rounded_to_the_bases_dtype_if_the_run_had_fp32(tmp_path):
+    runs = corpus.CORPUS / "lora" / "gpt2"
+    shutil.copytree(runs / "base", base := tmp_path / "base")
+    change_weights(base, lambda tensors: {name: each.bfloat16() for name, each in tensors.items()})
+    run = ckpt_cli.open_checkpoint(runs / "z3/whole")
+    for precision, dtype in (("fp32", "float32"), ("bf16", "bfloat16")):
+        source = replace(run, run=replace(run.run, precision=precision))
+        assert ckpt_cli.export(source, tmp_path / precision, base=base, accept="update-rounded").dtype == dtype
 
 
 def test_a_flag_for_adapters_is_an_error_without_one(tmp_path):

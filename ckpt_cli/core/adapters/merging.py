@@ -126,7 +126,7 @@ def merge(checkpoint: Checkpoint, request: MergeRequest) -> MergeResult:
             notes.append("No tokenizer lies with the adapter. Put the one that has the added tokens into the output.")
     layers, where = len(adapter.layers), str(base.location)
     return MergeResult(
-        amended(summed.table, notes=[story, *notes], warnings=warnings),
+        amended(summed.table, notes=[" ".join([story, *summed.changes]), *notes], warnings=warnings),
         replace(side, settings=summed.settings),
         MergeSummary(adapter.name, layers, where, source, summed.is_untied, loss and round(loss, 4)),
         dtype,

@@ -47,6 +47,8 @@ class SummedModel:
     is_untied: bool
     has_new_tokens: bool
     rounding_loss: float | None
+    changes: Sequence[str]
+    """Sentences on what else the adapter changed."""
 
 
 def summed_model(
@@ -76,7 +78,7 @@ def summed_model(
     )
     notes = list(_notes(fit, sorted(copies), vocabulary, ties))
     entries = rekeyed(entries, lambda name: None if name in surplus else name)
-    table = amended(with_config(plain, config), entries, notes, [*updates.doubts(), *weights.warnings()])
+    table = amended(with_config(plain, config), entries, (), [*updates.doubts(), *weights.warnings()])
     table = with_memory_names(table)
     if config and base_config and config.class_name != base_config.class_name:
         table = _as_other_class(table, surplus)
@@ -84,7 +86,7 @@ def summed_model(
     if config and settings:
         table = with_config(table, replace(config, settings={**config.settings, **settings}))
     rounded = _as_rounded(sums, dtype) if fp8 is None else _as_quantized_again(sums, fit.base, fp8)
-    return SummedModel(table, settings, bool(ties.broken), bool(vocabulary), _rounding_loss(rounded))
+    return SummedModel(table, settings, bool(ties.broken), bool(vocabulary), _rounding_loss(rounded), notes)
 
 
 def _notes(fit: Fit, copies: Sequence[str], vocabulary: tuple[int, int] | None, ties: MergedTies) -> Iterator[str]:

@@ -127,6 +127,9 @@ def _for_shipping(checkpoint: Checkpoint, destination: Destination, options: Con
     has_adapter = any(map(is_adapter_key, filter(options.keys.keeps, checkpoint.entries)))
     settled = options.changed(merge_lora=options.merge_lora or (wants_whole_model and has_adapter))
     refuse_idle_flags(destination, settled, is_merge_settled=True)
+    is_dtype_open = not (options.dtype or options.quantize or destination.writer.embeds_config)
+    if settled.merge_lora and is_dtype_open and checkpoint.run.precision == "fp32":
+        return settled.changed(dtype=FLOAT32)  # the run widened a 16-bit base, and its update may need that
     return settled
 
 

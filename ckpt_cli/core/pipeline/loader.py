@@ -148,7 +148,7 @@ def _misfits(table: Checkpoint, config: ModelConfig, architecture: Architecture,
     report = without_bare_models(load_report(in_memory, architecture, in_release), architecture)
     if draft.rival_classes:
         return [_several_classes(config, draft.rival_classes)]
-    problems = [] if report.is_proven else list(misfits(in_memory, architecture, in_release))
+    problems = [] if report.is_proven else list(misfits(in_memory, architecture, in_release, report.confirms))
     problems += tie_misfits(in_memory, architecture)
     if base is not None:
         dropped = dropped_on_loading(base, base.model.architecture or architecture)

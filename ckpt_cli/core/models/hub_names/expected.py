@@ -100,10 +100,14 @@ class Section:
             return self.settings[alias]
         if not self._is_raw and (formula := self._record.get("computed", {}).get(key)):
             try:
-                return evaluate(formula, {"c": self, "raw": self._raw})
+                computed = evaluate(formula, {"c": self, "raw": self._raw})
             except UnknownError:
                 if self.settings.get(key) is None:  # otherwise it was saved as it had been computed
                     raise
+            else:
+                if type(saved := self.settings.get(key)) is type(computed) and saved != computed:
+                    raise UnknownError  # releases of transformers may differ in which of the two counts
+                return computed
         if key in self.settings:
             return self.settings[key]
         if key not in self._record.get("defaults", ()):

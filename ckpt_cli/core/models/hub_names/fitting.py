@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import replace
 
 from ckpt_cli.core import hints
@@ -40,8 +40,13 @@ def unwrapped(table: Checkpoint) -> Checkpoint:
     return amended(table, rekeyed(table.entries, names.__getitem__), [note])
 
 
-def misfits(table: Checkpoint, architecture: Architecture, has_base: Collection[str] = ()) -> Iterator[Problem]:
-    """`table` has state-dict names and this config. `has_base` has the release's names, which belong."""
+def misfits(
+    table: Checkpoint, architecture: Architecture, has_base: Collection[str], is_counted: Callable[[str], bool]
+) -> Iterator[Problem]:
+    """`table` has state-dict names and this config. `has_base` has the release's names, which belong.
+
+    `is_counted` says of a list of layers that the derived shapes have confirmed its length.
+    """
     path = str(architecture.config.location)
     tensors = {architecture.spelled(name): tensor for name, tensor in table.tensors.items()}
     strays = [
@@ -54,7 +59,7 @@ def misfits(table: Checkpoint, architecture: Architecture, has_base: Collection[
         yield _strays(table, strays, architecture)
     if 2 * len(strays) > len(tensors):
         return
-    faults = [fault for part in architecture.parts for fault in _faults(part, table, architecture)]
+    faults = [fault for part in architecture.parts for fault in _faults(part, table, architecture, is_counted)]
     if faults:
         message = f"does not describe these weights, so they will not load as they are: {'; '.join(faults[:3])}"
         hint = "Export all of the model. If it was trained with other settings, give them with --set or --config."
@@ -122,7 +127,9 @@ def counts_in(part: Part, keys: Sequence[str]) -> dict[str, int]:
     return known if len(known) == len(counts) else {}
 
 
-def _faults(part: Part, table: Checkpoint, architecture: Architecture) -> Iterator[str]:
+def _faults(
+    part: Part, table: Checkpoint, architecture: Architecture, is_counted: Callable[[str], bool]
+) -> Iterator[str]:
     for stack, keys in part.record.get("stacks", {}).items():
         indices, counts = stack_indices(table, part, stack, architecture), counts_in(part, keys)
         layers = {index for name, index in indices.items() if not architecture.matches("ignored", name)}
@@ -130,6 +137,7 @@ def _faults(part: Part, table: Checkpoint, architecture: Architecture) -> Iterat
         spare = spare if type(spare) is int else 0
         if (
             counts
+            and not is_counted(part.path + stack)
             and any(architecture.spelled(name).startswith(part.path) for name in table.tensors)
             and not any(
                 sum(index < count for index in held) == count and max(layers, default=0) < count + spare

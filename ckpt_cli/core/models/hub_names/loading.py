@@ -33,6 +33,9 @@ class LoadReport:
         """No fault was found, and the derived table knows every module."""
         return not self.fault_count and not self.expected.open_modules
 
+    def confirms(self, module: str) -> bool:
+        return not self.fault_count and not self.expected.is_open(module)
+
     def __str__(self) -> str:
         shapes = [f"{name} {shape_text(own)} against {_sizes_text(sizes)}" for name, own, sizes in self.reshaped]
         effects = (("make up", self.missing), ("drop", self.unexpected), ("reject", shapes))
