@@ -104,8 +104,9 @@ class RunRecord:
             return difference
         if (is_out_of_order or was_written_later) and not self._log_leads_to(later):
             return f"it was written after {later.save.name}, whose log does not go on from its own"
-        if is_out_of_order and are_unrelated(self.checkpoint.tensors, later.checkpoint.tensors):
-            return f"it was written after {later.save.name}, and their weights are unrelated"
+        with if_readable():  # a trainer may be saving there now
+            if is_out_of_order and are_unrelated(self.checkpoint.tensors, later.checkpoint.tensors):
+                return f"it was written after {later.save.name}, and their weights are unrelated"
         return None
 
     def _log_leads_to(self, later: RunRecord) -> bool:
