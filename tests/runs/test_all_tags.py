@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+from functools import partial
 
 import pytest
 from safetensors.torch import load_file
@@ -43,7 +44,7 @@ def test_other_flags_or_another_save_need_force_and_a_broken_output_does_not(tmp
     assert load_file(tmp_path / "out/20/model.safetensors")["w.weight"].unique().tolist() == [21]
 
 
-@pytest.mark.parametrize("make", [whole_runs.tags, whole_runs.trainer, whole_runs.lightning])
+@pytest.mark.parametrize("make", [whole_runs.tags, whole_runs.trainer, partial(whole_runs.lightning, best=30)])
 def test_an_exact_output_is_not_replaced_from_a_checkpoint_that_was_rounded_since(make, tmp_path):
     run = make(tmp_path)
     states(run, "out/{tag}")
