@@ -28,6 +28,8 @@ BREAKS = {
     "A rule that matches no key is refused": r"^inspect z3 .* --strip-prefix blocks\.",
     "`load_into` raises `mismatch` unless the whole model loads": r"^load_into\.defaults\.strict:",
     "`resume` wants the level `full`": r"^resume\.defaults\.at_least:",
+    "A safetensors output has `ckpt_crc32` in its metadata": r"^convert-zero z3 out --max_shard_size .*\.bytes: was",
+    "and RoPE's older keys": r"^convert-zero trainer out\.json\.(files\[\d\]\.)?bytes: was",
     "no longer get the warning `frozen-not-saved`": (
         r"^convert-zero frozen out.safetensors --strict\.(code|json.(error|warnings))"
         r"|^inspect lora .*frozen-not-saved"

@@ -90,6 +90,10 @@ def test_added_tokens_are_counted_into_the_config(tmp_path):
     corpus.assert_same_bits(transformers.AutoModelForCausalLM.from_pretrained(folder / "out").state_dict(), trained)
 
 
+def test_an_embedding_with_several_rows_for_each_token_is_not_taken_for_added_tokens(tmp_path):
+    assert not convert(case("CsmDepthDecoderForCausalLM", tmp_path)).says("tokens")
+
+
 def test_a_count_that_only_happens_to_be_the_default_is_not_checked(tmp_path):
     assert convert(case("FastSpeech2ConformerModel", tmp_path)).json["warnings"] == []
 

@@ -177,10 +177,9 @@ def with_moved_as_trained(checkpoint: Checkpoint, adapter: Adapter, base: Checkp
         return checkpoint
     moved = likeness({name: tensors[key] for name, key in keys.items()}, base.tensors).differing
     adapted = {layer.module for layer in adapter.layers}
-    if frozen := [name for name in moved if name.endswith(".weight") and name.rpartition(".")[0] in adapted]:
-        message = f"is not what the checkpoint holds as its frozen weights: {folded_text(frozen, 4)}"
-        hint = "Give the model that training began with as --base."
-        return amended(checkpoint, warnings=[Problem("base-differs", message, str(base.location), hint, (*frozen,))])
+    if any(name.endswith(".weight") and name.rpartition(".")[0] in adapted for name in moved):
+        note = f"{base.location} has other frozen weights, so it cannot show what was trained beside the adapter."
+        return amended(checkpoint, notes=[note])
     trained = {keys[name]: replace(tensors[keys[name]], role=Role.TRAINABLE) for name in moved}
     return amended(checkpoint, {**checkpoint.entries, **trained})
 

@@ -104,8 +104,11 @@ class _Mending:
             changes = config_changes(config, vocabulary, False, {})
             # Fewer rows may be one rank's, unless the tokenizer needs no more.
             is_settled = after > before or (tokens is not None and tokens <= after)
+            trial = self._report({**mended.changes, **changes})
+            # Some embeddings have several rows for each token.
+            is_settled &= trial.fault_count <= self._report(mended.changes).fault_count
             if config.settings.get("is_encoder_decoder"):  # each side may have a vocabulary of its own
-                is_settled &= self._report({**mended.changes, **changes}).is_proven
+                is_settled &= trial.is_proven
             if is_settled and self._is_free(changes):
                 mended = mended.plus(changes, f"has {after:,} tokens, not {before:,}")
         ties = {} if config.settings.get("is_encoder_decoder") else broken_ties(table)
