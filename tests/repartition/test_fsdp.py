@@ -10,9 +10,14 @@ import zipfile
 import pytest
 import torch
 
+from ckpt_cli import CkptError
 from ckpt_cli.core.containers.nodes import Global, Instance, TorchTensor, descendants
 from ckpt_cli.core.containers.torch_reader import read_torch
 from ckpt_cli.core.io.location import Location
+from ckpt_cli.core.layouts.fsdp.sharded import RankReader
+from ckpt_cli.core.layouts.fsdp.write.dtensors import require_resizable
+from ckpt_cli.core.layouts.fsdp.write.folder import resized_folder
+from ckpt_cli.core.layouts.options import ResizeOptions
 from support import corpus, stores, trainers
 from support.cli import ckpt, ckpt_process
 from support.resizing import bytes_of
@@ -226,6 +231,14 @@ def test_a_lost_loader_is_refused(tmp_path):
     assert refusal(run).startswith("data-position: has 2 data_N.pt files")
 
 
+def test_a_gap_among_the_loaders_is_refused(tmp_path):
+    run = tmp_path / "run"
+    resized(STORED / FSDP2 / "before", run, 4)
+    for rank in (1, 3):
+        (run / STEP / f"data_{rank}.pt").unlink()
+    assert refusal(run).startswith("data-position: has 2 data_N.pt files")
+
+
 def test_the_loader_of_one_gpu_is_refused(tmp_path):
     run = shutil.copytree(STORED / FSDP2 / "after", tmp_path / "run")
     assert refusal(run).startswith("data-position: is of a run on one GPU")
@@ -236,6 +249,7 @@ def test_the_loader_of_one_gpu_is_refused(tmp_path):
     [
         ("data_1.pt", lambda saved: saved["_sampler_iter_state"].update(samples_yielded=6), "different places"),
         ("data_*.pt", lambda saved: saved["_sampler_iter_state"].update(sampler_state={"at": 1}), "dealt out"),
+        ("data_*.pt", lambda saved: saved.pop("_sampler_iter_yielded"), "dealt out"),
         ("data_*.pt", lambda saved: saved.update(dataset_state={"at": 1}), "dealt out"),
     ],
 )
@@ -267,6 +281,10 @@ def in_state(**values):
     return lambda saved: first(saved["state"]).update(values)
 
 
+def in_mesh(**fields):
+    return lambda saved: vars(first(saved).device_mesh).update(fields)
+
+
 def as_original_parameters(saved):
     saved["param_groups"][0]["params"] += range(100, 120)
 
@@ -279,7 +297,7 @@ def in_two_groups(saved):
 @pytest.mark.parametrize(
     ("case", "pattern", "change", "words"),
     [
-        (FSDP2, "model_*", lambda saved: vars(first(saved).device_mesh).update(_peers=2), "newer-format"),
+        (FSDP2, "model_*", in_mesh(_peers=2), "newer-format"),
         (FSDP2, "optim_*", in_state(absmax=torch.ones(3)), "optimizer-state: `absmax`"),
         (FSDP1, "optim_*", in_state(qmap=torch.ones(256)), "optimizer-state: `qmap`"),
         (FSDP1, "optim_*", in_state(exp_avg=torch.ones(64, dtype=torch.uint8)), "optimizer-state: `exp_avg`"),
@@ -291,7 +309,10 @@ def in_two_groups(saved):
         (LORA, "optim_*", as_original_parameters, "flat-parameters: its optimizer has 31"),
         (FSDP1, "optim_*", in_two_groups, "flat-parameters: has 2 groups"),
         (FSDP1, "model_*", lambda saved: saved.pop("model.norm.weight"), "do not add up"),
-        (FSDP2, "optim_*rank_1.pt", lambda saved: first(saved["state"]).pop("exp_avg"), "mixed-saves"),
+        (FSDP2, "optim_*rank_1.pt", lambda saved: first(saved["state"]).pop("exp_avg"), "they disagree"),
+        (FSDP2, "optim_*rank_1.pt", lambda saved: first(saved["state"]).update(saved["state"][1]), "they disagree"),
+        (FSDP2, "model_*", in_mesh(_flatten_mapping={"all": 1}), "is not FSDP's alone"),
+        ("verl-hybrid", "model_*", in_mesh(_mesh_dim_names=("dp", "tp")), "is not FSDP's alone"),
         (FSDP2, "optim_*rank_1.pt", lambda saved: saved["state"][1]["step"].add_(1), "replicas-differ"),
         (
             FSDP2,
@@ -314,6 +335,26 @@ def test_small_equal_weights_can_leave_a_flat_size_open(tmp_path):
     edit(run, "model_*", lambda saved: saved.update({"head.twin": saved["head.bias"]}))
     assert "which of its equal weights are tied" in refusal(run, 1)
     resized(run, tmp_path / "settled", 13)
+
+
+def test_a_hybrid_mesh_must_have_copies_on_its_first_axis():
+    file = Location(str(trainers.run_of("verl-hybrid") / STEP / "actor/model_world_size_4_rank_0.pt")).open()
+    tensor = first(read_torch(file))
+    mesh, spec = RankReader(file).held("w", tensor).mesh, tensor.args[3][1]["_spec"].state
+    spec["placements"] = spec["placements"][-1:] * 2
+    with pytest.raises(CkptError, match="is not cut by its rows alone"):
+        require_resizable("w", tensor, mesh, 4, file)
+
+
+@pytest.mark.parametrize(
+    ("change", "kind"), [(trainers.truncate, "truncated"), (lambda file: torch.save([], file), "unexpected-structure")]
+)
+def test_a_file_that_changes_after_the_save_was_judged_is_refused(change, kind, tmp_path):
+    folder = source(FSDP2, tmp_path) / STEP
+    change(folder / "model_world_size_2_rank_1.pt")
+    with pytest.raises(CkptError) as raised:
+        resized_folder(Location(str(folder)), ResizeOptions(3))
+    assert raised.value.kind == kind
 
 
 def test_the_version_of_fsdp_must_be_recorded(tmp_path):

@@ -25,9 +25,10 @@ _RECORD = "fsdp_config.json"
 def resized_folder(folder: Location, options: ResizeOptions) -> Resized:
     """The folder must have been read as one whole save. The plan's files have no folder in their names."""
     size = options.world_size
-    if size is None or options != ResizeOptions(size):
+    if options != ResizeOptions(size):
         message = "is an FSDP checkpoint, and --stage, --sub-group-size and --round-robin are ZeRO's"
         raise CkptError("usage", message, folder, "Give only --world-size.")
+    assert size is not None
     found = series_in(folder, folder.listing())
     model_series = next(series for series in found if series.is_model)
     model = ModelRanks(model_series, found[model_series])
