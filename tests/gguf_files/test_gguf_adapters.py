@@ -104,3 +104,13 @@ def test_another_base_or_none():
     save("llama", "other", num_key_value_heads=4)
     assert as_adapter(base="other").expect(2).kinds("error") == ["base-differs"]
     assert export("adapter", "adapter.gguf", "--format", "gguf-lora").expect(2).kinds("error") == ["no-base"]
+
+
+@follows
+def test_a_gguf_file_is_no_base_for_a_merge():
+    save_adapter(save("llama", "base"), "adapter", use_dora=True)
+    edit_json("adapter/adapter_config.json", base_model_name_or_path=str(Path("base").absolute()))
+    export("base", "base.gguf").expect(0)
+    pasted(as_adapter(base="base.gguf").expect(2).json["error"]["hint"]).expect(0)
+    for source in ("adapter", "base"):
+        assert export(source, "other.gguf", "--base", "base.gguf").expect(2).kinds("error") == ["unmapped"]

@@ -246,7 +246,8 @@ def test_a_window_is_refused_only_where_it_acts_and_then_bounds_the_context():
     edit_json("model/config.json", sliding_window=16)
     export("model", "model.gguf", "--accept", "setting-ignored").expect(0)
     assert read()[0]["llama.context_length"] == 16
-    export("model", "short.gguf", "--strict", "--set", "max_position_embeddings=16").expect(0)
+    hinted = export("model", "short.gguf").expect(2).json["error"]["hint"].split("`")[1]
+    export("model", "short.gguf", "--strict", *hinted.split()).expect(0)
     assert Path("short.gguf").read_bytes() == Path("model.gguf").read_bytes()
 
 

@@ -135,3 +135,30 @@ def test_a_gguf_file_does_not_become_a_model_again():
         assert export("model.gguf", out).expect(2).kinds("error") == ["unmapped"]
     export("model.gguf", "plain.safetensors").expect(0)
     ckpt("diff-state", "model.gguf", "plain.safetensors").expect(0)
+
+
+def test_a_comparison_names_quantized_types():
+    coded = gguf.quantize(VALUES, Type.Q4_0), Type.Q4_0
+    a = write({"both": (VALUES, Type.F32)}, "a.gguf")
+    b = write({"both": coded, "own": (gguf.quantize(VALUES, Type.Q8_0), Type.Q8_0)}, "b.gguf")
+    found = ckpt("diff-state", a, b, "--json").expect(1).json
+    assert [(each["a"], each["b"]) for each in found["dtype_mismatch"]] == [("float32", "q4_0")]
+    assert [each["dtype"] for each in found["only_in_b"]] == ["q8_0"]
+    for flags, code in (([], 1), (["--atol", "1"], 0)):
+        ckpt("diff-state", a, b, "--include", "both", "--allow-rounding", *flags).expect(code)
+
+
+def test_rounding_to_q8_0_is_allowed_between_two_files():
+    plain = write({"t": (VALUES, Type.F32)}, "plain.gguf")
+    for values, code in ((VALUES, 0), (VALUES * 1.01, 1)):
+        coded = write({"t": (gguf.quantize(values, Type.Q8_0), Type.Q8_0)})
+        ckpt("diff-state", plain, coded).expect(1)
+        ckpt("diff-state", plain, coded, "--allow-rounding").expect(code)
+        ckpt("diff-state", coded, plain, "--allow-rounding").expect(code)
+
+
+def test_a_file_without_an_architecture_is_named_as_the_reason():
+    save("llama", "model")
+    path = write({"t": (VALUES, Type.F32)})
+    patched(path, b"general.architectur", 0, "c", b"x")
+    assert ckpt("diff-state", "model", path, "--json").expect(1).says("names no architecture")

@@ -160,3 +160,39 @@ def test_the_bases_tokenizer_lacks_the_tokens_that_training_added():
     gguf_models.build("llama", vocab_size=ROWS + 2).save_pretrained("run")
     Path("model/model.safetensors").unlink()
     assert export("run", "model.gguf", "--base", "model").expect(2).kinds("error") == ["tokenizer-differs"]
+
+
+def test_an_ordinary_token_ends_a_text_unless_it_is_the_config_classes_default():
+    save_tokenizer("qwen2", "model")
+    edit_json("model/generation_config.json", eos_token_id=[2, 300], _from_model_config=True)
+    assert exported()["eot_token_id"] == 300
+    Path("model/generation_config.json").unlink()
+    edit_json("model/config.json", eos_token_id=301)
+    assert exported("--force")["eot_token_id"] == 301
+    edit("model/tokenizer.json", lambda saved: saved["added_tokens"].pop(2))
+    edit_json("model/tokenizer_config.json", eos_token="<tool>")
+    edit_json("model/config.json", eos_token_id=2)
+    assert "eot_token_id" not in exported("--force")
+
+
+@pytest.mark.parametrize(
+    ("file", "settings", "kind"),
+    [
+        ("tokenizer_config", {"tokenizer_class": "GPT2Tokenizer", "add_prefix_space": True}, "unknown-tokenizer"),
+        ("tokenizer_config", {"eos_token": "<new>"}, "tokenizer-differs"),
+        ("tokenizer_config", {"additional_special_tokens": ["<new>"]}, "tokenizer-differs"),
+        ("tokenizer_config", {"extra_special_tokens": {"image_token": "<new>"}}, "tokenizer-differs"),
+        ("tokenizer_config", {"split_special_tokens": True}, "tokenizer-differs"),
+        ("generation_config", {"eos_token_id": [2, ROWS - 1]}, "tokenizer-differs"),
+    ],
+)
+def test_settings_that_the_vocabulary_does_not_show_are_not_lost(file, settings, kind):
+    save_tokenizer("gpt-2", "model")
+    edit_json(f"model/{file}.json", **settings)
+    assert export().expect(2).kinds("error") == [kind]
+
+
+def test_a_piece_that_the_settings_make_special_is_matched_whole():
+    save_tokenizer("gpt-2", "model")
+    edit_json("model/tokenizer_config.json", extra_special_tokens=[tokenizer_of("gpt-2").convert_ids_to_tokens(300)])
+    assert exported()["token_type"][299:301] == [TokenType.NORMAL, TokenType.CONTROL]

@@ -29,21 +29,22 @@ from ckpt_cli.core.table.checkpoint import Checkpoint, amended, with_config
 from ckpt_cli.core.table.select import without
 
 
-def like_gguf(table: Checkpoint, file: Checkpoint, allow_rounding: bool) -> tuple[Checkpoint, Checkpoint]:
+def like_gguf(table: Checkpoint, file: Checkpoint) -> tuple[Checkpoint, Checkpoint]:
     """Both, with notes on what was done to each, or on why the names were left as they are."""
     try:
         if file.client_state.get("general.type") == "adapter":
             return _as_adapter(table, file), file
-        table, file = _as_model(table, file)
+        return _as_model(table, file)
     except UnreachableError:
         raise
     except CkptError as error:
         return amended(table, notes=[f"It keeps its own names. {error.problems[0]}."]), file
-    return _quantized_like(table, file) if allow_rounding else table, file
 
 
 def _text_model(config: ModelConfig | None, table: Checkpoint, file: Checkpoint) -> TextModel:
     architecture = file.client_state.get("general.architecture")
+    if architecture is None:
+        raise CkptError("model-family", "names no architecture, as in a split model's later files", file.location)
     model = text_model_of(config) if config else None
     if model is None or model.family.architecture != architecture:
         message = f"has no config of a model that is mapped to llama.cpp's {architecture!r:.40}"
@@ -100,14 +101,21 @@ def _as_adapter(table: Checkpoint, file: Checkpoint) -> Checkpoint:
     return with_config(amended(table, {**gguf_factors(adapter, config, model), **rest}, [note]), None)
 
 
-def _quantized_like(table: Checkpoint, file: Checkpoint) -> Checkpoint:
-    """Q8_0 is a rounding too, so the file must hold exactly what quantizing the checkpoint gives."""
+def quantized_alike(a: Checkpoint, b: Checkpoint) -> tuple[Checkpoint, Checkpoint]:
+    """Q8_0 is a rounding too, so one side must hold exactly what quantizing the other gives."""
+    if rounded := _quantized_like(a, b):
+        return rounded, b
+    return a, _quantized_like(b, a) or b
+
+
+def _quantized_like(table: Checkpoint, file: Checkpoint) -> Checkpoint | None:
     quantized = {
         name: replace(tensor, data=as_q8_0(tensor.data))
         for name, tensor in table.tensors.items()
         if (other := file.tensors.get(name)) and other.shape == tensor.shape and tensor.holds_numbers
         if isinstance(other.data, GgmlNumbers) and other.data.block_type == Q8_0
+        if not isinstance(tensor.data, GgmlNumbers)
     }
     if not quantized:
-        return table
-    return amended(table, {**table.entries, **quantized}, ["It was rounded to Q8_0 wherever the GGUF file is."])
+        return None
+    return amended(table, {**table.entries, **quantized}, ["It was rounded to Q8_0 wherever the other side is."])

@@ -11,7 +11,7 @@ from ckpt_cli.core.errors import CkptError, Problem, UnsupportedError
 from ckpt_cli.core.folding import folded_text
 from ckpt_cli.core.gguf.families import FAMILIES
 from ckpt_cli.core.gguf.rope import rope_of
-from ckpt_cli.core.gguf.settings import ignored_settings, metadata_of
+from ckpt_cli.core.gguf.settings import ignored_settings, lost_window, metadata_of
 from ckpt_cli.core.gguf.text_model import TextModel, text_model_of
 from ckpt_cli.core.gguf.tokenizer import tokenizer_for
 from ckpt_cli.core.gguf.types import in_types, type_keys
@@ -75,6 +75,8 @@ def _not_followed(model: TextModel, of_rope: list[str]) -> list[Problem]:
         return []
     message = f"has settings that llama.cpp ignores, so it would compute something else: {'; '.join(ignored)}"
     hint = "Serve it from a folder, with a runtime that follows them."
+    if len(ignored) == 1 and (window := lost_window(model)):
+        hint = f"Add `--set max_position_embeddings={window}`, for a model whose context ends there."
     return [Problem("setting-ignored", message, str(model.decoder.config.location), hint)]
 
 

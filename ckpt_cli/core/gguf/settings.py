@@ -15,7 +15,7 @@ _SLIDING = "sliding_attention"
 def metadata_of(model: TextModel) -> dict[str, Any]:
     """The keys below the architecture's name, but for RoPE's."""
     keys: dict[str, Any] = {key: model.count(setting) for key, setting in SIZES.items()}
-    keys["context_length"] = _lost_window(model) or model.count("max_position_embeddings")
+    keys["context_length"] = lost_window(model) or model.count("max_position_embeddings")
     keys["attention.layer_norm_rms_epsilon"] = model.number("rms_norm_eps")
     for key, setting in model.family.keys.items():
         if model.settings.get(setting) is not None:
@@ -34,7 +34,7 @@ def ignored_settings(model: TextModel) -> Iterator[str]:
     for key in family.keys.values():
         if settings.get(key) is None and family.defaults.get(key) is not None:
             yield f"{key} is null, where llama.cpp has {family.defaults[key]}"
-    if window := _lost_window(model):
+    if window := lost_window(model):
         yield f"sliding_window is {window:,}, where llama.cpp attends to all tokens, so the two agree only that far"
     layers = model.count("num_hidden_layers")
     if family.window_period and _sliding_layers(model) != _periodic(family.window_period, layers):
@@ -46,7 +46,7 @@ def ignored_settings(model: TextModel) -> Iterator[str]:
             yield f"query_pre_attn_scalar is {scalar:g}, where llama.cpp has {due}"
 
 
-def _lost_window(model: TextModel) -> int | None:
+def lost_window(model: TextModel) -> int | None:
     """The sliding window of a family in which llama.cpp has none, if a text can be longer than it."""
     settings, defaults = model.settings, model.family.defaults
     if model.family.window_period or "sliding_window" not in defaults or settings["sliding_window"] is None:

@@ -16,7 +16,7 @@ from ckpt_cli.core.gguf.tokenizer_files import TokenizerFiles, well_formed
 from ckpt_cli.core.gguf.tokenizer_json import BYTE_PIECES
 from ckpt_cli.core.gguf.vocabulary import SPACE, AddedToken, Vocabulary, unknown_tokenizer
 from ckpt_cli.core.models.config import CONFIG, read_config
-from ckpt_cli.core.models.model_files import model_files_in
+from ckpt_cli.core.models.model_files import TOKENIZER_CONFIG, model_files_in
 from ckpt_cli.core.models.side_files import SideFiles
 from ckpt_cli.core.table.checkpoint import Checkpoint
 
@@ -28,6 +28,9 @@ _KNOWN_ENDS = ("<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<|end|>", "<end_of_tur
 # In a model of this name, llama.cpp drops the whitespace after every added token but three, which it must find.
 _PHI3, _PHI3_UNSTRIPPED = "Phi-3", frozenset({"<unk>", "<s>", "<|endoftext|>"})
 _NEVER_MERGED = -1e9
+_RUNS_TOKENIZER = "Save the run's tokenizer beside the checkpoint."
+# What transformers' config classes for these families take where no id is given.
+_CLASS_DEFAULT_IDS = ([1], [2], [32000])
 
 
 @dataclass
@@ -48,6 +51,7 @@ def tokenizer_for(side: SideFiles, model: TextModel, source: Checkpoint) -> Gguf
         builder.add_ends(side.assignments)
         builder.add_templates()
         builder.check_added_tokens()
+        builder.check_settings()
     builder.check_growth(source)
     return builder.result
 
@@ -113,7 +117,8 @@ class _Builder:
                 types[index] = TokenType.CONTROL
             elif not self._is_merged(token):
                 types[index] = TokenType.USER_DEFINED
-        types |= dict.fromkeys(self._named.values(), TokenType.CONTROL)
+        listed = {self._ids[text] for text in self._files.special_texts() if text in self._ids}
+        types |= dict.fromkeys([*(listed - self._added.keys()), *self._named.values()], TokenType.CONTROL)
         if vocabulary.pre is None and "unk" in self._named:
             types[self._named["unk"]] = TokenType.UNKNOWN
         return types
@@ -146,10 +151,13 @@ class _Builder:
     def _configured(self, key: str, generation: Mapping[str, Any]) -> list[int]:
         """`generate` goes by the generation config, and by the model's only where that is silent."""
         ids = _listed(generation.get(key)) or _listed(self._model.settings.get(key))
-        if generation.get(key) is None or generation.get("_from_model_config"):
+        if ids in _CLASS_DEFAULT_IDS and (generation.get(key) is None or generation.get("_from_model_config")):
             # A model's config may have its class's default ids, which are ordinary text in another vocabulary.
             ids = [index for index in ids if index in self._added or index in self._named.values()]
-        return [index for index in ids if index in self._texts and index < self._rows]
+        ids = [index for index in ids if index in range(self._rows)]
+        if key == "eos_token_id" and (blank := [str(index) for index in ids if index not in self._texts]):
+            self._differs(f"has no token for the model's {key} {some_of(blank)}", _RUNS_TOKENIZER)
+        return [index for index in ids if index in self._texts]
 
     def _around_by_settings(self, named: Mapping[str, int]) -> tuple[list[int], list[int]]:
         settings = self._files.settings
@@ -185,6 +193,15 @@ class _Builder:
             listed = some_of(f"{text!r} ({option})" for text, option in found.items())
             self._differs(f"has added tokens that llama.cpp would match otherwise, beside spaces or in words: {listed}")
 
+    def check_settings(self) -> None:
+        """transformers applies these on loading, so the vocabulary's own file does not show them."""
+        new = [repr(text) for text in self._files.special_texts() if text not in self._ids]
+        if new and max(self._texts) + 1 < self._rows:
+            hint = "Load the tokenizer with transformers and save it again, which gives them ids."
+            self._differs(f"lacks special tokens that {TOKENIZER_CONFIG} names: {some_of(new)}", hint)
+        if self._files.settings.get("split_special_tokens"):
+            self._differs(f"has split_special_tokens in {TOKENIZER_CONFIG}, and llama.cpp matches them whole")
+
     def check_growth(self, source: Checkpoint) -> None:
         """A base's tokenizer does not have the tokens for which training added rows."""
         folder, count = self._vocabulary.location.parent, max(self._texts) + 1
@@ -192,7 +209,7 @@ class _Builder:
             return
         if count <= (before := read_config(folder / CONFIG).vocabulary or 0) < self._rows:
             message = f"has {count:,} tokens, but training grew the model from {before:,} rows to {self._rows:,}"
-            self._differs(message, "Save the run's tokenizer beside the checkpoint.")
+            self._differs(message, _RUNS_TOKENIZER)
 
 
 def _listed(value: int | Sequence[int] | None) -> list[int]:

@@ -59,11 +59,26 @@ class TokenizerFiles:
             vocabulary.added = plain | vocabulary.added | {int(key): AddedToken.of(listed[key]) for key in listed}
         if vocabulary.around is None and vocabulary.pre is None and self.settings.get("add_prefix_space") is False:
             vocabulary.space_prefix = "never"
+        # These classes build their own pre-tokenizer, so the setting counts whatever `tokenizer.json` says.
+        if vocabulary.pre and self._class_name in _CLASSES and self.settings.get("add_prefix_space"):
+            raise unknown_tokenizer(vocabulary.location, f"{TOKENIZER_CONFIG} sets add_prefix_space")
         return vocabulary
 
+    @property
+    def _class_name(self) -> str:
+        return str(self.settings.get("tokenizer_class")).removesuffix("Fast")
+
+    def special_texts(self) -> list[str]:
+        """The first, end and further special tokens that the settings name. transformers adds any that is new."""
+        tokens = [self.settings.get("bos_token"), self.settings.get("eos_token")]
+        for key in ("additional_special_tokens", "extra_special_tokens"):
+            listed = self.settings.get(key) or []
+            tokens += listed.values() if isinstance(listed, dict) else listed
+        return [token["content"] if isinstance(token, dict) else token for token in tokens if token]
+
     def _from_merges(self, location: Location) -> Vocabulary:
-        name = str(self.settings.get("tokenizer_class")).removesuffix("Fast")
-        if name not in _CLASSES or self.settings.get("add_prefix_space") or "vocab.json" not in self._files:
+        name = self._class_name
+        if name not in _CLASSES or "vocab.json" not in self._files:
             raise unknown_tokenizer(location, f"there is no tokenizer.json to say how {name:.60} splits a text")
         merges = [line for line in self._text("merges.txt").split("\n") if line and not line.startswith("#version")]
         pieces = {index: piece for piece, index in self.section("vocab.json").items()}

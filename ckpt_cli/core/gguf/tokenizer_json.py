@@ -49,8 +49,10 @@ BYTE_PIECES = frozenset(f"<0x{byte:02X}>" for byte in range(256))
 def read_tokenizer_json(location: Location) -> Vocabulary:
     saved = parse_json(location.read_whole(), location, "content")
     model = saved["model"]
-    if model.get("type", "BPE") != "BPE" or not model.get("merges"):
-        raise unknown_tokenizer(location, f"its model is {model.get('type')!s:.40}, and not BPE with merges")
+    if model.get("type", "BPE") != "BPE":
+        raise unknown_tokenizer(location, f"its model is {model['type']!s:.40}, and not BPE")
+    if not model.get("merges"):
+        raise unknown_tokenizer(location, "it has no merges")
     for key in ("dropout", "continuing_subword_prefix", "end_of_word_suffix"):
         if model.get(key):
             raise unknown_tokenizer(location, f"its model has a {key}")

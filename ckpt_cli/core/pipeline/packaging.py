@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from ckpt_cli.core.adapters.config import ADAPTER_CONFIG, AdapterConfig
+from ckpt_cli.core.containers.sniff import is_gguf
 from ckpt_cli.core.errors import UnsupportedError
 from ckpt_cli.core.layouts.gguf import GGUF
 from ckpt_cli.core.models.model_files import ModelFiles
@@ -14,10 +15,14 @@ from ckpt_cli.core.transforms.packaging import PackageRequest
 
 def refuse_packaged(draft: Draft) -> Draft:
     """One plain file may keep llama.cpp's names and its order of rows. No loader of a model would take them."""
+    message = "is a GGUF file, whose names and rows are not mapped back to those of transformers"
     if draft.table.layout == GGUF and draft.destination.has_config:
-        message = "is a GGUF file, whose names and rows are not mapped back to those of transformers"
         hint = "Export the checkpoint that it was made from. `llama-quantize` changes the types of a GGUF file."
         raise UnsupportedError("unmapped", message, draft.table.location, hint)
+    base = draft.options.base
+    is_for_weights = draft.table.layout != GGUF and not draft.destination.writer.is_adapter
+    if is_for_weights and base and base.is_file() and is_gguf(base.open()):
+        raise UnsupportedError("unmapped", message, base, "Give the folder or the hub id of that model as --base.")
     return draft
 
 
@@ -26,6 +31,8 @@ def package(draft: Draft) -> Draft:
     if not writer.embeds_config:
         return draft
     inputs = {"--base": options.base, "--adapter": options.adapter, "--adapter-config": options.adapter_config}
+    if draft.side.base and draft.side.base.layout == GGUF:  # it serves no output but a GGUF adapter
+        del inputs["--base"]
     request = PackageRequest(
         draft.table,
         draft.side,

@@ -161,11 +161,15 @@ def _checkpoints(a: Checkpoint, b: Checkpoint, options: DiffOptions) -> StateDif
 
 
 def _across_namings(a: Checkpoint, b: Checkpoint, allow_rounding: bool) -> tuple[Checkpoint, Checkpoint]:
-    if (a.layout == GGUF) == (b.layout == GGUF):
+    if GGUF not in (a.layout, b.layout):
         return across_trainers(a, b)
-    from ckpt_cli.core.gguf.comparing import like_gguf  # start-up counts
+    from ckpt_cli.core.gguf.comparing import like_gguf, quantized_alike  # start-up counts
 
-    return like_gguf(a, b, allow_rounding) if b.layout == GGUF else like_gguf(b, a, allow_rounding)[::-1]
+    if a.layout != GGUF:
+        a, b = like_gguf(a, b)
+    elif b.layout != GGUF:
+        b, a = like_gguf(b, a)
+    return quantized_alike(a, b) if allow_rounding else (a, b)
 
 
 def _with_notes_sorted(side: Checkpoint) -> Checkpoint:

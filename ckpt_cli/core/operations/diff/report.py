@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from ckpt_cli.core.data.tiles import Shape
-from ckpt_cli.core.dtypes import BY_NAME
+from ckpt_cli.core.dtypes import BY_NAME, FLOAT32
 from ckpt_cli.core.errors import Problem
 from ckpt_cli.core.formatting import counted
 from ckpt_cli.core.io.location import File, Location
@@ -185,7 +185,11 @@ class StateDiff:
     @property
     def is_rounded(self) -> bool:
         """Whether one side is the other, with some or all of its tensors rounded to nearest in a 16-bit type."""
-        dtypes = {each.name: {"a": BY_NAME[each.a], "b": BY_NAME[each.b]} for each in self.dtype_mismatch}
+        # GGUF's quantized types are no dtypes, and are read as float32.
+        dtypes = {
+            each.name: {"a": BY_NAME.get(each.a, FLOAT32), "b": BY_NAME.get(each.b, FLOAT32)}
+            for each in self.dtype_mismatch
+        }
         if not self.strictness.ignore_dtype and not all(
             dtype.is_floating for pair in dtypes.values() for dtype in pair.values()
         ):

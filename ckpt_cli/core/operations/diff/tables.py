@@ -79,7 +79,7 @@ def _one_sided(
     own: Mapping[str, Entry], other: Mapping[str, Entry], renamed: set[str], strictness: Strictness
 ) -> list[OneSided]:
     return [
-        OneSided(name, entry.shape, entry.dtype.name, name in renamed)
+        OneSided(name, entry.shape, entry.data.type_name, name in renamed)
         if isinstance(entry, Tensor)
         else OneSided(name, None, None, name in renamed)
         for name, entry in own.items()
@@ -120,8 +120,8 @@ class _ComparisonPlan:
 
     def _tensors(self, name: str, name_in_b: str, a: Tensor, b: Tensor) -> None:
         firsts = (a.tied_to or name, b.tied_to or name_in_b)
-        if a.dtype is not b.dtype:
-            self.dtypes.append(DtypePair(name, a.dtype.name, b.dtype.name))
+        if a.data.type_name != b.data.type_name:
+            self.dtypes.append(DtypePair(name, a.data.type_name, b.data.type_name))
         if a.shape != b.shape:
             row = None
             if a.shape and b.shape and a.shape[1:] == b.shape[1:] and not self.strictness.keys_only:
