@@ -14,7 +14,7 @@ from ckpt_cli.core.matching.align import align
 from ckpt_cli.core.models.config import ModelConfig
 from ckpt_cli.core.models.model_files import QUANTIZATION_FILES
 from ckpt_cli.core.pipeline.draft import Draft
-from ckpt_cli.core.quantization import reading
+from ckpt_cli.core.quantization import reading, soundness
 from ckpt_cli.core.quantization.settings import (
     METHODS_WITH_CODES,
     READ_METHODS,
@@ -30,11 +30,7 @@ from ckpt_cli.core.transforms.base import fill_from_base
 
 # Where MLX and early compressed-tensors say it.
 _OTHER_SETTINGS = {"quantization", "compression_config"}
-_METHODS = {
-    **dict.fromkeys((Scheme.FP8_BLOCK, Scheme.FP8_CHANNEL, Scheme.FP8_TENSOR), ("fp8", "compressed-tensors")),
-    **dict.fromkeys((Scheme.NF4, Scheme.FP4, Scheme.INT8), ("bitsandbytes",)),
-    Scheme.MXFP4: ("mxfp4",),
-}
+_OWN = "Put the config of the quantized model beside the checkpoint."
 
 
 def _dequantize_hint() -> str:
@@ -61,6 +57,9 @@ def _with_base_to_match(draft: Draft) -> Draft:
         return draft
     if not reading.codes_in(base):
         return _with_plain_base_beside_codes(draft, base) if reading.codes_in(table) else draft
+    own, offered = soundness.forms_in(table), soundness.forms_in(base)
+    if own and offered and own.isdisjoint(offered):
+        return _with_plain_base_beside_codes(draft, reading.dequantized(base))
     if reading.codes_in(table) or any(table.tensors[name].dtype.is_float8 for name in reading.unpaired(table)):
         return draft
     plain = reading.as_numbers_if_read(base)
@@ -98,7 +97,7 @@ def _with_plain_base_beside_codes(draft: Draft, base: Checkpoint) -> Draft:
     if not taken:
         found = [each for each in filled.warnings if each not in plain.warnings]
         return replace(draft, side=replace(draft.side, base=None)).saying(warnings=found)
-    message = f"is quantized, and lacks weights that the base has only as plain ones: {folded_text(taken, 3)}"
+    message = f"is quantized, and lacks weights that the base does not have in that form: {folded_text(taken, 3)}"
     raise UnsupportedError("quantized", message, draft.table.location, _dequantize_hint(), tensors=taken)
 
 
@@ -128,6 +127,19 @@ def require_scales(draft: Draft) -> Draft:
     return draft
 
 
+def refuse_broken(draft: Draft) -> Draft:
+    """Codes are copied without being decoded, so nothing later would see that a weight is lost."""
+    table, base = draft.table, draft.side.base
+    if draft.options.allow_missing:
+        return draft
+    problem = soundness.broken_weights(table, table.model.config or (base.model.config if base else None))
+    if problem is None:
+        return draft
+    if base is not None and not any(name in draft.source_names for name in problem.tensors):
+        problem = replace(problem, path=str(base.location))
+    raise UnsupportedError.of([problem])
+
+
 def match_config(draft: Draft) -> Draft:
     """Makes the config say whether the weights are quantized, where the files settle how."""
     table, config, base = draft.table, draft.config, draft.side.base
@@ -140,6 +152,9 @@ def match_config(draft: Draft) -> Draft:
             return draft
         return draft.saying([f"The weights are plain, so the config no longer says {method_in(config)}."])
     if _describes(config, draft):
+        if method_in(config) in READ_METHODS and (reason := soundness.other_blocks(table, config)):
+            misfit = Problem("config-misfit", f"gives other blocks than those of {reason}", str(config.location), _OWN)
+            return draft.saying(warnings=[misfit])
         return draft
     if base and quantization_in(base.model.config) and reading.schemes_in(base) == reading.schemes_in(table):
         note = f"The config now has the `quantization_config` of {base.location}."
@@ -147,6 +162,10 @@ def match_config(draft: Draft) -> Draft:
     held = reading.schemes_text(table) or "codes without scales"
     message = f"describes {method_in(config) or 'plain'} weights, and these are {held}"
     hint = f"{_dequantize_hint()} Or put the config of the quantized model beside the checkpoint."
+    if reading.unpaired(table):
+        hint = "Give all of the model's files, with the scales."
+    elif reading.why_not_read(with_config(table, table.model.config or config)):
+        hint = _OWN
     return draft.saying(warnings=[Problem("config-misfit", message, str(config.location), hint)])
 
 
@@ -157,7 +176,7 @@ def _describes(config: ModelConfig, draft: Draft) -> bool:
     if method in READ_METHODS:
         if any(table.tensors[name].dtype.is_float8 for name in reading.unpaired(table)):
             return False
-        return not schemes or any(method in _METHODS.get(each, ()) for each in schemes)
+        return not schemes or any(soundness.takes(config, form) for form in soundness.forms_in(table))
     if method is not None or not schemes or not config.is_a_models:
         return True
     return bool(config.settings.keys() & _OTHER_SETTINGS) or any(map(QUANTIZATION_FILES.fullmatch, draft.files.by_name))

@@ -44,6 +44,7 @@ STEPS: tuple[Callable[[Draft], Draft], ...] = (
     weights.select_keys,
     weights.require_whole,
     codes.require_scales,
+    codes.refuse_broken,
     loader.choose_side_files,
     sentence_modules.place_modules,
     loader.find_config,

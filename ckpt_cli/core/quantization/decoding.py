@@ -20,6 +20,14 @@ _FOUR_BIT_BLOCKS = (32, 64, 128, 256, 512, 1024, 2048, 4096)
 _MOST_STATE_NBYTES = 4096
 
 
+class BrokenScalesError(ValueError):
+    """Scales are lost or cut short, so no loader gets the weight."""
+
+
+class OtherBlocksError(ValueError):
+    """The scales are of other blocks than the config gives."""
+
+
 def state_of(codes: Tensor) -> Data | None:
     """The JSON in which bitsandbytes keeps a 4-bit weight's shape and block size."""
     assert codes.quantization is not None
@@ -37,14 +45,14 @@ def decoded(codes: Tensor, blocks: Sequence[tuple[int, int]], state: bytes) -> t
         return _four_bit(codes, scales, state)
     (scale,) = scales.values()
     if scheme is Scheme.MXFP4:
-        _require_shape(scale, codes.shape[:-1])
+        _require_one_for_each_row(scale, codes)
         experts, outputs, inputs = *codes.shape[:2], 2 * prod(codes.shape[2:])
         return (experts, inputs, outputs), Mxfp4Experts(codes.data, scale.data, inputs, outputs)
     if not (scale.dtype.is_floating or scale.dtype is UINT8):
         raise ValueError(f"its scales are {scale.dtype}")
     rows, columns = codes.shape[-2:]
     if scheme is Scheme.INT8:
-        _require_shape(scale, codes.shape[:-1])
+        _require_one_for_each_row(scale, codes)
         return codes.shape, ScaledCodes(codes.data, scale.data, BlockGrid(rows, columns, 1, columns), _INT8_FACTOR)
     if scheme is Scheme.FP8_CHANNEL:
         grid = BlockGrid(rows, columns, 1, columns)
@@ -55,6 +63,11 @@ def decoded(codes: Tensor, blocks: Sequence[tuple[int, int]], state: bytes) -> t
     else:
         grid = _block_grid(codes.shape, scale, blocks)
     return codes.shape, ScaledCodes(codes.data, scale.data, grid)
+
+
+def _require_one_for_each_row(scale: Tensor, codes: Tensor) -> None:
+    if scale.shape != codes.shape[:-1]:
+        raise BrokenScalesError(f"its scales are {shape_text(scale.shape)}, not {shape_text(codes.shape[:-1])}")
 
 
 def _require_shape(scale: Tensor, *shapes: Shape) -> None:
@@ -78,7 +91,7 @@ def _block_grid(shape: Shape, scale: Tensor, blocks: Sequence[tuple[int, int]]) 
                 raise ValueError("its stacked experts end within a block, so the blocks of fused parts are not known")
             return grid
     wanted = shape_text((grids[0].bands, grids[0].blocks_in_band))
-    raise ValueError(f"its scales are {shape_text(scale.shape)}, where the config's block size gives {wanted}")
+    raise OtherBlocksError(f"its scales are {shape_text(scale.shape)}, where the config's block size gives {wanted}")
 
 
 def _even_block(size: int, count: int) -> int:
@@ -91,7 +104,7 @@ def _four_bit(codes: Tensor, scales: Mapping[str, Tensor], raw_state: bytes) -> 
     def part(leaf: str, numel: int, is_bytes: bool = False) -> Data:
         found = scales.get(leaf)
         if found is None or found.numel != numel or not (found.dtype is UINT8 if is_bytes else found.dtype.is_floating):
-            raise ValueError(f"its {leaf} is missing, or is not the {numel:,} values that its quant_state needs")
+            raise BrokenScalesError(f"its {leaf} is missing, or is not the {numel:,} values that it needs")
         return found.data
 
     state = _parsed(raw_state)

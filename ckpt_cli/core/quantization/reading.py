@@ -6,7 +6,7 @@ import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
-from ckpt_cli.core.dtypes import BFLOAT16, BY_PRECISION, FLOAT32, DType
+from ckpt_cli.core.dtypes import BFLOAT16, BY_PRECISION, FLOAT32, UINT8, DType
 from ckpt_cli.core.errors import Problem, UnsupportedError
 from ckpt_cli.core.folding import folded_text
 from ckpt_cli.core.models.config import ModelConfig
@@ -56,6 +56,8 @@ def unpaired(table: Checkpoint) -> list[str]:
             return True
         if len(tensor.shape) < 2:
             return False
+        if name.endswith(("_blocks", "_scales")) and tensor.dtype is UINT8:
+            return True
         return tensor.dtype.is_float8 or (not tensor.dtype.is_floating and "weight" in name)
 
     return [name for name, each in table.tensors.items() if not each.is_quantized and is_half(name, each)]
@@ -81,7 +83,7 @@ def dequantized(table: Checkpoint, config: ModelConfig | None = None, keeps_acce
     if not codes:
         return table if method is None else with_config(table, plain_config(config))
     blocks, held_as = block_shapes_in(config), _usual_dtype(table)
-    states = _states(codes)
+    states = states_of(codes)
     entries: dict[str, Entry] = dict(table.entries)
     names: dict[str, str | None] = {}
     used: set[int] = set()
@@ -163,7 +165,7 @@ def _usual_dtype(table: Checkpoint) -> DType:
     return sizes.most_common(1)[0][0]
 
 
-def _states(codes: Mapping[str, Tensor]) -> dict[str, bytes]:
+def states_of(codes: Mapping[str, Tensor]) -> dict[str, bytes]:
     """No checksum is compared here, as it may cover a whole file. That is done when the weight is read."""
     states = {name: state for name, each in codes.items() if (state := state_of(each)) is not None}
     with Reader() as reader:

@@ -38,13 +38,19 @@ def has_rotations(config: ModelConfig | None) -> bool:
     return bool(quantization_in(config).get("transform_config"))
 
 
+def weight_groups_in(config: ModelConfig | None) -> list[Mapping[str, Any]]:
+    """How compressed-tensors stores the weights of each group of layers."""
+    groups = quantization_in(config).get("config_groups")
+    if not isinstance(groups, dict):
+        return []
+    found = (group.get("weights") for group in groups.values() if isinstance(group, dict))
+    return [weights for weights in found if isinstance(weights, dict)]
+
+
 def block_shapes_in(config: ModelConfig | None) -> list[tuple[int, int]]:
-    found = quantization_in(config)
-    shapes, groups = [found.get("weight_block_size")], found.get("config_groups")
-    if isinstance(groups, dict):
-        for group in groups.values():
-            if isinstance(group, dict) and isinstance(weights := group.get("weights"), dict):
-                shapes += [weights.get("block_structure"), [1, weights.get("group_size")]]
+    shapes = [quantization_in(config).get("weight_block_size")]
+    for weights in weight_groups_in(config):
+        shapes += [weights.get("block_structure"), [1, weights.get("group_size")]]
     return [
         (shape[0], shape[1])
         for shape in shapes

@@ -24,6 +24,7 @@ from ckpt_cli.core.operations.inspect.statistics import statistics_of
 from ckpt_cli.core.operations.inspect.summary import Inspection, with_checkpoint
 from ckpt_cli.core.options.reading import InspectOptions
 from ckpt_cli.core.quantization.reading import as_numbers_if_read, why_not_read
+from ckpt_cli.core.quantization.soundness import broken_weights
 from ckpt_cli.core.runs.health import Depth, Health, State
 from ckpt_cli.core.runs.identity import of_other_runs
 from ckpt_cli.core.runs.judge import judge_for_list
@@ -67,6 +68,8 @@ def inspect(path: PathLike, options: InspectOptions) -> Inspection:
     found += [] if options.verify else disagreements_of_counts(checkpoint)
     found += zeroed_files(checkpoint) if options.verify or options.stats else []
     problems = [*checkpoint.problems, *(each for each in found if each.kind in UNSOUND)]
+    if not problems and (broken := broken_weights(checkpoint, checkpoint.model.config)) is not None:
+        problems.append(broken)
     # To describe one of several models misleads nobody.
     notes = [*checkpoint.notes, *(as_note(each) for each in found if each.kind == "several-models")]
     found = [each for each in found if each.kind not in (*UNSOUND, "several-models")]
