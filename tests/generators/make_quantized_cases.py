@@ -52,6 +52,20 @@ def bitsandbytes_case(folder, model):
     save_file(expected, folder / "expected.safetensors")
 
 
+def repacked_case(folder):
+    """Inference on some CPUs repacks each weight. Saving undoes that, and leaves the nested scales in bfloat16."""
+    dtype, settings = FOUR_BIT["nf4-nested"]
+    model = with_bitsandbytes(llama(dtype), load_in_4bit=True, **settings)
+    for module in model.modules():
+        if isinstance(module, bnb.nn.Linear4bit) and module.in_features % 64 == 0:
+            weight = module.weight
+            weight.data, weight.quant_state = bnb.functional._convert_weight_packed_for_cpu(
+                weight.data, weight.quant_state
+            )
+    model.state_dict()
+    bitsandbytes_case(folder, model)
+
+
 def compressed_tensors_case(folder, model, preset):
     scheme = preset_name_to_scheme(preset, ["Linear"])
     apply_quantization_config(model, QuantizationConfig(config_groups={"group_0": scheme}, ignore=["lm_head"]))
@@ -100,6 +114,7 @@ def main(out):
         # More than 256 blocks give a weight two nested scales.
         plain = llama(dtype, inner=320 if name == "nf4-nested" else 64)
         bitsandbytes_case(out / name, with_bitsandbytes(plain, load_in_4bit=True, **settings))
+    repacked_case(out / "nf4-repacked")
     bitsandbytes_case(out / "int8", with_bitsandbytes(llama(torch.float16), load_in_8bit=True))
     compressed_tensors_case(out / "compressed-channel", llama(torch.bfloat16), "FP8_DYNAMIC")
     compressed_tensors_case(out / "compressed-block", llama(torch.bfloat16, hidden=136, inner=192), "FP8_BLOCK")

@@ -29,6 +29,7 @@ from support.quantized_models import (
 
 SCHEMES = {
     "nf4-nested": "nf4",
+    "nf4-repacked": "nf4",
     "nf4-in-bf16": "nf4",
     "fp4": "fp4",
     "fp4-nested": "fp4",

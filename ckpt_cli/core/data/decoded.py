@@ -141,6 +141,8 @@ class NestedScales:
     absmax: Data
     block: int
     offset: float
+    dtype: DType
+    """What each step is rounded to. It is bfloat16 once a layer has run for inference on some CPUs."""
 
 
 @dataclass(eq=False)
@@ -195,6 +197,14 @@ class FourBitCodes(Data):
         codes, out = requested(self.absmax, first, last, batch), batch.scratch(4 * (last - first))
         table = requested(cast(nested.table, FLOAT32), 0, nested.table.numel, batch)
         scales = requested(cast(nested.absmax, FLOAT32), low, high, batch)
+        narrow = batch.scratch(nested.dtype.itemsize * (last - first))
+
+        def round_step() -> None:
+            from ckpt_cli.core.data.casts import cast_into
+
+            if nested.dtype is not FLOAT32:
+                cast_into(out, FLOAT32, narrow, nested.dtype)
+                cast_into(narrow, nested.dtype, out, FLOAT32)
 
         def compute() -> None:
             import numpy as np
@@ -203,7 +213,9 @@ class FourBitCodes(Data):
             np.frombuffer(table, np.float32).take(np.frombuffer(codes, np.uint8), out=absmax)
             with np.errstate(all="ignore"):
                 absmax *= np.frombuffer(scales, np.float32)[np.arange(first, last) // nested.block - low]
+                round_step()
                 absmax += np.float32(nested.offset)
+                round_step()
 
         batch.then(compute)
         return out

@@ -116,7 +116,7 @@ def _four_bit(codes: Tensor, scales: Mapping[str, Tensor], raw_state: bytes) -> 
     if "nested_blocksize" in state:
         size = int(state["nested_blocksize"])
         table, absmax = part("nested_quant_map", 256), part("nested_absmax", -(-count // size))
-        nested = NestedScales(table, absmax, size, state["nested_offset"])
+        nested = NestedScales(table, absmax, size, state["nested_offset"], BY_NAME[state["nested_dtype"]])
     absmax, source = part("absmax", count, is_bytes=nested is not None), state_of(codes)
     assert source is not None
     dtype = BY_NAME[state["dtype"]]
@@ -129,7 +129,10 @@ def _parsed(raw_state: bytes) -> dict[str, Any]:
         is_sound = state["blocksize"] in _FOUR_BIT_BLOCKS and BY_NAME[state["dtype"]] in BY_PRECISION.values()
         is_sound &= all(type(size) is int and size > 0 for size in state["shape"])
         if "nested_blocksize" in state:
-            is_sound &= state["nested_blocksize"] in _FOUR_BIT_BLOCKS and state["nested_dtype"] == "float32"
+            is_sound &= state["nested_blocksize"] in _FOUR_BIT_BLOCKS and state["nested_dtype"] in (
+                "float32",
+                "bfloat16",
+            )
             is_sound &= type(state["nested_offset"]) is float
     except (ValueError, KeyError, TypeError, RecursionError):
         is_sound = False
