@@ -119,6 +119,12 @@ def test_force_keeps_other_tags_and_drops_the_rest_of_a_replaced_set(tmp_path):
     assert held(tmp_path) == save("old") | new
 
 
+def test_a_trainers_one_tag_goes_with_the_save_that_it_is_part_of(tmp_path):
+    make(tmp_path, save("old", beside=BESIDE))
+    publish(new := save("new", "step2", beside=BESIDE), tmp_path)
+    assert held(tmp_path) == new
+
+
 @pytest.mark.parametrize(
     ("old", "to", "words"),
     [
@@ -127,7 +133,7 @@ def test_force_keeps_other_tags_and_drops_the_rest_of_a_replaced_set(tmp_path):
         ({"out/latest/mine": "in a folder"}, "out", "in the way"),
         (save("old"), "step1", "is a tag folder"),
         (save("old"), "step1/inside", "is a tag folder"),
-        (save("old", beside=BESIDE), ".", "holds another checkpoint, step1"),
+        (save("old", "step0") | save("old", beside=BESIDE), ".", "holds another checkpoint, step0"),
     ],
 )
 def test_force_is_not_enough(old, to, words, tmp_path):

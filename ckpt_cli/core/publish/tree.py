@@ -121,6 +121,9 @@ class TreeTarget:
         alike = [name for name in self._old(folder) if without_numbers(name) in inner]
         if len(alike) != 1 or alike[0] in new or (self.path / folder / alike[0]).is_symlink():
             return None
+        is_closed = any(role_of(name) is FileRole.CLOSING for name in self._old(folder))
+        if not is_closed and registry.TAGS.holds(self._old(folder / alike[0])):
+            return None  # without a trainer's state beside it, a tag is a save of its own
         files = Location(str(self.path / folder / alike[0])).files()
         layout = registry.layout_in(files)
         return alike[0] if layout is not None and all(map(layout.owns_below, files)) else None
