@@ -107,6 +107,10 @@ class Layout(ABC):
             folder, "optimizer", {}, [(folder / name).open() for name in folder.listing() if self.owns(name)]
         )
 
+    def holds_optimizer(self, folder: Location) -> bool:
+        """For a folder of this layout that lies where an optimizer belongs: whether one was saved into it."""
+        return True
+
     def beside_optimizer(self, folder: Location) -> list[str]:
         """For a folder of this layout that is named as an optimizer's: what else it holds."""
         return sorted(folder.listing())

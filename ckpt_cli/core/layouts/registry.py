@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Mapping
 
+from ckpt_cli.core.errors import if_readable
 from ckpt_cli.core.formatting import counted
 from ckpt_cli.core.io.location import Listed, Location
 from ckpt_cli.core.layouts.dcp.hub_shards import HubShards
@@ -65,3 +66,11 @@ def describe(checkpoint: Checkpoint) -> str:
     if run.step is not None:
         parts.append(f"step {run.step:,}")
     return ", ".join(parts)
+
+
+def may_hold_optimizer(place: Location) -> bool:
+    """False only for a folder that can be read, and holds none. The judge of the save reports any damage."""
+    with if_readable():
+        if place.is_folder() and (layout := layout_at(place, place.listing())):
+            return layout.holds_optimizer(place)
+    return True

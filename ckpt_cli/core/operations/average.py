@@ -23,10 +23,11 @@ from ckpt_cli.core.runs.identity import of_other_runs, written_after
 from ckpt_cli.core.runs.opening import locate_for, open_checkpoint, require_flags_used, settled
 from ckpt_cli.core.runs.order import points_of
 from ckpt_cli.core.runs.save import Save
-from ckpt_cli.core.runs.series import one_for_each_step, repeat_note, saves_of, unfinished_among
+from ckpt_cli.core.runs.series import killed_among, one_for_each_step, repeat_note, saves_of, unfinished_among
 from ckpt_cli.core.table.checkpoint import Absent, Checkpoint, amended
 from ckpt_cli.core.table.keys import KeyRules, rekeyed
 from ckpt_cli.core.table.select import with_rules
+from ckpt_cli.core.trainers.registry import MAIN_MODELS, OTHER_MODELS
 from ckpt_cli.core.transforms.average import averaged
 
 
@@ -106,14 +107,18 @@ def _last_of(
     sources: Sequence[Location], count: int, read: ReadOptions, notes: list[str]
 ) -> tuple[list[Save], list[Problem]]:
     """The inputs, and why they may not be the last of one run."""
-    if len(sources) != 1 or read.tag is not None:
-        raise CkptError("usage", "--last takes one run, and no --tag", hint="Or name each checkpoint, without --last.")
+    if len(sources) != 1 or read.tag not in (None, *MAIN_MODELS, *OTHER_MODELS):
+        message = "--last takes one run, and no --tag but a model's, such as unet_ema or critic"
+        raise CkptError("usage", message, hint="Or name each checkpoint, without --last.")
     saves = one_for_each_step(everything := saves_of(sources[0]))
     steps = {save.step for save in saves[-count:]}
     notes += [repeat_note(save) for save in everything if save not in saves and save.step in steps]
     if unfinished := unfinished_among(saves[-count:], saves, read):
         notes.append(f"Passed over {some_of(save.name for save in unfinished)}, which is being written.")
     saves = [save for save in saves if save not in unfinished]
+    if killed := killed_among(saves, read):
+        notes.append(f"Passed over {some_of(save.name for save in killed)}, which the trainer did not finish.")
+    saves = [save for save in saves if save not in killed]
     if len(saves) < count:
         raise CkptError(
             "usage", f"has only {counted(len(saves), 'checkpoint')}, and --last asks for {count}", sources[0]

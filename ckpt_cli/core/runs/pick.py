@@ -19,6 +19,8 @@ from ckpt_cli.core.runs.order import as_named, newest_first
 from ckpt_cli.core.runs.save import Save
 from ckpt_cli.core.runs.tag_flag import named
 from ckpt_cli.core.table.checkpoint import Checkpoint
+from ckpt_cli.core.trainers.registry import OTHER_MODELS
+from ckpt_cli.core.trainers.trainer import Generation
 
 
 def locate(path: Location, tag: str | None = None, as_plain_file: bool = False) -> Located:
@@ -46,8 +48,11 @@ def surprises(located: Located, pick: Save, checkpoint: Checkpoint) -> list[Prob
     """Refusals where the pick may not be the one that the user has in mind."""
     found, source = adapter_doubts(located, pick), pick.source
     assert source is not None
-    if pick.other_models and not located.is_model_named and not pick.is_default_model and not pick.adapters:
-        models = sorted(replace(pick, source=each).role or each.location.name for each in pick.sources)
+    # A model that this save has lost may be the one that is meant.
+    usual = pick.usual_names.intersection(OTHER_MODELS) if pick.role else frozenset()
+    if (pick.other_models or usual) and not (located.is_model_named or pick.is_default_model or pick.adapters):
+        models = sorted(usual.union(replace(pick, source=each).role or each.location.name for each in pick.sources))
+        models.sort(key=lambda name: name != pick.role)
         hint = f"Say which is meant, as with {hints.arguments('--tag', models[0])}"
         found.append(Problem("several-models", f"holds several models: {some_of(models)}", str(pick.path), hint))
     step = checkpoint.step if pick.tag else None
@@ -91,6 +96,7 @@ def _by_tag(located: Located, tag: str) -> Located:
     is_folders_name = first.is_wrapped and (len(meant) > 1 or first.tag != os.path.basename(os.path.normpath(tag)))
     if first.role == os.path.normpath(tag) and not first.is_default_model:
         is_folders_name = False
+    doubts = _lost_from_newest(located, first, first.role) if first.role == os.path.normpath(tag) else []
     if is_folders_name or first.source is None:
         located = within(located, meant)
     else:
@@ -99,11 +105,24 @@ def _by_tag(located: Located, tag: str) -> Located:
             located = located.noting(f"Took {first.source.location}.")
     return replace(
         located,
+        warnings=[*located.warnings, *doubts],
         is_named=True,
         is_model_named=not is_folders_name,
         everything=list(dict.fromkeys([*located.everything, *meant])),
         latest=pointed_name(meant),
     )
+
+
+def _lost_from_newest(located: Located, found: Save, model: str) -> list[Problem]:
+    """A model's name says nothing of the step, so an older step's model must not stand in for a lost one."""
+    steps = [save for save in located.everything if save.home == found.home and save.generation is Generation.PRIMARY]
+    counted = newest_first(as_named(save for save in steps if save.is_wrapped and save.named_position.step is not None))
+    newest = (found.run_pointer and found.run_pointer.target) or (counted[0].path.name if counted else None)
+    if newest in (None, found.path.name):
+        return []
+    message = f"has no whole {model} in {newest}, and the last one is in {found.path.name}"
+    hint = f"If that one is meant, give its path in place of the run and --tag: {hints.arguments(found.path / model)}"
+    return [Problem("newer-checkpoint", message, str(located.root), hint)]
 
 
 def _is_in(save: Save, folder: Location) -> bool:

@@ -17,6 +17,7 @@ from ckpt_cli.core.runs.judge import judge
 from ckpt_cli.core.runs.levels import Level
 from ckpt_cli.core.runs.save import Save, Standing
 from ckpt_cli.core.runs.scan import scan
+from ckpt_cli.core.runs.state_files import optimizer_counts
 from ckpt_cli.core.stream.engine import StreamOptions
 from ckpt_cli.core.trainers.registry import POINTER_FILES, TAGGED, is_save_file, model_number
 
@@ -27,10 +28,23 @@ def only_if_superseded(to: Location, new: ResumeChoice, stream: StreamOptions) -
         _require_accounted_for(Location(str(to.real_path())), [name for name, _ in touched], dropped, new, stream)
 
     def may_replace(written: Collection[str], dropped: Collection[str]) -> None:
+        _require_same_form(Location(str(to.real_path())), written, new.save)
         found = ((name, Location(str(to.real_path() / name)).describe()) for name in (*written, *dropped))
         check(frozenset((name, listed) for name, listed in found if listed), frozenset(dropped))
 
     return may_replace
+
+
+def _require_same_form(top: Location, written: Collection[str], new: Save) -> None:
+    """A plain copy is one step, and a resized one is a run. In one folder, either would hide the other."""
+    if not new.is_wrapped or new.run is None:
+        return
+    is_run = any(Path(name).parts[0] == new.primary for name in written)
+    for old in scan(top):
+        if is_run and old.path == top and old.standing is Standing.RESUME_POINT:
+            raise _would_lose(top, "is the copy of one step, and the new copy is a run with a step inside")
+        if not is_run and old.run == top:
+            raise _would_lose(top, f"is a run with {old.path.name} inside, and the new copy is one step")
 
 
 def _require_accounted_for(
@@ -92,6 +106,11 @@ def _require_superseded(old: Save, dropped: Collection[str], new: ResumeChoice, 
     _require_as_much(held, offered)
     if was.step is None and any(each.is_in_the_way for each in new.skipped):
         raise _would_lose(old.path, f"records no step, and may be of one that was passed over for {source}")
+    if was.step is None:
+        counts = optimizer_counts(old, held.checkpoint), optimizer_counts(new.save, offered.checkpoint)
+        for before, after in zip(*counts, strict=False):
+            if before is not None and after is not None and after < before:
+                raise _would_lose(old.path, f"has an optimizer of step {before:,}, and {source} one of step {after:,}")
     if was.step is None and held.is_intact and held.level is Level.WEIGHTS and offered.level is not Level.WEIGHTS:
         raise _would_lose(old.path, f"is a model that records no step, and may be later than {source}")
     if was.step is not None and was == now and (names := _other_weights(old, offered, stream)):

@@ -18,6 +18,7 @@ from ckpt_cli.core.runs.judge import judge_for_list
 from ckpt_cli.core.runs.order import is_alias, oldest_first, points_of, recorded
 from ckpt_cli.core.runs.save import Save, Standing
 from ckpt_cli.core.runs.scan import no_checkpoint, resume_points
+from ckpt_cli.core.trainers.registry import TRAINERS
 from ckpt_cli.core.trainers.trainer import Generation
 
 _ALIAS = re.compile(r"best|last|latest|final", re.IGNORECASE)
@@ -27,6 +28,7 @@ def saves_of(run: Location) -> list[Save]:
     """Oldest first. Backups and leftovers, such as `restore_backup.pt`, are not among them."""
     saves = [save for save in resume_points(run) if save.generation is Generation.PRIMARY]
     saves = [save for save in saves if save.source or save.is_wrapped]  # not a pointer that leads nowhere
+    saves = [save for save in saves if not any(each.is_interim(save.name) for each in TRAINERS)] or saves
     if not saves:
         raise CkptError.of([no_checkpoint(run)])
     if len(homes := dict.fromkeys(save.home for save in saves)) > 1:
@@ -65,6 +67,13 @@ def unfinished_among(some: Sequence[Save], saves: Sequence[Save], options: ReadO
     files = {save: save.files() for save in saves}
     doubtful = (save for save in some if may_be_open(save, files))
     return [save for save in doubtful if is_being_written(save, judge_for_list(save, options.also).state, files)]
+
+
+def killed_among(saves: Sequence[Save], options: ReadOptions) -> list[Save]:
+    """`saves` are in order. A trainer moves its pointer last, so a save after that one which is not whole has died."""
+    pointed = [place for place, save in enumerate(saves) if save.is_latest and save.run_pointer]
+    later = saves[pointed[-1] + 1 :] if pointed else []
+    return [save for save in later if judge_for_list(save, options.also).is_damaged]
 
 
 def identity_of(source: Source) -> str:

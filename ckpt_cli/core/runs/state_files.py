@@ -49,7 +49,10 @@ def has_optimizer(save: Save, table: Checkpoint) -> bool:
     if table.tag is not None:  # a tag holds all of its optimizer, and only one without ZeRO may have none
         has_masters = any(tensor.group is not None for tensor in table.tensors.values())
         return has_masters or table.layout != "zero0" or bool(table.run.groups)
-    return bool(save.holding(FileRole.OPTIMIZER) or save.outside_optimizer) or holds_optimizer(table.client_state)
+    places = [save.path / name for name in save.holding(FileRole.OPTIMIZER)]
+    if places and all(map(layouts.may_hold_optimizer, places)):
+        return True
+    return bool(save.outside_optimizer) or holds_optimizer(table.client_state)
 
 
 def lacks_scheduler(save: Save, table: Checkpoint) -> bool:

@@ -17,6 +17,7 @@ from ckpt_cli.core.trainers.trainer import Generation, Trainer
 
 _LAST, _BEST, _UNFINISHED = "last.pth.tar", "model_best.pth.tar", "tmp.pth.tar"
 _EPOCH = re.compile(r"checkpoint-\d+\.pth\.tar")
+_RECOVERY = re.compile(r"recovery(-\d+-\d+|_tmp)\.pth\.tar")
 _AVERAGE = "state_dict_ema"
 
 
@@ -31,6 +32,9 @@ class Timm(Trainer):
 
     def generation_of(self, name: str) -> tuple[str, Generation] | None:
         return (_LAST, Generation.TMP) if name == _UNFINISHED else None
+
+    def is_interim(self, name: str) -> bool:
+        return _RECOVERY.fullmatch(name) is not None
 
     def step_in(self, counters: Mapping[Any, Any]) -> int | None:
         """It counts no steps, and numbers its files by the epoch."""

@@ -127,6 +127,10 @@ class Trainer:
         """If it gives this name to a save that is unfinished or backed up: the save's own name, and which that is."""
         return None
 
+    def is_interim(self, name: str) -> bool:
+        """Whether it keeps a save of this name only for a crash between two of its series, and soon removes it."""
+        return False
+
     def model_number(self, name: str) -> int | None:
         """Where it numbers the models of one save: the number of the one in this file or folder, from 0."""
         return None

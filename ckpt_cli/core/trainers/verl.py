@@ -6,6 +6,7 @@ is that model's home, and what lies in a home depends on the back end.
 
 from __future__ import annotations
 
+import re
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
 from typing import ClassVar
@@ -31,6 +32,11 @@ _CONFIG_FOLDERS = ("huggingface", _ADAPTER_FOLDER)
 _DATA = "data.pt"
 _EXTRA_STATE = "extra_state_*"
 """Stands for FSDP's files of all ranks, whose names change with the world size."""
+_RANK_OPTIMIZERS = "optim_*"
+"""The same for a critic's optimizer. The main model's table shows whether that model has one."""
+_RANK_DATA = re.compile(r"data_[1-9]\d*\.pt")
+_MEGATRON_CONFIG = "transformer_config.json"
+_MODEL_PARALLEL_SIZES = ("tensor_model_parallel_size", "pipeline_model_parallel_size", "context_parallel_size")
 
 # The Megatron back end from 0.9 on, and then up to 0.8.
 _MANIFEST = "ckpt_contents.json"
@@ -45,8 +51,9 @@ _IN_HOME = {
     _OLD_STATE: FileRole.OPTIMIZER,
     _RANDOM_STATE: FileRole.NEEDED,
     _EXTRA_STATE: FileRole.NEEDED,
+    _RANK_OPTIMIZERS: FileRole.NEEDED,
     _WEIGHTS: FileRole.STATE,
-    **dict.fromkeys(("fsdp_config.json", "transformer_config.json", _LORA_RECORD), FileRole.COPIED),
+    **dict.fromkeys(("fsdp_config.json", _MEGATRON_CONFIG, _LORA_RECORD), FileRole.COPIED),
 }
 
 
@@ -89,7 +96,10 @@ class Verl(Trainer):
         yield from _parts_in(folder, listing)
         for model in self._models:
             if model in listing and listing[model].is_folder:
-                yield from (f"{model}/{name}" for name in _parts_in(folder / model, (folder / model).listing()))
+                inner = (folder / model).listing()
+                yield from (f"{model}/{name}" for name in _parts_in(folder / model, inner))
+                if model in self.other_models and any(name.startswith("optim_world_size_") for name in inner):
+                    yield f"{model}/{_RANK_OPTIMIZERS}"
 
     def role_of(self, path: str) -> FileRole | None:
         model, _, inner = path.partition("/")
@@ -100,6 +110,8 @@ class Verl(Trainer):
     def missing_from(self, folder: Location, names: Collection[str], usual: set[str]) -> set[str]:
         """The manifest lists what was saved, and so outweighs what the run's other steps hold."""
         missing = set(usual)
+        if "data_0.pt" in names:
+            missing.update(filter(_RANK_DATA.fullmatch, _names_on_same_ranks(folder)))
         for home in ("", *(f"{model}/" for model in self._models)):
             if home + _MANIFEST in names:
                 missing -= {home + part for part in (*_PARTS, _OLD_STATE)}
@@ -115,7 +127,8 @@ class Verl(Trainer):
             folder = weights.parent if weights.name in ENTRY_POINTS else weights
             if str(folder).endswith(f"/{inner}"):
                 home = folder.parent.parent if "/" in inner else folder.parent
-                return home / optimizer if _is_filled(home / optimizer) else None
+                place = home / optimizer
+                return place if _is_filled(place) and layouts.may_hold_optimizer(place) else None
         return None
 
     def pointer_text(self, name: str) -> str | None:
@@ -158,6 +171,28 @@ def _parts_in(home: Location, listing: Mapping[str, Listed]) -> Iterator[str]:
         yield _OLD_STATE
     if any(name.startswith("extra_state_world_size_") for name in listing):
         yield _EXTRA_STATE
+
+
+def _names_on_same_ranks(step: Location) -> Collection[str]:
+    """What the step before this one holds, if the two were saved by the same ranks."""
+    with if_readable():
+        number = number_after(step.name, _STEP_LABEL) or 0
+        numbers = (number_after(name, _STEP_LABEL) for name in step.parent.listing())
+        if earlier := [each for each in numbers if each is not None and each < number]:
+            before = step.parent / f"{_STEP_LABEL}{max(earlier)}"
+            if (ranks := _ranks_of(step)) and ranks == _ranks_of(before):
+                return before.listing()
+    return ()
+
+
+def _ranks_of(step: Location) -> list[object]:
+    """What decides the number of an SFT step's data ranks, as far as its files record that."""
+    names = step.listing()
+    if _MANIFEST in names and _MEGATRON_CONFIG in names:
+        manifest, config = read_settings(step / _MANIFEST), read_settings(step / _MEGATRON_CONFIG)
+        if isinstance(manifest, dict) and isinstance(config, dict):
+            return [manifest.get("world_size"), *map(config.get, _MODEL_PARALLEL_SIZES)]
+    return [*sorted(name for name in names if name.startswith("extra_state_world_size_"))]
 
 
 def _is_filled(folder: Location) -> bool:

@@ -78,6 +78,10 @@ class MegatronDistributed(Dcp):
             raise DamagedError.of(problems)
         return Checkpoint(folder, "megatron-dist", {}, [*stored.files, *files])
 
+    def holds_optimizer(self, folder: Location) -> bool:
+        stored = Stored(folder)
+        return any(map(_OPTIMIZER.match, stored.names)) or bool(_common_state(stored)[0].get("optimizer"))
+
     def beside_optimizer(self, folder: Location) -> list[str]:
         """The scheduler and the random state are of no use without the optimizer."""
         stored = Stored(folder)
