@@ -24,6 +24,7 @@ from transformers.conversion_mapping import _build_checkpoint_conversion_mapping
 from transformers.models.auto import modeling_auto
 
 from hub_names.models import LAYER_FIELD, default_configs, model_classes, on_meta, quiet, sub_configs, with_few_layers
+from hub_names.small import small_model
 
 TABLE = Path(__file__).parents[2] / "ckpt_cli/core/models/hub_names/table.json"
 _SIZE_FIELD = re.compile(r"vocab_size|(num|n|moe_num)_(local_|routed_)?experts")
@@ -84,10 +85,16 @@ def _section(parent: Any, child: Any) -> tuple[list[str], bool]:
     return next((path for path, config in alike if config == child), alike[0][0] if alike else []), False
 
 
+def _layer_counts(config: Any) -> dict[str, int]:
+    return {key: value for key, value in vars(config).items() if type(value) is int and LAYER_FIELD.fullmatch(key)}
+
+
 def _slot(parent: Any, child: PreTrainedModel) -> Record:
     keys, is_unaltered = _section(parent, child.config)
     owner = functools.reduce(getattr, keys[:-1], parent)
     slot = {"class": type(child).__name__, "section": keys, "altered": not is_unaltered}
+    section = functools.reduce(getattr, keys, parent)
+    slot["recounted"] = _layer_counts(section) != _layer_counts(child.config)
     # A config may give a section of this kind any type.
     slot["auto"] = bool(keys) and owner.sub_configs.get(keys[-1]) is transformers.AutoConfig
     if child.config.model_type != (child.config_class or child.config).model_type:
@@ -106,7 +113,8 @@ def record(model: PreTrainedModel, classes: dict[str, Record], is_default: bool,
     names, parts = set(own.get("names", "").split()), own.setdefault("parts", {})
     stacks, sizes = own.setdefault("stacks", {}), own.setdefault("sizes", {})
     counts = {key: value for key, value in fields.items() if type(value) is int and value > 1}
-    layers = {key: value for key, value in counts.items() if LAYER_FIELD.fullmatch(key)} if is_default else {}
+    saved = config.to_dict()  # Dory saves twice the number of layers that it has
+    layers = {key: saved.get(key) for key in counts if LAYER_FIELD.fullmatch(key)} if is_default else {}
     rows = {key: value for key, value in counts.items() if _SIZE_FIELD.fullmatch(key)}
     for path, module in _own_modules(model):
         if path and isinstance(module, PreTrainedModel):
@@ -155,6 +163,31 @@ def _coincidences(model_class: type[PreTrainedModel], config: Any) -> set[tuple[
     return follows[False] - follows[True]
 
 
+def _hollow_stacks(model_class: type[PreTrainedModel]) -> set[tuple[str, str, str]]:
+    """Lists in which a layer has no weights at some widths, so that a file does not show their length."""
+    small = small_model(model_class)
+    return {
+        (type(part).__name__, "stacks", path)
+        for part in (small.modules() if small else ())
+        if isinstance(part, PreTrainedModel)
+        for path, module in _own_modules(part)
+        if isinstance(module, torch.nn.ModuleList) and any(next(each.parameters(), None) is None for each in module)
+    }
+
+
+def _other_ties(model: PreTrainedModel) -> list[list[Any]]:
+    """[setting, value, ties] for each switch that gives the class other ties, as separate vocabularies do in Marian."""
+    found = []
+    for key, value in vars(model.config).items():
+        if type(value) is bool and key.startswith("share"):
+            config = with_few_layers(copy.deepcopy(model.config), 1)
+            setattr(config, key, not value)
+            other = on_meta(type(model), config)
+            if other is not None and (other._tied_weights_keys or {}) != (model._tied_weights_keys or {}):
+                found.append([key, not value, dict(other._tied_weights_keys or {})])
+    return found
+
+
 def _with_more_tokens(config: Any) -> Any:
     if type(vars(config).get("vocab_size")) is int:
         config.vocab_size += 7
@@ -191,6 +224,9 @@ def derive(packages: list[str], table: Record) -> None:
                     record(model, classes, is_default)
                     seen.add(model_class.config_class)
                     coincidences |= _coincidences(model_class, config) if is_default else set()
+                    classes[model_class.__name__]["other_ties"] = _other_ties(model)
+                    if classes[model_class.__name__]["stacks"]:
+                        coincidences |= _hollow_stacks(model_class)
                     if 'check_dims": true' in json.dumps(table["rules"].get(config.model_type, "")):
                         _record_axes(model, table["hidden_axes"])
                     break

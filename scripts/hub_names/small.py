@@ -10,6 +10,8 @@ from unittest import mock
 
 import torch
 from transformers import PreTrainedConfig, PreTrainedModel
+from transformers.conversion_mapping import get_checkpoint_conversion_mapping
+from transformers.core_model_loading import Chunk
 
 from hub_names.models import default_configs, on_meta, sub_configs, with_few_layers
 
@@ -31,10 +33,22 @@ _CEILINGS = [
 ]
 
 
-def _narrowed(config: PreTrainedConfig, keep_heads: bool, factor: int) -> PreTrainedConfig:
+def _cuts_qkv_evenly(model_type: str) -> bool:
+    """transformers cannot load such a model's file if it has fewer key heads than query heads."""
+    return any(
+        isinstance(operation, Chunk)
+        for rule in get_checkpoint_conversion_mapping(model_type) or ()
+        if any("k_proj" in pattern for pattern in rule.target_patterns)
+        for operation in getattr(rule, "operations", ())
+    )
+
+
+def _narrowed(config: PreTrainedConfig, keep_heads: bool, factor: int, is_qkv_even: bool = False) -> PreTrainedConfig:
     """Some rotary embeddings need heads of the default width, and a model that halves its channels needs more."""
     fields = vars(config)
     heads, width = fields.get("num_attention_heads"), fields.get("hidden_size")
+    is_qkv_even = is_qkv_even or _cuts_qkv_evenly(config.model_type)
+    keeps_kv_heads = is_qkv_even and heads is not None and fields.get("num_key_value_heads") == heads
     kept = {}
     if keep_heads and type(heads) is int and type(width) is int:
         kept = {"hidden_size": 2 * (width // heads), "num_attention_heads": 2}
@@ -46,8 +60,10 @@ def _narrowed(config: PreTrainedConfig, keep_heads: bool, factor: int) -> PreTra
         elif most is not None and isinstance(value, list | tuple) and all(type(each) is int for each in value):
             fields[key] = [min(each, most) for each in value]
     fields.update(kept)
+    if keeps_kv_heads:
+        fields["num_key_value_heads"] = fields["num_attention_heads"]
     for each in sub_configs(config).values():
-        _narrowed(each, keep_heads, factor)
+        _narrowed(each, keep_heads, factor, is_qkv_even)
     return config
 
 

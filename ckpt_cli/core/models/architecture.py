@@ -213,15 +213,20 @@ def _architecture(config: ModelConfig, class_name: str) -> Architecture:
     return Architecture(config, list(_parts("", {"class": class_name}, config.settings, True)))
 
 
-def _parts(path: str, slot: Record, settings: Record, is_own: bool) -> Iterator[Part]:
+def _parts(path: str, slot: Record, settings: Record, is_own: bool, is_recounted: bool = False) -> Iterator[Part]:
     record = derived()["classes"].get(slot["class"], {"unbuilt": True})
+    for key, value, ties in record.get("other_ties", ()):
+        if settings.get(key) is value:
+            record = record | {"ties": ties}
+    if is_recounted := is_recounted or bool(slot.get("recounted")):  # its parent gives it other numbers of layers
+        record = record | {"stacks": {}}
     yield Part(path, slot["class"], slot.get("type") or record.get("type", ""), record, settings, is_own)
     for name, inner in record.get("parts", {}).items():
         section = settings
         for key in inner.get("section", ()):
             section = found if isinstance(found := section.get(key), dict) else {}
         chosen = _with_class_for(section.get("model_type"), inner) if inner.get("auto") else inner
-        yield from _parts(f"{path}{name}.", chosen, section, is_own and not inner.get("altered"))
+        yield from _parts(f"{path}{name}.", chosen, section, is_own and not inner.get("altered"), is_recounted)
 
 
 def _with_class_for(model_type: object, slot: Record) -> Record:

@@ -176,8 +176,21 @@ def _load_fault(report: LoadReport, architecture: Architecture) -> Problem:
         )
     if report.unexpected:
         advice.append("--exclude GLOB leaves out what the model does without.")
+    if arguments := _constructor_arguments(report, architecture):
+        advice = [f"No config records {arguments}. If the model was built so, accept this, and load it with the same."]
     names = (*report.missing, *report.unexpected, *(name for name, _, _ in report.reshaped))
     return Problem("config-misfit", message, str(architecture.config.location), " ".join(advice), names)
+
+
+def _constructor_arguments(report: LoadReport, architecture: Architecture) -> str:
+    """Those of a model without a head that would explain every fault."""
+    if report.reshaped or architecture.name != derived()["auto"]["MAPPING"].get(architecture.config.model_type):
+        return ""
+    pooler = {name for name in report.expected.shapes if name.startswith("pooler.")}
+    if set(report.missing) not in (set(), pooler) or set(report.unexpected) - {"embeddings.mask_token"}:
+        return ""
+    faults = {"`add_pooling_layer=False`": report.missing, "`use_mask_token=True`": report.unexpected}
+    return " or ".join(argument for argument, names in faults.items() if names)
 
 
 def _unknown_misfits(

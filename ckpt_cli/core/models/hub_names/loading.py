@@ -15,6 +15,9 @@ from ckpt_cli.core.models.ties import remade_on_loading
 from ckpt_cli.core.names import EMBEDDING
 from ckpt_cli.core.table.checkpoint import Checkpoint, is_extra_state
 
+_ONLY_FOR_TRAINING = ("num_batches_tracked", "masked_spec_embed")
+"""No output in eval mode depends on these, and releases such as wav2vec2-base-960h lack them."""
+
 
 @dataclass(frozen=True)
 class LoadReport:
@@ -77,7 +80,7 @@ def _needed(lacking: Sequence[str], held: Collection[str], architecture: Archite
     return [
         name
         for name in lacking
-        if not (name in remade or architecture.matches("waived", name) or name.endswith("num_batches_tracked"))
+        if not (name in remade or architecture.matches("waived", name) or name.endswith(_ONLY_FOR_TRAINING))
     ]
 
 
