@@ -101,7 +101,7 @@ def test_a_part_of_another_type_brings_its_own_rules(tmp_path):
 def test_a_fused_release_stays_fused(tmp_path):
     folder = case("Qwen3MoeForCausalLM", tmp_path)
     state = torch.load(folder / "run/pytorch_model.bin")
-    change_weights(folder / "base", lambda _: {name: each * 0 for name, each in state.items()})
+    change_weights(folder / "base", lambda _: {name: each + 1 for name, each in state.items()})
     corpus.assert_same_bits(exported(folder, "--base", folder / "base"), state)
 
 
