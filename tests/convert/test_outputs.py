@@ -193,7 +193,8 @@ def test_json_fields(tmp_path):
     report = convert(TIED, tmp_path / "out.pt", "--json").expect(0).json
     assert list(report) == [
         *("schema_version", "source", "layout", "tag", "key", "output", "format", "dtype", "dry_run", "files"),
-        *("tensors", "parameters", "bytes", "free_bytes", "not_checkable", "merge", "notes", "warnings"),
+        *("tensors", "parameters", "bytes", "free_bytes", "not_checkable", "merge", "quantization"),
+        *("notes", "warnings"),
     ]
     assert (report["schema_version"], report["tensors"], report["parameters"]) == (2, 16, 519)
     error = convert(TIED, tmp_path / "out.pt", "--json").expect(2).json["error"]

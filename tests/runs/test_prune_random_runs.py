@@ -5,6 +5,7 @@ import random
 import shutil
 import time
 import zipfile
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -26,7 +27,14 @@ def zero_2(folder):
             corpus.source("z2-bf16-w2-resume") / "global_step3", folder / "run" / f"global_step{step}"
         )
         corpus.edit(tag / MODEL_FILE, lambda saved, step=step: saved.update(global_steps=step))
+        for shard in tag.glob("*_optim_states.pt"):
+            corpus.edit(shard, partial(count_to, step))
     return folder / "run"
+
+
+def count_to(step, shard):
+    for state in shard["optimizer_state_dict"]["base_optimizer_state"]["state"].values():
+        state["step"] = torch.tensor(float(step))
 
 
 LAYOUTS = {
