@@ -66,7 +66,14 @@ def test_every_flag_that_shapes_an_output_is_in_what_all_tags_records(tmp_path):
         "jobs",
         "readers",
     }
-    values = {"dtype": "bf16", "max_shard_size": "1GB", "names": "hub", "tied": "drop"}
+    values = {
+        "dtype": "bf16",
+        "max_shard_size": "1GB",
+        "names": "hub",
+        "tied": "drop",
+        "set": "a=1",
+        "quantize": "q8_0",
+    }
     for flag in ConvertOptions.flags():
         if flag.shell_type and flag.name not in leave_the_bytes:
             value = values.get(flag.name, flag.shell_type is bool or str(tmp_path / "file"))

@@ -71,7 +71,7 @@ def test_a_base_on_the_hub_gives_weights_only_when_they_are_needed(tmp_path):
     folder, sent = case("MixtralForCausalLM", tmp_path), []
     (folder / "run/config.json").unlink()
     (folder / "base/chat_template.jinja").write_text("base's")
-    change_weights(folder / "base", lambda tensors: tensors | {"score.weight": torch.zeros(2_000_000)})
+    change_weights(folder / "base", lambda tensors: tensors | {"score.weight": torch.ones(2_000_000)})
     command = ["convert-zero", folder / "run", folder / "out", "--base", "hf://org/name", "--strict", "--force"]
     with serving(hub_of(folder / "base", sent)) as url:
         env = {"HF_ENDPOINT": url, "HF_HOME": str(tmp_path / "home"), "HF_HUB_OFFLINE": "0"}

@@ -3,6 +3,7 @@
 import re
 import shlex
 import shutil
+from functools import partial
 
 import pytest
 import torch
@@ -14,7 +15,7 @@ from support import training_runs as runs
 from support.cli import ckpt
 from support.ranks import run_ranks
 from support.small_models import model_of
-from support.whole_runs import aged
+from support.whole_runs import aged, count_to
 
 
 @pytest.fixture
@@ -81,6 +82,8 @@ def test_the_call_that_restore_prints_for_a_slimmed_save_loads_it(folder, case):
     tag = run / (run / "latest").read_text().strip()
     for file in shutil.copytree(tag, run / "global_step99").glob("*model_states.pt"):
         corpus.edit(file, lambda state: state.update(global_steps=99))
+    for file in (run / "global_step99").glob("*optim_states.pt"):
+        corpus.edit(file, partial(count_to, 99))
     (run / "latest").write_text("global_step99")
     aged(run)
     ckpt_cli.prune(run, keep_last=1, apply=True)

@@ -57,7 +57,7 @@ def test_one_module_and_one_entry_give_all_five_commands_a_layout(tmp_path):
     )
     assert done.returncode == 0, done.stderr
     codes, reports = zip(*json.loads(done.stdout), strict=True)
-    assert codes == (0, 1, 0, 0, 1, 0, 0, 0), reports
+    assert codes == (0, 1, 0, 0, 1, 0, 0, 0), [each.get("problems") or each.get("error") for each in reports]
     assert reports[0]["layout"] == "raw"
     assert [not tag["problems"] for tag in reports[0]["tags"]] == [True, True, False]
     corpus.assert_same_bits(load_file(tmp_path / "out.safetensors"), states[10])

@@ -28,13 +28,8 @@ def zero_2(folder):
         )
         corpus.edit(tag / MODEL_FILE, lambda saved, step=step: saved.update(global_steps=step))
         for shard in tag.glob("*_optim_states.pt"):
-            corpus.edit(shard, partial(count_to, step))
+            corpus.edit(shard, partial(whole_runs.count_to, step))
     return folder / "run"
-
-
-def count_to(step, shard):
-    for state in shard["optimizer_state_dict"]["base_optimizer_state"]["state"].values():
-        state["step"] = torch.tensor(float(step))
 
 
 LAYOUTS = {

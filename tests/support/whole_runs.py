@@ -20,6 +20,13 @@ def aged(run, hours=2):
     return run
 
 
+def count_to(step, shard):
+    """Makes a ZeRO shard's optimizer one of this step."""
+    saved = shard["optimizer_state_dict"]
+    for state in (saved.get("base_optimizer_state") or saved["optimizer_state_dict"])["state"].values():
+        state["step"] = torch.tensor(float(step))
+
+
 def tags(folder, steps=(1, 2, 3, 4)):
     """Stage 3 tags, in each of which the masters are those of the corpus case times the step."""
     run, (source,) = folder / "run", corpus.source("z3-bf16-w2-tied").glob("global_step*")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from typing import Any
 
 from ckpt_cli.core import dtypes, limits
@@ -11,7 +12,7 @@ from ckpt_cli.core.containers.unpickle import CutShortError, unpickle, unpickle_
 from ckpt_cli.core.containers.zip_reader import ZipDirectory, read_directory
 from ckpt_cli.core.data.blob import Blob
 from ckpt_cli.core.data.pieces import Piece
-from ckpt_cli.core.errors import CkptError, UnsupportedError
+from ckpt_cli.core.errors import CkptError, DamagedError, UnsupportedError
 from ckpt_cli.core.io.location import File, corrupt, truncated
 from ckpt_cli.core.stream.checksums import read_blob
 
@@ -30,7 +31,9 @@ def read_torch(file: File) -> Any:
 
 
 def is_torch_file(file: File) -> bool:
-    return sniff(file) in (Container.TORCH_ZIP, Container.TORCH_LEGACY)
+    with suppress(DamagedError):  # a layout's raw data may well be empty, or begin with zeros
+        return sniff(file) in (Container.TORCH_ZIP, Container.TORCH_LEGACY)
+    return False
 
 
 def read_archive(directory: ZipDirectory) -> Any:

@@ -14,6 +14,7 @@ from ckpt_cli.core import hints
 from support import cli, corpus
 
 MARKER = "follows"
+IMPORTED_FROM = Path(hints.__file__).resolve().parents[2]  # scripts/mutate tests a copy of the package
 
 
 def makers():
@@ -29,7 +30,7 @@ def makers():
 def maker_of(frame):
     while frame.f_globals is vars(hints) or frame.f_code.co_name.startswith("<"):
         frame = frame.f_back
-    return f"{Path(frame.f_code.co_filename).resolve().relative_to(corpus.ROOT)}:{frame.f_code.co_name}"
+    return f"{Path(frame.f_code.co_filename).resolve().relative_to(IMPORTED_FROM)}:{frame.f_code.co_name}"
 
 
 @pytest.hookimpl(wrapper=True)
