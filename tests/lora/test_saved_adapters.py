@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 
 import ckpt_cli
 from support.cli import ckpt
-from support.hints import flag_in
+from support.hints import flag_in, follows
 from support.lora_models import TOKENS, adapted, llama, logits_of, randomized, save_adapter, saved
 
 WEIGHTS, CONFIG = "adapter_model.safetensors", "adapter_config.json"
@@ -72,6 +72,7 @@ def assert_merges(source, out, wanted, *flags):
     return result
 
 
+@follows
 def test_several_adapters_are_refused_until_one_is_named(trained, copied, tmp_path):
     (run, wanted), out = copied("two"), tmp_path / "out"
     shutil.copytree(trained[0] / "two-final", run, dirs_exist_ok=True)
