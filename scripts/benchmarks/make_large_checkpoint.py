@@ -32,6 +32,9 @@ def llama_shapes(hidden: int, layers: int, vocab: int) -> dict[str, torch.Size]:
     return OrderedDict((name, torch.Size(shape)) for name, shape in shapes.items())
 
 
+HEAD = 64
+
+
 def with_experts(shapes: dict[str, torch.Size], hidden: int, experts: int) -> dict[str, torch.Size]:
     """As transformers 5 holds Qwen3-MoE in memory."""
     fused = {
@@ -44,6 +47,8 @@ def with_experts(shapes: dict[str, torch.Size], hidden: int, experts: int) -> di
         ending = name[name.rfind("mlp.") :]
         new, size = fused.get(ending, (ending, shape))
         result[name.removesuffix(ending) + new] = torch.Size(size)
+        if name.endswith(("q_proj.weight", "k_proj.weight")):
+            result[name.replace("_proj", "_norm")] = torch.Size([HEAD])
     return result
 
 
@@ -130,5 +135,7 @@ if __name__ == "__main__":
     write(args.out, args.stage, args.ranks, shapes, not args.no_moments, args.step)
     if args.experts:
         sizes = {"num_hidden_layers": args.layers, "num_experts": args.experts, "vocab_size": args.vocab}
+        sizes |= {"hidden_size": args.hidden, "moe_intermediate_size": args.hidden // 4, "head_dim": HEAD}
+        sizes |= dict.fromkeys(("num_attention_heads", "num_key_value_heads"), args.hidden // HEAD)
         config = {"model_type": "qwen3_moe", "architectures": ["Qwen3MoeForCausalLM"], **sizes}
         (args.out / "config.json").write_text(json.dumps(config))

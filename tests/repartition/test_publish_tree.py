@@ -192,3 +192,8 @@ def test_a_url_takes_a_new_folder_only(tmp_path):
     found = {path.partition("/out/")[2]: memory.cat(path).decode() for path in memory.find(url)}
     memory.rm(url, recursive=True)
     assert found == save("new")
+
+
+def test_a_url_that_can_only_be_read_is_refused():
+    with pytest.raises(CkptError, match="can only be read"):
+        publish(save("new"), "http://127.0.0.1:9/copy")
