@@ -57,6 +57,7 @@ RefusalKind = Literal[
     "one-shard",
     "overflow",
     "setting-ignored",
+    "setting-unknown",
     "several-models",
     "several-runs",
     "taken-as-frozen",

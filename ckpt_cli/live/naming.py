@@ -8,7 +8,7 @@ from itertools import takewhile
 from ckpt_cli.core.matching.comparing import match_across
 from ckpt_cli.core.matching.match import match
 from ckpt_cli.core.matching.report import Match
-from ckpt_cli.core.models.families import as_transformers, has_trainers_names
+from ckpt_cli.core.models.families import for_model, has_trainers_names
 from ckpt_cli.core.table.checkpoint import Checkpoint
 from ckpt_cli.core.table.keys import KeyRules
 from ckpt_cli.core.table.select import with_rules
@@ -19,7 +19,7 @@ def without_trainers_names(checkpoint: Checkpoint, model: Checkpoint) -> Checkpo
     config = model.model.config
     if config is None or not has_trainers_names(checkpoint) or match(checkpoint, model).loads:
         return checkpoint
-    return as_transformers(checkpoint, config)
+    return for_model(checkpoint, config)
 
 
 def match_module(checkpoint: Checkpoint, model: Checkpoint, auto_rename: bool) -> Match:

@@ -19,6 +19,8 @@ ORIGINAL = "ckpt_original"
 MADE_FROM = "ckpt_made_from"
 """Identifies the save and the flags that `--all-tags` made an output from."""
 AVERAGE_OF = "ckpt_average_of"
+TRAINED_WITH = "ckpt_trained_with"
+"""For weights under a trainer's own names: the run's settings that decide what they compute."""
 
 _LONGEST_NBYTES = 1 << 20
 _ENDING_NBYTES = 512

@@ -78,6 +78,33 @@ class Sum(Data):
         batch.then(add)
 
 
+class Rejoined(Data):
+    """float32 values, from the bfloat16 that they were rounded to and the signed 16 bits that were rounded away."""
+
+    __slots__ = ("remainders", "rounded")
+
+    def __init__(self, rounded: Data, remainders: Data) -> None:
+        self.rounded, self.remainders, self.dtype, self.numel = rounded, remainders, FLOAT32, rounded.numel
+
+    @property
+    def spread(self) -> int:
+        return max(self.rounded.spread, self.remainders.spread)
+
+    def request(self, start: int, stop: int, out: memoryview, batch: Batch) -> None:
+        import numpy as np
+
+        high, low = (requested(each, start, stop, batch) for each in (self.rounded, self.remainders))
+
+        def join() -> None:
+            # A negative remainder borrows the one that rounding up had added.
+            bits = np.frombuffer(out, np.int32)
+            np.left_shift(np.frombuffer(high, np.int16), 16, out=bits, dtype=np.int32)
+            with np.errstate(invalid="ignore"):
+                bits += np.frombuffer(low, self.remainders.dtype.name).astype(np.int32)
+
+        batch.then(join)
+
+
 class Replicas(Data):
     """The first of several copies. Reading it raises `disagreement()` unless all are the same."""
 

@@ -7,8 +7,9 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-from ckpt_cli.core.models.families import decoders
+from ckpt_cli.core.models.families import decoders, mixtures
 from ckpt_cli.core.models.families.decoders import (
+    EXPERTS,
     HEAD_NORMS,
     HEADS,
     HIDDEN,
@@ -26,7 +27,6 @@ from ckpt_cli.core.models.mapping.declare import add, chunk, rope, rule
 from ckpt_cli.core.models.mapping.rules import Rule
 
 TOKENS, OUTPUT = "token_embd.weight", "output.weight"
-EXPERTS = "num_local_experts"
 _SILU = {"hidden_act": ("silu", "swish")}
 
 
@@ -38,7 +38,7 @@ class GgufFamily:
     decoder_type: DecoderType
     rules: Sequence[Rule]
     defaults: Mapping[str, Any]
-    """What transformers takes for a setting that the config leaves out."""
+    """What transformers takes for a setting that the config leaves out, beyond the decoder type's own."""
     fixed: Mapping[str, Sequence[Any]] = field(default_factory=lambda: _SILU)
     """Settings that llama.cpp does not read, each with the values that mean what it computes."""
     keys: Mapping[str, str] = field(default_factory=dict)
@@ -57,19 +57,10 @@ layer = partial(rule, below=("blk.{layer}.", decoders.LAYER))
 _GELU = {"hidden_activation": ("gelu_pytorch_tanh", "gelu_new"), "use_bidirectional_attention": (False, None)}
 _NO_BIAS = {"attention_bias": (False, None)}
 _ROUTING = {"expert_count": EXPERTS, "expert_used_count": "num_experts_per_tok"}
-_USUAL = {"hidden_act": "silu", "rms_norm_eps": 1e-6, "rope_theta": 1e4}
 
 
 def _plain(own: str, theirs: str, kind: str = "weight") -> Rule:
     return layer(f"{own}.{kind}", f"{theirs}.{kind}")
-
-
-def _experts(inner: str) -> list[Weight]:
-    return [
-        Weight("mlp.gate.weight", (EXPERTS, HIDDEN)),
-        Weight("mlp.experts.gate_up_proj", (EXPERTS, f"2 * {inner}", HIDDEN)),
-        Weight("mlp.experts.down_proj", (EXPERTS, HIDDEN, inner)),
-    ]
 
 
 _TABLES = [rule(TOKENS, decoders.EMBEDDING), rule(OUTPUT, decoders.HEAD)]
@@ -125,7 +116,7 @@ _PHI3_LAYER = [
     Weight("mlp.down_proj.weight", (HIDDEN, INNER)),
     *NORMS,
 ]
-_QWEN = _USUAL | {"max_position_embeddings": 32768, "use_sliding_window": False, "sliding_window": 4096}
+_QWEN = {"max_position_embeddings": 32768}
 
 FAMILIES = [
     GgufFamily(
@@ -133,7 +124,7 @@ FAMILIES = [
         "llama",
         decoders.LLAMA,
         [*_TABLES, *_NORMS, *_LLAMA_ATTENTION, *_MLP],
-        _USUAL | {"max_position_embeddings": 2048},
+        {"max_position_embeddings": 2048},
         rope_types=("default", "linear", "yarn", "llama3"),
     ),
     GgufFamily(
@@ -141,17 +132,15 @@ FAMILIES = [
         "llama",
         decoders.MISTRAL,
         [*_TABLES, *_NORMS, *_LLAMA_ATTENTION, *_MLP],
-        _USUAL | {"max_position_embeddings": 131072, "sliding_window": 4096},
+        {"max_position_embeddings": 131072},
         rope_types=("default", "linear", "yarn", "llama3"),
     ),
     GgufFamily(
         "Mixtral",
         "llama",
-        DecoderType("mixtral", [*attention(), *_experts(INNER), *NORMS], {KEY_HEADS: 8, EXPERTS: 8}),
+        mixtures.MIXTRAL,
         [*_TABLES, *_NORMS, *_LLAMA_ATTENTION, *_MIXTURE],
-        _USUAL
-        | {"max_position_embeddings": 131072, "rms_norm_eps": 1e-5, "rope_theta": 1e6}
-        | {"sliding_window": None, "num_experts_per_tok": 2},
+        {"max_position_embeddings": 131072},
         keys=_ROUTING,
     ),
     GgufFamily(
@@ -173,13 +162,9 @@ FAMILIES = [
     GgufFamily(
         "Qwen3-MoE",
         "qwen3moe",
-        DecoderType(
-            "qwen3_moe",
-            [*attention("attention_bias", "attention_bias"), *_experts("moe_intermediate_size"), *HEAD_NORMS, *NORMS],
-            {KEY_HEADS: 4, EXPERTS: 128, INNER: 6144, "moe_intermediate_size": 768},
-        ),
+        mixtures.QWEN3_MOE,
         [*_TABLES, *_NORMS, *_HEAD_NORMS, *_ATTENTION, *_MIXTURE],
-        _QWEN | {"num_experts_per_tok": 8, "norm_topk_prob": False, "decoder_sparse_step": 1},
+        _QWEN,
         _SILU | _NO_BIAS | {"norm_topk_prob": (True,), "decoder_sparse_step": (1,), "mlp_only_layers": ([], None)},
         _ROUTING | {"expert_feed_forward_length": "moe_intermediate_size"},
     ),
@@ -195,8 +180,7 @@ FAMILIES = [
             _plain("ffn_up", "mlp.gate_up_proj"),
             _plain("ffn_down", "mlp.down_proj"),
         ],
-        _USUAL
-        | {"max_position_embeddings": 4096, "original_max_position_embeddings": 4096, "rms_norm_eps": 1e-5}
+        {"max_position_embeddings": 4096, "original_max_position_embeddings": 4096, "rms_norm_eps": 1e-5}
         | {"sliding_window": None},
         rope_types=("default", "longrope"),
         has_square_attention=True,

@@ -32,8 +32,8 @@ def ignored_settings(model: TextModel) -> Iterator[str]:
         if settings.get(key) not in allowed:
             yield f"{key} is {json.dumps(settings.get(key)):.40}, where llama.cpp has {json.dumps(allowed[0])}"
     for key in family.keys.values():
-        if settings.get(key) is None and family.defaults.get(key) is not None:
-            yield f"{key} is null, where llama.cpp has {family.defaults[key]}"
+        if settings.get(key) is None and model.defaults.get(key) is not None:
+            yield f"{key} is null, where llama.cpp has {model.defaults[key]}"
     if window := lost_window(model):
         yield f"sliding_window is {window:,}, where llama.cpp attends to all tokens, so the two agree only that far"
     layers = model.count("num_hidden_layers")
@@ -48,7 +48,7 @@ def ignored_settings(model: TextModel) -> Iterator[str]:
 
 def lost_window(model: TextModel) -> int | None:
     """The sliding window of a family in which llama.cpp has none, if a text can be longer than it."""
-    settings, defaults = model.settings, model.family.defaults
+    settings, defaults = model.settings, model.defaults
     if model.family.window_period or "sliding_window" not in defaults or settings["sliding_window"] is None:
         return None
     if "use_sliding_window" in defaults and not settings["use_sliding_window"]:

@@ -9,7 +9,7 @@ from typing import Any
 
 from ckpt_cli.core.errors import CkptError
 from ckpt_cli.core.folding import folded_text
-from ckpt_cli.core.gguf.families import EXPERTS, FAMILIES, TEXT_MODELS, GgufFamily
+from ckpt_cli.core.gguf.families import FAMILIES, TEXT_MODELS, GgufFamily
 from ckpt_cli.core.models.config import ModelConfig
 from ckpt_cli.core.models.families.decoders import HEADS, HIDDEN, INNER, KEY_HEADS, Decoder
 from ckpt_cli.core.models.hub_names import to_state_dict
@@ -43,6 +43,10 @@ class TextModel:
     @property
     def settings(self) -> Mapping[str, Any]:
         return self.decoder.settings
+
+    @property
+    def defaults(self) -> Mapping[str, Any]:
+        return {**self.family.decoder_type.defaults, **self.family.defaults}
 
     @property
     def is_tied(self) -> bool:
@@ -102,8 +106,6 @@ def text_model_of(config: ModelConfig) -> TextModel | None:
     family = next((each for each in FAMILIES if each.decoder_type.model_type == model_type), None)
     if family is None or not (config.class_name or ending).endswith(ending):
         return None
-    if "num_experts" in settings:  # Qwen's releases spell it so
-        settings[EXPERTS] = settings["num_experts"]
     decoder = Decoder(family.decoder_type, replace(config, settings={**family.defaults, **settings}), "trained")
     decoder.config = config
     return TextModel(family, decoder)

@@ -11,9 +11,10 @@ from ckpt_cli.core.matching.align import Alignment, ModuleTree, align
 from ckpt_cli.core.matching.match import match
 from ckpt_cli.core.matching.report import Match
 from ckpt_cli.core.models.config import ModelConfig
-from ckpt_cli.core.models.families import as_transformers, has_trainers_names
+from ckpt_cli.core.models.families import as_transformers, dialect_of, for_model, has_trainers_names
 from ckpt_cli.core.models.families.decoders import EMBEDDING
-from ckpt_cli.core.models.families.megatron import ENGINE_NAMES, MEGATRON
+from ckpt_cli.core.models.families.megatron import MEGATRON
+from ckpt_cli.core.models.families.megatron.rules import ENGINE_NAMES
 from ckpt_cli.core.models.hub_names.saving import dropped_on_loading
 from ckpt_cli.core.models.mapping.rules import renamed
 from ckpt_cli.core.models.ties import find_twins, recorded_ties, with_twins
@@ -108,10 +109,22 @@ def across_trainers(a: Checkpoint, b: Checkpoint) -> tuple[Checkpoint, Checkpoin
     return _with_shared_names(a, b), _with_shared_names(b, a)
 
 
+def _is_transformers(table: Checkpoint) -> bool:
+    return EMBEDDING in table.entries or "model.language_model.embed_tokens.weight" in table.entries
+
+
+def mapped_for(checkpoint: Checkpoint, model: Checkpoint) -> Checkpoint | None:
+    """A trainer's own tensors as an export would have them, even if some do not fit. None if they need no mapping."""
+    config = model.model.config
+    if config is None or not has_trainers_names(checkpoint) or not _is_transformers(model):
+        return None
+    return for_model(checkpoint, config, must_fit=False)
+
+
 def renaming_is_not_enough(checkpoint: Checkpoint, model: Checkpoint) -> list[Problem]:
     """With torchtitan's Llama, renames make every key and shape fit, and the model talks nonsense."""
     config = model.model.config
-    if not has_trainers_names(checkpoint) or EMBEDDING not in model.entries:
+    if not has_trainers_names(checkpoint) or not _is_transformers(model):
         return []
     message = "has its trainer's own names. Renaming is not enough, since rows may be fused or in another order"
     base = config.location.parent if config and model.model.folders else "MODEL"
@@ -133,8 +146,8 @@ def _spelled_like(table: Checkpoint, other: Checkpoint) -> Checkpoint:
 
 
 def _with_shared_names(table: Checkpoint, other: Checkpoint) -> Checkpoint:
-    is_third_naming = has_trainers_names(other) and other.framework != table.framework
-    if not has_trainers_names(table) or not (EMBEDDING in other.entries or is_third_naming):
+    is_third_naming = dialect_of(other) not in (None, dialect_of(table))
+    if not has_trainers_names(table) or not (_is_transformers(other) or is_third_naming):
         return table
     config = other.model.config or table.model.config
     if config is None:

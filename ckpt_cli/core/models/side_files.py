@@ -17,6 +17,7 @@ from ckpt_cli.core.layouts.files import MODEL_FILES, entry_point
 from ckpt_cli.core.models.assignments import assigned
 from ckpt_cli.core.models.config import CONFIG, ModelConfig, read_config
 from ckpt_cli.core.models.extra_files import files_matching
+from ckpt_cli.core.models.folders import TOKENIZER
 from ckpt_cli.core.models.model_files import ModelFiles, config_in, is_known, is_trainers_own, model_files_in
 from ckpt_cli.core.names import find_prefixes
 from ckpt_cli.core.runs.opening import open_checkpoint
@@ -40,6 +41,8 @@ class SideFiles:
     """Of more files to copy."""
     config_file: Location | None = None
     """The user's, which takes the place of any other."""
+    made_config: Location | None = None
+    """Worked out from the run's settings, where no folder has a model's config."""
     assignments: Mapping[str, object] = field(default_factory=dict)
     """The user's changes to the config, by dotted keys. They come last."""
 
@@ -61,14 +64,14 @@ class SideFiles:
             if not matches:
                 hint = f"It is matched in {some_of(self.folders)}. A save's weights and its state never match."
                 problems.append(Problem("unused-rule", f"--side-file {glob} matches no file", hint=hint))
-        if self.config_file is not None:
-            files.by_name[CONFIG] = self.config_file
+        if config := self.config_file or self.made_config:
+            files.by_name[CONFIG] = config
         notes = self._left_behind(files, table, out)
         return files, amended(table, notes=notes, warnings=[*problems, *self._not_averaged(files, table)])
 
     def with_config_in(self, out: Location) -> SideFiles:
         """Weights without a config are loaded by the one that their output folder holds, so they must fit it."""
-        is_due = (self.config_file or config_in(self.folders)) is None and out.is_folder() and (out / CONFIG).is_file()
+        is_due = self._config_location() is None and out.is_folder() and (out / CONFIG).is_file()
         return replace(self, folders=[*self.folders, out]) if is_due else self
 
     def _not_averaged(self, files: ModelFiles, table: Checkpoint) -> list[Problem]:
@@ -116,11 +119,14 @@ class SideFiles:
 
     def config(self) -> ModelConfig | None:
         """The one that a folder output gets. Raises if it cannot be read."""
-        found = self.config_file or config_in(self.folders)
+        found = self._config_location()
         if found is None:
             return None
         config = read_config(found).changed(self.settings)
         return replace(config, settings=assigned(config.settings, self.assignments))
+
+    def _config_location(self) -> Location | None:
+        return self.config_file or self.made_config or config_in(self.folders)
 
     def with_wishes_of(self, other: SideFiles) -> SideFiles:
         """With what the user said of the config."""
@@ -173,8 +179,9 @@ def _open_base(base: Location) -> Checkpoint | None:
     try:
         return open_checkpoint(base)
     except CkptError as error:
-        # A folder with only a config and a tokenizer is a fine base for a checkpoint that lacks nothing.
-        if error.kind != "no-checkpoint" or not (base / CONFIG).is_file():
+        # A folder with only a config or a tokenizer is a fine base for a checkpoint that lacks nothing.
+        names = base.listing() if error.kind == "no-checkpoint" and base.is_folder() else {}
+        if CONFIG not in names and not any(map(TOKENIZER.fullmatch, names)):
             raise
         return None
 

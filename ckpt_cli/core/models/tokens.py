@@ -56,7 +56,7 @@ class Tokens:
         return max(self.added.values(), default=-1)
 
     def id_of(self, role: str) -> int | None:
-        """`role` is `eos_token` or `pad_token`."""
+        """`role` is such as `eos_token`."""
         text = _text_of(self._config.get(role) or self.settings_in("special_tokens_map.json").get(role))
         return self.added.get(text) if text else None
 

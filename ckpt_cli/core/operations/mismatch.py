@@ -13,7 +13,7 @@ from ckpt_cli.core.folding import folded_text
 from ckpt_cli.core.formatting import counted, share_text
 from ckpt_cli.core.io.location import Location
 from ckpt_cli.core.matching.codes import as_model_takes, require_same_codes
-from ckpt_cli.core.matching.comparing import match_across, renaming_is_not_enough
+from ckpt_cli.core.matching.comparing import mapped_for, match_across, renaming_is_not_enough
 from ckpt_cli.core.matching.report import MATCH_FIELDS, Match
 from ckpt_cli.core.matching.ties import differing_ties, read_the_same
 from ckpt_cli.core.matching.unused import trained_unused
@@ -124,12 +124,13 @@ def mismatch_of(
 ) -> Mismatch:
     """`table` is the model's. `as_saved` turns an entry of a live model into one that can be written."""
     require_flags_used([checkpoint, table], options.read)
-    disordered = renaming_is_not_enough(checkpoint, table)
-    checkpoint = with_rules(amended(checkpoint, warnings=disordered), options.keys)
+    checkpoint, disordered = _with_models_names(checkpoint, table, options)
     checkpoint, table = as_model_takes(checkpoint, table)
     found = adapter_match(checkpoint, table, options.auto_rename) or match_across(
         checkpoint, table, options.auto_rename
     )
+    if disordered:
+        found = replace(found, suggested_renames=[])
     if found.is_adapter and (options.resize or options.fill):
         raise CkptError("usage", "--resize and --fill take values from a model, and a base has none for an adapter")
     adapted = adapt(found, options.resize, options.fill) if options.resize or options.output else None
@@ -155,6 +156,21 @@ def mismatch_of(
         written = _write(found, table, replace(adapted, entries=entries), options.output, options)
     remarks = Remarks([*remarks.notes, *written.notes], [*remarks.warnings, *written.warnings])
     return replace(mismatch, written=options.output, remarks=remarks)
+
+
+def _with_models_names(
+    checkpoint: Checkpoint, model: Checkpoint, options: MismatchOptions
+) -> tuple[Checkpoint, list[Problem]]:
+    """After the key rules. With a problem if it has a trainer's own names, and those could not be mapped."""
+    disordered, chosen = renaming_is_not_enough(checkpoint, model), with_rules(checkpoint, options.keys)
+    try:
+        mapped = mapped_for(chosen, model) if options.post_process is None and not options.keys.rename else None
+    except CkptError as error:
+        mapped, chosen = (
+            None,
+            amended(chosen, notes=[f"It keeps its trainer's names, since {error.path} {error.message}."]),
+        )
+    return (amended(chosen, warnings=disordered), disordered) if mapped is None else (mapped, [])
 
 
 def _write(found: Match, model: Checkpoint, adapted: Adapted, out: Location, options: MismatchOptions) -> Remarks:

@@ -53,6 +53,8 @@ class Draft:
     """Weights that go into files of their own, by the names of those."""
     metadata: Mapping[str, str] = field(default_factory=dict)
     """What the source's header had, and the output's must keep."""
+    has_mapped_names: bool = False
+    """The source had a trainer's own names."""
     wants_hub_names: bool = False
     is_remote_code: bool = False
     architecture: Architecture | None = None

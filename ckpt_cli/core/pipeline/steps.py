@@ -20,6 +20,7 @@ from ckpt_cli.core.pipeline import (
     release,
     sentence_modules,
     settings,
+    trainer_names,
     weights,
 )
 from ckpt_cli.core.pipeline.draft import Draft
@@ -36,7 +37,7 @@ STEPS: tuple[Callable[[Draft], Draft], ...] = (
     image_loras.read_image_lora,
     weights.find_base,
     codes.dequantize,
-    weights.map_trainer_names,
+    trainer_names.map_trainer_names,
     weights.merge_adapter,
     weights.check_base,
     weights.extract_adapter,

@@ -20,8 +20,6 @@ from ckpt_cli.core.adapters.saving import adapter_only
 from ckpt_cli.core.dtypes import FLOAT32
 from ckpt_cli.core.errors import CkptError, Problem
 from ckpt_cli.core.kinds import INCOMPLETE, PARTS, PICKS, UNSOUND
-from ckpt_cli.core.models.config import CONFIG
-from ckpt_cli.core.models.families import as_transformers, has_trainers_names
 from ckpt_cli.core.models.model_files import ModelFiles
 from ckpt_cli.core.models.side_files import missing_code, side_files_of
 from ckpt_cli.core.pipeline.draft import Draft
@@ -40,18 +38,6 @@ def find_base(draft: Draft) -> Draft:
     if draft.options.merge_lora or draft.side.base is not None:
         return draft
     return replace(draft, side=side_files_of(draft.table, draft.options.base).with_wishes_of(draft.side))
-
-
-def map_trainer_names(draft: Draft) -> Draft:
-    """From the tensors of a trainer's own model to those of transformers, where the output is meant for that."""
-    options = draft.options
-    is_for_transformers = options.base or draft.destination.has_config or options.names == "hub"
-    if options.merge_lora or not is_for_transformers or not has_trainers_names(draft.table):
-        return draft
-    config = draft.side.config()
-    if config is None or not config.model_type:
-        return draft.saying([f"Found no {CONFIG}, so the tensors keep the trainer's own names; --base FOLDER has one."])
-    return replace(draft, table=as_transformers(with_rules(draft.table, draft.rules), config), rules=KeyRules())
 
 
 def merge_adapter(draft: Draft) -> Draft:

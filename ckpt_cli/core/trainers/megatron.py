@@ -11,6 +11,7 @@ from ckpt_cli.core.io.location import Listed, Location
 from ckpt_cli.core.layouts.megatron.records import FRAMEWORK
 from ckpt_cli.core.layouts.sources import counters_of, file_source
 from ckpt_cli.core.numbering import number_after
+from ckpt_cli.core.table.checkpoint import Checkpoint
 from ckpt_cli.core.trainers.actions import Action, exists, replacing_by_copy, set_aside, staged_for
 from ckpt_cli.core.trainers.pointers import Pointer
 from ckpt_cli.core.trainers.trainer import FileRole, Trainer
@@ -41,6 +42,11 @@ class Megatron(Trainer):
             return name
         step = number_after(name, "iter_")
         return None if step is None else str(step)
+
+    def config_folders(self, table: Checkpoint) -> list[Location]:
+        """Bridge and NeMo 2 save the tokenizer."""
+        folders = (table.location / "tokenizer", table.location.parent / "context" / "nemo_tokenizer")
+        return [each for each in folders if table.layout == "megatron-dist" and each.is_folder()]
 
     def leading_pointer(self, run: Location, listing: Mapping[str, Listed]) -> Pointer | None:
         """Bridge reads the tracker only if it finds no pointer of its own."""

@@ -6,25 +6,20 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import chain as chained
-from itertools import product
-from math import prod
 from typing import Any, ClassVar
 
-from ckpt_cli.core import limits
-from ckpt_cli.core.containers.nodes import TorchTensor
-from ckpt_cli.core.containers.plain import integer
 from ckpt_cli.core.containers.safetensors_file import parse_json
 from ckpt_cli.core.containers.torch_reader import read_torch
 from ckpt_cli.core.containers.zip_reader import ZipDirectory, is_one_archive, read_directory
 from ckpt_cli.core.data.pieces import Data
-from ckpt_cli.core.data.tiles import Shape, Tile, tiled
-from ckpt_cli.core.dtypes import FLOAT32
 from ckpt_cli.core.errors import CkptError, DamagedError, Problem, UnsupportedError, if_readable
 from ckpt_cli.core.folding import folded_text
 from ckpt_cli.core.io.location import COPY_AGAIN, File, Location
 from ckpt_cli.core.layouts.dcp.layout import Dcp, nested_table
 from ckpt_cli.core.layouts.dcp.stored import METADATA, Stored
 from ckpt_cli.core.layouts.layout import Source
+from ckpt_cli.core.layouts.megatron.masters import MASTER, weights_in
+from ckpt_cli.core.layouts.megatron.names import OPTIMIZER, STACKED, is_known_part, is_weight, on_one_rank
 from ckpt_cli.core.layouts.megatron.records import (
     FRAMEWORK,
     WeightSource,
@@ -32,18 +27,13 @@ from ckpt_cli.core.layouts.megatron.records import (
     run_state,
 )
 from ckpt_cli.core.layouts.options import ReadOptions
-from ckpt_cli.core.table import cutting
-from ckpt_cli.core.table.checkpoint import Checkpoint, Role, Tensor
+from ckpt_cli.core.table.checkpoint import Checkpoint, Role
 
 _MARK, _COMMON = "metadata.json", "common.pt"
 _COMMON_ITEM = "common_state/shard_0_1"  # in place of the file, after megatron-core 0.16
-_OPTIMIZER = re.compile(r"(chained_\d+\.)*optimizer\.")
-_MASTER = re.compile(r"(?:chained_\d+\.)*optimizer\.state\.(?:fp32_param|param)\.(.*)")
 _BUCKET = ".bucket_idx_"
 _PADDING_NUMEL = 64  # a smaller chunk of a bucket may be the padding between two parameters, which is never initialised
 _WITH_OPTIMIZER = ("optimizer", "lr_scheduler", "rng_state", "content_metadata")
-_STACKED = re.compile(r"((?:.*\.)?(?:de|en)coder\.layers\.)(?!\d+\.)(.*)")
-_EXPERT = re.compile(r"(.*\.experts\.)experts\.(?:(\d+)\.)?(.*)")
 _CUT_UP = re.compile(r".*\.(weight|bias)\.\w+")
 
 
@@ -65,7 +55,7 @@ class MegatronDistributed(Dcp):
         return {
             name: stored.tensor(name) if stored.is_tensor(name) else stored.value(name)
             for name in stored.names
-            if not _OPTIMIZER.match(name) and name != _COMMON_ITEM
+            if not OPTIMIZER.match(name) and name != _COMMON_ITEM
             if "_extra_state" in name or not stored.is_tensor(name)
         }
 
@@ -80,7 +70,7 @@ class MegatronDistributed(Dcp):
 
     def holds_optimizer(self, folder: Location) -> bool:
         stored = Stored(folder)
-        return any(map(_OPTIMIZER.match, stored.names)) or bool(_common_state(stored)[0].get("optimizer"))
+        return any(map(OPTIMIZER.match, stored.names)) or bool(_common_state(stored)[0].get("optimizer"))
 
     def beside_optimizer(self, folder: Location) -> list[str]:
         """The scheduler and the random state are of no use without the optimizer."""
@@ -88,7 +78,7 @@ class MegatronDistributed(Dcp):
         saved, _, problems = _common_state(stored)
         if problems:
             raise DamagedError.of(problems)
-        items = [name for name in stored.names if not _OPTIMIZER.match(name) and name != _COMMON_ITEM]
+        items = [name for name in stored.names if not OPTIMIZER.match(name) and name != _COMMON_ITEM]
         return [str(name) for name in (*items, *saved) if str(name).partition("/")[0] not in _WITH_OPTIMIZER]
 
     def counters(self, source: Source) -> Any:
@@ -105,7 +95,7 @@ class MegatronDistributed(Dcp):
             return
         stored = Stored(checkpoint.location)
         for name in stored.names:
-            if _OPTIMIZER.match(name) and not _MASTER.fullmatch(name):
+            if OPTIMIZER.match(name) and not MASTER.fullmatch(name):
                 least = _PADDING_NUMEL if _BUCKET in name else 0
                 yield from (chunk for chunk in stored.floating_chunks(name) if chunk.numel >= least)
 
@@ -116,7 +106,7 @@ class MegatronDistributed(Dcp):
             hint = "Load it in Megatron, and save it again with --ckpt-format torch_dist."
             raise UnsupportedError("megatron-format", f"is in Megatron's {backend!s:.40} format", folder, hint)
         stored = Stored(folder)
-        is_megatrons = backend is not None or any("/shard_" in name or _STACKED.match(name) for name in stored.names)
+        is_megatrons = backend is not None or any("/shard_" in name or STACKED.match(name) for name in stored.names)
         if not is_megatrons:  # some other program's file of the same name
             return nested_table(stored, options)
         if options.key is not None:
@@ -127,17 +117,17 @@ class MegatronDistributed(Dcp):
         if backend is None:
             problems.append(_lost_mark(folder))
         tensors = [name for name in stored.names if stored.is_tensor(name)]
-        names = [name for name in tensors if not _OPTIMIZER.match(name) and "_extra_state" not in name]
+        names = [name for name in tensors if is_weight(name)]
         if not names:
             raise CkptError("no-weights", "holds no model weights", folder)
-        if cut_up := list(filter(_CUT_UP.fullmatch, names)):
+        if cut_up := [name for name in names if _CUT_UP.fullmatch(name) and not is_known_part(name)]:
             message = f"holds parameters in named parts, as of Mamba layers, which are not read: {folded_text(cut_up)}"
             raise UnsupportedError("megatron-format", message, folder, "Convert it with Megatron's own tools.")
-        has_optimizer = any(map(_OPTIMIZER.match, stored.names))
+        has_optimizer = any(map(OPTIMIZER.match, stored.names))
         apart = None if has_optimizer else options.optimizer_folder
         optimizer = None if options.without_masters else _stored_if_whole(apart) if apart else stored
-        weights, taken = _weights(stored, names, optimizer), None
-        if optimizer is not None and any(each.copy is not None for each in weights.values()):
+        weights, taken = weights_in(stored, names, optimizer), None
+        if optimizer is not None and any(each.role is Role.TRAINABLE for each in weights.values()):
             taken = WeightSource.MASTERS
             files += optimizer.files if apart else []
         elif any(each.dtype.itemsize < 4 for each in weights.values()):
@@ -147,7 +137,7 @@ class MegatronDistributed(Dcp):
         return Checkpoint(
             folder,
             "megatron-dist",
-            _unstacked(weights, arguments_in(saved), folder),
+            on_one_rank(weights, arguments_in(saved), folder),
             [*stored.files, *files],
             client_state=saved,
             framework=FRAMEWORK,
@@ -185,89 +175,3 @@ def _stored_if_whole(folder: Location) -> Stored | None:
     with if_readable():
         return Stored(folder)
     return None
-
-
-def _weights(stored: Stored, names: Sequence[str], optimizer: Stored | None) -> dict[str, Tensor]:
-    """With the masters of all that have one, or of none."""
-    own = {name: stored.tensor(name) for name in names}
-    plain = {name: Tensor(each.shape, each.data) for name, each in own.items()}
-    if optimizer is None:
-        return plain
-    matches = map(_MASTER.fullmatch, filter(optimizer.is_tensor, optimizer.names))
-    masters = {match[1]: match[0] for match in matches if match}
-    found = {name: _shaped(optimizer.tensor(masters[name]), own[name].shape) for name in names if name in masters}
-    usable = {name: data for name, data in found.items() if data is not None and own[name].dtype.itemsize < 4}
-    if None in found.values():
-        return plain
-    trained = {
-        name: Tensor(own[name].shape, data, Role.TRAINABLE, copy=plain[name].data) for name, data in usable.items()
-    }
-    return plain | trained
-
-
-def _shaped(master: TorchTensor, shape: Shape) -> Data | None:
-    """Before megatron-core 0.14, the distributed optimizer saved a grid of flattened blocks."""
-    if master.dtype is not FLOAT32 or master.numel != prod(shape):
-        return None
-    data, grid = master.data, master.shape[:-1]
-    if master.shape == shape:
-        return data
-    if len(grid) != len(shape) or any(size % count for size, count in zip(shape, grid, strict=True)):
-        return None
-    limits.enforce(prod(grid), limits.TENSOR_COUNT, "the number of blocks in a tensor", None)
-    block, numel = tuple(size // count for size, count in zip(shape, grid, strict=True)), master.shape[-1]
-    corners = product(*(range(0, size, step) for size, step in zip(shape, block, strict=True)))
-    return tiled(
-        shape,
-        [Tile.whole(at, block, data.slice(index * numel, (index + 1) * numel)) for index, at in enumerate(corners)],
-    )
-
-
-def _unstacked(weights: Mapping[str, Tensor], args: Mapping[Any, Any], folder: Location) -> dict[str, Tensor]:
-    """Under the names of a model on one rank, layer by layer."""
-    layers: dict[str, list[dict[str, Tensor]]] = {}
-    order: list[Mapping[str, Tensor] | str] = []
-    for name, tensor in weights.items():
-        if (match := _STACKED.fullmatch(name)) is None:
-            order.append({name: tensor})
-            continue
-        rows = _rows(tensor, folder)
-        order += [] if match[1] in layers else [match[1]]
-        stack = layers.setdefault(match[1], [{} for _ in rows])
-        counts = {len(stack), integer(args.get("num_layers")) if list(layers) == ["decoder.layers."] else None}
-        if counts - {None, len(rows)} and not args.get("encoder_num_layers", 0) == len(rows) == len(stack):
-            message = f"{name} is a stack of {len(rows):,} layers, which is not the number that the model has"
-            raise DamagedError("mixed-saves", message, folder, COPY_AGAIN)
-        for index, row in enumerate(rows):
-            stack[index][f"{match[1]}{index}.{match[2]}"] = row
-    tables = (table for each in order for table in (layers[each] if isinstance(each, str) else [each]))
-    by_layer = _with_halves_joined({name: tensor for table in tables for name, tensor in table.items()})
-    found = dict(each for item in by_layer.items() for each in _experts(*item, args, folder))
-    limits.enforce(len(found), limits.TENSOR_COUNT, "its number of tensors", folder)
-    return found
-
-
-def _rows(tensor: Tensor, folder: Location) -> list[Tensor]:
-    limits.enforce(tensor.shape[0], limits.TENSOR_COUNT, "its number of tensors", folder)
-    return cutting.unstack(tensor, 0)
-
-
-def _with_halves_joined(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """With `singleton_local_shards`, a gated layer's gate and up are saved apart, as `weight_w` and `weight_v`."""
-    joined = {}
-    for name, tensor in tensors.items():
-        if re.search(r"linear_fc1\.(weight|bias)_w$", name):
-            joined[name[:-2]] = cutting.join([tensor, tensors[f"{name[:-2]}_v"]], 0)
-        elif not (name.endswith("_v") and f"{name[:-2]}_w" in tensors and "linear_fc1." in name):
-            joined[name] = tensor
-    return joined
-
-
-def _experts(name: str, tensor: Tensor, args: Mapping[Any, Any], folder: Location) -> Iterator[tuple[str, Tensor]]:
-    match = _EXPERT.fullmatch(name)
-    if match is None:
-        yield name, tensor
-        return
-    for number, each in [(int(match[2]), tensor)] if match[2] else enumerate(_rows(tensor, folder)):
-        is_grouped = args.get("moe_grouped_gemm") is True
-        yield f"{match[1]}{match[3]}{number}" if is_grouped else f"{match[1]}local_experts.{number}.{match[3]}", each

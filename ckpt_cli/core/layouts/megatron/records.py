@@ -14,6 +14,8 @@ from ckpt_cli.core.table.run import Engine, RunState, model_parallel_mesh
 FRAMEWORK = "megatron"
 EMBEDDING = "embedding.word_embeddings.weight"
 OUTPUT_LAYER = "output_layer.weight"
+FINAL_NORM = "decoder.final_layernorm.weight"
+TABLES = (EMBEDDING, OUTPUT_LAYER)
 _OWN_WEIGHTS = "The weights are the model's own, and not the fp32 masters"
 _AXES = ("tensor", "pipeline", "expert")
 

@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+import json
+
+from ckpt_cli.core.errors import Problem
 from ckpt_cli.core.models.config import ModelConfig
+from ckpt_cli.core.models.families.decoders import Settings
 from ckpt_cli.core.models.families.family import Dialect
 from ckpt_cli.core.models.families.megatron import MEGATRON
 from ckpt_cli.core.models.families.torchtitan import TORCHTITAN
-from ckpt_cli.core.table.checkpoint import Checkpoint
+from ckpt_cli.core.table.checkpoint import Checkpoint, amended
 
-DIALECTS = [MEGATRON, TORCHTITAN]
+DIALECTS: list[Dialect] = [MEGATRON, TORCHTITAN]
 
 
 def dialect_of(checkpoint: Checkpoint) -> Dialect | None:
@@ -20,6 +24,31 @@ def has_trainers_names(checkpoint: Checkpoint) -> bool:
 
 
 def as_transformers(checkpoint: Checkpoint, config: ModelConfig) -> Checkpoint:
-    """The checkpoint under transformers' in-memory names; itself if it has no trainer's names."""
+    """The checkpoint under transformers' in-memory names, to compare its weights; itself if it has no trainer's."""
     dialect = dialect_of(checkpoint)
-    return checkpoint if dialect is None else dialect.to_transformers(checkpoint, config)
+    return checkpoint if dialect is None else dialect.to_transformers(dialect.with_settings(checkpoint), config)
+
+
+def for_model(checkpoint: Checkpoint, config: ModelConfig, must_fit: bool = True) -> Checkpoint:
+    """As `as_transformers`, to load it into a model whose config cannot change. So that must be the run's."""
+    dialect = dialect_of(checkpoint)
+    if dialect is None:
+        return checkpoint
+    checkpoint = dialect.with_settings(checkpoint)
+    table, verdict = dialect.to_transformers(checkpoint, config, must_fit), dialect.verdict_on(checkpoint, config)
+    return amended(table, notes=verdict.notes, warnings=[*verdict.problems, *unlike_run(verdict.changes, config)])
+
+
+def unlike_run(changes: Settings, config: ModelConfig) -> list[Problem]:
+    if not changes:
+        return []
+    message = f"describes a model that computes otherwise than the run, which had {settings_text(changes, config)}"
+    return [Problem("base-differs", message, str(config.location), "Give the model a config with these settings.")]
+
+
+def settings_text(changes: Settings, config: ModelConfig) -> str:
+    """A changed section is whole in `changes`, and only what is new in it is told."""
+    text = config.settings.get("text_config")
+    if "text_config" in changes and isinstance(text, dict):
+        changes = {key: each for key, each in changes["text_config"].items() if text.get(key) != each}
+    return ", ".join(f"{key}={json.dumps(each):.100}" for key, each in changes.items())

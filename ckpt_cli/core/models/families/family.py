@@ -2,19 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass, replace
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 from ckpt_cli.core.data.computed import Replicas
-from ckpt_cli.core.errors import CkptError, UnsupportedError, some_of
+from ckpt_cli.core.errors import CkptError, Problem, UnsupportedError
 from ckpt_cli.core.folding import folded_text
 from ckpt_cli.core.formatting import shape_text
 from ckpt_cli.core.models.config import ModelConfig
-from ckpt_cli.core.models.families.decoders import EMBEDDING, HEAD, Decoder, DecoderType
+from ckpt_cli.core.models.families.decoders import EMBEDDING, HEAD, Decoder, DecoderType, Settings
 from ckpt_cli.core.models.mapping.mapper import Mapper, unmapped
 from ckpt_cli.core.models.mapping.rules import Direction, Rule, loading
 from ckpt_cli.core.table.checkpoint import Checkpoint, Tensor, amended
+from ckpt_cli.core.table.keys import rekeyed
+
+_TEXT = "text_config"
+_LANGUAGE_MODEL = re.compile(r"^model\.")
 
 
 @dataclass(frozen=True)
@@ -26,56 +32,108 @@ class Family:
 
 
 @dataclass(frozen=True)
-class Dialect:
+class Verdict:
+    """What a run's own settings say of a config."""
+
+    changes: Settings = field(default_factory=dict)
+    """Top-level settings, with the values that make the config's model compute what the run's did."""
+    contradictions: Sequence[str] = ()
+    """Sizes that show it to be another model's config."""
+    problems: Sequence[Problem] = ()
+    """What no config can express, or nothing confirms."""
+    notes: Sequence[str] = ()
+
+
+@dataclass(frozen=True)
+class Dialect(ABC):
     """All that is known of one trainer's names."""
 
     title: str
-    recognises: Callable[[Checkpoint], bool]
     families: Sequence[Family]
-    confirm: Callable[[Checkpoint, Decoder], Sequence[str]]
-    """Refuses a config that the run's own settings contradict. It returns notes on what nothing confirms."""
-    complete: Callable[[Checkpoint, Decoder], Checkpoint] | None = None
-    """Mends the mapped table where no rule can, as by cutting padding."""
-    derived: Collection[str] = ()
-    """Tensors that the model makes for itself."""
 
-    def to_transformers(self, checkpoint: Checkpoint, config: ModelConfig) -> Checkpoint:
+    @abstractmethod
+    def recognises(self, checkpoint: Checkpoint) -> bool: ...
+
+    @abstractmethod
+    def confirm(self, checkpoint: Checkpoint, decoder: Decoder) -> Verdict: ...
+
+    def with_settings(self, checkpoint: Checkpoint) -> Checkpoint:
+        """With the run's settings in its metadata, where the methods below look, and from where a file keeps them."""
+        return checkpoint
+
+    def own(self, checkpoint: Checkpoint) -> Checkpoint:
+        """The model's weights alone, under the names that the rules have."""
+        return checkpoint
+
+    def complete(self, table: Checkpoint, decoder: Decoder) -> Checkpoint:
+        """Mends the mapped table where no rule can, as by cutting padding."""
+        return table
+
+    def prediction_heads(self, own: Checkpoint, config: ModelConfig) -> tuple[Checkpoint, Mapping[str, Tensor]]:
+        """`own` without the layers that predict further tokens, and those under the names of a release."""
+        return own, {}
+
+    def describe(self, checkpoint: Checkpoint) -> Settings | None:
+        """A whole config, if the run's settings and shapes give one."""
+        return None
+
+    def verdict_on(self, checkpoint: Checkpoint, config: ModelConfig) -> Verdict:
+        _, decoder = self.family_for(config)
+        verdict = self.confirm(checkpoint, decoder)
+        if verdict.changes and config.model_type == decoder.type.inside:
+            return replace(verdict, changes={_TEXT: {**config.settings[_TEXT], **verdict.changes}})
+        return verdict
+
+    def to_transformers(self, checkpoint: Checkpoint, config: ModelConfig, must_fit: bool = True) -> Checkpoint:
         """Exactly the keys and shapes that `config` needs, from every tensor of the checkpoint, or a refusal."""
-        family, decoder = self._family_for(config)
-        unconfirmed = self.confirm(checkpoint, decoder)
-        own = {name: tensor for name, tensor in checkpoint.tensors.items() if name not in self.derived}
+        family, decoder = self.family_for(config)
+        if reasons := self.confirm(checkpoint, decoder).contradictions:
+            raise decoder.misfit(reasons)
+        own, heads = self.prediction_heads(self.own(checkpoint), config)
+        if renamed := [name for name in own.entries if name.startswith("model.") and name in decoder.shapes]:
+            message = f"has {self.title}'s rows under transformers' names: {folded_text(renamed, 2)}"
+            raise CkptError("usage", message, checkpoint.location, "Leave the names as they are, and they are mapped.")
         note = f"{self.title}'s tensors were renamed and cut for '{config.model_type}', by {config.location}."
-        table = self._mapped(amended(checkpoint, own, [note]), [*family.variants, *family.rules], "load", decoder)
-        if self.complete is not None:
-            table = self.complete(table, decoder)
+        table = self.mapped(amended(own, notes=[note]), [*family.variants, *family.rules], "load", decoder)
+        table = self.complete(table, decoder)
         tensors = with_configs_ties(table, decoder)
-        require_fit(tensors, checkpoint.absent, decoder)
-        table = amended(table, {name: tensors[name] for name in decoder.shapes}, unconfirmed)
-        return replace(table, module_versions=None)
+        if must_fit:
+            require_fit(tensors, own.absent, decoder)
+        tensors = {name: tensors[name] for name in decoder.shapes if name in tensors} | tensors | dict(heads)
+        is_inside = config.model_type == decoder.type.inside
+        entries = (
+            rekeyed(tensors, lambda name: _LANGUAGE_MODEL.sub("model.language_model.", name)) if is_inside else None
+        )
+        return replace(amended(table, entries or tensors), module_versions=None)
 
     def from_transformers(self, table: Checkpoint, config: ModelConfig, like: Checkpoint | None = None) -> Checkpoint:
         """The way back, from in-memory names. It takes the variants that `like` has, and restores no padding."""
-        family, decoder = self._family_for(config)
+        family, decoder = self.family_for(config)
         require_fit(table.tensors, table.absent, decoder)
         rules = family.rules
         if like is not None:
             rules = [*family.variants, *family.rules]
             used = {rule for step in loading(like.entries, rules) for rule in step.rules}
             rules = [rule for rule in rules if rule in used]
-        return self._mapped(table, rules, "save", decoder)
+        return self.mapped(table, rules, "save", decoder)
 
-    def _family_for(self, config: ModelConfig) -> tuple[Family, Decoder]:
+    def family_for(self, config: ModelConfig) -> tuple[Family, Decoder]:
         families = {family.decoder_type.model_type: family for family in self.families}
-        family = families.get(config.model_type or "")
-        if family is None or not (config.class_name or "ForCausalLM").endswith("ForCausalLM"):
+        family, ending = families.get(config.model_type or ""), "ForCausalLM"
+        around = next((each for each in self.families if (each.decoder_type.inside or "") == config.model_type), None)
+        text = config
+        if around is not None and isinstance(section := config.settings.get(_TEXT), dict):
+            tie = {key: each for key, each in config.settings.items() if key == "tie_word_embeddings"}
+            family, ending, text = around, "ForConditionalGeneration", replace(config, settings=section | tie)
+        if family is None or not (config.class_name or ending).endswith(ending):
             found = f"'{config.model_type or ''}'" + (f" ({config.class_name})" if config.class_name else "")
-            known = some_of(families)
+            known = ", ".join(families)
             message = f"is for {found}, and {self.title}'s names are mapped only for language models of {known}"
             hint = f"One file, written without --base, keeps {self.title}'s names."
             raise UnsupportedError("model-family", message, config.location, hint)
-        return family, Decoder(family.decoder_type, config, self.title)
+        return family, Decoder(family.decoder_type, text, self.title)
 
-    def _mapped(self, table: Checkpoint, rules: Sequence[Rule], direction: Direction, decoder: Decoder) -> Checkpoint:
+    def mapped(self, table: Checkpoint, rules: Sequence[Rule], direction: Direction, decoder: Decoder) -> Checkpoint:
         def misfit(reason: str, names: Sequence[str]) -> CkptError:
             return decoder.misfit([f"in {folded_text(names, 4)}, {reason}"])
 

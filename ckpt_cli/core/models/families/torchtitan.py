@@ -6,10 +6,11 @@ from functools import partial
 
 from ckpt_cli.core.models.families import decoders
 from ckpt_cli.core.models.families.decoders import HEADS, KEY_HEADS, KEYS, QUERIES, Decoder
-from ckpt_cli.core.models.families.family import Dialect, Family
+from ckpt_cli.core.models.families.family import Dialect, Family, Verdict
 from ckpt_cli.core.models.mapping.declare import rope, rule, split, unbind
 from ckpt_cli.core.table.checkpoint import Checkpoint
-from ckpt_cli.core.trainers.torchtitan import FRAMEWORK, has_own_names
+from ckpt_cli.core.table.select import without
+from ckpt_cli.core.trainers.torchtitan import has_own_names
 
 layer = partial(rule, below=("layers.{layer}.", decoders.LAYER))
 
@@ -49,12 +50,17 @@ FAMILIES = [
 ]
 
 
-def _recognises(checkpoint: Checkpoint) -> bool:
-    return checkpoint.framework == FRAMEWORK and has_own_names(checkpoint)
+class TorchtitanNames(Dialect):
+    def recognises(self, checkpoint: Checkpoint) -> bool:
+        return has_own_names(checkpoint)
+
+    def own(self, checkpoint: Checkpoint) -> Checkpoint:
+        return without(checkpoint, {"freqs_cis", "rope_cache"})  # the model makes these for itself
+
+    def confirm(self, checkpoint: Checkpoint, decoder: Decoder) -> Verdict:
+        return Verdict(
+            notes=["torchtitan saves no settings, so nothing confirms the config's heads, RoPE and epsilon."]
+        )
 
 
-def _confirm(checkpoint: Checkpoint, decoder: Decoder) -> list[str]:
-    return ["torchtitan saves no settings, so nothing confirms the config's heads, RoPE and epsilon."]
-
-
-TORCHTITAN = Dialect("torchtitan", _recognises, FAMILIES, _confirm, derived=("freqs_cis", "rope_cache"))
+TORCHTITAN = TorchtitanNames("torchtitan", FAMILIES)

@@ -32,6 +32,18 @@ def split(dim: int, *sizes: str, groups: str = "1") -> Reversible:
     return Reversible({"name": "SplitGroups", **arguments}, {"name": "JoinGroups", **arguments})
 
 
+def regroup(sizes: Sequence[str], groups: str, *into: tuple[int, str]) -> Reversible:
+    """As `split` along the rows. Then each name takes so many of the parts, and joins them in so many groups."""
+    arguments = {"sizes": sizes, "groups": groups, "into": into}
+    return Reversible({"name": "Regroup", **arguments}, {"name": "Ungroup", **arguments})
+
+
+def interleave(dim: int) -> Reversible:
+    """The first half takes the even places, and the second half the odd ones."""
+    operation = {"name": "Interleave", "dim": dim}
+    return Reversible({**operation, "inverse": True}, {**operation, "inverse": False})
+
+
 def unbind(dim: int) -> Reversible:
     """One slice for each name, without that dimension."""
     return Reversible({"name": "Unbind", "dim": dim}, {"name": "Bind", "dim": dim})

@@ -6,11 +6,12 @@ import re
 import struct
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import islice
 from math import prod
 from typing import Any
 
 from ckpt_cli.core.data.computed import Sum
-from ckpt_cli.core.data.pieces import InMemory
+from ckpt_cli.core.data.pieces import Data, InMemory
 from ckpt_cli.core.data.tiles import Shape, strided
 from ckpt_cli.core.dtypes import FLOAT32
 from ckpt_cli.core.table import cutting
@@ -107,6 +108,21 @@ def _join_groups(operands: Operands, operation: Operation, context: Context) -> 
     return [[cutting.join(parts, dim, size_of(operation["groups"], context.settings), widen=True)]]
 
 
+def _regroup(operands: Operands, operation: Operation, context: Context) -> Operands:
+    parts = iter(_flat(_split_groups(operands, {**operation, "dim": 0}, context)))
+    return [
+        [cutting.join(list(islice(parts, count)), 0, size_of(groups, context.settings))]
+        for count, groups in operation["into"]
+    ]
+
+
+def _ungroup(operands: Operands, operation: Operation, context: Context) -> Operands:
+    sizes, parts = iter(operation["sizes"]), []
+    for each, (count, groups) in zip(operands, operation["into"], strict=True):
+        parts += _split_groups([each], {"dim": 0, "sizes": list(islice(sizes, count)), "groups": groups}, context)
+    return _join_groups(parts, {**operation, "dim": 0}, context)
+
+
 def _unbind(operands: Operands, operation: Operation, context: Context) -> Operands:
     tensor, dim = _only(operands), operation["dim"]
     if cutting.size_along(tensor, dim) != len(context.targets):
@@ -160,9 +176,17 @@ def _permute_for_rope(operands: Operands, operation: Operation, context: Context
 
 
 def _add(operands: Operands, operation: Operation, _: Context) -> Operands:
-    tensor = _only(operands)
-    amounts = strided(InMemory(struct.pack("<f", operation["amount"]), FLOAT32), 0, (tensor.numel,), (0,))
-    return [[replace(tensor, data=Sum([tensor.data, amounts]), copy=None, tied_to=None)]]
+    return [[plus(_only(operands), operation["amount"])]]
+
+
+def plus(tensor: Tensor, amount: float) -> Tensor:
+    """In fp32. The result still knows in which dtype the model held it."""
+    data = Sum([tensor.data, constant(amount, tensor.numel)])
+    return replace(tensor, data=data, copy=None, tied_to=None, held_as=tensor.model_dtype or tensor.stored_dtype)
+
+
+def constant(value: float, numel: int) -> Data:
+    return strided(InMemory(struct.pack("<f", value), FLOAT32), 0, (numel,), (0,))
 
 
 def _fuse_by_modality(operands: Operands, operation: Operation, context: Context) -> Operands:
@@ -196,6 +220,8 @@ OPERATIONS: Mapping[str, Callable[[Operands, Operation, Context], Operands]] = {
     "Add": _add,
     "Bind": _bind,
     "JoinGroups": _join_groups,
+    "Regroup": _regroup,
     "SplitGroups": _split_groups,
     "Unbind": _unbind,
+    "Ungroup": _ungroup,
 }
