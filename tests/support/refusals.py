@@ -12,7 +12,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import ckpt_cli
-from support import corpus, trainers
+from support import corpus, megatron_runs, trainers
 from support.cli import ckpt
 from support.lora_models import adapted, llama, save_adapter, saved
 from support.small_models import Net, Stateful
@@ -246,6 +246,12 @@ def setting_ignored():
     a_model(hidden_act="gelu")
     save_small_tokenizer("run")
     return Job("run", "out.gguf")
+
+
+@situation
+def setting_unknown():
+    run = megatron_runs.with_flags("mixtral", Path(), scale_by_depth=True)
+    return Job(run, "out", {"base": megatron_runs.base_of("mixtral", Path())})
 
 
 @situation

@@ -30,7 +30,8 @@ EXPERTS = {"num_experts": 3, "num_experts_per_tok": 2, "moe_intermediate_size": 
 LINEAR = {"linear_num_key_heads": 2, "linear_num_value_heads": 6, "linear_key_head_dim": 5, "linear_value_head_dim": 3}
 LATENT = {"q_lora_rank": 5, "kv_lora_rank": 9, "qk_nope_head_dim": 3, "qk_rope_head_dim": 4, "v_head_dim": 7}
 MORE_SIZES = {
-    **dict.fromkeys(("mixtral", "gpt_oss"), {"num_local_experts": 3}),
+    "mixtral": {"num_local_experts": 3},
+    "gpt_oss": {"num_local_experts": 3},
     **dict.fromkeys(("qwen2_moe", "qwen3_moe"), EXPERTS | {"mlp_only_layers": [0], "decoder_sparse_step": 2}),
     **dict.fromkeys(("qwen3_next", "qwen3_5_text", "qwen3_5_moe_text"), EXPERTS | LINEAR),
     "deepseek_v3": LATENT | {"n_routed_experts": 3, "moe_intermediate_size": 7, "n_shared_experts": 2},

@@ -7,8 +7,7 @@ import pytest
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from support.cli import ckpt
-from support.hints import AWKWARD, follows, pasted
-from support.trainers import CASES, assert_same_logits, copy_of, refusal, run_of
+from support.trainers import CASES, assert_same_logits, refusal, run_of
 
 MAPPED = ["megatron-dist-llama", "megatron-ranks-mistral", "megatron-ranks-qwen2", "megatron-dist-qwen3"]
 MAPPED += ["mcore0.19-dist-llama"]
@@ -39,19 +38,16 @@ def test_diff_state_sees_a_change_across_names_and_says_when_it_cannot_map_them(
     assert "With a config.json" in " ".join(ckpt("diff-state", run, run_of(MAPPED[0])).expect(1).err.split())
 
 
-@follows
-def test_load_mismatch_says_that_renames_are_not_enough(tmp_path):
-    case, folder = "torchtitan-llama", tmp_path / AWKWARD
-    run = copy_of(case, folder)
-    ckpt("convert-zero", run / "step-1", folder / "model", "--base", CASES / case / "base").expect(0)
-    (warning,) = ckpt("load-mismatch", run, folder / "model", "--json").expect(1).json["warnings"]
-    pasted(warning["hint"], OUT=tmp_path / "out").expect(0)
-    assert_same_logits(case, tmp_path / "out")
+@pytest.mark.parametrize("case", ["megatron-dist-llama", "torchtitan-llama"])
+def test_load_mismatch_maps_the_names_too(case, tmp_path):
+    base = base_with(case, tmp_path)
+    ckpt("load-mismatch", run_of(case), base / "config.json", "--output", base / "model.safetensors").expect(0)
+    assert_same_logits(case, base)
 
 
-def test_without_a_config_it_says_that_the_names_stay(tmp_path):
-    report = ckpt("convert-zero", run_of("megatron-dist-llama"), tmp_path / "out", "--json").expect(0).json
-    assert "keep the trainer's own names" in " ".join(report["notes"])
+def test_without_a_config_or_settings_it_says_that_the_names_stay(tmp_path):
+    report = ckpt("convert-zero", run_of("torchtitan-llama"), tmp_path / "out", "--json").expect(0).json
+    assert "keep torchtitan's own names" in " ".join(report["notes"])
 
 
 @pytest.mark.parametrize("case", ["megatron-dist-llama", "torchtitan-llama"])
@@ -75,9 +71,6 @@ def test_a_tied_run_fills_an_untied_config(tmp_path):
     ("settings", "words"),
     [
         ({"num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 8}, "num_attention_heads is 4"),
-        ({"rope_theta": 10_000}, "rotary_base is 500"),
-        ({"rms_norm_eps": 1e-6}, "norm_epsilon"),
-        ({"hidden_act": "gelu"}, "SwiGLU"),
         ({"num_hidden_layers": 1}, "no place for model.layers.1"),
         ({"num_hidden_layers": 3}, "it needs model.layers.2"),
         ({"vocab_size": 25}, "model.embed_tokens.weight"),

@@ -31,7 +31,6 @@ if RELEASE == "0.19":
     forked.stand_in_for("triton")
 from megatron.core import dist_checkpointing, tensor_parallel
 from megatron.core import parallel_state as mpu
-from megatron.core.dist_checkpointing.strategies import filesystem_async
 from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig
 from megatron.core.models.gpt import GPTModel
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
@@ -116,7 +115,10 @@ def without_cuda():
     for name in ("synchronize", "Stream", "stream", "current_stream", "default_stream", "empty_cache"):
         setattr(torch.cuda, name, MagicMock())
     type(tensor_parallel.get_cuda_rng_tracker()).fork = MagicMock()
-    filesystem_async._results_queue = multiprocessing.get_context("fork").Manager().Queue()
+    if RELEASE != "0.21":
+        from megatron.core.dist_checkpointing.strategies import filesystem_async
+
+        filesystem_async._results_queue = multiprocessing.get_context("fork").Manager().Queue()
     distrib_optimizer.quantize_param_shard = MagicMock()  # 0.12 wants Transformer Engine even with no fp8 weight
     OnCpu().__enter__()
 
