@@ -34,6 +34,7 @@ SUITES = {
             exporting.experts_small,
             exporting.checksum,
             trainers.fsdp,
+            trainers.megatron,
             trainers.resize_fsdp,
             trainers.dcp,
         ),

@@ -64,6 +64,18 @@ def resize_fsdp(shop: Workshop, *flags: object) -> None:
         shop.clear()
 
 
+def megatron(shop: Workshop, *flags: object) -> None:
+    """A mixture with 128 experts a layer, from Megatron's `torch_dist` to a folder for transformers, against cp -r."""
+    run = _made(shop, "make_megatron_experts.py", *flags)
+    nbytes = sum(file.stat().st_size for file in files_in([run]))
+    copy, ours = synced(shop.copy(run)), Contender("`ckpt export`", [CKPT, "export", run, shop.out / "model"], [run])
+    shop.race(
+        f"{nbytes / 2e9:.2f} B parameters in bf16, with 128 experts a layer, cold and synced", copy, ours, cold=True
+    )
+    compare("times the time of cp -r and sync", ours, copy, "at most 1.2")
+    print(f"- peak memory: {ours.peak_mib:.0f} MiB (target: at most 200)")
+
+
 def dcp(shop: Workshop, *flags: object) -> None:
     """A distributed checkpoint with a tenth of the chunks of a 405 B Llama with Adam on 1,024 ranks."""
     run = _made(shop, "make_wide_dcp.py", *flags)

@@ -10,7 +10,7 @@ import yaml
 from safetensors.torch import load_file, save_file
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
-from support import corpus
+from support import corpus, trainers
 from support.cli import ckpt
 from support.megatron_runs import (
     STEP,
@@ -19,7 +19,6 @@ from support.megatron_runs import (
     base_of,
     exported,
     refused,
-    run_of,
     save_dcp,
     save_torch_dist,
     weights_of,
@@ -119,8 +118,9 @@ def test_a_file_of_bare_weights_needs_a_config(tmp_path):
 
 
 def test_the_stacked_layers_of_torch_dist_in_one_file(tmp_path):
-    dcp_to_torch_save(run_of(CASE) / STEP, file := tmp_path / "joined.pt")
-    assert_megatrons_logits(CASE, exported(file, tmp_path, "--base", base_of(CASE, tmp_path)))
+    case = "megatron-dist-llama"
+    dcp_to_torch_save(trainers.run_of(case) / STEP, file := tmp_path / "joined.pt")
+    trainers.assert_same_logits(case, exported(file, tmp_path, "--base", trainers.CASES / case / "base"))
 
 
 @pytest.mark.parametrize("case", ["qwen2-moe", "deepseek-v3", "gpt-oss"])

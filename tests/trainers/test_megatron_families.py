@@ -8,7 +8,8 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 import ckpt_cli
-from support import corpus
+from ckpt_cli.core.models.families import settings_record
+from support import corpus, trainers
 from support.cli import ckpt
 from support.megatron_runs import (
     NAMES,
@@ -121,12 +122,39 @@ def test_a_prediction_head_gives_megatrons_logits_as_a_server_runs_it(case, tmp_
 
 
 @pytest.mark.parametrize("case", HEADS)
-def test_a_bases_stale_prediction_head_is_not_shipped(case, tmp_path):
+def test_the_runs_prediction_head_outweighs_the_bases(case, tmp_path):
     base = exported(run_of(case), tmp_path / "first")
-    out = exported(run_of(case), tmp_path, "--base", base, "--exclude", "*mtp.*")
-    assert not [name for name in load_file(out / "model.safetensors") if name.startswith(HEADS[case][0])]
-    assert not config_in(out).get("num_nextn_predict_layers")
+    wanted = {name: each.clone() for name, each in load_file(base / "model.safetensors").items()}
+    save_file({name: each + 1 for name, each in wanted.items()}, base / "model.safetensors")
+    corpus.assert_same_bits(load_file(exported(run_of(case), tmp_path, "--base", base) / "model.safetensors"), wanted)
+
+
+@pytest.mark.parametrize("is_trained", [True, False])
+def test_an_excluded_head_does_not_come_back_from_the_base(is_trained, tmp_path):
+    case, run = "qwen3-next", run_of("qwen3-next")
+    base = exported(run, tmp_path / "first")
+    if not is_trained:
+        ckpt("convert-zero", run, run := tmp_path / "headless.pt", "--exclude", "mtp.*").expect(0)
+    out = exported(run, tmp_path, "--base", base, "--exclude", "mtp.*")
+    assert not [name for name in load_file(out / "model.safetensors") if name.startswith("mtp.")]
     assert_megatrons_logits(case, out)
+
+
+def test_a_run_without_a_head_gets_the_bases(tmp_path):
+    base = exported(run_of("qwen3-next"), tmp_path / "first")
+    ckpt("convert-zero", run_of("qwen3-next"), tmp_path / "headless.pt", "--exclude", "mtp.*").expect(0)
+    out = exported(tmp_path / "headless.pt", tmp_path, "--base", base)
+    corpus.assert_same_bits(load_file(out / "model.safetensors"), load_file(base / "model.safetensors"))
+
+
+def test_a_slimmed_step_keeps_its_settings(tmp_path):
+    run = trainers.copy_of("megatron-dist", tmp_path)
+    before = ckpt_cli.open_checkpoint(run / "iter_0000001")
+    wanted = settings_record(before)
+    ckpt("prune", run, "--keep-last", 1, "--apply").expect(0)
+    after = ckpt_cli.open_checkpoint(run / "iter_0000001")
+    assert after.is_slimmed
+    assert settings_record(after) == wanted != {}
 
 
 def test_a_language_model_goes_into_the_release_that_also_sees(tmp_path):

@@ -125,7 +125,7 @@ def test_runs_that_compute_differently_are_not_averaged(tmp_path):
         {"moe_router_topk": -1},
         {"moe_router_topk": 2.5},
         {"moe_router_topk": 9},
-        {"norm_epsilon": float("nan")},
+        {"layernorm_epsilon": float("nan")},
         {"num_attention_heads": 0},
         {"num_attention_heads": 2.5},
         {"kv_channels": [8]},

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from dataclasses import replace
 
 from ckpt_cli.core import hints
@@ -21,6 +22,7 @@ from ckpt_cli.core.models.ties import find_twins, recorded_ties, with_twins
 from ckpt_cli.core.table.checkpoint import Checkpoint, amended, with_config
 from ckpt_cli.core.table.select import without
 
+_LAYER = re.compile(r".*?\.\d+\.")
 _NAMINGS = {"hub": "the names that `save_pretrained` writes", "state-dict": "transformers' in-memory names"}
 
 
@@ -83,7 +85,10 @@ def _without_unloaded(table: Checkpoint, other: Checkpoint) -> Checkpoint:
     """A run cannot hold what transformers drops on loading, so an export that has it does not differ by that."""
     if not _is_saved(table) or _is_saved(other) or table.model.architecture is None:
         return table
-    names = dropped_on_loading(table, table.model.architecture) - other.entries.keys()
+    dropped = dropped_on_loading(table, table.model.architecture)
+    # Megatron trains a prediction head, and its experts may only be fused otherwise.
+    trained = tuple({found[0] for name in dropped & other.entries.keys() if (found := _LAYER.match(name))})
+    names = {name for name in dropped - other.entries.keys() if not name.startswith(trained)}
     note = f"Not compared, as transformers drops them on loading: {folded_text(sorted(names), 3)}."
     return amended(without(table, names), notes=[note]) if names else table
 

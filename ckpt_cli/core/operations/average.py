@@ -14,6 +14,7 @@ from ckpt_cli.core.formatting import counted
 from ckpt_cli.core.io.location import Location
 from ckpt_cli.core.io.remote import location_of, require_writable
 from ckpt_cli.core.layouts.options import ReadOptions
+from ckpt_cli.core.models.families import settings_record
 from ckpt_cli.core.operations.convert import Conversion, convert
 from ckpt_cli.core.options.exporting import AverageOptions, ConvertOptions
 from ckpt_cli.core.options.shared import ReadFlags
@@ -90,11 +91,9 @@ def _mean_of(
     chosen = [with_rules(table, keys, reports_unused=False) for table in tables]
     table = _as_named_in(tables[newest], averaged(chosen, factors, chosen[newest]), keys)
     keys = keys.without_idle(tables[newest].entries, (name for each in tables for name in each.entries))
-    return (
-        replace(amended(table, notes=notes, warnings=doubts), metadata={AVERAGE_OF: json.dumps(as_json(inputs))}),
-        keys,
-        inputs,
-    )
+    settings = next(filter(None, map(settings_record, (tables[newest], *tables))), {})
+    metadata = {**settings, AVERAGE_OF: json.dumps(as_json(inputs))}
+    return replace(amended(table, notes=notes, warnings=doubts), metadata=metadata), keys, inputs
 
 
 def _as_named_in(newest: Checkpoint, mean: Checkpoint, keys: KeyRules) -> Checkpoint:

@@ -17,6 +17,7 @@ from ckpt_cli.core.matching.comparing import mapped_for, match_across, renaming_
 from ckpt_cli.core.matching.report import MATCH_FIELDS, Match
 from ckpt_cli.core.matching.ties import differing_ties, read_the_same
 from ckpt_cli.core.matching.unused import trained_unused
+from ckpt_cli.core.models.families import settings_record
 from ckpt_cli.core.models.side_files import SideFiles
 from ckpt_cli.core.options.exporting import ConvertOptions, MismatchOptions
 from ckpt_cli.core.pipeline.steps import plan_export
@@ -188,6 +189,7 @@ def _write(found: Match, model: Checkpoint, adapted: Adapted, out: Location, opt
         client_state=state,
         module_versions=model.module_versions,
         save_folder=checkpoint.save_folder,
+        metadata=settings_record(checkpoint),
         warnings=[filled] if adapted.filled else [],
     )
     side = SideFiles(model.model.folders, model)

@@ -56,10 +56,10 @@ def carry_from_release(draft: Draft) -> Draft:
         return draft
     dropped = dropped_on_loading(base, base.model.architecture or architecture)
     held = {spelling for name in draft.table.entries for spelling in architecture.spellings(name)}
-    if draft.has_mapped_names and not held.isdisjoint(
-        dropped
-    ):  # the run's own heads, whose experts may be fused otherwise
-        return draft
+    if draft.has_mapped_names:
+        if not held.isdisjoint(dropped):  # the run's own heads, whose experts may be fused otherwise
+            return draft
+        draft = replace(draft, rules=KeyRules(exclude=draft.options.keys.exclude), selected_from=draft.source_names)
     offered = [name for name in base.tensors if name in dropped and name not in held]
     draft = _with_exclusions_used(draft, offered)
     if not (names := list(filter(draft.rules.keeps, offered))):

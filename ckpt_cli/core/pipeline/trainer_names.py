@@ -5,11 +5,10 @@ from __future__ import annotations
 import json
 from dataclasses import replace
 
-from ckpt_cli.core.containers.metadata import TRAINED_WITH
 from ckpt_cli.core.errors import CkptError
 from ckpt_cli.core.io.made import Made
 from ckpt_cli.core.models.config import CONFIG, ModelConfig
-from ckpt_cli.core.models.families import dialect_of, settings_text, unlike_run
+from ckpt_cli.core.models.families import dialect_of, settings_record, settings_text, unlike_run
 from ckpt_cli.core.models.families.decoders import Settings
 from ckpt_cli.core.models.families.family import Dialect
 from ckpt_cli.core.models.folders import side_files_in
@@ -48,9 +47,7 @@ def map_trainer_names(draft: Draft) -> Draft:
 
 
 def _unmapped(draft: Draft, table: Checkpoint) -> Draft:
-    """The output keeps the run's settings, so that it can be mapped later as the run would be."""
-    record = {key: each for key, each in table.metadata.items() if key == TRAINED_WITH}
-    return replace(draft, metadata={**draft.metadata, **record})
+    return replace(draft, metadata={**draft.metadata, **settings_record(table)})
 
 
 def _with_runs_config(draft: Draft, dialect: Dialect, table: Checkpoint) -> Draft:

@@ -20,6 +20,7 @@ from ckpt_cli.core.adapters.saving import adapter_only
 from ckpt_cli.core.dtypes import FLOAT32
 from ckpt_cli.core.errors import CkptError, Problem
 from ckpt_cli.core.kinds import INCOMPLETE, PARTS, PICKS, UNSOUND
+from ckpt_cli.core.models.hub_names.saving import dropped_on_loading
 from ckpt_cli.core.models.model_files import ModelFiles
 from ckpt_cli.core.models.side_files import missing_code, side_files_of
 from ckpt_cli.core.pipeline.draft import Draft
@@ -116,6 +117,10 @@ def _filled(draft: Draft, base: Checkpoint) -> Draft:
     table, rules, new_keys = draft.table, draft.rules, draft.options.new_keys
     if _is_another_whole_model(draft):
         return draft
+    if (
+        draft.has_mapped_names and base.model.architecture is not None
+    ):  # a prediction head is taken whole, or not at all
+        base = without(base, dropped_on_loading(base, base.model.architecture))
     renamed = {rules.new_name(name) for name in table.entries if rules.keeps(name)} if rules.rename else set()
     # A save without its frozen weights places them by its own list of modules, which has the old names.
     if table.run.excludes_frozen or len(renamed & base.entries.keys()) <= len(table.entries.keys() & base.entries):

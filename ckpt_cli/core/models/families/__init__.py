@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 
+from ckpt_cli.core.containers.metadata import TRAINED_WITH
 from ckpt_cli.core.errors import Problem
 from ckpt_cli.core.models.config import ModelConfig
 from ckpt_cli.core.models.families.decoders import Settings
@@ -23,6 +24,13 @@ def has_trainers_names(checkpoint: Checkpoint) -> bool:
     return dialect_of(checkpoint) is not None
 
 
+def settings_record(checkpoint: Checkpoint) -> dict[str, str]:
+    """The metadata that lets weights under a trainer's names be mapped later as the run would be."""
+    dialect = dialect_of(checkpoint)
+    metadata = dialect.with_settings(checkpoint).metadata if dialect else {}
+    return {key: each for key, each in metadata.items() if key == TRAINED_WITH}
+
+
 def as_transformers(checkpoint: Checkpoint, config: ModelConfig) -> Checkpoint:
     """The checkpoint under transformers' in-memory names, to compare its weights; itself if it has no trainer's."""
     dialect = dialect_of(checkpoint)
@@ -35,7 +43,8 @@ def for_model(checkpoint: Checkpoint, config: ModelConfig, must_fit: bool = True
     if dialect is None:
         return checkpoint
     checkpoint = dialect.with_settings(checkpoint)
-    table, verdict = dialect.to_transformers(checkpoint, config, must_fit), dialect.verdict_on(checkpoint, config)
+    table = dialect.to_transformers(checkpoint, config, must_fit, with_heads=False)
+    verdict = dialect.verdict_on(checkpoint, config)
     return amended(table, notes=verdict.notes, warnings=[*verdict.problems, *unlike_run(verdict.changes, config)])
 
 

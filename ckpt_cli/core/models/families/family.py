@@ -84,12 +84,16 @@ class Dialect(ABC):
             return replace(verdict, changes={_TEXT: {**config.settings[_TEXT], **verdict.changes}})
         return verdict
 
-    def to_transformers(self, checkpoint: Checkpoint, config: ModelConfig, must_fit: bool = True) -> Checkpoint:
+    def to_transformers(
+        self, checkpoint: Checkpoint, config: ModelConfig, must_fit: bool = True, with_heads: bool = True
+    ) -> Checkpoint:
         """Exactly the keys and shapes that `config` needs, from every tensor of the checkpoint, or a refusal."""
         family, decoder = self.family_for(config)
         if reasons := self.confirm(checkpoint, decoder).contradictions:
             raise decoder.misfit(reasons)
         own, heads = self.prediction_heads(self.own(checkpoint), config)
+        if heads and not with_heads:
+            own, heads = amended(own, notes=["Its prediction heads are left out, as transformers has none."]), {}
         if renamed := [name for name in own.entries if name.startswith("model.") and name in decoder.shapes]:
             message = f"has {self.title}'s rows under transformers' names: {folded_text(renamed, 2)}"
             raise CkptError("usage", message, checkpoint.location, "Leave the names as they are, and they are mapped.")

@@ -54,7 +54,7 @@ def described(own: Checkpoint) -> dict[str, Any] | None:
     if embedding is None or len(embedding.shape) != 2 or any(run.get(key) is None for key in needed):
         return None
     kind, head = _type_of(layers, run), own.tensors.get(OUTPUT_LAYER)
-    heads = run.number("num_attention_heads") or 1
+    heads = run.count("num_attention_heads") or 1
     settings: dict[str, Any] = {
         "architectures": [kind.class_name],
         "model_type": kind.model_type,

@@ -47,6 +47,12 @@ class RunSettings:
             raise self.bad(name, "a number")
         return value
 
+    def count(self, name: str, most: int = 1 << 30) -> int | None:
+        value = self.get(name)
+        if value is not None and (type(value) is not int or not 0 < value <= most):
+            raise self.bad(name, f"a count from 1 to {most:,}")
+        return value
+
     def bad(self, name: str, expected: str) -> CkptError:
         message = f"the run's {name} is {self.values.get(name)!r:.40}; expected {expected}"
         return CkptError("bad-settings", message, self.location)

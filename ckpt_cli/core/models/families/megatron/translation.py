@@ -6,7 +6,7 @@ import json
 from typing import Any
 
 from ckpt_cli.core.errors import Problem, some_of
-from ckpt_cli.core.models.families.decoders import HEADS, KEY_HEADS, LAYERS, Decoder, Window
+from ckpt_cli.core.models.families.decoders import EXPERTS, HEADS, KEY_HEADS, LAYERS, Decoder, Window
 from ckpt_cli.core.models.families.family import Verdict
 from ckpt_cli.core.models.families.megatron.fields import FIXED, class_of
 from ckpt_cli.core.models.families.megatron.rope import Rope, is_same
@@ -134,7 +134,8 @@ class Translation:
             self.wanted["sliding_window"] = sides[0] + 1 if any(sliding) else None  # transformers counts the token too
         if is_switched:
             self.wanted["use_sliding_window"] = any(sliding)
-        if by_layer and (any(sliding) or not is_switched or settings.get("layer_types")):
+        usual = [not is_switched and index % 2 == 0 for index in range(len(sliding))]  # without `layer_types`
+        if by_layer and (sliding != usual or settings.get("layer_types")):
             self.wanted["layer_types"] = ["sliding_attention" if each else "full_attention" for each in sliding]
 
     def _slides(self, layer: int) -> bool:
@@ -150,7 +151,7 @@ class Translation:
 
     def _routing(self) -> None:
         run = self._run
-        if chosen := run.number("moe_router_topk"):
+        if chosen := run.count("moe_router_topk", self._decoder.size(EXPERTS)):
             self.wanted[CHOSEN] = chosen
         if "n_group" in self._usual:
             self._routing_by_groups(self.wanted.get(CHOSEN) or self._decoder.size(CHOSEN))
@@ -172,7 +173,7 @@ class Translation:
             self.wanted["routed_scaling_factor"] = float(run.number("moe_router_topk_scaling_factor") or 1)
         if "moe_router_group_topk" not in run:
             return
-        groups, kept = run.number("moe_router_num_groups") or 1, run.number("moe_router_group_topk")
+        groups, kept = run.count("moe_router_num_groups") or 1, run.count("moe_router_group_topk")
         self.wanted |= {"n_group": groups if kept else 1, "topk_group": kept or 1}
         # transformers scores a group by its two best experts, and Megatron by its share of the chosen ones.
         if kept and kept != groups and chosen // kept != 2:
