@@ -69,9 +69,22 @@ def tiled(shape: Shape, tiles: Sequence[Tile]) -> Data:
         return Zeros(tiles[0].source.dtype, 0)
     tiles = sorted((tile for tile in tiles if 0 not in tile.shape), key=lambda tile: tile.corner)
     _require_exact_cover(shape, tiles)
-    if all(tile.shape[1:] == shape[1:] for tile in tiles):
+    return _in_bands(shape, tiles)
+
+
+def _in_bands(shape: Shape, tiles: Sequence[Tile]) -> Data:
+    """Bands of rows follow each other, so a read of one expert need not look at the tiles of a thousand others."""
+    dim = next((dim for dim, size in enumerate(shape) if size > 1), 0)
+    if all(tile.shape[dim + 1 :] == shape[dim + 1 :] for tile in tiles):
         return chain([strided(tile.source, tile.offset, tile.shape, tile.strides) for tile in tiles])
-    return _Tiled(shape, tiles)
+    bands: dict[tuple[int, int], list[Tile]] = {}
+    for tile in tiles:
+        corner = (*tile.corner[:dim], 0, *tile.corner[dim + 1 :])
+        moved = Tile(corner, tile.shape, tile.source, tile.offset, tile.strides)
+        bands.setdefault((tile.corner[dim], tile.shape[dim]), []).append(moved)
+    if len(bands) == 1 or sum(rows for _, rows in bands) > shape[dim]:
+        return _Tiled(shape, tiles)
+    return chain([_in_bands((*shape[:dim], rows, *shape[dim + 1 :]), band) for (_, rows), band in bands.items()])
 
 
 def _require_exact_cover(shape: Shape, tiles: Sequence[Tile]) -> None:
