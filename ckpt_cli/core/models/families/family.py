@@ -57,6 +57,10 @@ class Dialect(ABC):
     @abstractmethod
     def confirm(self, checkpoint: Checkpoint, decoder: Decoder) -> Verdict: ...
 
+    def doubts(self, checkpoint: Checkpoint, decoder: Decoder) -> Sequence[Problem]:
+        """Reasons to think that the output's config is not the run's. Unlike a verdict, `--set` can remove them."""
+        return ()
+
     def with_settings(self, checkpoint: Checkpoint) -> Checkpoint:
         """With the run's settings in its metadata, where the methods below look, and from where a file keeps them."""
         return checkpoint
@@ -84,7 +88,9 @@ class Dialect(ABC):
             return replace(verdict, changes={_TEXT: {**config.settings[_TEXT], **verdict.changes}})
         return verdict
 
-    def to_transformers(self, checkpoint: Checkpoint, config: ModelConfig, must_fit: bool = True) -> Checkpoint:
+    def to_transformers(
+        self, checkpoint: Checkpoint, config: ModelConfig, must_fit: bool = True, will_run: bool = True
+    ) -> Checkpoint:
         """Exactly the keys and shapes that `config` needs, from every tensor of the checkpoint, or a refusal."""
         family, decoder = self.family_for(config)
         if reasons := self.confirm(checkpoint, decoder).contradictions:
@@ -99,6 +105,8 @@ class Dialect(ABC):
         tensors = with_configs_ties(table, decoder)
         if must_fit:
             require_fit(tensors, own.absent, decoder)
+        if will_run:
+            table = amended(table, warnings=self.doubts(checkpoint, decoder))
         tensors = {name: tensors[name] for name in decoder.shapes if name in tensors} | tensors | dict(heads)
         is_inside = config.model_type == decoder.type.inside
         entries = (
