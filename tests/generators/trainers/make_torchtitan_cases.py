@@ -91,7 +91,7 @@ def built_by_0_4(case):
     return model
 
 
-def plain_attention(queries, keys, values, *, scale, enable_gqa, **_):
+def plain_attention(queries, keys, values, *, scale, enable_gqa=False, **_):
     by_head = (each.transpose(0, 1) for each in (queries, keys, values))
     attend = torch.nn.functional.scaled_dot_product_attention
     return attend(*by_head, is_causal=True, scale=scale, enable_gqa=enable_gqa).transpose(0, 1)

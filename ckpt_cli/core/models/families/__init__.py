@@ -9,10 +9,12 @@ from ckpt_cli.core.models.config import ModelConfig
 from ckpt_cli.core.models.families.decoders import Settings
 from ckpt_cli.core.models.families.family import Dialect
 from ckpt_cli.core.models.families.megatron import MEGATRON
+from ckpt_cli.core.models.families.meta import META
 from ckpt_cli.core.models.families.torchtitan import TORCHTITAN
+from ckpt_cli.core.models.families.torchtune import TORCHTUNE
 from ckpt_cli.core.table.checkpoint import Checkpoint, amended
 
-DIALECTS: list[Dialect] = [MEGATRON, TORCHTITAN]
+DIALECTS: list[Dialect] = [MEGATRON, TORCHTUNE, META, TORCHTITAN]
 
 
 def dialect_of(checkpoint: Checkpoint) -> Dialect | None:
@@ -26,7 +28,9 @@ def has_trainers_names(checkpoint: Checkpoint) -> bool:
 def as_transformers(checkpoint: Checkpoint, config: ModelConfig) -> Checkpoint:
     """The checkpoint under transformers' in-memory names, to compare its weights; itself if it has no trainer's."""
     dialect = dialect_of(checkpoint)
-    return checkpoint if dialect is None else dialect.to_transformers(dialect.with_settings(checkpoint), config)
+    if dialect is None:
+        return checkpoint
+    return dialect.to_transformers(dialect.with_settings(checkpoint), config, will_run=False)
 
 
 def for_model(checkpoint: Checkpoint, config: ModelConfig, must_fit: bool = True) -> Checkpoint:
