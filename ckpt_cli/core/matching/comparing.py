@@ -11,7 +11,7 @@ from ckpt_cli.core.matching.align import Alignment, ModuleTree, align
 from ckpt_cli.core.matching.match import match
 from ckpt_cli.core.matching.report import Match
 from ckpt_cli.core.models.config import ModelConfig
-from ckpt_cli.core.models.families import as_transformers, dialect_of, for_model, has_trainers_names
+from ckpt_cli.core.models.families import as_transformers, dialect_of, for_model, has_trainers_names, renames_mislead
 from ckpt_cli.core.models.families.decoders import EMBEDDING
 from ckpt_cli.core.models.families.megatron import MEGATRON
 from ckpt_cli.core.models.families.megatron.rules import ENGINE_NAMES
@@ -124,9 +124,12 @@ def mapped_for(checkpoint: Checkpoint, model: Checkpoint) -> Checkpoint | None:
 def renaming_is_not_enough(checkpoint: Checkpoint, model: Checkpoint) -> list[Problem]:
     """With torchtitan's Llama, renames make every key and shape fit, and the model talks nonsense."""
     config = model.model.config
-    if not has_trainers_names(checkpoint) or not _is_transformers(model):
+    if not renames_mislead(checkpoint, model):
         return []
     message = "has its trainer's own names. Renaming is not enough, since rows may be fused or in another order"
+    if has_trainers_names(model):
+        hint = "Weights are mapped only to transformers' names. The way back needs that trainer's own converter."
+        return [Problem("trainer-names", message, str(model.location), hint)]
     base = config.location.parent if config and model.model.folders else "MODEL"
     hint = f"{hints.command('convert-zero', checkpoint.location, 'OUT', '--base', base)} writes it for transformers."
     return [Problem("trainer-names", message, str(checkpoint.location), hint)]

@@ -12,6 +12,7 @@ from ckpt_cli.core.errors import CkptError, DamagedError, Problem, some_of
 from ckpt_cli.core.folding import folded_text
 from ckpt_cli.core.formatting import shape_text
 from ckpt_cli.core.health.finite import is_damage, not_finite
+from ckpt_cli.core.models.families import renames_mislead
 from ckpt_cli.core.models.families.megatron import differing_run_settings
 from ckpt_cli.core.models.same_model import differing_settings
 from ckpt_cli.core.quantization.reading import why_not_read
@@ -82,6 +83,8 @@ def _unfit(table: Checkpoint, newest: Checkpoint) -> Iterator[Problem]:
             f"{differing[0]} is {own} here, and {wanted} there"
         )
         hint = "--exclude leaves keys out of the average, and --rename makes names agree."
+        if renames_mislead(table, newest):
+            hint = "One has its trainer's own names and order of rows. Export that with --base, and average the result."
         yield Problem("not-averageable", message, path, hint, tuple(differing))
 
 

@@ -18,6 +18,7 @@ from ckpt_cli.core.io.hub import shown
 from ckpt_cli.core.layouts.nested import other_weights
 from ckpt_cli.core.matching.align import Alignment, align
 from ckpt_cli.core.matching.unused import trained_among, trained_unused
+from ckpt_cli.core.models.families import renames_mislead
 from ckpt_cli.core.models.ties import equal_matrices, recorded_ties
 from ckpt_cli.core.names import is_vocabulary
 from ckpt_cli.core.table.checkpoint import Absent, Checkpoint, Entry, Role, Tensor, amended
@@ -158,6 +159,8 @@ def _warnings(alignment: Alignment, is_used: bool) -> Iterator[Problem]:
             "Give as --base a copy under the run's names, which convert-zero writes with --rename"
         )
         hint += _likely_rename(alignment)
+        if renames_mislead(base, checkpoint):
+            hint = "The base and the run may order their rows otherwise. Give as --base one in the run's own format."
         yield Problem("base-unused", message, str(base.location), hint, tuple(unplaced))
     frozen = {
         own_name: (own, base.tensors[name])

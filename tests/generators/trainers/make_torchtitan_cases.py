@@ -29,6 +29,8 @@ from torch.distributed.fsdp import fully_shard
 warnings.simplefilter("ignore")
 IS_NEW = importlib.metadata.version("torchtitan").startswith("0.4")
 HIDDEN, INNER, HEADS, GROUPS, HEAD_SIZE, VOCABULARY, THETA, LENGTH = 16, 10, 4, 2, 4, 23, 500, 8
+LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+LLAMA3 |= {"original_max_position_embeddings": 8192}
 
 
 forked.stand_in_for("triton", "datasets", "wandb", "grain", "renderers", "torch.utils.tensorboard")
@@ -44,11 +46,14 @@ class Case:
     steps: tuple = (2,)
     is_whole: bool = False
     """With the optimizer, the schedule, the data loader and the train state."""
+    theta: float = THETA
+    """The usual one gives no wave long enough for Llama's stock scaling to change it."""
 
 
 CASES = {
     "torchtitan-llama": Case("llama", 2, (1, 2), is_whole=True),
     "torchtitan-qwen3": Case("qwen3", 3),
+    "torchtitan0.2-scaled": Case("llama", 1, theta=500_000),
     "torchtitan0.4-llama": Case("llama", 3),
     "torchtitan0.4-qwen3": Case("qwen3", 2),
 }
@@ -56,7 +61,7 @@ CASES = {
 
 def built_by_0_2(case):
     sizes = {"dim": HIDDEN, "n_layers": 2, "n_heads": HEADS, "n_kv_heads": GROUPS, "vocab_size": VOCABULARY}
-    sizes |= {"rope_theta": THETA, "max_seq_len": LENGTH}
+    sizes |= {"rope_theta": case.theta, "max_seq_len": LENGTH}
     if case.family == "llama":
         return llama3.Transformer(llama3.TransformerModelArgs(**sizes, multiple_of=1, ffn_dim_multiplier=0.25))
     model = qwen3.Qwen3Model(qwen3.Qwen3ModelArgs(**sizes, head_dim=HEAD_SIZE, hidden_dim=INNER))
@@ -159,10 +164,10 @@ def hub_config(case, model):
         "num_attention_heads": HEADS,
         "num_key_value_heads": GROUPS,
         "head_dim": HEAD_SIZE,
-        "rope_theta": THETA,
+        "rope_theta": case.theta,
         "rms_norm_eps": model.norm.eps,
         "tie_word_embeddings": case.family == "qwen3",
-    }
+    } | ({} if case.theta == THETA else {"rope_scaling": LLAMA3, "max_position_embeddings": 131072})
 
 
 def rank_main(case):

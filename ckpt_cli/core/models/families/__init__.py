@@ -25,6 +25,15 @@ def has_trainers_names(checkpoint: Checkpoint) -> bool:
     return dialect_of(checkpoint) is not None
 
 
+def renames_mislead(one: Checkpoint, other: Checkpoint) -> bool:
+    """Whether the two may order a tensor's rows otherwise, so that renames would fit the keys and not the values."""
+    own, theirs = dialect_of(one), dialect_of(other)
+    if own and theirs:
+        return (own is MEGATRON) != (theirs is MEGATRON)  # the others keep the same order as each other
+    plain = other if own else one
+    return bool(own or theirs) and any(name.endswith("embed_tokens.weight") for name in plain.entries)
+
+
 def as_transformers(checkpoint: Checkpoint, config: ModelConfig) -> Checkpoint:
     """The checkpoint under transformers' in-memory names, to compare its weights; itself if it has no trainer's."""
     dialect = dialect_of(checkpoint)

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 
 from ckpt_cli.core.data.pieces import Data
 from ckpt_cli.core.matching.renames import Rename, infer_renames, shapes_of, sure_pairs
+from ckpt_cli.core.models.families import renames_mislead
 from ckpt_cli.core.operations.diff.extra_state import data_to_compare
 from ckpt_cli.core.operations.diff.numbers import Difference, Tolerance, difference
 from ckpt_cli.core.operations.diff.report import (
@@ -27,7 +28,7 @@ from ckpt_cli.core.table.checkpoint import Absent, Checkpoint, Entry, Tensor, Va
 def compare_tables(
     a: Checkpoint, b: Checkpoint, strictness: Strictness, optimizer: bool, options: StreamOptions
 ) -> StateDiff:
-    renames, side, are_flags = _renames(a.entries, b.entries)
+    renames, side, are_flags = ([], "a", True) if renames_mislead(a, b) else _renames(a.entries, b.entries)
     renamed = sure_pairs(renames) if side == "a" else {new: old for old, new in sure_pairs(renames).items()}
     plan = _ComparisonPlan(strictness, optimizer)
     for name, entry in a.entries.items():
