@@ -194,3 +194,27 @@ def test_one_of_metas_tensor_parallel_files_is_no_model(tmp_path):
         torch.save(whole | parts, run / f"consolidated.0{rank}.pth")
     for source in (run, run / "consolidated.00.pth"):
         refusal(source, tmp_path, "--base", base_of("meta-llama", tmp_path), out="out")
+
+
+def test_models_whose_params_json_differ_are_not_averaged(tmp_path):
+    other = with_params("meta-llama", tmp_path, rope_theta=1e4)
+    result = ckpt("average", run_of("meta-llama"), other, "--output", tmp_path / "mean.pt", "--json").expect(2)
+    (problem,) = result.json["error"]["problems"]
+    assert (problem["kind"], "rope_theta" in problem["message"]) == ("configs-differ", True)
+
+
+def test_peft_around_a_trainers_model_is_merged_and_then_mapped(tmp_path):
+    case, file = "torchtitan-llama", tmp_path / "tuned/model.safetensors"
+    weights, base, module = weights_of(case, tmp_path), base_of(case, tmp_path), "layers.0.attention.wq"
+    down, up = torch.rand(2, 16), torch.rand(16, 2)
+    weights[f"{module}.base_layer.weight"] = weights.pop(f"{module}.weight") - up @ down
+    weights |= {f"{module}.lora_A.default.weight": down, f"{module}.lora_B.default.weight": up}
+    file.parent.mkdir()
+    adapter = {"peft_type": "LORA", "r": 2, "lora_alpha": 2, "target_modules": [module]}
+    (tmp_path / "adapter_config.json").write_text(json.dumps(adapter))
+    merge = "--merge-lora", "--adapter-config", tmp_path / "adapter_config.json"
+    save_file({f"base_model.model.{name}": each for name, each in weights.items()}, file)
+    hint = refusal(file, tmp_path, *merge, "--config", base / "config.json", out="out")["hint"]
+    assert "Write one file" in hint
+    ckpt("export", file, tmp_path / "merged.safetensors", *merge).expect(0)
+    assert logit_error(case, exported(tmp_path / "merged.safetensors", base)) < EXACT

@@ -14,6 +14,7 @@ from ckpt_cli.core.formatting import shape_text
 from ckpt_cli.core.health.finite import is_damage, not_finite
 from ckpt_cli.core.models.families import renames_mislead
 from ckpt_cli.core.models.families.megatron import differing_run_settings
+from ckpt_cli.core.models.families.meta import differing_params
 from ckpt_cli.core.models.same_model import differing_settings
 from ckpt_cli.core.quantization.reading import why_not_read
 from ckpt_cli.core.runs.missing import missing_weights
@@ -92,7 +93,7 @@ def _misfits(table: Checkpoint, newest: Checkpoint) -> list[Problem]:
     """Weights of one shape compute other things under another RoPE base, activation or number of heads."""
     own, wanted = table.model.config, newest.model.config
     keys = differing_settings(own, wanted) if own and wanted else []
-    keys += differing_run_settings(table, newest)
+    keys += differing_run_settings(table, newest) + differing_params(table, newest)
     if not keys:
         return []
     message = f"its config describes another model than that of {newest.location}, by {some_of(keys)}"

@@ -81,6 +81,14 @@ class MetaNames(FlatDialect):
         return [doubt(decoder, message, case, rotation.changes_for(LLAMA3, rotation.theta))]
 
 
+def differing_params(one: Checkpoint, other: Checkpoint) -> list[str]:
+    """Those that change what the weights compute, if both have theirs."""
+    if not (META.recognises(one) and META.recognises(other)):
+        return []
+    own, theirs = (_record(META.with_settings(each)) for each in (one, other))
+    return [key for key in own | theirs if (own.get(key) or None) != (theirs.get(key) or None)]
+
+
 def _params_file(checkpoint: Checkpoint) -> Location:
     location = checkpoint.location
     return (location if location.is_folder() else location.parent) / _PARAMS
