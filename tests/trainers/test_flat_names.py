@@ -214,7 +214,7 @@ def test_peft_around_a_trainers_model_is_merged_and_then_mapped(tmp_path):
     (tmp_path / "adapter_config.json").write_text(json.dumps(adapter))
     merge = "--merge-lora", "--adapter-config", tmp_path / "adapter_config.json"
     save_file({f"base_model.model.{name}": each for name, each in weights.items()}, file)
-    hint = refusal(file, tmp_path, *merge, "--config", base / "config.json", out="out")["hint"]
-    assert "Write one file" in hint
+    said = ckpt("export", file, tmp_path / "out", *merge, "--config", base / "config.json").expect(2).err
+    assert "--rename" not in said
     ckpt("export", file, tmp_path / "merged.safetensors", *merge).expect(0)
     assert logit_error(case, exported(tmp_path / "merged.safetensors", base)) < EXACT

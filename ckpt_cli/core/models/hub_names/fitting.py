@@ -12,7 +12,6 @@ from ckpt_cli.core.folding import folded_text
 from ckpt_cli.core.formatting import shape_text
 from ckpt_cli.core.models.architecture import Architecture, Part, template
 from ckpt_cli.core.models.config import ModelConfig
-from ckpt_cli.core.models.families import has_trainers_names
 from ckpt_cli.core.models.ties import broken_ties, remade_on_loading
 from ckpt_cli.core.names import is_head, wrapper_pattern
 from ckpt_cli.core.table.checkpoint import Checkpoint, Entry, Role, Tensor, amended, is_extra_state
@@ -101,8 +100,6 @@ def _strays(table: Checkpoint, names: Sequence[str], architecture: Architecture)
     if prefixes and "" not in prefixes:
         choices = (hints.arguments("--include", f"{each}*", "--strip-prefix", each) for each in prefixes)
         hint = f"There is more than one model. {_RERUN} {' or with '.join(choices)}."
-    elif has_trainers_names(table):
-        hint = "These are a trainer's own names. Write one file, and export that with --base, which maps them."
     elif 2 * len(names) > len(table.tensors):
         hint = "It is another model's config, or the names need --rename or --strip-prefix."
     else:
