@@ -10,10 +10,12 @@ from ckpt_cli.core.models.config import ModelConfig
 from ckpt_cli.core.models.families.decoders import Settings
 from ckpt_cli.core.models.families.family import Dialect
 from ckpt_cli.core.models.families.megatron import MEGATRON
+from ckpt_cli.core.models.families.meta import META
 from ckpt_cli.core.models.families.torchtitan import TORCHTITAN
+from ckpt_cli.core.models.families.torchtune import TORCHTUNE
 from ckpt_cli.core.table.checkpoint import Checkpoint, amended
 
-DIALECTS: list[Dialect] = [MEGATRON, TORCHTITAN]
+DIALECTS: list[Dialect] = [MEGATRON, TORCHTUNE, META, TORCHTITAN]
 
 
 def dialect_of(checkpoint: Checkpoint) -> Dialect | None:
@@ -22,6 +24,15 @@ def dialect_of(checkpoint: Checkpoint) -> Dialect | None:
 
 def has_trainers_names(checkpoint: Checkpoint) -> bool:
     return dialect_of(checkpoint) is not None
+
+
+def renames_mislead(one: Checkpoint, other: Checkpoint) -> bool:
+    """Whether the two may order a tensor's rows otherwise, so that renames would fit the keys and not the values."""
+    own, theirs = dialect_of(one), dialect_of(other)
+    if own and theirs:
+        return (own is MEGATRON) != (theirs is MEGATRON)  # the others keep the same order as each other
+    plain = other if own else one
+    return bool(own or theirs) and any(name.endswith("embed_tokens.weight") for name in plain.entries)
 
 
 def settings_record(checkpoint: Checkpoint) -> dict[str, str]:
@@ -34,7 +45,9 @@ def settings_record(checkpoint: Checkpoint) -> dict[str, str]:
 def as_transformers(checkpoint: Checkpoint, config: ModelConfig) -> Checkpoint:
     """The checkpoint under transformers' in-memory names, to compare its weights; itself if it has no trainer's."""
     dialect = dialect_of(checkpoint)
-    return checkpoint if dialect is None else dialect.to_transformers(dialect.with_settings(checkpoint), config)
+    if dialect is None:
+        return checkpoint
+    return dialect.to_transformers(dialect.with_settings(checkpoint), config, will_run=False)
 
 
 def for_model(checkpoint: Checkpoint, config: ModelConfig, must_fit: bool = True) -> Checkpoint:
