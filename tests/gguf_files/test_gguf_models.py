@@ -17,6 +17,7 @@ from ckpt_cli.core.data.pieces import InMemory
 from ckpt_cli.core.dtypes import FLOAT32
 from ckpt_cli.core.gguf.families import FAMILIES
 from ckpt_cli.core.gguf.text_model import SIZES
+from ckpt_cli.core.models.families.decoders import USUAL
 from ckpt_cli.core.stream.engine import read_checked
 from support import corpus
 from support.cli import ckpt, ckpt_process
@@ -268,11 +269,11 @@ def test_every_setting_of_transformers_is_accounted_for_and_has_its_default(fami
         elsewhere.add("attn_logit_softcapping")
     config = transformers.AutoConfig.for_model(family.decoder_type.model_type)
     biases = {weight.bias for weight in family.decoder_type.layer}
-    known = {*SIZES.values(), *family.defaults, *family.fixed, *family.keys.values(), *biases}
+    defaults = {**USUAL, **family.decoder_type.defaults, **family.defaults}
+    known = {*SIZES.values(), *defaults, *family.fixed, *family.keys.values(), *biases}
     own = {each.name: each.default for each in fields(config)}
     common = {each.name for each in fields(transformers.PreTrainedConfig)}
     assert own.keys() - common - known - for_training - elsewhere == set()
-    defaults = {**family.decoder_type.defaults, **family.defaults}
     assert {key: value for key, value in defaults.items() if own.get(key, value) != value} == {}
     assert defaults["rope_theta"] == config.rope_parameters.get("full_attention", config.rope_parameters)["rope_theta"]
     assert defaults.get("tie_word_embeddings", False) == config.tie_word_embeddings

@@ -160,3 +160,13 @@ def test_masters_in_another_order_are_not_used(tmp_path):
     )
     result = ckpt("convert-zero", run, tmp_path / "out.safetensors", "--json").expect(2)
     assert result.kinds("error") == ["masters-differ-from-copy"]
+
+
+def test_a_base_under_the_same_names_only_fills_what_was_not_saved(tmp_path):
+    weights = weights_of(CASE)
+    save_file(weights, tmp_path / "start.safetensors")
+    trained = {name: each + 1 for name, each in weights.items() if "router" not in name}
+    save_file(trained, tmp_path / "trained.safetensors")
+    out = tmp_path / "out.safetensors"
+    ckpt("convert-zero", tmp_path / "trained.safetensors", out, "--base", tmp_path / "start.safetensors").expect(0)
+    corpus.assert_same_bits(load_file(out), weights | trained)

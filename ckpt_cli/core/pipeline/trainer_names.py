@@ -31,6 +31,8 @@ def map_trainer_names(draft: Draft) -> Draft:
     chosen, config = with_rules(table, draft.rules), draft.side.config()
     if config is not None and config.model_type:
         return _mapped(draft, dialect, chosen)
+    if (base := draft.side.base) is not None and dialect_of(base) is dialect:  # it only fills what was not saved
+        return _unmapped(draft, table)
     is_needed = (
         options.is_for_shipping or options.base or options.names == "hub" or draft.destination.writer.embeds_config
     )

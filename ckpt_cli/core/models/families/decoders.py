@@ -87,7 +87,7 @@ def gated_mlp(bias: bool | str = False, module: str = "mlp", inner: str = INNER)
 NORMS = [Weight("input_layernorm.weight", (HIDDEN,)), Weight("post_attention_layernorm.weight", (HIDDEN,))]
 HEAD_NORMS = [Weight("self_attn.q_norm.weight", ("head_dim",)), Weight("self_attn.k_norm.weight", ("head_dim",))]
 
-_USUAL = {"hidden_act": "silu", "rms_norm_eps": 1e-6, "rope_theta": 1e4}
+USUAL = {"hidden_act": "silu", "rms_norm_eps": 1e-6, "rope_theta": 1e4}
 QWEN_WINDOW = {"use_sliding_window": False, "sliding_window": 4096}
 
 LLAMA = DecoderType(
@@ -121,7 +121,7 @@ class Decoder:
 
     def __init__(self, decoder_type: DecoderType, config: ModelConfig, trainer: str) -> None:
         self.type, self.config, self.trainer = decoder_type, config, trainer
-        self.settings: dict[str, Any] = {**_USUAL, **decoder_type.defaults, **config.settings}
+        self.settings: dict[str, Any] = {**USUAL, **decoder_type.defaults, **config.settings}
         if decoder_type.experts_key in config.settings:
             self.settings[EXPERTS] = config.settings[decoder_type.experts_key]
         if self.settings.get(KEY_HEADS) is None:

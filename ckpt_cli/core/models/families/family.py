@@ -32,7 +32,7 @@ class Family:
 
 
 @dataclass(frozen=True)
-class Verdict:
+class ConfigVerdict:
     """What a run's own settings say of a config."""
 
     changes: Settings = field(default_factory=dict)
@@ -55,7 +55,7 @@ class Dialect(ABC):
     def recognises(self, checkpoint: Checkpoint) -> bool: ...
 
     @abstractmethod
-    def confirm(self, checkpoint: Checkpoint, decoder: Decoder) -> Verdict: ...
+    def confirm(self, checkpoint: Checkpoint, decoder: Decoder) -> ConfigVerdict: ...
 
     def doubts(self, checkpoint: Checkpoint, decoder: Decoder) -> Sequence[Problem]:
         """Reasons to think that the output's config is not the run's. Unlike a verdict, `--set` can remove them."""
@@ -81,7 +81,7 @@ class Dialect(ABC):
         """A whole config, if the run's settings and shapes give one."""
         return None
 
-    def verdict_on(self, checkpoint: Checkpoint, config: ModelConfig) -> Verdict:
+    def verdict_on(self, checkpoint: Checkpoint, config: ModelConfig) -> ConfigVerdict:
         _, decoder = self.family_for(config)
         verdict = self.confirm(checkpoint, decoder)
         if verdict.changes and config.model_type == decoder.type.inside:

@@ -14,7 +14,7 @@ from ckpt_cli.core.io.location import Location
 from ckpt_cli.core.models.families import decoders
 from ckpt_cli.core.models.families.decoders import HEADS, HIDDEN, INNER, KEY_HEADS, LAYERS, Decoder, Settings
 from ckpt_cli.core.models.families.doubts import doubt
-from ckpt_cli.core.models.families.family import Family, Verdict
+from ckpt_cli.core.models.families.family import ConfigVerdict, Family
 from ckpt_cli.core.models.families.flat import FlatDialect
 from ckpt_cli.core.models.families.rotation import LLAMA3, Rotation, is_amount
 from ckpt_cli.core.models.families.torchtitan.rules import LLAMA
@@ -52,7 +52,7 @@ class MetaNames(FlatDialect):
         }
         return replace(checkpoint, metadata={**checkpoint.metadata, TRAINED_WITH: json.dumps(record)})
 
-    def confirm(self, checkpoint: Checkpoint, decoder: Decoder) -> Verdict:
+    def confirm(self, checkpoint: Checkpoint, decoder: Decoder) -> ConfigVerdict:
         record, where = _record(checkpoint), str(checkpoint.location)
         params = {key: each for key, each in record.items() if _is_understood(key, each)}
         sizes = [
@@ -70,7 +70,7 @@ class MetaNames(FlatDialect):
             problems.append(Problem("setting-unknown", message, where, hint))
         # Each release's code has another default.
         notes = [] if params.get("rope_theta") else [f"{_PARAMS} has no rope_theta, so nothing confirms the config's."]
-        return Verdict(_changes(params, unknown, decoder), sizes, problems, notes)
+        return ConfigVerdict(_changes(params, unknown, decoder), sizes, problems, notes)
 
     def doubts(self, checkpoint: Checkpoint, decoder: Decoder) -> Sequence[Problem]:
         rotation = Rotation(decoder)

@@ -7,7 +7,7 @@ from functools import partial
 
 from ckpt_cli.core.models.families import decoders
 from ckpt_cli.core.models.families.decoders import HEADS, KEY_HEADS, Decoder
-from ckpt_cli.core.models.families.family import Family, Verdict
+from ckpt_cli.core.models.families.family import ConfigVerdict, Family
 from ckpt_cli.core.models.families.flat import EMBEDDING, FlatDialect
 from ckpt_cli.core.models.mapping.declare import rope, rule
 from ckpt_cli.core.table.checkpoint import Checkpoint
@@ -43,8 +43,10 @@ class TorchtuneNames(FlatDialect):
         """Also an adapter alone, whose rows are in the same order as its model's."""
         return super().recognises(checkpoint) or any(map(_FACTOR.fullmatch, checkpoint.entries))
 
-    def confirm(self, checkpoint: Checkpoint, decoder: Decoder) -> Verdict:
-        return Verdict(notes=["torchtune saves no settings, so nothing confirms the config's heads, RoPE and epsilon."])
+    def confirm(self, checkpoint: Checkpoint, decoder: Decoder) -> ConfigVerdict:
+        return ConfigVerdict(
+            notes=["torchtune saves no settings, so nothing confirms the config's heads, RoPE and epsilon."]
+        )
 
 
 TORCHTUNE = TorchtuneNames("torchtune", FAMILIES, ["layers.0.sa_norm.scale"])

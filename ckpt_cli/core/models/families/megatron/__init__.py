@@ -13,7 +13,7 @@ from ckpt_cli.core.layouts.megatron import records
 from ckpt_cli.core.layouts.megatron.names import as_gpt_model, is_weight, on_one_rank, wrapper_of
 from ckpt_cli.core.models.config import ModelConfig
 from ckpt_cli.core.models.families.decoders import EMBEDDING, HEAD, Decoder, Settings
-from ckpt_cli.core.models.families.family import Dialect, Verdict
+from ckpt_cli.core.models.families.family import ConfigVerdict, Dialect
 from ckpt_cli.core.models.families.megatron import prediction
 from ckpt_cli.core.models.families.megatron.describing import described
 from ckpt_cli.core.models.families.megatron.rules import FAMILIES
@@ -48,7 +48,7 @@ class MegatronNames(Dialect):
         unstacked = as_gpt_model(on_one_rank(weights, {}, checkpoint.location))
         return amended(checkpoint, {**unstacked, **checkpoint.absent})
 
-    def confirm(self, checkpoint: Checkpoint, decoder: Decoder) -> Verdict:
+    def confirm(self, checkpoint: Checkpoint, decoder: Decoder) -> ConfigVerdict:
         verdict = Translation(RunSettings(checkpoint), decoder).verdict()
         count, key = prediction.count_in(checkpoint.entries), "num_nextn_predict_layers"
         if count and "kv_lora_rank" in decoder.type.defaults and decoder.settings.get(key) != count:

@@ -14,7 +14,7 @@ _SWITCHES = {"linear": "seq_len_interpolation_factor", "llama3": "rope_scaling"}
 """For a scaling that a config has: the setting that shows whether the run had it."""
 
 
-class Rope:
+class RunRope:
     """The config's parameters, with what the run records in their place."""
 
     def __init__(self, run: RunSettings, decoder: Decoder) -> None:

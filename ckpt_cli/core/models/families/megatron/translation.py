@@ -7,9 +7,9 @@ from typing import Any
 
 from ckpt_cli.core.errors import Problem, some_of
 from ckpt_cli.core.models.families.decoders import EXPERTS, HEADS, KEY_HEADS, LAYERS, Decoder, Window
-from ckpt_cli.core.models.families.family import Verdict
+from ckpt_cli.core.models.families.family import ConfigVerdict
 from ckpt_cli.core.models.families.megatron.fields import FIXED, class_of
-from ckpt_cli.core.models.families.megatron.rope import Rope, is_same
+from ckpt_cli.core.models.families.megatron.rope import RunRope, is_same
 from ckpt_cli.core.models.families.megatron.settings import RunSettings
 from ckpt_cli.core.models.families.mixtures import CHOSEN, LINEAR_HEADS, LINEAR_KEY_HEADS
 
@@ -35,7 +35,7 @@ def sizes_of(defaults: Any) -> dict[str, str]:
 class Translation:
     def __init__(self, run: RunSettings, decoder: Decoder) -> None:
         self._run, self._decoder, self._usual = run, decoder, decoder.type.defaults
-        self.rope = Rope(run, decoder)
+        self.rope = RunRope(run, decoder)
         self.wanted: dict[str, Any] = {}
         """All that the run records, but for sizes and RoPE."""
         self._unexpressed = list(self.rope.unexpressed)
@@ -45,7 +45,7 @@ class Translation:
         if CHOSEN in self._usual:
             self._routing()
 
-    def verdict(self) -> Verdict:
+    def verdict(self) -> ConfigVerdict:
         run, settings = self._run, self._decoder.settings
         changes = {key: each for key, each in self.wanted.items() if not is_same(each, settings.get(key))}
         contradictions = [
@@ -55,7 +55,7 @@ class Translation:
         ]
         unconfirmed = [title for key, title in _ESSENTIAL.items() if key not in run]
         notes = [f"No record of the run's settings confirms the config's {', '.join(unconfirmed)}."]
-        return Verdict(
+        return ConfigVerdict(
             changes | dict(self.rope.changes()), contradictions, self._problems(), notes if unconfirmed else ()
         )
 

@@ -9,7 +9,7 @@ from ckpt_cli.core.errors import CkptError, Problem
 from ckpt_cli.core.folding import folded_text
 from ckpt_cli.core.models.config import ModelConfig
 from ckpt_cli.core.models.families.decoders import Decoder
-from ckpt_cli.core.models.families.family import Verdict
+from ckpt_cli.core.models.families.family import ConfigVerdict
 from ckpt_cli.core.models.families.flat import EMBEDDING, FlatDialect
 from ckpt_cli.core.models.families.mixtures import DEEPSEEK_V3, QWEN3_MOE
 from ckpt_cli.core.models.families.torchtitan import saved_rope
@@ -27,12 +27,12 @@ class TorchtitanNames(FlatDialect):
         """In its own saves, also the models that have no family here, so that they are refused by name."""
         return (checkpoint.framework == FRAMEWORK and EMBEDDING in checkpoint.entries) or super().recognises(checkpoint)
 
-    def confirm(self, checkpoint: Checkpoint, decoder: Decoder) -> Verdict:
+    def confirm(self, checkpoint: Checkpoint, decoder: Decoder) -> ConfigVerdict:
         if table := saved_rope.table_in(checkpoint, decoder):
             return saved_rope.verdict_of(checkpoint, table, decoder)
         is_latent = decoder.type is DEEPSEEK_V3
         routing = "routing, " if is_latent or decoder.type is QWEN3_MOE else ""
-        return Verdict(
+        return ConfigVerdict(
             {"rope_interleave": True} if is_latent and not decoder.settings["rope_interleave"] else {},
             notes=[f"torchtitan saves no settings, so nothing confirms the config's heads, {routing}RoPE and epsilon."],
         )

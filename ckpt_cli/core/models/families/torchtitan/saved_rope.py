@@ -6,7 +6,7 @@ import cmath
 
 from ckpt_cli.core.errors import Problem
 from ckpt_cli.core.models.families.decoders import LLAMA, Decoder
-from ckpt_cli.core.models.families.family import Verdict
+from ckpt_cli.core.models.families.family import ConfigVerdict
 from ckpt_cli.core.models.families.rotation import Rotation, are_close
 from ckpt_cli.core.table.checkpoint import Checkpoint
 
@@ -18,17 +18,19 @@ def table_in(saved: Checkpoint, decoder: Decoder) -> str | None:
     return next((name for name in whole if min(tables[name].shape) > 1), None) if decoder.type is LLAMA else None
 
 
-def verdict_of(saved: Checkpoint, name: str, decoder: Decoder) -> Verdict:
+def verdict_of(saved: Checkpoint, name: str, decoder: Decoder) -> ConfigVerdict:
     size, rotation = 2 * saved.tensors[name].shape[1], Rotation(decoder)
     if size != decoder.size("head_dim"):
-        return Verdict(contradictions=[f"its heads have {decoder.size('head_dim')} rows, and {name} is for {size}"])
+        return ConfigVerdict(
+            contradictions=[f"its heads have {decoder.size('head_dim')} rows, and {name} is for {size}"]
+        )
     frequencies = [cmath.phase(each) for each in saved.read(name, 1)]
     if are_close(frequencies, rotation.frequencies()):
-        return Verdict()
+        return ConfigVerdict()
     if frequencies[1] > 1e30 ** (-2 / size):
         theta = float(f"{frequencies[1] ** (-size / 2):.4g}")
         if theta and are_close(frequencies, rotation.frequencies_with(None, theta)):
-            return Verdict(rotation.changes_for(None, theta))
+            return ConfigVerdict(rotation.changes_for(None, theta))
     message = f"has another RoPE than the run, whose {name} is neither this nor a plain one"
     hint = "Give --base a folder whose config has the run's RoPE scaling."
-    return Verdict(problems=[Problem("base-differs", message, str(decoder.config.location), hint)])
+    return ConfigVerdict(problems=[Problem("base-differs", message, str(decoder.config.location), hint)])
