@@ -3,11 +3,13 @@
 import json
 
 import pytest
+import torch
 from safetensors.torch import load_file
 
 from ckpt_cli.core.models.families.megatron.fields import class_of
 from support import corpus
 from support.cli import ckpt
+from support.flat_names import set_flags_in
 from support.megatron_runs import (
     FAMILIES,
     args_of,
@@ -17,8 +19,11 @@ from support.megatron_runs import (
     exported,
     refused,
     run_of,
+    save_torch_dist,
+    weights_of,
     with_flags,
 )
+from support.small_tokenizer import save_small_tokenizer
 
 VERLS = corpus.CORPUS / "managers/verl_megatron/run/global_step_1/transformer_config.json"
 
@@ -48,6 +53,7 @@ def test_every_field_of_transformer_config_and_every_flag_has_a_class():
         ("deepseek-v3", {"n_group": 2, "topk_group": 1, "routed_scaling_factor": 1.0, "norm_topk_prob": False}),
         ("gpt-oss", {"swiglu_limit": 7.0, "sliding_window": 128, "rope_scaling": None}),
         ("qwen3-next", {"partial_rotary_factor": 0.25}),
+        ("qwen3.5-yarn", {"partial_rotary_factor": 0.5}),
     ],
 )
 def test_the_runs_settings_go_into_the_config(case, settings, tmp_path):
@@ -134,3 +140,44 @@ def test_runs_that_compute_differently_are_not_averaged(tmp_path):
 def test_a_senseless_setting_is_a_clear_error(flags, tmp_path):
     problem = refused(with_flags("mixtral", tmp_path, **flags), tmp_path)
     assert problem["kind"] in ("bad-settings", "bad-config", "base-differs")
+
+
+def test_yarn_without_its_numbers_needs_them_from_a_base(tmp_path):
+    args = {key: each for key, each in args_of("gpt-oss").items() if not key.startswith(("yarn", "rotary_scaling"))}
+    run = save_torch_dist(tmp_path / "run", weights_of("gpt-oss"), args)
+    assert refused(run, tmp_path)["kind"] == "no-base"
+    plain = base_of("gpt-oss", tmp_path / "plain", rope_scaling={"rope_type": "default"})
+    assert "YaRN" in refused(run, tmp_path, "--base", plain)["message"]
+    assert_megatrons_logits("gpt-oss", exported(run, tmp_path, "--base", base_of("gpt-oss", tmp_path)))
+
+
+@pytest.mark.parametrize("settings", [{"vocab_size": 32}, {"tie_word_embeddings": True}])
+def test_the_hint_mends_a_base_that_is_the_models(settings, tmp_path):
+    flags = "--base", base_of("mixtral", tmp_path, **settings)
+    hint = refused(run_of("mixtral"), tmp_path, *flags)["hint"]
+    assert_megatrons_logits("mixtral", exported(run_of("mixtral"), tmp_path, *flags, *set_flags_in(hint)))
+
+
+@pytest.mark.parametrize(("case", "part"), [("deepseek-v3-ranks", "shared_experts"), ("qwen2-moe", "gate_weight")])
+def test_a_model_of_no_family_is_called_that(case, part, tmp_path):
+    weights = {name: each for name, each in weights_of(case).items() if part not in name}
+    problem = refused(save_torch_dist(tmp_path / "run", weights, args_of(case)), tmp_path)
+    assert (problem["kind"], "shared_expert" in problem["message"]) == ("model-family", True)
+
+
+def test_a_tokenizer_with_ids_beyond_the_runs_rows_is_refused(tmp_path):
+    save_small_tokenizer(tmp_path / "tokenizer")
+    (tmp_path / "tokenizer/added_tokens.json").write_text(json.dumps({"<tool>": 24}))
+    assert refused(run_of("mixtral"), tmp_path, "--base", tmp_path / "tokenizer")["kind"] == "base-differs"
+
+
+def test_the_routers_bias_is_not_rounded_in_one_file(tmp_path):
+    ckpt("export", run_of("deepseek-v3"), tmp_path / "one.safetensors", "--dtype", "bf16").expect(0)
+    wide = [name for name, each in load_file(tmp_path / "one.safetensors").items() if each.dtype == torch.float32]
+    assert wide == [name for name in weights_of("deepseek-v3") if name.endswith("expert_bias")] != []
+
+
+@pytest.mark.parametrize("name", ["one.ckpt", "one.pt", "one.safetensors"])
+def test_a_secret_among_the_flags_stays_behind(name, tmp_path):
+    ckpt("export", with_flags("mixtral", tmp_path, wandb_api_key="swordfish-7"), tmp_path / name).expect(0)
+    assert b"swordfish" not in (tmp_path / name).read_bytes()

@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ckpt_cli.core.errors import CkptError
+from ckpt_cli.core.models.rope import ROPE_KEYS, rope_under, with_rope
 
 _HINT = "Write it as KEY=VALUE, such as text_config.vocab_size=32001. A value is JSON, or else text."
 
@@ -48,23 +49,21 @@ def _with(section: dict[str, Any], path: Sequence[str], value: Any) -> dict[str,
     """Settings that say the same thing under another key change with it."""
     key, *rest = path
     if rest:
-        inner = section.get(key) or {}
+        inner = (rope_under(key, section) if key in ROPE_KEYS else section.get(key)) or {}
         if not isinstance(inner, dict):
             raise CkptError("usage", f"--set names {rest[0]} inside {key}, which is no section of the config")
         changed = section | {key: _with(inner, rest, value)}
-        if key == "id2label":
-            return _with(changed, [key], changed[key])
-        if key == "rope_parameters" and isinstance(section.get("rope_scaling"), dict):  # which a loader would prefer
-            return changed | {"rope_scaling": _with(section["rope_scaling"], rest, value)}
-        return changed
+        return _with(section, [key], changed[key]) if key in ("id2label", *ROPE_KEYS) else changed
+    if key in ROPE_KEYS:
+        return with_rope(section, key, value)
     if key == "architectures" and isinstance(value, str):
         return section | {key: [value]}
     if key == "num_labels" and type(value) is int and 0 < value < 1 << 20:
         return _with(section | {key: value}, ["id2label"], [f"LABEL_{index}" for index in range(value)])
     if key == "id2label" and isinstance(value, list | dict):
         return section | labels_named(value) | ({"num_labels": len(value)} if "num_labels" in section else {})
-    if key == "rope_theta":
-        holders = (name for name in ("rope_parameters", "rope_scaling") if isinstance(section.get(name), dict))
+    if key in ("rope_theta", "partial_rotary_factor"):
+        holders = (name for name in ROPE_KEYS if isinstance(section.get(name), dict))
         section = section | {name: section[name] | {key: value} for name in holders if key in section[name]}
     return section | {key: value}
 

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
+ROPE_KEYS = ("rope_scaling", "rope_parameters")
+_FULL = "full_attention"
 _NOT_SCALING = ("rope_theta", "partial_rotary_factor")
 _PLAIN_KEYS = {"rope_theta": "rope_theta", "partial_rotary_factor": "partial_rotary_factor"}
 _NEOX_KEYS = {"rope_theta": "rotary_emb_base", "partial_rotary_factor": "rotary_pct"}
@@ -29,11 +31,32 @@ def with_both_ropes(settings: Any) -> Any:
     return section | _older(rope, str(section.get("model_type")))
 
 
+def rope_under(key: str, section: dict[str, Any]) -> Any:
+    """What `key`, which is one of `ROPE_KEYS`, would hold if the config had that spelling."""
+    scaling, parameters = (with_both_ropes(section).get(each) for each in ROPE_KEYS)
+    is_by_layer = isinstance(parameters, dict) and _FULL in parameters
+    return parameters if key == "rope_parameters" and (is_by_layer or not scaling) else scaling
+
+
+def with_rope(section: dict[str, Any], key: str, value: Any) -> dict[str, Any]:
+    """Sets both spellings, since either may hide the other. The base and the rotated share stay unless given."""
+    own = section.get("rope_parameters") or {}
+    if not isinstance(own, dict) or not isinstance(value, dict | None) or (key == "rope_scaling" and not own):
+        return section | {key: value}
+    given = {"rope_type" if name == "type" else name: each for name, each in (value or {}).items()}
+    before = section | (own[_FULL] if isinstance(own.get(_FULL), dict) else own)
+    kept = {name: each for name, each in before.items() if name in _NOT_SCALING or name.startswith("mrope_")}
+    flat = {"rope_type": "default", **kept, **given}
+    rope = given if _FULL in given else own | {_FULL: flat} if _FULL in own else flat
+    changed: dict[str, Any] = with_both_ropes(section | {"rope_parameters": rope, "rope_scaling": None})
+    return changed | {key: changed[key] or value}
+
+
 def _older(rope: dict[str, Any], model_type: str) -> dict[str, Any]:
     if "rope_theta" in rope:
         keys = _OLD_KEYS.get(model_type, _PLAIN_KEYS)
         return {old: rope[new] for new, old in keys.items() if new in rope} | _scaling(rope, model_type)
-    full, sliding = rope.get("full_attention"), rope.get("sliding_attention")
+    full, sliding = rope.get(_FULL), rope.get("sliding_attention")
     if model_type not in _BASES or not (isinstance(full, dict) and isinstance(sliding, dict)):
         return {}
     bases = zip(reversed(_BASES[model_type]), (sliding, full), strict=True)

@@ -7,10 +7,12 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 
 from ckpt_cli.core import hints
+from ckpt_cli.core.dtypes import FLOAT32
 from ckpt_cli.core.errors import CkptError, Problem, UnsupportedError, some_of
 from ckpt_cli.core.folding import folded_text
 from ckpt_cli.core.models.architecture import Architecture, derived
 from ckpt_cli.core.models.config import CONFIG, ModelConfig
+from ckpt_cli.core.models.families import dialect_of
 from ckpt_cli.core.models.hub_names import to_state_dict
 from ckpt_cli.core.models.hub_names.fitting import (
     adapter_misfit,
@@ -114,6 +116,10 @@ def cast(draft: Draft) -> Draft:
     is_as_trained = draft.options.is_for_shipping and draft.options.dtype is None
     if is_as_trained or (draft.config is not None and draft.config.is_a_models):
         kept = kept_in_fp32(draft.table, dtype, draft.architecture, draft.side.base)
+    if dtype is not FLOAT32 and (dialect := dialect_of(draft.table)):
+        tensors = draft.table.tensors
+        biases = [name for name in dialect.router_biases(draft.table) if tensors[name].dtype is FLOAT32]
+        kept = dict.fromkeys([*kept, *biases])
     if kept:
         draft = draft.saying([f"Kept in fp32, as the model holds them so: {folded_text(kept, 3)}."])
     return replace(draft, table=in_dtype(draft.table, dtype, kept))

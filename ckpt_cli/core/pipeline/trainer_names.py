@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 from dataclasses import replace
 
-from ckpt_cli.core.errors import CkptError
+from ckpt_cli.core.errors import CkptError, Problem, UnsupportedError
 from ckpt_cli.core.io.made import Made
 from ckpt_cli.core.models.config import CONFIG, ModelConfig
 from ckpt_cli.core.models.families import dialect_of, settings_record, settings_text, unlike_run
@@ -37,19 +37,39 @@ def map_trainer_names(draft: Draft) -> Draft:
         options.is_for_shipping or options.base or options.names == "hub" or draft.destination.writer.embeds_config
     )
     try:
-        mapped = _mapped(_with_runs_config(draft, dialect, chosen), dialect, chosen)
+        mapped = _mapped_by_settings(draft, dialect, chosen)
         if not is_needed:
             options.gate.check([each for each in mapped.table.warnings if each not in chosen.warnings])
     except CkptError as error:
         if is_needed:
             raise
         note = f"The tensors keep {dialect.title}'s own names, since {error.path} {error.message}."
-        return _unmapped(draft, table).saying([f"{note} --base FOLDER gives a {CONFIG}."])
+        way_out = f"--base FOLDER gives a {CONFIG}." if error.kind == "no-base" else "`ckpt export` says more."
+        return _unmapped(draft, table).saying([f"{note} {way_out}"])
     return mapped
 
 
 def _unmapped(draft: Draft, table: Checkpoint) -> Draft:
     return replace(draft, metadata={**draft.metadata, **settings_record(table)})
+
+
+def _mapped_by_settings(draft: Draft, dialect: Dialect, table: Checkpoint) -> Draft:
+    try:
+        mapped = _mapped(_with_runs_config(draft, dialect, table), dialect, table)
+    except CkptError as error:
+        if error.kind != "base-differs" or draft.side.assignments:
+            raise
+        message = f"fits none of the mapped families. Of the nearest, {error.message.partition(': ')[2]}"
+        hint = f"One file, written without --base, keeps {dialect.title}'s names."
+        raise UnsupportedError("model-family", message, table.location, hint) from None
+    # Nothing else ties this tokenizer to the run.
+    last, rows = Tokens(side_files_in(draft.side.folders)).last_added, _config_of(mapped.side).vocabulary or 0
+    if last < rows:
+        return mapped
+    message = f"has {rows:,} rows for tokens, and the tokenizer has the id {last:,}"
+    return mapped.saying(
+        warnings=[Problem("base-differs", message, table.path, "Give --base the run's own tokenizer.")]
+    )
 
 
 def _with_runs_config(draft: Draft, dialect: Dialect, table: Checkpoint) -> Draft:

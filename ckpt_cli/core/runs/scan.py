@@ -55,7 +55,7 @@ def no_checkpoint(path: Location) -> Problem:
         "holds no checkpoint: expected `latest`, a tag folder, `checkpoint-N` or model weights, "
         f"found {some_of(path.listing()) or 'an empty folder'}"
     )
-    hint = "Give the folder that the run saves to: that of `save_checkpoint`, or the trainer's output folder."
+    hint = "Give the folder that the run saves to: that of `save_checkpoint`, or the trainer's. Or name one save."
     return Problem("no-checkpoint", message, str(path), hint)
 
 

@@ -168,6 +168,18 @@ CASES = {
         pattern="GE|*E",
         **ALL,
     ),
+    "qwen3.5-yarn": Case(
+        "qwen3_5_text",
+        f"""{DELTA_NET} --linear-attention-freq 2 --position-embedding-type yarn --rotary-scaling-factor 4
+        --yarn-original-max-position-embeddings 16""",
+        HUB_DELTA_NET | {"partial_rotary_factor": 1.0, "rope_scaling": YARN},
+    ),
+    "deepseek-dense": Case(
+        "deepseek_v3",
+        f"{LATENT.partition('--num-experts')[0]} --q-lora-rank 10 --rope-type rope",
+        HUB_LATENT | {"q_lora_rank": 10, "first_k_dense_replace": 1},
+        layers=1,
+    ),
     "llama3-centred": Case(
         "llama",
         f"{GROUPED} {SWIGLU} --use-rope-scaling --rope-scaling-factor 32 --apply-layernorm-1p --rotary-base 500000",

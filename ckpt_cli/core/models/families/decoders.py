@@ -139,9 +139,10 @@ class Decoder:
                 raise CkptError("bad-config", f"its {key} is {size!r:.40}; expected a count", self.config.location)
         return size_of(formula, self.settings)
 
-    def misfit(self, reasons: Sequence[str]) -> CkptError:
+    def misfit(self, reasons: Sequence[str], assignment: str | None = None) -> CkptError:
         message = f"is not the config of this {self.trainer} model: {'; '.join(reasons)}"
         hint = "Give --base the folder of the model that was trained, or one with a config.json that describes it."
+        hint += f" If it is that one, an export needs --set {assignment}." if assignment else ""
         return CkptError("base-differs", message, self.config.location, hint)
 
     def _shapes(self) -> dict[str, Shape]:

@@ -19,6 +19,7 @@ from ckpt_cli.core.models.mapping.rules import Direction, Rule, loading
 from ckpt_cli.core.table.checkpoint import Checkpoint, Tensor, amended
 from ckpt_cli.core.table.keys import rekeyed
 
+_ROUTER_BIAS = re.compile(r".*\.expert_bias(_E)?")
 _TEXT = "text_config"
 _LANGUAGE_MODEL = re.compile(r"^model\.")
 
@@ -60,6 +61,10 @@ class Dialect(ABC):
     def doubts(self, checkpoint: Checkpoint, decoder: Decoder) -> Sequence[Problem]:
         """Reasons to think that the output's config is not the run's. Unlike a verdict, `--set` can remove them."""
         return ()
+
+    def router_biases(self, checkpoint: Checkpoint) -> list[str]:
+        """They stay in fp32: their small differences choose the experts."""
+        return [name for name in checkpoint.tensors if _ROUTER_BIAS.fullmatch(name)]
 
     def with_settings(self, checkpoint: Checkpoint) -> Checkpoint:
         """With the run's settings in its metadata, where the methods below look, and from where a file keeps them."""
@@ -165,7 +170,9 @@ def with_configs_ties(table: Checkpoint, decoder: Decoder) -> dict[str, Tensor]:
         return tensors
     embedding = tensors[EMBEDDING]
     if (head := tensors.get(HEAD)) is not None:  # a head that was trained apart must not be dropped as a copy
-        differ = decoder.misfit(["it ties the output layer to the embedding, but the two differ"])
+        differ = decoder.misfit(
+            ["it ties the output layer to the embedding, but the two differ"], "tie_word_embeddings=false"
+        )
         if (head.shape, head.dtype) != (embedding.shape, embedding.dtype):
             raise differ
         embedding = replace(embedding, data=Replicas([embedding.data, head.data], lambda: differ))
@@ -185,4 +192,6 @@ def require_fit(tensors: dict[str, Tensor], absent: Collection[str], decoder: De
     if lacking := [name for name in wanted if name not in tensors]:
         reasons.append(f"it needs {folded_text(lacking, 4)}")
     if reasons:
-        raise decoder.misfit(reasons)
+        is_vocabulary = len(reasons) == len(reshaped) and set(reshaped) <= {EMBEDDING, HEAD}
+        rows = tensors[reshaped[0]].shape[:1] if is_vocabulary else ()
+        raise decoder.misfit(reasons, f"vocab_size={rows[0]}" if rows else None)

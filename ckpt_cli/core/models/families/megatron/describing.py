@@ -14,13 +14,14 @@ from ckpt_cli.core.models.families.decoders import HIDDEN, INNER, KEY_HEADS, LAY
 from ckpt_cli.core.models.families.megatron.rules import ENGINE_NAMES
 from ckpt_cli.core.models.families.megatron.settings import RunSettings
 from ckpt_cli.core.models.families.megatron.translation import Translation, sizes_of
-from ckpt_cli.core.models.families.mixtures import CHOSEN, EXPERT_INNER, SHARED_INNER
+from ckpt_cli.core.models.families.mixtures import EXPERT_INNER, SHARED_INNER
 from ckpt_cli.core.models.mapping.rules import renamed
 from ckpt_cli.core.table.checkpoint import Checkpoint
 
 _IN_LAYER = re.compile(r"decoder\.layers\.(\d{1,6})\.(?:self_attention\.|mlp\.)?(.*)")
 _NEEDED = ("num_attention_heads", "layernorm_epsilon", "rotary_base", "position_embedding_type", "normalization")
 _ROUTING = ("moe_router_topk", "moe_router_pre_softmax")
+_YARN_FACTORS = ("yarn_rotary_scaling_factor", "rotary_scaling_factor")
 _ROUTER, _SHARED = "router.weight", "shared_experts.linear_fc2.weight"
 _EXPERT = "experts.local_experts.0.linear_fc2.weight"
 
@@ -52,6 +53,8 @@ def described(own: Checkpoint) -> dict[str, Any] | None:
     run, layers, embedding = RunSettings(own), _Layers(own), own.tensors.get(EMBEDDING)
     needed = (*_NEEDED, *(_ROUTING if _ROUTER in layers else ()))
     if embedding is None or len(embedding.shape) != 2 or any(run.get(key) is None for key in needed):
+        return None
+    if run.get("position_embedding_type") == "yarn" and not any(map(run.get, _YARN_FACTORS)):
         return None
     kind, head = _type_of(layers, run), own.tensors.get(OUTPUT_LAYER)
     heads = run.count("num_attention_heads") or 1
@@ -112,7 +115,8 @@ def _shown_by(layers: _Layers, kind: DecoderType) -> Mapping[str, Any]:
     }
     formulas = " ".join(word for each in kind.layer for word in (*each.shape, str(each.bias))).split()
     settings = {key: each for key, each in found.items() if key in formulas or key in kind.defaults}
-    if CHOSEN in kind.defaults:
+    settings = {key: each for key, each in settings.items() if each is not None or key == "q_lora_rank"}
+    if _ROUTER in layers:
         settings[kind.experts_key] = layers.size(_ROUTER, 0)
     if "decoder_sparse_step" in settings:
         settings["mlp_only_layers"] = dense_layers

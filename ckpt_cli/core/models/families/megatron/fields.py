@@ -21,6 +21,7 @@ FIXED: dict[str, tuple[Any, ...]] = {
     "attention_type": ("multihead",),
     "experimental_attention_variant": ("gdn", "gated_delta_net"),
     "gated_linear_unit": (True,),
+    "linear_attention_type": ("gated_delta_net",),
     "moe_router_load_balancing_type": ("none", "aux_loss", "seq_aux_loss", "global_aux_loss"),
     "mup_embedding_mult": (1,),
     "mup_output_mult": (1,),

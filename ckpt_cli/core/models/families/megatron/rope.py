@@ -20,12 +20,15 @@ class RunRope:
     def __init__(self, run: RunSettings, decoder: Decoder) -> None:
         self._run, self._decoder, self._is_latent = run, decoder, "kv_lora_rank" in decoder.type.defaults
         self.unexpressed: list[str] = []
+        self.lacks_yarn = False
+        """The run had YaRN, and neither its record nor the config gives the numbers."""
         self._before = _parameters(decoder)
         scaling = self._scaling()
         kept = {key: each for key, each in self._before.items() if key in (_THETA, _SHARE) or key.startswith("mrope")}
         self.parameters: dict[str, Any] = dict(self._before) if scaling is None else scaling | kept
         self.parameters[_THETA] = run.number("rotary_base", self._before[_THETA])
-        share = run.number("rotary_percent")
+        # Megatron's YaRN rotates all of a head, whatever the setting says.
+        share = 1.0 if run.get("position_embedding_type") == "yarn" else run.number("rotary_percent")
         if share is not None and _SHARE in decoder.type.defaults:
             self.parameters[_SHARE] = share
         elif share not in (None, 1):
@@ -51,7 +54,10 @@ class RunRope:
         if self._is_latent:
             return self._latent_scaling()
         if kind == "yarn":
-            return self._yarn("yarn_", run.number("yarn_rotary_scaling_factor") or run.number("rotary_scaling_factor"))
+            factor = run.number("yarn_rotary_scaling_factor") or run.number("rotary_scaling_factor")
+            # Megatron Bridge 0.3 saves none of YaRN's numbers.
+            self.lacks_yarn = factor is None and self._before["rope_type"] != "yarn"
+            return None if factor is None else self._yarn("yarn_", factor)
         if kind not in (None, "rope", "mrope"):  # for text, the three axes of `mrope` are alike
             self.unexpressed.append("position_embedding_type")
         stretch, is_llama3 = run.number("seq_len_interpolation_factor") or 1, run.get("rope_scaling", False)
@@ -81,11 +87,10 @@ class RunRope:
             self.unexpressed.append("rope_type")
         return dict(_PLAIN)
 
-    def _yarn(self, prefix: str, factor: float | None) -> dict[str, Any]:
+    def _yarn(self, prefix: str, factor: float) -> dict[str, Any]:
         run = self._run
-        if factor in (None, 1):
+        if factor == 1:
             return dict(_PLAIN)
-        assert factor is not None
         found = {
             "rope_type": "yarn",
             "factor": float(factor),

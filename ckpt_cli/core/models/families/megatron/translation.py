@@ -42,7 +42,7 @@ class Translation:
         self._norms_and_scales()
         self._activation()
         self._window()
-        if CHOSEN in self._usual:
+        if any(name.endswith(("mlp.gate.weight", "mlp.router.weight")) for name in decoder.shapes):
             self._routing()
 
     def verdict(self) -> ConfigVerdict:
@@ -55,9 +55,12 @@ class Translation:
         ]
         unconfirmed = [title for key, title in _ESSENTIAL.items() if key not in run]
         notes = [f"No record of the run's settings confirms the config's {', '.join(unconfirmed)}."]
-        return ConfigVerdict(
-            changes | dict(self.rope.changes()), contradictions, self._problems(), notes if unconfirmed else ()
-        )
+        notes = notes if unconfirmed else []
+        if not run.values:
+            notes.append(
+                "The norms are taken as the family stores them, which is wrong if the run stored them minus one."
+            )
+        return ConfigVerdict(changes | dict(self.rope.changes()), contradictions, self._problems(), notes)
 
     def _problems(self) -> list[Problem]:
         run, path = self._run, str(self._run.location)
@@ -72,6 +75,10 @@ class Translation:
             )
             hint = "The model would load, and compute something else. One file, without --base, keeps Megatron's form."
             problems.append(Problem("setting-ignored", message, path, hint))
+        if self.rope.lacks_yarn:
+            message = "has no YaRN, which the run had without recording its factor"
+            hint = "Give --base a folder whose config has the run's RoPE scaling."
+            problems.append(Problem("base-differs", message, str(self._decoder.config.location), hint))
         if unknown:
             message = f"was trained with settings that are not known to be harmless: {some_of(unknown, 30)}"
             hint = "If none of them changes what the model computes, accept this."
