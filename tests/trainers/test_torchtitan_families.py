@@ -38,7 +38,7 @@ def one_file(tensors, folder):
 
 
 @pytest.mark.parametrize("case", MIXTURES)
-def test_a_save_of_expert_and_tensor_parallel_ranks_gives_torchtitans_logits(case, tmp_path):
+def test_a_save_of_expert_tensor_and_pipeline_parallel_ranks_gives_torchtitans_logits(case, tmp_path):
     assert_exact(run_of(case), truth(case), tmp_path)
     out = exported(run_of(case), base_of(case, tmp_path))
     assert logit_error(case, out) < tolerance(case)

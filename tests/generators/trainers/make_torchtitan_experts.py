@@ -1,8 +1,8 @@
 """torchtitan's Qwen3-MoE and DeepSeek-V3: `python make_torchtitan_experts.py [CASE...]`.
 
 Needs what make_torchtitan_cases.py needs, and makes the cases of the release that is installed. torchtitan's own code
-spreads each model over four CPU ranks, and the logits are those of its forward pass on those ranks. The weights alone
-are saved, as at a run's last step.
+spreads each model over the four CPU ranks of each of two pipeline stages. Each stage runs the whole forward pass, and
+saves only its own layers. The weights alone are saved, as at a run's last step.
 
 In 0.2.2, its CPU version of one Triton kernel is used. In 0.4, torch's attention and a loop over the experts, in fp32,
 take the place of two GPU kernels. Its FSDP needs a newer torch than 2.13 unless the parameters are DTensors, so they
@@ -27,6 +27,7 @@ from torchtitan.models import deepseek_v3, qwen3
 
 HIDDEN, INNER, EXPERT_INNER, HEADS, GROUPS, HEAD_SIZE, VOCABULARY, THETA, LENGTH = 16, 28, 6, 4, 2, 6, 22, 500, 8
 EXPERTS, CHOSEN, SHARED, EXPERT_GROUPS, CHOSEN_GROUPS, ROUTE_SCALE, MSCALE = 8, 3, 2, 4, 2, 2.5, 0.7
+STAGES = 2
 LATENT = {"kv_lora_rank": 14, "qk_nope_head_dim": 4, "qk_rope_head_dim": 6, "v_head_dim": 5}
 
 
@@ -37,7 +38,7 @@ class Case:
     ep: int
     etp: int = 1
     q_lora_rank: int = 0
-    ranks: int = 4
+    ranks: int = 8
 
 
 CASES = {
@@ -82,7 +83,7 @@ def spread_by_0_2(case, tokens):
         sizes |= {"inter_dim": INNER, "q_lora_rank": case.q_lora_rank}
         args = deepseek_v3.DeepSeekV3ModelArgs(**sizes, **LATENT, moe_args=experts)
     args.update_from_config(job)
-    dims = ParallelDims(1, -1, cp=1, tp=case.tp, pp=1, ep=case.ep, etp=case.etp, world_size=case.ranks)
+    dims = ParallelDims(1, -1, cp=1, tp=case.tp, pp=STAGES, ep=case.ep, etp=case.etp, world_size=case.ranks)
     model = randomised(spec.model_cls(args), case)
     for layer in model.layers.values():
         layer.attention.inner_attention.sdpa_backends = [SDPBackend.MATH]  # the CPU's other one takes no DTensors
@@ -171,7 +172,7 @@ def spread_by_0_4(case, tokens):
     fsdp.MixedPrecisionPolicy = lambda param_dtype_override_fn, **known: policy(**known)  # newer than torch 2.13
     parallelism_context.device_type = "cpu"
     dist.all_to_all, torch._grouped_mm, torch.Tensor.bfloat16 = exchange, grouped_product, lambda tensor: tensor
-    context = parallelism_context.ParallelismContext(1, -1, 1, case.tp, 1, case.ep, case.ranks, True)
+    context = parallelism_context.ParallelismContext(1, -1, 1, case.tp, STAGES, case.ep, case.ranks, True)
     context.build_mesh()
     with context.activate_spmd():
         model = randomised(config_of_0_4(case).build(), case)
@@ -210,7 +211,9 @@ def rank_main(case):
     tokens = torch.randint(VOCABULARY, (4, LENGTH), generator=torch.Generator().manual_seed(0))
     model, logits = (spread_by_0_4 if IS_NEW else spread_by_0_2)(case, tokens)
     state = model.state_dict()
-    dcp.save(state, checkpoint_id="ckpt/step-2")
+    is_first = dist.get_rank() < case.ranks // STAGES
+    own = {name: each for name, each in state.items() if name.startswith(("tok_", "layers.0.")) == is_first}
+    dcp.save(own, checkpoint_id="ckpt/step-2")
     truth = {name: (each.full_tensor() if isinstance(each, DTensor) else each).clone() for name, each in state.items()}
     if dist.get_rank() == 0:
         save_file(truth, "expected.safetensors")
