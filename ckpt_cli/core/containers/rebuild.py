@@ -49,7 +49,10 @@ def _shared(shape: Shape) -> Shape:
 
 
 def _view(storage: Storage, typed: Data, offset: Any, size: Any, stride: Any, grad: Any) -> TorchTensor:
-    shape, strides = as_shape(size), as_shape(stride)
+    return checked_view(storage, typed, offset, as_shape(size), as_shape(stride), bool(grad))
+
+
+def checked_view(storage: Storage, typed: Data, offset: Any, shape: Shape, strides: Shape, grad: bool) -> TorchTensor:
     if type(offset) is not int or offset < 0 or len(shape) != len(strides):
         raise ValueError("a tensor's offset, shape and strides do not fit together")
     needed = reach(shape, strides)
@@ -57,7 +60,7 @@ def _view(storage: Storage, typed: Data, offset: Any, size: Any, stride: Any, gr
         raise ValueError(f"a tensor needs {offset + needed:,} elements of a storage that has {typed.numel:,}")
     if prod(shape) > max(needed, limits.BROADCAST_NUMEL):
         raise PastLimitError("the size of a broadcast tensor", limits.BROADCAST_NUMEL)
-    return TorchTensor(storage, offset, shape, strides, typed, bool(grad))
+    return TorchTensor(storage, offset, shape, strides, typed, grad)
 
 
 def _is_lazily_negated(metadata: Any) -> bool:

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from ckpt_cli.core import dtypes, limits
 from ckpt_cli.core.containers.nodes import Global, Storage
+from ckpt_cli.core.containers.phrases import torch_phrases
 from ckpt_cli.core.containers.sniff import Container, found_instead, sniff
 from ckpt_cli.core.containers.unpickle import CutShortError, unpickle, unpickle_whole
 from ckpt_cli.core.containers.zip_reader import ZipDirectory, read_directory
@@ -52,21 +54,24 @@ def read_archive(directory: ZipDirectory) -> Any:
 
     def storage_of(reference: Any) -> Storage:
         key, dtype, numel, untyped = _parse_reference(reference, file)
-        if key not in storages:
+        storage = storages.get(key)
+        if storage is None:
+            if not numel and dtype in empty and directory.is_empty(f"data/{key}"):
+                return storages.setdefault(key, Storage(empty[dtype], key, untyped))
             entry = directory.entry(f"data/{key}")
             if entry.nbytes != numel * dtype.itemsize:
                 raise corrupt(
                     file, f"entry {entry.label} should have {numel * dtype.itemsize:,} bytes, not {entry.nbytes:,}"
                 )
             data = Piece(entry, 0, dtype, numel)
-            storages[key] = Storage(data if numel else empty.setdefault(dtype, data), key, untyped)
-        if storages[key].data.dtype is not dtype and not numel:  # empty storages may share a key
+            storage = storages[key] = Storage(data if numel else empty.setdefault(dtype, data), key, untyped)
+        if storage.data.dtype is not dtype and not numel:  # empty storages may share a key
             return Storage(Piece(directory.entry(f"data/{key}"), 0, dtype, 0), key, untyped)
-        return storages[key]
+        return storage
 
     entry = directory.entry("data.pkl")
     limits.enforce(entry.nbytes, limits.PICKLE_NBYTES, "the size of its pickle in bytes", file)
-    return unpickle_whole(read_blob(entry), file, storage_of)
+    return unpickle_whole(read_blob(entry), file, storage_of, phrases=partial(torch_phrases, storage_of))
 
 
 def _parse_reference(reference: Any, file: File) -> tuple[str, dtypes.DType, int, bool]:
@@ -124,7 +129,7 @@ def _parse_legacy(file: File, head: bytes) -> Any:
 
     pickles, position = [], 0
     for _ in range(_LEGACY_PICKLES):
-        value, position = unpickle(head, file, storage_of, position)
+        value, position = unpickle(head, file, storage_of, position, phrases=partial(torch_phrases, storage_of))
         pickles.append(value)
     _magic, _protocol, system, value, keys = pickles
     if isinstance(system, dict) and system.get("little_endian") is False:

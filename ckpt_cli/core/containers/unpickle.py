@@ -1,7 +1,8 @@
 """An inert reader of pickles. It imports nothing that a pickle names, and calls nothing.
 
 The standard unpickler is not used, even with `find_class` replaced: it allocates whatever a length or a
-memo index asks for, and hashes nested tuples until the stack overflows.
+memo index asks for, and hashes a dictionary's keys before any hook sees them, which overflows the stack or never ends.
+The speed comes from `phrases.py` instead.
 """
 
 from __future__ import annotations
@@ -9,20 +10,25 @@ from __future__ import annotations
 import re
 import struct
 from collections.abc import Callable, Iterator
+from itertools import islice, repeat
 from typing import Any
 
 from ckpt_cli.core import limits
 from ckpt_cli.core.containers.nodes import Global, Instance, Ordered, Size, TorchTensor, children
+from ckpt_cli.core.containers.phrases import UNBUILT, Phrases
 from ckpt_cli.core.containers.rebuild import PastLimitError, call
 from ckpt_cli.core.io.location import corrupt
 
 _U16, _I32, _U32 = (struct.Struct(code).unpack_from for code in ("<H", "<i", "<I"))
 _DOUBLE = struct.Struct(">d").unpack_from
-_CONTAINERS = (dict, list, tuple, Ordered, Instance)
+_CONTAINERS = frozenset((dict, list, tuple, Ordered, Instance))
+_UNBOUNDED_KEYS = frozenset((tuple, Size, int))
 _LONGEST_INTEGER_NBYTES = 1024
 _LARGEST_KEY_NODES = 64
 _LEAST_SIFTED_NBYTES = 1 << 18
-_LONG_BINGET = re.compile(rb"j(?=...[\x00-\x0f])", re.DOTALL)  # of an index below 2**28
+_SIFTED_AT_ONCE_NBYTES = 1 << 20
+_DEEPEST_PHRASE = limits.NESTING - 4  # its own marks are not counted
+_LONG_BINGET = re.compile(rb"j(?=(...[\x00-\x0f]))", re.DOTALL)  # of an index below 2**28
 _MOST_SETS = limits.PICKLE_OPERATIONS // 10  # one byte makes a set, and its node is large
 
 
@@ -70,24 +76,39 @@ class CutShortError(Exception):
 
 
 def unpickle(
-    data: bytes, path: object, persistent: Callable[[Any], Any] | None = None, start: int = 0, scale: int = 1
+    data: bytes,
+    path: object,
+    persistent: Callable[[Any], Any] | None = None,
+    start: int = 0,
+    scale: int = 1,
+    phrases: Phrases | None = None,
 ) -> tuple[Any, int]:
     """The object that the pickle at `start` describes, and the offset of its end. `scale` raises the limits."""
     machine = _Machine(data, persistent, scale * limits.PICKLE_OPERATIONS)
     try:
-        value, end = machine.run(start)
+        value, end = machine.run(start, phrases)
         _check_shape_of_graph(value, machine.shared, scale * limits.PICKLE_EXPANSION)
     except PastLimitError as error:
         raise limits.exceeded(error.args[0], error.args[1], path) from None
     except (ValueError, TypeError, IndexError, KeyError, OverflowError, RecursionError) as error:
-        reason = str(error) if type(error) is ValueError else "its instructions do not fit together"
-        raise corrupt(path, f"its pickle cannot be read: {reason}") from error
-    return value, end
+        if phrases is None:
+            reason = str(error) if type(error) is ValueError else "its instructions do not fit together"
+            raise corrupt(path, f"its pickle cannot be read: {reason}") from error
+    else:
+        return value, end
+    # It may need something that a phrase did not build.
+    return unpickle(data, path, persistent, start, scale)
 
 
-def unpickle_whole(data: bytes, path: object, persistent: Callable[[Any], Any] | None = None, scale: int = 1) -> Any:
+def unpickle_whole(
+    data: bytes,
+    path: object,
+    persistent: Callable[[Any], Any] | None = None,
+    scale: int = 1,
+    phrases: Phrases | None = None,
+) -> Any:
     try:
-        return unpickle(data, path, persistent, scale=scale)[0]
+        return unpickle(data, path, persistent, scale=scale, phrases=phrases)[0]
     except CutShortError:
         raise corrupt(path, "its pickle ends too early") from None
 
@@ -98,15 +119,17 @@ class _Machine:
         self.shared: set[int] = set()
         self.sets = 0
 
-    def run(self, position: int) -> tuple[Any, int]:
+    def run(self, position: int, phrases: Phrases | None) -> tuple[Any, int]:
         """One long loop, commonest opcodes first: a large model's pickle has millions of them."""
         data, share, end = self.data, self.shared.add, len(self.data)
         stack: list[Any] = []
         outer: list[list[Any]] = []
         memo: list[Any] = []
         fetched = _ever_fetched(data, self.most_operations)
+        phrase_of = {(key.module, key.name): each for key, each in phrases(data, memo).items()} if phrases else {}
+        allowed = repeat(None, self.most_operations)
         try:
-            for _ in range(self.most_operations):
+            for _ in allowed:
                 op = data[position]
                 position += 1
                 if op == 0x72 or op == 0x71 or op == 0x94:  # LONG_BINPUT, BINPUT, MEMOIZE
@@ -122,8 +145,17 @@ class _Machine:
                         memo += (None, stack[-1])
                     else:
                         memo[index] = stack[-1]
+                        phrase_of.clear()  # they remember what they fetched
                 elif op == 0x68 or op == 0x6A:  # BINGET, LONG_BINGET
                     value = memo[data[position] if op == 0x68 else _U32(data, position)[0]]
+                    if type(value) is Global:
+                        phrase = phrase_of.get((value.module, value.name))
+                        if phrase and len(outer) < _DEEPEST_PHRASE and (taken := phrase(position - 1, stack)):
+                            position, further = taken[0], taken[1] - 1
+                            next(islice(allowed, further, further), None)
+                            continue
+                    elif value is UNBUILT:
+                        raise ValueError("it fetches what a phrase passed over")
                     position += 1 if op == 0x68 else 4
                     share(id(value))
                     stack.append(value)
@@ -266,7 +298,10 @@ def _ever_fetched(data: bytes, most: int) -> set[int] | None:
     """
     if not _LEAST_SIFTED_NBYTES < len(data) <= 1 << 28 or data.count(b"j") > most:
         return None
-    return {_U32(data, match.end())[0] for match in _LONG_BINGET.finditer(data)}
+    found: set[bytes] = set()
+    for start in range(0, len(data), _SIFTED_AT_ONCE_NBYTES):
+        found.update(_LONG_BINGET.findall(data, start, start + _SIFTED_AT_ONCE_NBYTES + 4))
+    return {_U32(index)[0] for index in found}
 
 
 def _arguments(value: Any) -> tuple[Any, ...]:
@@ -279,7 +314,7 @@ def _assign(target: Any, flat: list[Any]) -> None:
     keys, values = flat[::2], flat[1::2]
     if isinstance(target, dict):
         for key in keys:
-            if type(key) is not str:
+            if type(key) in _UNBOUNDED_KEYS:
                 _check_key(key)
         target.update(zip(keys, values, strict=True))
     elif type(target) is Instance:

@@ -121,6 +121,9 @@ class ZipDirectory:
         position, nbytes, crc = self.records[name]
         return ZipEntry(self.file, position, nbytes, crc if self.has_crcs else None, name, self.headers)
 
+    def is_empty(self, name: str) -> bool:
+        return name in self.records and not self.records[name][1] and name not in self.compressed
+
     def stored_entries(self) -> list[ZipEntry]:
         """Those whose CRC covers their bytes as they lie in the file, in the file's order."""
         return sorted(map(self.entry, self.records.keys() - self.compressed), key=lambda entry: entry.position)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from itertools import product
 from math import prod
 from typing import Any
@@ -12,6 +13,7 @@ from typing import Any
 from ckpt_cli.core.data.pieces import Batch, Data, Zeros, chain
 
 Shape = tuple[int, ...]
+_Places = tuple[tuple[Shape, Shape, int, Shape], ...]
 
 # A strided box is read in one piece unless that would fetch this many times its own elements.
 _MOST_OVERREAD = 4
@@ -19,13 +21,20 @@ _ALWAYS_WHOLE_NUMEL = 256
 
 
 def row_major_strides(shape: Sequence[int]) -> Shape:
+    return _row_major_strides(tuple(shape))
+
+
+# A model has few shapes, and may have millions of chunks.
+@lru_cache(1024)
+def _row_major_strides(shape: Shape) -> Shape:
     strides, step = [], 1
     for size in reversed(shape):
         strides.append(step)
-        step *= max(size, 1)
+        step *= max(int(size), 1)  # an equal number of another type must not get into the cache
     return tuple(reversed(strides))
 
 
+@lru_cache(1024)
 def is_row_major(shape: Shape, strides: Shape) -> bool:
     step = 1
     for size, stride in zip(reversed(shape), reversed(strides), strict=True):
@@ -35,12 +44,13 @@ def is_row_major(shape: Shape, strides: Shape) -> bool:
     return True
 
 
-def reach(shape: Sequence[int], strides: Sequence[int]) -> int:
+@lru_cache(1024)
+def reach(shape: Shape, strides: Shape) -> int:
     """How many elements lie from the first of a strided view to its last."""
-    return 0 if 0 in shape else 1 + sum((size - 1) * step for size, step in zip(shape, strides, strict=True))
+    return 0 if 0 in shape else 1 + int(sum((size - 1) * step for size, step in zip(shape, strides, strict=True)))
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Tile:
     """A box of `shape` at `corner` of the whole, taken from `source` at `offset` with `strides`."""
 
@@ -52,7 +62,7 @@ class Tile:
 
     @classmethod
     def whole(cls, corner: Shape, shape: Shape, source: Data) -> Tile:
-        return cls(corner, shape, source, 0, row_major_strides(shape))
+        return cls(corner, shape, source, 0, _row_major_strides(shape))
 
 
 def strided(source: Data, offset: int, shape: Shape, strides: Shape) -> Data:
@@ -75,23 +85,36 @@ def tiled(shape: Shape, tiles: Sequence[Tile]) -> Data:
 
 
 def _require_exact_cover(shape: Shape, tiles: Sequence[Tile]) -> None:
+    places = tuple((tile.corner, tile.shape, tile.offset, tile.strides) for tile in tiles)
+    _require_inside(shape, places)
     for tile in tiles:
-        if not len(tile.corner) == len(tile.shape) == len(tile.strides) == len(shape):
-            raise ValueError("a shard has another number of dimensions than the whole")
-        if min((tile.offset, *tile.corner, *tile.shape, *tile.strides)) < 0 or any(
-            first + size > whole for first, size, whole in zip(tile.corner, tile.shape, shape, strict=True)
-        ):
-            raise ValueError("a shard lies outside the whole")
         if tile.offset + reach(tile.shape, tile.strides) > tile.source.numel:
             raise ValueError("a shard has fewer elements than its place needs")
         if tile.source.dtype is not tiles[0].source.dtype:
             raise ValueError("its shards have different dtypes")
+    _require_no_gap(shape, places)
+
+
+# These two are remembered, since each layer is cut as the one before it was.
+@lru_cache(32)
+def _require_inside(shape: Shape, places: _Places) -> None:
+    for corner, sizes, offset, strides in places:
+        if not len(corner) == len(sizes) == len(strides) == len(shape):
+            raise ValueError("a shard has another number of dimensions than the whole")
+        if min((offset, *corner, *sizes, *strides)) < 0 or any(
+            first + size > whole for first, size, whole in zip(corner, sizes, shape, strict=True)
+        ):
+            raise ValueError("a shard lies outside the whole")
+
+
+@lru_cache(32)
+def _require_no_gap(shape: Shape, places: _Places) -> None:
     # Boxes tile a box exactly when their corners, counted with alternating signs, cancel against its own.
-    cut = [dim for dim, size in enumerate(shape) if any(tile.shape[dim] != size for tile in tiles)]
+    cut = [dim for dim, size in enumerate(shape) if any(place[1][dim] != size for place in places)]
     if len(cut) > 8:
         raise ValueError("it is sharded along more than 8 dimensions")
     corners: Counter[Shape] = Counter()
-    for corner, sizes, sign in [((0,) * len(shape), shape, -1), *((t.corner, t.shape, 1) for t in tiles)]:
+    for corner, sizes, sign in [((0,) * len(shape), shape, -1), *((*place[:2], 1) for place in places)]:
         for far in product((0, 1), repeat=len(cut)):
             point = tuple(corner[dim] + side * sizes[dim] for dim, side in zip(cut, far, strict=True))
             corners[point] += sign * (-1) ** sum(far)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from itertools import chain
 from math import prod
 from typing import Any
 
@@ -19,6 +20,7 @@ from ckpt_cli.core.data.tiles import Shape, Tile, tiled
 from ckpt_cli.core.dtypes import DType
 from ckpt_cli.core.errors import DamagedError, Problem, UnsupportedError
 from ckpt_cli.core.io.location import COPY_AGAIN, File, Location, corrupt, truncated
+from ckpt_cli.core.layouts.dcp.records import Chunk, Index, Place, record_phrases
 from ckpt_cli.core.layouts.dcp.swaps import LEAST_NUMEL, Probe, swap_warnings
 from ckpt_cli.core.layouts.other_steps import Spans, other_step_warnings
 from ckpt_cli.core.layouts.reading import read_each
@@ -122,8 +124,7 @@ class Stored:
 
     def _chunks(self, name: str) -> Iterator[tuple[Shape, Shape, _Range]]:
         for chunk in self._items[name].attributes["chunks"]:
-            fields = chunk.attributes
-            corner, size = as_shape(fields["offsets"]), as_shape(fields["sizes"])
+            corner, size = chunk if type(chunk) is Chunk else _chunk_of(chunk.attributes)
             if prod(size):
                 if (name, corner) not in self._places:
                     raise corrupt(self.metadata_file, f"it gives no place for a chunk of {name}")
@@ -149,7 +150,7 @@ def _read_metadata(folder: Location) -> tuple[File, dict[Any, Any]]:
     scale = min(1 + steps, limits.DCP_MOST_STEPS)
     most_nbytes = max(limits.PICKLE_NBYTES, scale * limits.DCP_METADATA_NBYTES_A_STEP)
     limits.enforce(file.nbytes, most_nbytes, "the size of its pickle in bytes", file)
-    metadata = unpickle_whole(file.read(0, file.nbytes), file, scale=scale)
+    metadata = unpickle_whole(file.read(0, file.nbytes), file, scale=scale, phrases=record_phrases)
     fields = metadata.attributes if isinstance(metadata, Instance) else {}
     if not all(isinstance(fields.get(name), dict) for name in ("state_dict_metadata", "storage_data")):
         raise corrupt(file, "expected the metadata of a distributed checkpoint")
@@ -158,9 +159,15 @@ def _read_metadata(folder: Location) -> tuple[File, dict[Any, Any]]:
 
 def _places(storage_data: dict[Any, Any], folder: Location) -> dict[tuple[str, Shape | None], tuple[str, int, int]]:
     """Empties `storage_data` as it goes, since millions of its nodes take gigabytes."""
-    places = {}
-    while storage_data:
-        index, info = (each.attributes for each in storage_data.popitem())
+    places: dict[tuple[str, Shape | None], tuple[str, int, int]] = {}
+    pairs = list(chain.from_iterable(storage_data.items()))[::-1]
+    storage_data.clear()
+    while pairs:
+        key, value = pairs.pop(), pairs.pop()
+        if type(key) is Index and type(value) is Place:
+            places[key] = value
+            continue
+        index, info = key.attributes, value.attributes
         if info.get("transform_descriptors"):
             hint = "Load it with torch, and save it again without stream extensions."
             raise UnsupportedError(
@@ -168,7 +175,11 @@ def _places(storage_data: dict[Any, Any], folder: Location) -> dict[tuple[str, S
             )
         corner = None if index.get("offset") is None else as_shape(index["offset"])
         places[index["fqn"], corner] = info["relative_path"], info["offset"], info["length"]
-    return dict(reversed(places.items()))
+    return places
+
+
+def _chunk_of(fields: dict[Any, Any]) -> Chunk:
+    return Chunk(as_shape(fields["offsets"]), as_shape(fields["sizes"]))
 
 
 def _opened(folder: Location, metadata_file: File, places: Iterable[tuple[str, int, int]]) -> dict[str, File]:
@@ -197,10 +208,20 @@ def _opened(folder: Location, metadata_file: File, places: Iterable[tuple[str, i
 
 
 def _chunk(name: str, place: _Range, dtype: DType, size: Shape) -> Data:
-    def find() -> Data:
+    return Deferred(dtype, prod(size), _Finder(name, place, dtype, size))
+
+
+class _Finder:
+    """One object, where a closure would be six."""
+
+    __slots__ = ("dtype", "name", "place", "size")
+
+    def __init__(self, name: str, place: _Range, dtype: DType, size: Shape) -> None:
+        self.name, self.place, self.dtype, self.size = name, place, dtype, size
+
+    def __call__(self) -> Data:
+        name, place, dtype, size = self.name, self.place, self.dtype, self.size
         tensor = read_archive(read_directory(*place))
         if not isinstance(tensor, TorchTensor) or (tensor.dtype, tensor.shape) != (dtype, size):
             raise corrupt(place[0], f"expected a {dtype} chunk of {name} with shape {list(size)}, found {tensor!r:.80}")
         return tensor.data
-
-    return Deferred(dtype, prod(size), find)
