@@ -39,16 +39,18 @@ _PARTS = {
     b"count": COUNT,
     b"shape": SHAPE,
     b"put": rb"(?:r(....))?",
-    b"word": rb"X[\x01-\x0f]\0\0\0[0-9a-f:pu]{1,15}",  # a storage's key, or a device such as `cuda:0`
+    b"word": rb"X[\x01-\x0f]\0\0\0[0-9a-f:pu]{1,15}|" + GET,  # a storage's key, or a device such as `cuda:0`
 }
 _TENSOR = (
-    rb"%(get)b\(\((%(get)b)(%(get)b)(%(word)b)%(put)b(%(get)b|%(word)b)%(put)b(%(count)b)t%(put)bQ"
+    rb"%(get)b\(\((%(get)b)(%(get)b)(%(word)b)%(put)b(%(word)b)%(put)b(%(count)b)t%(put)bQ"
     rb"(%(count)b)(%(shape)b)%(put)b(%(shape)b)%(put)b([\x88\x89])(%(get)b)\)R%(put)bt%(put)bR%(put)b"
 ) % _PARTS
 _TENSOR_OPERATIONS = 17  # beside those of its shapes, and the puts
 _SIZE = rb"%(get)b(%(shape)b)%(put)b\x85%(put)bR%(put)b" % _PARTS
 _SIZE_OPERATIONS = 3
 _INDICES = [struct.Struct(f"<{count}I").pack for count in range(9)]
+_Form = tuple[Global, str, Shape, Shape, int]
+"""What many tensors have in common: their storage's class, device, shape, strides and number of instructions."""
 _LEAST_NBYTES = 2048  # a smaller pickle has no long puts, and is not worth compiling a pattern for
 
 
@@ -72,10 +74,6 @@ def _shape(spelled: bytes) -> tuple[Shape, int]:
     return shape, len(shape) + 1 + spelled.startswith(b"(")
 
 
-def _word(instruction: bytes) -> str | None:
-    return instruction[5:].decode() if len(instruction) == 5 + instruction[1] else None
-
-
 def torch_phrases(persistent: Callable[[Any], Any], data: bytes, memo: list[Any]) -> Mapping[Global, Phrase]:
     """For tensors and sizes, as `torch.save` and we spell them. `persistent` may be asked twice for one storage."""
     if len(data) < _LEAST_NBYTES:
@@ -88,6 +86,19 @@ def torch_phrases(persistent: Callable[[Any], Any], data: bytes, memo: list[Any]
         count = len(spelled) >> 2
         return count if spelled == _INDICES[count](*range(first, first + count)) else None
 
+    def text(instruction: bytes) -> Any:
+        if instruction[0] == 0x58:  # BINUNICODE
+            return instruction[5:].decode() if len(instruction) == 5 + instruction[1] else None
+        return memo[index] if (index := _usual_operand(instruction)) < len(memo) else None
+
+    @lru_cache(1024)
+    def form_of(label: bytes, kind: bytes, device: bytes, size: bytes, stride: bytes, hooks: bytes) -> _Form | None:
+        said, storage_class, place, maker = map(text, (label, kind, device, hooks))
+        if said != "storage" or type(storage_class) is not Global or type(place) is not str or maker != _ORDERED_DICT:
+            return None
+        (shape, in_shape), (strides, in_strides) = _shape(size), _shape(stride)
+        return storage_class, place, shape, strides, _TENSOR_OPERATIONS + in_shape + in_strides
+
     def tensor(position: int, stack: list[Any]) -> tuple[int, int] | None:
         if (found := match_tensor(data, position)) is None:
             return None
@@ -95,25 +106,17 @@ def torch_phrases(persistent: Callable[[Any], Any], data: bytes, memo: list[Any]
             found.groups(b"")
         )
         puts = p1, p2, p3, p4, p5, p6, p7, p8
-        try:
-            said, storage_class = memo[_usual_operand(label)], memo[_usual_operand(kind)]
-            place = _word(device) if device[0] == 0x58 else memo[_usual_operand(device)]
-            maker = memo[_usual_operand(hooks)]
-        except IndexError:
+        form, count, name = form_of(label, kind, device, size, stride, hooks), count_of(puts), text(key)
+        if form is None or count is None or type(name) is not str:
             return None
-        count, name = count_of(puts), _word(key)
-        if count is None or name is None or said != "storage" or type(place) is not str:
-            return None
-        if type(storage_class) is not Global or maker != _ORDERED_DICT:
-            return None
-        storage = persistent((said, storage_class, name, place, _usual_operand(numel)))
+        storage_class, place, shape, strides, operations = form
+        storage = persistent(("storage", storage_class, name, place, _usual_operand(numel)))
         if type(storage) is not Storage:
             return None
-        (shape, in_shape), (strides, in_strides) = _shape(size), _shape(stride)
         view = checked_view(storage, storage.data, _usual_operand(offset), shape, strides, grad == b"\x88")
         memo.extend(compress((name, place, UNBUILT, shape, strides, UNBUILT, UNBUILT, view), puts))
         stack.append(view)
-        return found.end(), _TENSOR_OPERATIONS + in_shape + in_strides + count
+        return found.end(), operations + count
 
     def size(position: int, stack: list[Any]) -> tuple[int, int] | None:
         if (found := match_size(data, position)) is None:

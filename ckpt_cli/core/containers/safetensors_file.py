@@ -6,6 +6,9 @@ import json
 import re
 import tempfile
 from collections.abc import Container, Mapping
+from functools import lru_cache
+from itertools import accumulate
+from json.encoder import encode_basestring_ascii as _quoted
 from math import prod
 from typing import Any
 
@@ -151,17 +154,14 @@ def safetensors_file(
     early = [key for key in laid_out if not tensors[key][1].is_by_product]
     if len(early) < len(laid_out) and not sum(tensors[key][1].nbytes for key in early) % _ALIGNMENT:
         laid_out = [*early, *(key for key in laid_out if tensors[key][1].is_by_product)]
-    starts, position = {}, 0
-    for key in laid_out:
-        starts[key], position = position, position + tensors[key][1].nbytes
+    payload = [tensors[key][1] for key in laid_out]
+    starts = dict(zip(laid_out, accumulate((data.nbytes for data in payload), initial=0), strict=False))
     # As text at once: a dict for each of 100,000 tensors would take several times the memory.
     listing = bytearray()
     for key, (shape, data) in tensors.items():
-        sizes, span = ",".join(map(str, shape)), f"{starts[key]},{starts[key] + data.nbytes}"
-        entry = f'"dtype":"{data.dtype.safetensors_code}","shape":[{sizes}],"data_offsets":[{span}]'
-        listing += f",{json.dumps(key)}:{{{entry}}}".encode()
+        start, described = starts[key], _described(data.dtype.safetensors_code, tuple(shape))
+        listing += f',{_quoted(key)}:{{{described},"data_offsets":[{start},{start + data.nbytes}]}}'.encode()
     noted = {"format": "pt", **(metadata or {})}
-    payload = [tensors[key][1] for key in laid_out]
     labels = {index: key for index, key in enumerate(laid_out, 1) if key in watched}
     if CRC not in noted:
         return OutputFile(name, [InMemory(_header_bytes(noted, listing)), *payload], labels, is_safetensors=True)
@@ -176,6 +176,11 @@ def safetensors_file(
     return OutputFile(name, parts, labels, summed, {0: with_crc}, is_safetensors=True)
 
 
+@lru_cache(1024)
+def _described(code: str, shape: Shape) -> str:
+    return f'"dtype":"{code}","shape":[{",".join(map(str, shape))}]'
+
+
 def _header_bytes(metadata: Mapping[str, str], listing: bytearray) -> bytes:
     opening = json.dumps({_METADATA: metadata}, separators=(",", ":")).removesuffix("}").encode()
     nbytes = len(opening) + len(listing) + 1
@@ -184,4 +189,4 @@ def _header_bytes(metadata: Mapping[str, str], listing: bytearray) -> bytes:
 
 
 def _is_key(key: str) -> bool:
-    return key != _METADATA and key.encode("utf-8", "ignore").decode() == key
+    return key != _METADATA and (key.isascii() or key.encode("utf-8", "ignore").decode() == key)

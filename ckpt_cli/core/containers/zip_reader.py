@@ -9,6 +9,7 @@ from bisect import bisect_left
 from collections.abc import Iterable
 from contextlib import nullcontext
 from dataclasses import dataclass
+from operator import itemgetter
 
 from ckpt_cli.core import limits
 from ckpt_cli.core.data.blob import Blob
@@ -28,6 +29,7 @@ LOCATOR_MAGIC = b"PK\x06\x07"
 ZIP64_FIELD = 1
 OVERFLOW_32 = 0xFFFFFFFF
 
+_CENTRAL_FIELDS = struct.Struct("<4s4xHH4xIIIHHH8xI").unpack_from  # those of CENTRAL_HEADER that are read
 _LONGEST_NAME_NBYTES = 256
 _GAPS_AT_ONCE = 16
 _TAIL_NBYTES = (2048, 66_000)  # the usual case, then room for the longest comment
@@ -150,8 +152,7 @@ def read_directory(file: File, origin: int = 0, nbytes: int | None = None) -> Zi
     compressed, root, at = set(), None, 0
     try:
         for _ in range(count):
-            fields = CENTRAL_HEADER.unpack_from(listing, at)
-            magic, _, _, flags, method, _, _, crc, packed, size, name_n, extra_n, comment_n, *_, position = fields
+            magic, flags, method, crc, packed, size, name_n, extra_n, comment_n, position = _CENTRAL_FIELDS(listing, at)
             at += CENTRAL_HEADER.size
             path = listing[at : at + name_n].decode("utf-8", "replace")
             if OVERFLOW_32 in (size, packed, position):
@@ -175,7 +176,7 @@ def read_directory(file: File, origin: int = 0, nbytes: int | None = None) -> Zi
         raise corrupt(file, "its zip directory ends too early") from None
     # With `set_crc32_options(False)`, torch writes 0 for every entry.
     has_crcs = any(crc for _, _, crc in records.values())
-    headers = LocalHeaders(file, (position for position, _, _ in records.values()))
+    headers = LocalHeaders(file, map(itemgetter(0), records.values()))
     return ZipDirectory(file, records, frozenset(compressed), has_crcs, headers)
 
 

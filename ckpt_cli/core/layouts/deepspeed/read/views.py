@@ -35,6 +35,8 @@ def views_of_masters(saved: Mapping[str, Any], masters: Mapping[str, Tensor]) ->
         for name, view in saved.items()
         if name not in masters and isinstance(view, TorchTensor) and view.numel and not is_extra_state(name)
     }
+    if not others:
+        return {}
     owners: defaultdict[tuple[int, object], dict[int, Tensor]] = defaultdict(dict)
     for name, master in masters.items():
         own = saved.get(name)
