@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import pickle
 import struct
+from collections.abc import Callable
 from typing import Any
 
 from ckpt_cli.core.containers.nodes import Global, Instance, Ordered, Size, Storage, TorchTensor
@@ -12,6 +13,8 @@ from ckpt_cli.core.errors import UnsupportedError
 _ORDERED_DICT = Global("collections", "OrderedDict")
 _PROTOCOL_2 = pickle.PROTO + b"\x02"
 _BATCH = 1000
+_MOST_SPELLINGS = 4096
+_REBUILD_TENSOR = Global("torch._utils", "_rebuild_tensor_v2")
 _NO_HOOKS = object()  # an empty OrderedDict for each tensor, which nothing refers to again
 
 
@@ -32,6 +35,7 @@ class _PickleEncoder:
         self.storages: dict[Storage, int] = {}
         self._memo: dict[object, int] = {}
         self._remembered: list[Any] = []  # so that no id is used twice
+        self._spellings: dict[object, bytes] = {}
 
     def write(self, value: Any) -> None:
         kind = type(value)
@@ -66,8 +70,40 @@ class _PickleEncoder:
         elif kind is Instance:
             self._instance(value)
         else:
-            self._call(*_as_call(value))
+            if kind is Size:
+                self._again(value, lambda: self._call(*_as_call(value)))
+            elif kind is TorchTensor and not (value.is_parameter or value.storage.untyped) and value.subclass is None:
+                self._plain_tensor(value)
+            else:
+                self._call(*_as_call(value))
             self._remember(value)
+
+    def _again(self, key: object, write: Callable[[], None]) -> None:
+        """`write` gives the same bytes for equal keys, once all that it names is in the memo."""
+        if (spelled := self._spellings.get(key)) is not None:
+            self.out += spelled
+            return
+        start, count = len(self.out), len(self._remembered)
+        write()
+        if len(self._remembered) == count and len(self._spellings) < _MOST_SPELLINGS:
+            self._spellings[key] = bytes(self.out[start:])
+
+    def _plain_tensor(self, tensor: TorchTensor) -> None:
+        """The call that `_as_call` gives, in parts that many tensors have in common."""
+
+        def begin() -> None:
+            self.write(_REBUILD_TENSOR)
+            self.out += pickle.MARK
+
+        def end() -> None:
+            for member in (tensor.shape, tensor.strides, tensor.requires_grad, _NO_HOOKS):
+                self.write(member)
+            self.out += pickle.TUPLE + pickle.REDUCE
+
+        self._again("tensor", begin)
+        self._storage(tensor.storage)
+        self.write(tensor.offset)
+        self._again((tensor.shape, tensor.strides, tensor.requires_grad, type(tensor.shape)), end)
 
     def _text(self, value: str) -> None:
         encoded = value.encode("utf-8", "surrogatepass")
@@ -162,16 +198,17 @@ class _PickleEncoder:
 
     def _storage(self, storage: Storage) -> None:
         data = storage.data
-        if storage.untyped or data.dtype.storage_class is None:
-            kind, size = Global("torch.storage", "UntypedStorage"), data.nbytes
-        else:
-            kind, size = Global("torch", data.dtype.storage_class), data.numel
-        self.out += pickle.MARK
-        self.write("storage")
-        self.write(kind)
+        name = None if storage.untyped else data.dtype.storage_class
+
+        def begin() -> None:
+            self.out += pickle.MARK
+            self.write("storage")
+            self.write(Global("torch", name) if name else Global("torch.storage", "UntypedStorage"))
+
+        self._again(("storage", name), begin)
         self._text(str(self.storages.setdefault(storage, len(self.storages))))
-        self.write("cpu")
-        self.write(size)
+        self._again("cpu", lambda: self.write("cpu"))
+        self.write(data.numel if name else data.nbytes)
         self.out += pickle.TUPLE + pickle.BINPERSID
 
 
@@ -193,7 +230,7 @@ def _as_call(value: Any) -> tuple[Global, tuple[Any, ...]]:
             return Global("torch._utils", "_rebuild_parameter"), (plain, value.requires_grad, _NO_HOOKS)
         args = (plain, value.requires_grad, _NO_HOOKS, value.state)
         return Global("torch._utils", "_rebuild_parameter_with_state"), args
-    maker = Global("torch._utils", "_rebuild_tensor_v2")
+    maker = _REBUILD_TENSOR
     view: tuple[Any, ...] = (value.storage, value.offset, value.shape, value.strides, value.requires_grad)
     view += (_NO_HOOKS,)
     if value.storage.untyped:

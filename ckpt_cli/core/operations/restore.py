@@ -10,6 +10,7 @@ from typing import Any
 from ckpt_cli.core import hints
 from ckpt_cli.core.errors import CkptError, DamagedError, Problem, UnsupportedError
 from ckpt_cli.core.io.location import Location
+from ckpt_cli.core.layouts.reading import keeping_last_read
 from ckpt_cli.core.operations.diff.settings import read_arguments
 from ckpt_cli.core.operations.restore_arguments import ArgumentCheck, check_arguments
 from ckpt_cli.core.operations.restore_loading import fitted_to, load_arguments, resuming_call
@@ -83,6 +84,7 @@ class Restoration:
         return arguments["tag"] if arguments else self.choice.save.tag
 
 
+@keeping_last_read()
 def restore(run: Location, options: RestoreOptions, model: Checkpoint | None = None) -> Restoration:
     """`model` is the table of `options.model`, which may have needed torch to be built."""
     copy = CopyOptions.of(options.to, options.resize, options.fix_progress, options.accumulate_grad_batches)

@@ -63,8 +63,14 @@ def flattened(module: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:
     return flat
 
 
-def saved_parameters(ranks: RankSet) -> dict[str, TorchTensor]:
+def saved_parameters(ranks: RankSet) -> Mapping[str, TorchTensor]:
     """The module's entry for each parameter, by the name that DeepSpeed has for it."""
+    if ranks.parameters is None:
+        ranks.parameters = _by_deepspeeds_names(ranks)
+    return ranks.parameters
+
+
+def _by_deepspeeds_names(ranks: RankSet) -> dict[str, TorchTensor]:
     model, saved = ranks.model, flattened(ranks.model.saved["module"] or {})
     shapes = shapes_in(model.saved.get("frozen_param_shapes"))
     for group in model.param_shapes or ():
@@ -236,11 +242,13 @@ def _ties(module: Module, buffers: set[str]) -> dict[str, str]:
 def unlisted_ties(module: Module, entries: Mapping[str, Entry], state_dict: Any) -> list[Problem]:
     """At stage 3, a transpose or slice of a placeholder is that placeholder again, and so looks like a tie."""
     modules = (getattr(state_dict, "state", None) or {}).get("_metadata") or ()
+    owners = {*module.masters, *module.frozen, *module.aliases}
+    if owners.issuperset(entries):
+        return []
     families = defaultdict(list)
     for name, entry in entries.items():
         if isinstance(entry, Tensor) and entry.numel and _is_placeholder(module.saved.get(name), module):
             families[entry.tied_to or name].append(name)
-    owners = {*module.masters, *module.frozen, *module.aliases}
     doubtful = [
         name
         for names in families.values()

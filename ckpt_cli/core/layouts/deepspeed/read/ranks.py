@@ -8,6 +8,7 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from ckpt_cli.core import hints, limits
+from ckpt_cli.core.containers.nodes import TorchTensor
 from ckpt_cli.core.containers.plain import integer, plain
 from ckpt_cli.core.errors import DamagedError, Problem, if_readable, some_of
 from ckpt_cli.core.formatting import counted, ranks_text
@@ -36,6 +37,8 @@ class RankSet:
     shards: list[Shard] = field(default_factory=list)
     """By data-parallel rank. Empty without ZeRO."""
     warnings: list[Problem] = field(default_factory=list)
+    parameters: Mapping[str, TorchTensor] | None = None
+    """Kept by `saved_parameters`."""
 
     @property
     def world_size(self) -> int:

@@ -18,6 +18,7 @@ from ckpt_cli.core.data.tiles import Shape
 from ckpt_cli.core.errors import DamagedError, UnsupportedError
 from ckpt_cli.core.io.location import COPY_AGAIN, File, Location
 from ckpt_cli.core.layouts.deepspeed.tag_files import ranks_in_name, writer_count
+from ckpt_cli.core.layouts.reading import read_or_kept
 
 DEEPSPEED_KEYS = frozenset(
     {
@@ -34,10 +35,14 @@ STAGE_3_MASTERS_KEY = "fp32_flat_groups"
 
 def read_dict(location: Location, expected: str) -> tuple[File, dict[Any, Any]]:
     file = location.open()
+    return file, _dict_in(file, expected)
+
+
+def _dict_in(file: File, expected: str) -> dict[Any, Any]:
     try:
         saved = read_torch(file)
     except DamagedError as error:
-        writers = writer_count(location.name) or 1
+        writers = writer_count(file.location.name) or 1
         if writers == 1 or error.kind != "truncated" or sniff(file) is not Container.TORCH_LEGACY:
             raise
         # Each part follows its own rank's pickle, whose storages are in the order of their addresses.
@@ -49,7 +54,7 @@ def read_dict(location: Location, expected: str) -> tuple[File, dict[Any, Any]]:
         raise UnsupportedError("fast-writer-share", message, file, hint) from None
     if not isinstance(saved, dict):
         raise _wrong_content(file, expected)
-    return file, saved
+    return saved
 
 
 def require_own_name(file: File) -> None:
@@ -75,8 +80,12 @@ class ModelFile:
 
     @classmethod
     def read(cls, location: Location) -> ModelFile:
+        return read_or_kept(location.open(), cls._of)
+
+    @classmethod
+    def _of(cls, file: File) -> ModelFile:
         expected = "DeepSpeed's model states, with a `module`"
-        file, saved = read_dict(location, expected)
+        saved = _dict_in(file, expected)
         if "module" not in saved:
             raise _wrong_content(file, expected)
         return cls(file, saved)

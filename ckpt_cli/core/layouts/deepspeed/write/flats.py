@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from bisect import bisect_right
+from bisect import bisect_left, bisect_right
 from collections.abc import Mapping, Sequence
-from typing import Any
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
 
 from ckpt_cli.core.containers.nodes import Ordered, Size
 from ckpt_cli.core.data.pieces import Batch, Data, Zeros, chain
@@ -13,6 +14,10 @@ from ckpt_cli.core.layouts.deepspeed.write.groups import SourceGroup
 from ckpt_cli.core.layouts.deepspeed.write.target import Target, sub_groups
 from ckpt_cli.core.table.checkpoint import Tensor
 
+if TYPE_CHECKING:
+    from ckpt_cli.core.layouts.deepspeed.write.restriping import Restriping
+
+_LEAST_RESTRIPED_TENSORS = 64  # fewer in a window are quicker one by one
 MASTERS = None
 """Stands for the weights themselves among the keys of an optimizer's state."""
 
@@ -99,6 +104,12 @@ class Sliced:
     def of_rank(self, rank: int) -> Data:
         return _RankSlices(self, rank)
 
+    @cached_property
+    def restriping(self) -> Restriping | None:
+        from ckpt_cli.core.layouts.deepspeed.write.restriping import Restriping  # it needs numpy
+
+        return Restriping.of(self.tensors, self.offsets)
+
 
 class _RankSlices(Data):
     __slots__ = ("_rank", "_sliced")
@@ -113,6 +124,10 @@ class _RankSlices(Data):
 
     def request(self, start: int, stop: int, out: memoryview, batch: Batch) -> None:
         size, offsets = self.dtype.itemsize, self._sliced.offsets
+        covered = range(bisect_right(offsets, start) - 1, bisect_left(offsets, stop))
+        restriping = self._sliced.restriping if len(covered) >= _LEAST_RESTRIPED_TENSORS else None
+        if restriping is not None and restriping.request(self._rank, covered, start, stop, out, batch):
+            return
         position = start
         while position < stop:
             index = bisect_right(offsets, position) - 1
