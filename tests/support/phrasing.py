@@ -58,7 +58,8 @@ def dcp_pickle(ranks=5):
             if any(corner) or not rank:
                 index = described.MetadataIndex(name, corner, rank or None)
                 places[index] = _StorageInfo(file, 70**number, 200 * number)
-    return pickle.dumps(described.Metadata(tensors, storage_data=places), 4)
+    plans = [tensor.chunks[-1] for tensor in tensors.values()]  # as Megatron refers to its chunks again
+    return pickle.dumps([described.Metadata(tensors, storage_data=places), plans], 4)
 
 
 def storage_of(reference):

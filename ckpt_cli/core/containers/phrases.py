@@ -41,11 +41,13 @@ _PARTS = {
     b"put": rb"(?:r(....))?",
     b"word": rb"X[\x01-\x0f]\0\0\0[0-9a-f:pu]{1,15}|" + GET,  # a storage's key, or a device such as `cuda:0`
 }
+# _rebuild_tensor_v2(persistent(("storage", class, key, device, numel)), offset, size, stride, grad, OrderedDict())
 _TENSOR = (
     rb"%(get)b\(\((%(get)b)(%(get)b)(%(word)b)%(put)b(%(word)b)%(put)b(%(count)b)t%(put)bQ"
     rb"(%(count)b)(%(shape)b)%(put)b(%(shape)b)%(put)b([\x88\x89])(%(get)b)\)R%(put)bt%(put)bR%(put)b"
 ) % _PARTS
 _TENSOR_OPERATIONS = 17  # beside those of its shapes, and the puts
+# torch.Size(shape)
 _SIZE = rb"%(get)b(%(shape)b)%(put)b\x85%(put)bR%(put)b" % _PARTS
 _SIZE_OPERATIONS = 3
 _INDICES = [struct.Struct(f"<{count}I").pack for count in range(9)]
@@ -114,6 +116,7 @@ def torch_phrases(persistent: Callable[[Any], Any], data: bytes, memo: list[Any]
         if type(storage) is not Storage:
             return None
         view = checked_view(storage, storage.data, _usual_operand(offset), shape, strides, grad == b"\x88")
+        # In the order of the puts. The storage's reference, the hooks and the arguments are not built.
         memo.extend(compress((name, place, UNBUILT, shape, strides, UNBUILT, UNBUILT, view), puts))
         stack.append(view)
         return found.end(), operations + count

@@ -22,7 +22,9 @@ _PARTS = {
     b"size": rb"%b(?:%b\x94?\x85\x94R\x94)?" % (GET, SHAPE),
     b"text": rb"(?:%b|\x8c.[^\x94]{0,255}\x94)" % GET,
 }
+# ChunkStorageMetadata{offsets, sizes}
 _CHUNK = rb"%(new)b%(get)b%(size)b%(get)b%(size)bub" % _PARTS
+# MetadataIndex{fqn, index, offset}, then _StorageInfo{relative_path, offset, length, transform_descriptors}.
 # Cut into stretches that come up again and again, so that each is worked out once.
 _PLACE = (
     rb"(%(new)b%(get)b%(text)b)(%(get)b(?:%(count)b|N)%(get)b%(size)bub)"
@@ -91,29 +93,32 @@ def _stretch(spelled: bytes, memo: list[Any], meaning: Callable[[list[Any]], Any
     """The patterns have settled the structure. What is left is the row of classes, field names and values."""
     instructions = compiled(_INSTRUCTION).findall(spelled)
     row: list[Any] = []
+    # `made` is what a MEMOIZE after this instruction would store. Only texts and sizes are built.
     memoized, fetched_at, made = [], 0, UNBUILT
     for instruction in instructions:
         op, last, made = instruction[:1], made, UNBUILT
-        if op == b"\x94":
+        if op == b"\x94":  # MEMOIZE
             memoized.append(last)
-        elif op in b"hj":
+        elif op in b"hj":  # BINGET, LONG_BINGET
             if (index := operand(instruction)) >= len(memo):
                 return None
             fetched_at = len(row)
             row.append(memo[index])
-        elif op in b"KMJ\x8a":
+        elif op in b"KMJ\x8a":  # the integers
             row.append(operand(instruction))
-        elif op == b"N":
+        elif op == b"N":  # NONE
             row.append(None)
-        elif op == b"\x8c":
+        elif op == b"\x8c":  # SHORT_BINUNICODE
             if len(instruction) != 2 + instruction[1] or not instruction[2:].isascii():
                 return None
             row.append(made := instruction[2:].decode())
-        elif op == b"R":
+        elif op == b"R":  # REDUCE, of the class that was fetched last
             if row[fetched_at] != SIZE:
                 return None
             row[fetched_at:] = [made := Size(row[fetched_at + 1 :])]
     meant = meaning(row)
+    if type(meant) is Chunk:
+        memoized[0] = meant  # Megatron also saves each rank's plan, which fetches its chunks again
     return None if meant is None else (meant, memoized, len(instructions))
 
 
