@@ -10,6 +10,7 @@ from typing import Any
 
 from typer.core import TyperCommand, TyperGroup
 
+from ckpt_cli.commands.plain_values import pass_plain_values
 from ckpt_cli.core.options.flag import GENERAL, KEYS, READING, SHOWING, WRITING
 
 _LAST = (READING, KEYS, WRITING, SHOWING, GENERAL)
@@ -27,6 +28,10 @@ def examples(*lines: str, exit_codes: str) -> str:
 
 
 class Command(TyperCommand):
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        pass_plain_values(self, ctx)
+        return super().parse_args(ctx, args)
+
     def collect_usage_pieces(self, ctx: Any) -> list[str]:
         """Typer would put an argument in braces, which here look like a placeholder to type."""
         return ["[OPTIONS]", *(str(each.metavar) for each in self.params if each.param_type_name == "argument")]
@@ -49,6 +54,10 @@ class Command(TyperCommand):
 
 
 class Commands(TyperGroup):
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        pass_plain_values(self, ctx)
+        return super().parse_args(ctx, args)
+
     def resolve_command(self, ctx: Any, args: list[str]) -> Any:
         if args[0] in _MEANT:
             ctx.fail(f"No such command '{args[0]}'. {_MEANT[args[0]]}")

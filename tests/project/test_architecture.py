@@ -134,8 +134,8 @@ def test_only_live_imports_frameworks_and_only_commands_print():
 @pytest.mark.parametrize(
     ("command", "unwanted"),
     [
-        (["inspect"], {"numpy", "ml_dtypes", "fsspec"}),
-        (["convert-zero", "out.safetensors", "--dtype", "bf16"], {"ml_dtypes", "fsspec"}),
+        (["inspect"], {"numpy", "ml_dtypes", "fsspec", "pydantic"}),
+        (["convert-zero", "out.safetensors", "--dtype", "bf16"], {"ml_dtypes", "fsspec", "pydantic"}),
         (["restore"], {"ml_dtypes", "fsspec"}),
     ],
 )

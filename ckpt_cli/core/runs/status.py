@@ -142,7 +142,7 @@ def _sizes(save: Save, files: Files) -> _Sizes:
 def _are_alike(sizes: _Sizes, others: _Sizes) -> bool:
     if not sizes or sizes.keys() != others.keys():
         return False
-    return all(abs(sizes[name] - nbytes) <= _slack(nbytes) for name, nbytes in others.items())
+    return sizes == others or all(abs(sizes[name] - nbytes) <= _slack(nbytes) for name, nbytes in others.items())
 
 
 def _slack(nbytes: int) -> float:
