@@ -25,6 +25,7 @@ SUITES = {
     for suite in (
         *(storage.cold, storage.wide, storage.remote, storage.tensors, storage.commands),
         *(converting.stage2, converting.stage3, converting.inspect, converting.sizes, casting.casts),
+        converting.inspect_small,
         serving.gguf,
         *(runs.listing, runs.series, runs.pruning),
         *(comparing.diff, comparing.keys, resizing.resize, merging.lora, merging.lora_small),

@@ -29,3 +29,4 @@ def keys(shop: Workshop) -> None:
     )
     shop.race("100,002 keys, one renamed segment", listing, matching)
     compare("matching, times the time of listing", matching, listing, "under 5")
+    shop.compare_with_other(matching, "at most 1")

@@ -47,6 +47,14 @@ def inspect(shop: Workshop) -> None:
     compare("inspect, times the time of importing torch", ours, torch, "at most 0.33")
 
 
+def inspect_small(shop: Workshop) -> None:
+    """inspect of a small run, which is mostly start-up. Give --beside the last release."""
+    run = shop.checkpoint("run", "--hidden", 64, "--layers", 16, "--vocab", 99)
+    ours = Contender("`ckpt inspect`", [CKPT, "inspect", run], [run])
+    shop.race("147 small tensors with Adam's moments, 8 ranks, stage 3", ours)
+    shop.compare_with_other(ours, "at most 1")
+
+
 def sizes(shop: Workshop) -> None:
     """0.3 B against 3 B parameters, cold and synced. Needs 25 GB of disk."""
     runs = {

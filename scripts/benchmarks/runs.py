@@ -17,6 +17,7 @@ def listing(shop: Workshop) -> None:
     alone, all_of_them = (Contender(f"`ckpt inspect`, {run.name}", [CKPT, "inspect", run]) for run in (one, many))
     shop.race("One checkpoint of 64 ranks, and 200", alone, all_of_them)
     compare("200, times the time of one", all_of_them, alone, "at most 3")
+    shop.compare_with_other(all_of_them, "at most 1")
 
 
 def _run_of(shop: Workshop, count: int, *flags: object) -> Path:

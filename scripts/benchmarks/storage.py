@@ -24,13 +24,13 @@ def cold(shop: Workshop) -> None:
     compare("times as fast as zero_to_fp32.py", stock, ours)
 
 
-def wide(shop: Workshop) -> None:
+def wide(shop: Workshop, *flags: object) -> None:
     """1,024 ranks against 8, with 705 tensors."""
-    shape = ("--no-moments", "--hidden", 1024, "--layers", 78)
+    shape = ("--no-moments", "--hidden", 1024, "--layers", 78, *flags)
     runs = {ranks: shop.checkpoint(f"run-{ranks}", *shape, "--ranks", ranks) for ranks in (8, 1024)}
     few, many = (shop.convert(f"ckpt, {ranks:,} ranks", run, "m.safetensors", QUICK) for ranks, run in runs.items())
     shop.race("1 B parameters in 705 tensors, stage 3, warm cache, not synced", few, many)
-    compare("1,024 ranks, times the time of 8", many, few, "at most 1.5")
+    compare("1,024 ranks, times the time of 8", many, few, "at most 1.3")
 
 
 def remote(shop: Workshop) -> None:
@@ -49,12 +49,14 @@ def tensors(shop: Workshop) -> None:
     for layers in (2778, 11111):
         run = shop.checkpoint(f"run-{layers}", "--layers", layers, "--hidden", 16, "--vocab", 99)
         label = f"{9 * layers + 3:,} tensors"
-        converted.append(replace(shop.convert(f"converting {label}", run, "m.safetensors"), most_rounds=2))
+        converted.append(replace(shop.convert(f"converting {label}", run, "m.safetensors"), most_rounds=3))
         command = [CKPT, "restore", run, "--to", shop.out / "run", "--world-size", 6]
         resized.append(Contender(f"resizing {label} to 6 ranks", command, [run], most_rounds=1))
     shop.race("Tiny tensors with Adam's moments, 8 ranks, stage 3", *converted, *resized)
     compare("converting four times as many, times the time", *reversed(converted), "linear, within 200 MiB")
     compare("resizing four times as many, times the time", *reversed(resized), "linear, within 400 MiB")
+    shop.compare_with_other(converted[-1], "at most 0.5")
+    shop.compare_with_other(resized[-1], "at most 0.25")
 
 
 def commands(shop: Workshop) -> None:

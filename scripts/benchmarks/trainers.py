@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 from benchmarks.converting import QUICK
@@ -17,9 +18,20 @@ ranks = [torch.load(file, weights_only=False) for file in files]
 save_file({name: torch.cat([rank.pop(name)._local_tensor for rank in ranks]) for name in list(ranks[0])}, sys.argv[2])
 """
 _READ_METADATA = """
-import sys, torch.distributed.checkpoint as dcp
+import os, sys, torch.distributed.checkpoint as dcp
 
-dcp.FileSystemReader(sys.argv[1]).read_metadata()
+kept = [dcp.FileSystemReader(path).read_metadata() for path in sys.argv[1:]]
+os._exit(0)  # freeing it is not reading it
+"""
+_COUNT_CHUNKS = """
+import sys, ckpt_cli
+from ckpt_cli.core.layouts.dcp import stored
+
+built, build = [], stored._chunk
+stored._chunk = lambda name, *rest: built.append(name) or build(name, *rest)
+ckpt_cli.open_checkpoint(sys.argv[1])
+spare = sum(name.startswith("optimizer.") for name in built)
+print(f"- chunks built to plan the weights: {len(built) - spare:,} of theirs, {spare:,} of the optimizer's (target: 0)")
 """
 
 
@@ -67,11 +79,12 @@ def resize_fsdp(shop: Workshop, *flags: object) -> None:
 def dcp(shop: Workshop, *flags: object) -> None:
     """A distributed checkpoint with a tenth of the chunks of a 405 B Llama with Adam on 1,024 ranks."""
     run = _made(shop, "make_wide_dcp.py", *flags)
-    contenders = [
-        Contender("`ckpt inspect`", [CKPT, "inspect", run], [run]),
-        shop.convert("`ckpt convert-zero`", run, "m.safetensors", QUICK),
-        Contender("torch's `read_metadata` alone", [sys.executable, "-c", _READ_METADATA, run], [run]),
-    ]
-    for each in contenders:
-        each.most_rounds = 1
-    shop.race("A distributed checkpoint of many tiny chunks", *contenders)
+    ours = Contender("`ckpt inspect`", [CKPT, "inspect", run], [run], most_rounds=3)
+    converting = replace(shop.convert("`ckpt convert-zero`", run, "m.safetensors", QUICK), most_rounds=1)
+    theirs = Contender("torch's `read_metadata`", [sys.executable, "-c", _READ_METADATA, run], [run], most_rounds=3)
+    start_up = Contender("torch's import alone", [sys.executable, "-c", _READ_METADATA], most_rounds=3)
+    shop.race("A distributed checkpoint of many tiny chunks", ours, converting, theirs, start_up)
+    compare("inspect, times the time of read_metadata", ours, theirs, "at most 0.8")
+    print(f"- the same without torch's import: {ours.median / (theirs.median - start_up.median):.2f}x")
+    compare("inspect, times the memory of read_metadata", ours, theirs, "at most 0.5", by="peak_mib")
+    subprocess.run([sys.executable, "-c", _COUNT_CHUNKS, run], check=True)

@@ -5,10 +5,10 @@ import shutil
 import subprocess
 import sys
 from copy import deepcopy
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from benchmarks.timing import Contender, race, remove
+from benchmarks.timing import Contender, compare, race, remove
 
 CKPT = Path(sys.executable).with_name("ckpt")
 _STOCK = Path(importlib.util.find_spec("deepspeed").origin).parent / "utils"
@@ -23,6 +23,7 @@ class Workshop:
     """Another `ckpt`, such as the last release's, which runs each of our commands too."""
     converter: Path | None = None
     """llama.cpp's `convert_hf_to_gguf.py`, in its checkout."""
+    _others: dict[str, Contender] = field(default_factory=dict)
 
     @property
     def out(self) -> Path:
@@ -44,12 +45,17 @@ class Workshop:
             remove(path)
 
     def race(self, title: str, *contenders: Contender, cold: bool = False) -> None:
-        others = [
-            replace(each, label=f"{each.label} (the other)", command=[self.beside, *each.command[1:]])
+        self._others = {
+            each.label: replace(each, label=f"{each.label} (the other)", command=[self.beside, *each.command[1:]])
             for each in deepcopy(contenders)
             if self.beside and each.command[0] == CKPT
-        ]
-        race(title, [*contenders, *others], self.out, self.rounds, cold)
+        }
+        race(title, [*contenders, *self._others.values()], self.out, self.rounds, cold)
+
+    def compare_with_other(self, ours: Contender, target: str) -> None:
+        """For a command of the last race. Targets are set against commit abd4c46."""
+        if other := self._others.get(ours.label):
+            compare(f"{ours.label}, times the time of the other ckpt", ours, other, target)
 
     def convert(self, label: str, run: Path, name: str, *flags: object) -> Contender:
         return Contender(label, [CKPT, "convert-zero", run, self.out / name, *flags], [run])
