@@ -1,4 +1,4 @@
-"""The limits on `.metadata` grow with the checkpoint that it describes."""
+"""The limits on `.metadata` grow with the checkpoint that it describes, and only wanted chunks are built."""
 
 import os
 
@@ -7,6 +7,9 @@ import torch
 import torch.distributed.checkpoint as dcp
 
 from ckpt_cli.core import limits
+from ckpt_cli.core.layouts.dcp import stored
+from support import corpus
+from support.cli import ckpt
 from support.trainers import assert_exact, refusal
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
@@ -40,3 +43,14 @@ def test_past_the_limit_its_size_alone_refuses_it(files, most_mib, folder, tmp_p
         f"bytes ({(most_mib << 20) + 1:,}) is past the limit of {most_mib << 20:,}"
         in refusal(folder, tmp_path)["message"]
     )
+
+
+@pytest.mark.parametrize("case", ["dcp-fsdp2-w2", "dcp-fsdp2-w3-nested"])
+def test_weights_are_converted_without_building_the_optimizers_chunks(case, tmp_path, monkeypatch):
+    built, build = [], stored._chunk
+    monkeypatch.setattr(stored, "_chunk", lambda name, *rest: built.append(name) or build(name, *rest))
+    ckpt("convert-zero", corpus.source(case), tmp_path / "out.safetensors").expect(0)
+    assert built
+    assert not [name for name in built if "exp_avg" in name]
+    ckpt("inspect", corpus.source(case), "--verify").expect(0)
+    assert [name for name in built if "exp_avg" in name]

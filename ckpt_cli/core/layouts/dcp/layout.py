@@ -22,6 +22,8 @@ from ckpt_cli.core.table.checkpoint import Checkpoint, amended, is_extra_state
 from ckpt_cli.core.table.optimizer_state import are_moments, is_moment, is_named_as_optimizer, is_optimizer
 
 _OPTIMIZERS_ITEM = re.compile(r"(.*?\.)??(state|param_groups)\..*")
+_DEEPEST_OPTIMIZER = 2  # torch's own recipe saves the model and the optimizer under one key, `app`
+_Path = tuple[Any, ...]
 
 
 class Dcp(Layout):
@@ -55,7 +57,7 @@ class Dcp(Layout):
         optimizers = _optimizers(stored)
         for name in stored.names:
             top, *inner = stored.paths.get(name) or (name,)
-            is_state = top in optimizers and any(str(part).partition(".")[0] == "state" for part in inner)
+            is_state = (top,) in optimizers and any(str(part).partition(".")[0] == "state" for part in inner)
             if is_state or is_moment(name):
                 yield from stored.floating_chunks(name)
 
@@ -74,7 +76,7 @@ def nested_table(stored: Stored, options: ReadOptions) -> Checkpoint:
     optimizers = _optimizers(stored) if options.key is None else set()
     for name in stored.names:
         *parents, last = stored.paths.get(name) or (name,)
-        is_spare = bool(parents) and parents[0] in optimizers
+        is_spare = any(tuple(parents[:depth]) in optimizers for depth in range(1, _DEEPEST_OPTIMIZER + 1))
         if not is_spare:
             needed.append(name)
         holder = root
@@ -85,14 +87,17 @@ def nested_table(stored: Stored, options: ReadOptions) -> Checkpoint:
     return amended(_table(_with_lists(root), stored, options.key), warnings=stored.stray_file_warnings(needed))
 
 
-def _optimizers(stored: Stored) -> set[Any]:
-    """The top-level keys that hold an optimizer. Its many chunks are located only if they are read."""
-    paths = [path for path in stored.paths.values() if path[1:]]
-    named = set(filter(is_named_as_optimizer, {path[0] for path in paths}))
-    found = set()
-    for top, *inner in paths:
-        if top in named and top not in found and (are_moments(inner[-1:]) or is_optimizer(dict.fromkeys(inner))):
-            found.add(top)
+def _optimizers(stored: Stored) -> set[_Path]:
+    """The keys that lead to each optimizer. Its many chunks are located only if they are read."""
+    found: set[_Path] = set()
+    for path in stored.paths.values():
+        for depth in range(1, min(len(path), _DEEPEST_OPTIMIZER + 1)):
+            keys, inner = tuple(path[:depth]), path[depth:]
+            if keys in found:
+                break
+            if is_named_as_optimizer(keys[-1]) and (are_moments(inner[-1:]) or is_optimizer(dict.fromkeys(inner))):
+                found.add(keys)
+                break
     return found
 
 
