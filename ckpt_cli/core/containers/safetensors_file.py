@@ -172,7 +172,8 @@ def safetensors_file(
             crc = zlib_ng.crc32_combine(crc, crc_of(index), part.nbytes)
         return _header_bytes(noted | {CRC: f"{crc:08x}"}, listing)
 
-    parts, summed = [InMemory(with_crc(lambda _: 0)), *payload], range(1, len(payload) + 1)
+    stand_in = InMemory(_header_bytes(noted | {CRC: "0" * 8}, listing))
+    parts, summed = [stand_in, *payload], range(1, len(payload) + 1)
     return OutputFile(name, parts, labels, summed, {0: with_crc}, is_safetensors=True)
 
 

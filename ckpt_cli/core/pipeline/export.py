@@ -125,7 +125,9 @@ def _storable(table: Checkpoint, writer: Writer) -> tuple[Mapping[str, Tensor | 
     """The entries that the format can hold, and a refusal for those that it cannot."""
     if not table.tensors:
         raise CkptError("no-tensors", "no tensor is left to write")
-    if writer.holds_objects or not table.values:
+    if not table.values:
+        return table.tensors, []
+    if writer.holds_objects:
         return {name: entry for name, entry in table.entries.items() if isinstance(entry, Tensor | Value)}, []
     objects = list(table.values)
     message = f"{writer.title} holds only tensors, and has no place for this extra state: {folded_text(objects)}"

@@ -24,7 +24,7 @@ def place_modules(draft: Draft) -> Draft:
     modules = [each for each in listed if isinstance(each, dict)] if isinstance(listed, list) else []
     paths = {f"{each.get('name')}.": posixpath.normpath(str(each.get("path") or ".")) for each in modules}
     main = next((name for name, path in paths.items() if path == "."), None)
-    prefixes = (f"{main}{inner}" for inner in _INNER_MODELS)
+    prefixes = (f"{main}{inner}" for inner in _INNER_MODELS if main is not None)
     prefix = next((each for each in prefixes if any(name.startswith(each) for name in table.tensors)), None)
     if main is None or prefix is None:
         return draft.saying(warnings=_taken_from_base(draft))
