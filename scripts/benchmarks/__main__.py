@@ -17,6 +17,7 @@ from benchmarks import (
     serving,
     storage,
     trainers,
+    unpickling,
 )
 from benchmarks.workshop import Workshop
 
@@ -25,7 +26,7 @@ SUITES = {
     for suite in (
         *(storage.cold, storage.wide, storage.remote, storage.tensors, storage.commands),
         *(converting.stage2, converting.stage3, converting.inspect, converting.sizes, casting.casts),
-        converting.inspect_small,
+        *(converting.inspect_small, unpickling.unpickler),
         serving.gguf,
         *(runs.listing, runs.series, runs.pruning),
         *(comparing.diff, comparing.keys, resizing.resize, merging.lora, merging.lora_small),
