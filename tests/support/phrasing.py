@@ -16,7 +16,7 @@ from ckpt_cli.core.containers.repickle import repickle
 from ckpt_cli.core.containers.unpickle import unpickle_whole
 from ckpt_cli.core.data.pieces import Zeros
 from ckpt_cli.core.errors import CkptError
-from ckpt_cli.core.layouts.dcp.records import Chunk, Index, Place, record_phrases
+from ckpt_cli.core.layouts.dcp.records import Chunk, ChunkPlace, Index, record_phrases
 from support.fuzzing import mutated
 
 SHAPES = [(0,), (), (3,), (2, 300), (2, 1, 3), (1, 2, 1, 2, 3), (70_000, 0)]
@@ -107,7 +107,7 @@ def _spelled(node, seen):
 
 
 def _record(node):
-    if type(node) in (Chunk, Index, Place):
+    if type(node) in (Chunk, Index, ChunkPlace):
         return type(node).__name__, *node
     if type(node) is not Instance or not node.by_new or node.args or type(node.state) is not dict:
         return None
@@ -117,7 +117,7 @@ def _record(node):
         case ["fqn", "index", "offset"], [str(name), _, Size() as corner]:
             return "Index", name, corner
         case ["relative_path", "offset", "length"], [str(name), int(offset), int(nbytes)]:
-            return "Place", name, offset, nbytes
+            return "ChunkPlace", name, offset, nbytes
     return None
 
 

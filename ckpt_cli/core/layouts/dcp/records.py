@@ -46,7 +46,7 @@ class Index(tuple[str, Shape]):
     __slots__ = ()
 
 
-class Place(tuple[str, int, int]):
+class ChunkPlace(tuple[str, int, int]):
     """A file's name, an offset and a length."""
 
     __slots__ = ()
@@ -81,7 +81,7 @@ def record_phrases(data: bytes, memo: list[Any]) -> Mapping[Global, Phrase]:
             name, corner, file, length = name_in(first), corner_in(second), file_in(third), length_in(last)
             if name is None or corner is None or file is None or length is None:
                 break
-            stack += Index((name[0], corner[0])), Place((file[0], operand(offset), length[0]))
+            stack += Index((name[0], corner[0])), ChunkPlace((file[0], operand(offset), length[0]))
             memo.extend(name[1] + corner[1] + file[1])
             position, operations = found.end(), operations + name[2] + corner[2] + file[2] + 1 + length[2]
         return (position, operations) if operations else None

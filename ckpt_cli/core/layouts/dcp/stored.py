@@ -20,7 +20,7 @@ from ckpt_cli.core.data.tiles import Shape, Tile, tiled
 from ckpt_cli.core.dtypes import DType
 from ckpt_cli.core.errors import DamagedError, Problem, UnsupportedError
 from ckpt_cli.core.io.location import COPY_AGAIN, File, Location, corrupt, truncated
-from ckpt_cli.core.layouts.dcp.records import Chunk, Index, Place, record_phrases
+from ckpt_cli.core.layouts.dcp.records import Chunk, ChunkPlace, Index, record_phrases
 from ckpt_cli.core.layouts.dcp.swaps import LEAST_NUMEL, Probe, swap_warnings
 from ckpt_cli.core.layouts.other_steps import Spans, other_step_warnings
 from ckpt_cli.core.layouts.reading import read_each
@@ -164,7 +164,7 @@ def _places(storage_data: dict[Any, Any], folder: Location) -> dict[tuple[str, S
     storage_data.clear()
     while pairs:
         key, value = pairs.pop(), pairs.pop()
-        if type(key) is Index and type(value) is Place:
+        if type(key) is Index and type(value) is ChunkPlace:
             places[key] = value
             continue
         index, info = key.attributes, value.attributes
