@@ -6,6 +6,8 @@ import shutil
 import pytest
 import torch
 
+from ckpt_cli.core.containers.torch_reader import read_torch
+from ckpt_cli.core.io.location import Location
 from support import corpus
 from support.cli import ckpt
 from support.trainers import (
@@ -198,3 +200,12 @@ def test_verls_megatron_runs_bring_their_own_config(tmp_path):
     shutil.copytree(CASES / case / "base", actor / "huggingface")
     ckpt("convert-zero", tmp_path / "run", tmp_path / "out", "--strict").expect(0)
     assert_same_logits(case, tmp_path / "out")
+
+
+def test_a_damaged_master_is_not_taken_for_one_without_a_name(tmp_path):
+    file = copy_of("megatron-ranks", tmp_path) / NEWEST / RANK_FILES["megatron-ranks"][0]
+    master = read_torch(Location(str(file)).open())["optimizer"]["fp32_from_fp16_params"][0][0]
+    content = bytearray(file.read_bytes())
+    content[master.data.blob.start() + 3] ^= 0x10
+    file.write_bytes(content)
+    assert refusal(tmp_path / "run", tmp_path)["kind"] == "crc-mismatch"

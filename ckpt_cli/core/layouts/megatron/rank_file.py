@@ -17,6 +17,7 @@ from ckpt_cli.core.io.location import COPY_AGAIN, File, Location
 from ckpt_cli.core.layouts.megatron.records import arguments_in, parallel_size
 from ckpt_cli.core.layouts.state_dict import unread_tensor
 from ckpt_cli.core.layouts.unnamed_masters import name_by_value, possible_parameters
+from ckpt_cli.core.stream.engine import Stream
 from ckpt_cli.core.table.checkpoint import is_extra_state
 
 RANK_FOLDER = re.compile(r"mp_rank_\d{2,9}(_\d{3,9}){0,2}")
@@ -116,6 +117,10 @@ class RankFile:
             if weight.dtype.itemsize == 2
         }
         found = name_by_value(self.master_groups, possible_parameters(weights))
+        if found.changed:
+            # A damaged master rounds to no weight either, and must not pass for one without a name.
+            with Stream() as stream:
+                stream.scan("Checking", [[self.master_groups[g][i].data] for g, i in found.changed], lambda *_: None)
         if found.unresolved or found.changed:
             return None
         masters = {weights[name].identity: self.master_groups[g][i] for (g, i), name in found.names.items()}
