@@ -3,11 +3,14 @@
 import numpy as np
 import pytest
 import torch
+from safetensors.torch import save_file
 
 from ckpt_cli.core import dtypes
-from ckpt_cli.core.data.casts import all_finite
+from ckpt_cli.core.data import kernels
+from ckpt_cli.core.data.casts import all_finite, cast_into
 from ckpt_cli.core.data.computed import cast
 from ckpt_cli.core.data.pieces import InMemory
+from support.cli import ckpt
 from support.corpus import raw_bytes
 from support.reading import materialise
 
@@ -33,7 +36,7 @@ def edge_values():
 def test_rounding_from_float32(target):
     values = edge_values()
     assert_casts_as_torch(values, target)
-    assert_casts_as_torch(values[values.abs() < 65520], target)  # without overflow, every block takes the fast path
+    assert_casts_as_torch(values[values.abs() < 65520], target)  # without NaN, the kernel's bits stand
     assert_casts_as_torch(torch.randn(1_000_003) * torch.logspace(-9, 3, 1_000_003), target)
 
 
@@ -60,3 +63,45 @@ def test_non_finite_values_are_seen(name, bad):
     values = torch.tensor([limits.max, limits.min, -0.0, bad], dtype=getattr(torch, name))
     assert all_finite(raw_bytes(values[:3]), dtypes.BY_NAME[name])
     assert not all_finite(raw_bytes(values), dtypes.BY_NAME[name])
+
+
+@pytest.mark.parametrize("dtype", ["bf16", "fp16"])
+@pytest.mark.parametrize(
+    ("bits", "kind"),
+    [(0x7FFFFFFF, "non-finite"), (0xFFFFFFFF, "non-finite"), (0x7F800001, "non-finite"), (0x7F7FFFFF, "overflow")],
+)
+def test_one_bad_value_in_a_late_window_stops_a_conversion(dtype, bits, kind, tmp_path):
+    """Rounded as a number's bits are, the first three would become zero or Inf."""
+    values = np.ones(1_200_000, np.float32)
+    values.view(np.uint32)[-5] = bits
+    save_file({"a.weight": torch.ones(3), "b.weight": torch.from_numpy(values)}, tmp_path / "in.safetensors")
+    out = tmp_path / "out.safetensors"
+    result = ckpt("convert-zero", tmp_path / "in.safetensors", out, "--dtype", dtype, "--json").expect(2)
+    assert result.says("b.weight (1 NaN, 0 Inf)" if kind == "non-finite" else "b.weight (1)")
+    assert not out.exists()
+
+
+@pytest.mark.parametrize("source", TARGETS)
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("numel", [0, 1, 67])
+def test_buffers_need_no_alignment(source, target, numel):
+    values = torch.linspace(-3, 3, numel).to(getattr(torch, source))
+    wanted = raw_bytes(values.to(getattr(torch, target)))
+    raw, out = memoryview(b"." + raw_bytes(values))[1:], memoryview(bytearray(len(wanted) + 2))
+    cast_into(raw, dtypes.BY_NAME[source], out[1:-1], dtypes.BY_NAME[target])
+    assert out == b"\0" + wanted + b"\0"
+
+
+def test_a_processor_whose_kernels_round_otherwise_gets_numpys(monkeypatch):
+    real = kernels.numkong.astype
+
+    def without_small_values(values, name, out):
+        values = np.asarray(values)
+        real(np.where(abs(values) < 0.8, np.zeros_like(values), values), name, out=out)
+
+    monkeypatch.setattr(kernels.numkong, "astype", without_small_values)
+    monkeypatch.setattr(kernels, "_is_exact", kernels._is_exact.__wrapped__)
+    assert_casts_as_torch(edge_values(), "float16")
+    assert_casts_as_torch(edge_values().half(), "float32")
+    kernels.narrow(np.array([0.75, -2.5], np.float32), codes := np.empty(2, np.int8), kernels.INT8)
+    assert codes.tolist() == [1, -2]

@@ -106,8 +106,9 @@ def test_q8_0_of_ties_zeros_and_any_range():
     halves[8:16], halves[16:] = np.nextafter(halves[8:16], 0), np.nextafter(halves[16:], 200)
     halves[:, 0] = 127
     wide = rng.standard_normal((40_000, 32)) * 10.0 ** rng.uniform(-30, 5, (40_000, 1))
-    values = np.concatenate([halves, np.zeros((1, 32)), wide]).astype(np.float32)
-    source, wanted = InMemory(values.tobytes(), FLOAT32), gguf.quantize(values, Type.Q8_0)
+    values = np.concatenate([halves, np.zeros((1, 32)), np.full((1, 32), 1e-38), wide]).astype(np.float32)
+    with np.errstate(all="ignore"):  # the least scale has no inverse
+        source, wanted = InMemory(values.tobytes(), FLOAT32), gguf.quantize(values, Type.Q8_0)
     assert read_checked(Q8Blocks(source)) == wanted.tobytes()
     for start, stop in [(0, 1), (1, 2), (33, 35), (40, 700), (68, 102)]:
         assert read_checked(Q8Blocks(source).slice(start, stop)) == wanted.tobytes()[start:stop]

@@ -31,11 +31,14 @@ class Cast(Data):
     def sources(self) -> Sequence[Data]:
         return [self.source] if self.dtype.itemsize > self.source.dtype.itemsize else []
 
-    def request(self, start: int, stop: int, out: memoryview, batch: Batch) -> None:
+    def request(
+        self, start: int, stop: int, out: memoryview, batch: Batch, if_finite: Callable[[], object] = lambda: None
+    ) -> None:
+        """`if_finite` is called where the cast itself has shown that `out` holds no NaN or Inf."""
         from ckpt_cli.core.data.casts import cast_into
 
         raw = requested(self.source, start, stop, batch)
-        batch.then(lambda: cast_into(raw, self.source.dtype, out, self.dtype))
+        batch.then(lambda: cast_into(raw, self.source.dtype, out, self.dtype) and if_finite())
 
 
 def cast(data: Data, dtype: DType) -> Data:

@@ -16,7 +16,7 @@ import numpy as np
 from ckpt_cli.core.data.casts import Array, aligned_empty, cast_into
 from ckpt_cli.core.data.computed import cast, requested
 from ckpt_cli.core.data.decoded import BlockGrid
-from ckpt_cli.core.data.float8 import decode_e4m3, encode_e4m3, squared_distance, squared_norm
+from ckpt_cli.core.data.kernels import narrow, squared_distance, squared_norm, widen
 from ckpt_cli.core.data.pieces import Batch, Data
 from ckpt_cli.core.dtypes import FLOAT8_E4M3, FLOAT32
 
@@ -91,9 +91,9 @@ class Fp8Matrix:
         else:
             cast_into(raw, self.source.dtype, _bytes_of(values := widened), FLOAT32)
         np.divide(values, factors, out=work)
-        encode_e4m3(work, codes)
+        narrow(work, codes, FLOAT8_E4M3)
         if is_counted:
-            decode_e4m3(codes, work)
+            widen(codes, FLOAT8_E4M3, work)
             work *= factors
             error, norm = squared_distance(values, work), squared_norm(values)
             with self._lock:

@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import math
+
 import gguf
 import numpy as np
 
 from ckpt_cli.core.data.casts import Array
+from ckpt_cli.core.data.kernels import INT8, narrow
+from ckpt_cli.core.dtypes import FLOAT16
 
-_BLOCKS_A_PASS = 1 << 12
+_BLOCKS_A_PASS = 1 << 13
 _Q8_0 = np.dtype([("scale", "<f2"), ("codes", "V32")])
-_SIGN = np.uint32(0x80000000)
-# Adding the float below one half and truncating rounds halves away from zero, and nothing else up.
-_BELOW_HALF = np.nextafter(np.float32(0.5), np.float32(0)).view(np.uint32)
+_BLOCK_STARTS = np.arange(_BLOCKS_A_PASS) * 32
 _LEAST_OVERFLOWING = 65520 * 127  # a larger value's scale is Inf in float16
 
 
@@ -24,21 +26,25 @@ def quantize_q8_0(values: memoryview, out: memoryview) -> None:
 
 
 def _quantize(rows: Array, blocks: Array) -> None:
-    bits = rows.view(np.uint32)
-    spare = bits & ~_SIGN
-    # Magnitudes order as their bits do, with NaN on top. Halving is thrice as fast as `max` along so short an axis.
-    largest = spare.reshape(-1)
-    while len(largest) > len(rows):
-        largest = np.maximum(largest[::2], largest[1::2])
-    scales = largest.view(np.float32) / np.float32(127)
+    # Magnitudes order as their bits do, with NaN on top. `max` along so short an axis is six times as slow.
+    magnitudes = np.abs(rows).view(np.uint32).reshape(-1)
+    scales = np.maximum.reduceat(magnitudes, _BLOCK_STARTS[: len(rows)]).view(np.float32) / np.float32(127)
     inverses = np.float32(1) / scales
-    inverses[scales == 0] = 0
     rows *= inverses[:, None]
-    np.bitwise_and(bits, _SIGN, out=spare)
-    spare |= _BELOW_HALF
-    rows += spare.view(np.float32)
-    blocks["scale"] = scales
-    blocks["codes"] = rows.astype(np.int8).view("V32")[:, 0]
+    codes = round_to_codes(rows)
+    if not math.isfinite(scales.dot(inverses)):
+        codes[~np.isfinite(scales * inverses)] = 0  # blocks of zeros or nearly so, and those with NaN or Inf
+    narrow(scales, halves := np.empty(len(rows), np.float16), FLOAT16)
+    blocks["scale"] = halves
+    blocks["codes"] = codes.view("V32")[:, 0]
+
+
+def round_to_codes(values: Array) -> Array:
+    """Halves go away from zero, as in ggml. `values` are overwritten."""
+    bits = values.view(np.uint32)
+    bits |= 1  # a half's last bit is clear, so this tips the halves and no other value
+    narrow(values, codes := np.empty(values.shape, np.int8), INT8)
+    return codes
 
 
 def has_finite_scales(raw: memoryview) -> bool:
