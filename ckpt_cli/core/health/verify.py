@@ -62,7 +62,7 @@ def verify(checkpoint: Checkpoint, options: StreamOptions | None = None, for_res
             stream.scan("Reading weights", rows, visit)
             state = registry.layout_of(checkpoint).optimizer_state(checkpoint) if for_resume else ()
             has_nan = holds_nan(state, stream)
-            checked, unchecked = _check_the_rest(stream, checkpoint)
+            checked, unchecked = check_the_rest(stream, checkpoint)
         if has_nan:  # only now is it known that no corruption is the cause
             problems.append(nan_in_optimizer(checkpoint.location))
     except DamagedError as error:
@@ -84,7 +84,8 @@ def verify(checkpoint: Checkpoint, options: StreamOptions | None = None, for_res
     return Verification(checked, unchecked, compared, damaged_among(counter.found, checkpoint.entries), problems)
 
 
-def _check_the_rest(stream: Stream, checkpoint: Checkpoint) -> tuple[int, list[str]]:
+def check_the_rest(stream: Stream, checkpoint: Checkpoint) -> tuple[int, list[str]]:
+    """Reads the zip entries that `stream` has not. Gives the bytes that checksums cover, and the files without any."""
     # A safetensors file has one checksum, if ckpt wrote it.
     summed = {file for file in stream.files - stream.unchecked if file.location.name.endswith(".safetensors")}
     checked, covered = sum(file.nbytes for file in summed), {file.location for file in summed}

@@ -15,7 +15,7 @@ from pathlib import Path
 from ckpt_cli.core.errors import CkptError, DamagedError
 from ckpt_cli.core.folding import folded_text
 from ckpt_cli.core.health.finite import written_findings
-from ckpt_cli.core.health.verify import verify
+from ckpt_cli.core.health.verify import check_the_rest, verify
 from ckpt_cli.core.io import page_cache
 from ckpt_cli.core.io.location import File, Location
 from ckpt_cli.core.layouts import registry
@@ -126,9 +126,10 @@ def _require_same(table: Checkpoint, copy: Checkpoint, options: StreamOptions) -
             differing.add(names[row])
 
     with Stream(options) as stream:
+        if stream.crc_checker is not None:
+            stream.crc_checker.remembers_whole_reads = True
         stream.scan("Comparing", [[table.tensors[name].data, copy.tensors[name].data] for name in names], compare)
+        check_the_rest(stream, copy)  # whatever else the file holds
     if differing:
         message = f"its weights did not read back as they were written: {folded_text(sorted(differing))}"
         raise CkptError("not-written", message, table.location, "The disk may be failing.")
-    if problems := verify(replace(copy, entries={}), options).problems:  # whatever else the file holds
-        raise DamagedError.of(problems)
