@@ -1,5 +1,8 @@
 """Casts against torch's, bit for bit."""
 
+from functools import partial
+
+import numkong
 import numpy as np
 import pytest
 import torch
@@ -14,6 +17,8 @@ from support.cli import ckpt
 from support.corpus import raw_bytes
 from support.reading import materialise
 
+KERNEL_TYPES = [dtypes.BFLOAT16, dtypes.FLOAT16, dtypes.FLOAT8_E4M3, kernels.INT8]
+PRESENT = [name for name, is_present in numkong.get_capabilities().items() if is_present]
 TARGETS = ["float32", "bfloat16", "float16"]
 
 
@@ -77,7 +82,8 @@ def test_one_bad_value_in_a_late_window_stops_a_conversion(dtype, bits, kind, tm
     save_file({"a.weight": torch.ones(3), "b.weight": torch.from_numpy(values)}, tmp_path / "in.safetensors")
     out = tmp_path / "out.safetensors"
     result = ckpt("convert-zero", tmp_path / "in.safetensors", out, "--dtype", dtype, "--json").expect(2)
-    assert result.says("b.weight (1 NaN, 0 Inf)" if kind == "non-finite" else "b.weight (1)")
+    assert result.kinds("error") == [kind]
+    assert ("b.weight (1 NaN, 0 Inf)" if kind == "non-finite" else "b.weight (1)") in result.out
     assert not out.exists()
 
 
@@ -92,16 +98,50 @@ def test_buffers_need_no_alignment(source, target, numel):
     assert out == b"\0" + wanted + b"\0"
 
 
-def test_a_processor_whose_kernels_round_otherwise_gets_numpys(monkeypatch):
-    real = kernels.numkong.astype
+def assert_every_kernel_is_right():
+    values = edge_values()
+    for target in ("bfloat16", "float16"):
+        assert_casts_as_torch(values, target)
+        assert_casts_as_torch(values.to(getattr(torch, target)), "float32")
+    numbers = values[~values.isnan()]
+    wanted = numbers.clamp(-448, 448).to(torch.float8_e4m3fn)
+    kernels.narrow(numbers.numpy(), codes := np.empty(len(numbers), np.uint8), dtypes.FLOAT8_E4M3)
+    assert codes.tobytes() == raw_bytes(wanted)
+    assert_casts_as_torch(wanted, "float32")
+    small = numbers[numbers.abs() < 127.5]
+    kernels.narrow(small.numpy(), codes := np.empty(len(small), np.int8), kernels.INT8)
+    assert codes.tobytes() == raw_bytes(small.round().to(torch.int8))
 
-    def without_small_values(values, name, out):
-        values = np.asarray(values)
-        real(np.where(abs(values) < 0.8, np.zeros_like(values), values), name, out=out)
 
-    monkeypatch.setattr(kernels.numkong, "astype", without_small_values)
-    monkeypatch.setattr(kernels, "_is_exact", kernels._is_exact.__wrapped__)
-    assert_casts_as_torch(edge_values(), "float16")
-    assert_casts_as_torch(edge_values().half(), "float32")
-    kernels.narrow(np.array([0.75, -2.5], np.float32), codes := np.empty(2, np.int8), kernels.INT8)
-    assert codes.tolist() == [1, -2]
+@pytest.fixture
+def untried_kernels():
+    kernels.is_exact.cache_clear()
+    yield
+    kernels.is_exact.cache_clear()
+
+
+@pytest.mark.parametrize("kept", [{"serial"}, {"serial", "haswell"}, {"serial", "haswell", "skylake"}, set(PRESENT)])
+@pytest.mark.usefixtures("untried_kernels")
+def test_the_kernels_of_older_processors(kept, request):
+    for name in set(PRESENT) - kept:
+        numkong.disable_capability(name)
+        request.addfinalizer(partial(numkong.enable_capability, name))
+    assert_every_kernel_is_right()
+    assert all(map(kernels.is_exact, KERNEL_TYPES))  # or every cast would take the slow way
+
+
+@pytest.mark.usefixtures("untried_kernels")
+def test_kernels_that_lose_small_values_are_not_used(monkeypatch):
+    real = numkong.astype
+
+    def flushing(values, name, out):
+        if name != "float32":
+            least = {"bf16": 2**-126, "f16": 2**-14, "e4m3": 2**-6, "int8": 1}[name]
+            values = np.asarray(values)
+            values = np.where(abs(values) < least, np.float32(0), values)
+        real(values, name, out=out)
+
+    monkeypatch.setattr(numkong, "astype", flushing)
+    assert not any(map(kernels.is_exact, KERNEL_TYPES))
+    with np.errstate(all="ignore"):
+        assert_every_kernel_is_right()

@@ -38,7 +38,13 @@ class Cast(Data):
         from ckpt_cli.core.data.casts import cast_into
 
         raw = requested(self.source, start, stop, batch)
-        batch.then(lambda: cast_into(raw, self.source.dtype, out, self.dtype) and if_finite())
+
+        def convert() -> None:
+            is_known_finite = cast_into(raw, self.source.dtype, out, self.dtype)
+            if is_known_finite:
+                if_finite()
+
+        batch.then(convert)
 
 
 def cast(data: Data, dtype: DType) -> Data:

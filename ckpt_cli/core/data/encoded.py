@@ -16,7 +16,7 @@ import numpy as np
 from ckpt_cli.core.data.casts import Array, aligned_empty, cast_into
 from ckpt_cli.core.data.computed import cast, requested
 from ckpt_cli.core.data.decoded import BlockGrid
-from ckpt_cli.core.data.kernels import narrow, squared_distance, squared_norm, widen
+from ckpt_cli.core.data.kernels import narrow, widen
 from ckpt_cli.core.data.pieces import Batch, Data
 from ckpt_cli.core.dtypes import FLOAT8_E4M3, FLOAT32
 
@@ -95,7 +95,9 @@ class Fp8Matrix:
         if is_counted:
             widen(codes, FLOAT8_E4M3, work)
             work *= factors
-            error, norm = squared_distance(values, work), squared_norm(values)
+            work -= values
+            # numkong's sums would hold the GIL.
+            error, norm = (float(each.ravel().dot(each.ravel())) for each in (work, values))
             with self._lock:
                 self._squared_error += error
                 self._squared_norm += norm
