@@ -141,6 +141,7 @@ class Fp8Codes(Data):
         low, high = first, last
         if bands is not None:
             low, high = min(first, grid.first_row(bands.start)), max(last, grid.first_row(bands.stop))
+        batch.expect_overlap()
         raw, row_nbytes = (
             requested(matrix.source, low * width, high * width, batch),
             width * matrix.source.dtype.itemsize,

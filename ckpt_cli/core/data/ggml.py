@@ -74,6 +74,7 @@ class Q8Blocks(Data):
         first, last = start // Q8_0.nbytes, -(-stop // Q8_0.nbytes)
         values = batch.scratch((last - first) * Q8_0.numel * FLOAT32.itemsize)
         blocks = batch.scratch((last - first) * Q8_0.nbytes)
+        batch.expect_overlap()
         self.source.request(first * Q8_0.numel, last * Q8_0.numel, values, batch)
 
         def encode() -> None:

@@ -27,6 +27,9 @@ class Batch(Protocol):
     def for_rereading(self, data: Data, start: int, stop: int) -> Data:
         """What to ask instead of `data` for a range that other batches will read too."""
 
+    def expect_overlap(self) -> None:
+        """The batches for the neighbouring ranges read some of the same bytes."""
+
     def then(self, step: Callable[[], object]) -> None: ...
 
     def scratch(self, nbytes: int) -> memoryview: ...

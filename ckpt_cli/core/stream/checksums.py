@@ -16,6 +16,7 @@ from ckpt_cli.core.io.location import COPY_AGAIN
 crc32 = zlib_ng.crc32
 
 _MOST_RANGES = 4096
+_MOST_CLAIMS = 32  # windows that overlap are read at about the same time
 
 
 class PartialCrc:
@@ -83,11 +84,20 @@ class _Tracked:
     the crumbs are only summed. If that sum does not come out right, they count as unread.
     """
 
-    __slots__ = ("blob", "crumbs", "nbytes_seen", "partial")
+    __slots__ = ("blob", "claims", "crumbs", "nbytes_seen", "partial")
 
     def __init__(self, blob: Blob) -> None:
         self.blob, self.partial, self.nbytes_seen = blob, PartialCrc(), 0
         self.crumbs: int | None = 0
+        self.claims: tuple[tuple[int, int], ...] = ()
+
+    def claim(self, start: int, stop: int) -> list[tuple[int, int]]:
+        """The parts of the range between the claims that it touches. With those it becomes one claim."""
+        touched = sorted((low, high) for low, high in self.claims if low <= stop and high >= start)
+        others = [each for each in self.claims if each not in touched]
+        edges = [start, *(edge for each in touched for edge in each), stop]
+        self.claims = (*others, (min(edges), max(edges)))[-_MOST_CLAIMS:]
+        return [(low, high) for low, high in zip(edges[::2], edges[1::2], strict=True) if low < high]
 
     def add(self, start: int, stop: int, crc: int) -> int | None:
         """The CRC of the whole, once that is known."""
@@ -139,6 +149,18 @@ class CrcChecker:
                 del self._open[key]
                 self._settled.add(key)
                 self._compare(blob, whole)
+
+    def claim(self, blob: Blob, start: int, stop: int) -> list[tuple[int, int]]:
+        """The parts of a range that nobody has claimed of late, which the caller should `record`.
+
+        The CRCs of ranges that overlap cannot be joined, so one of them would be read again at the end. A claim only
+        saves that read: whatever is never recorded is still among the `gaps`.
+        """
+        key = (blob.file.location.path, blob.position)
+        with self._lock:
+            if key in self._settled:
+                return []
+            return (self._open.get(key) or self._open.setdefault(key, _Tracked(blob))).claim(start, stop)
 
     def _compare(self, blob: Blob, crc: int) -> None:
         if crc != blob.crc:
