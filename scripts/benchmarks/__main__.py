@@ -14,6 +14,7 @@ from benchmarks import (
     quantizing,
     resizing,
     runs,
+    scaling,
     serving,
     storage,
     trainers,
@@ -28,7 +29,7 @@ SUITES = {
         serving.gguf,
         *(runs.listing, runs.series, runs.pruning),
         *(comparing.diff, comparing.keys, resizing.resize, merging.lora, merging.lora_small),
-        *(quantizing.fp8, quantizing.fp8_small),
+        *(quantizing.fp8, quantizing.fp8_small, casting.halves, casting.quantized, scaling.threads),
         *(
             exporting.experts,
             exporting.experts_small,

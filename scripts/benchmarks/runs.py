@@ -56,5 +56,9 @@ def pruning(shop: Workshop) -> None:
 
     ours = Contender("`ckpt prune --keep-last 1 --apply`", command, [shop.out], most_rounds=3, prepare=prepare)
     cat = Contender("`cat` of both", ["cat", *run.rglob("*.pt")], [run], most_rounds=3)
-    shop.race("Two checkpoints of 0.49 B parameters with moments (5.9 GB each), cold", ours, cat, cold=True)
-    compare("times the time of cat", ours, cat)
+    # prune reads as much as both hold: the newer in full, the older's weights twice, and their copy. It also writes.
+    script = 'for file; do dd if="$file" bs=16M iflag=direct status=none; done'
+    direct = Contender("`dd iflag=direct` of both", ["sh", "-ec", script, "sh", *cat.command[1:]], [run], most_rounds=3)
+    shop.race("Two checkpoints of 0.49 B parameters with moments (5.9 GB each), cold", ours, cat, direct, cold=True)
+    compare("times the time of cat", ours, cat, "at most 1.2")
+    compare("times the time of dd, which does not fill the cache", ours, direct)

@@ -23,6 +23,7 @@ class Contender:
     """Runs before each round, and is not timed."""
     seconds: list[float] = field(default_factory=list)
     cpu_seconds: list[float] = field(default_factory=list)
+    user_seconds: list[float] = field(default_factory=list)
     peak_mib: float = 0
     failure: str | None = None
 
@@ -33,6 +34,10 @@ class Contender:
     @property
     def cpu(self) -> float:
         return statistics.median(self.cpu_seconds)
+
+    @property
+    def user(self) -> float:
+        return statistics.median(self.user_seconds)
 
 
 def synced(contender: Contender) -> Contender:
@@ -82,6 +87,7 @@ def _run(contender: Contender) -> None:
             raise RuntimeError(f"{command} exited {process.returncode}: {log.read()[-2000:].decode(errors='replace')}")
     contender.seconds.append(seconds)
     contender.cpu_seconds.append(usage.ru_utime + usage.ru_stime)
+    contender.user_seconds.append(usage.ru_utime)
     contender.peak_mib = max(contender.peak_mib, usage.ru_maxrss / 1024)
 
 
