@@ -14,6 +14,7 @@ from ckpt_cli.core.data.pieces import Piece
 from ckpt_cli.core.dtypes import FLOAT32
 from ckpt_cli.core.errors import DamagedError
 from ckpt_cli.core.io.location import Location
+from ckpt_cli.core.stream import checksums
 from ckpt_cli.core.stream.checksums import CrcChecker
 from ckpt_cli.core.stream.engine import Stream, StreamOptions
 
@@ -49,6 +50,14 @@ def test_damage_anywhere_is_found(coder, skipped, tmp_path):
         blob = blob_of(CONTENT[:at] + bytes([CONTENT[at] ^ 1]) + CONTENT[at + 1 :], tmp_path)
         with pytest.raises(DamagedError, match="checksum"), Stream(StreamOptions(jobs=1, readers=1)) as stream:
             read_shuffled(coder, blob, stream, skipped)
+
+
+@pytest.mark.parametrize("coder", CODERS)
+def test_claims_that_were_forgotten_leave_no_byte_unchecked(coder, tmp_path, monkeypatch):
+    monkeypatch.setattr(checksums, "_MOST_CLAIMS", 1)
+    with Stream(StreamOptions(jobs=1, readers=1)) as stream:
+        read_shuffled(coder, blob_of(CONTENT, tmp_path), stream)
+    test_damage_anywhere_is_found(coder, (), tmp_path)
 
 
 @pytest.mark.parametrize("seed", range(10))
