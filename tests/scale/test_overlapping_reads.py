@@ -20,7 +20,6 @@ from ckpt_cli.core.stream.engine import Stream, StreamOptions
 
 CONTENT = np.random.default_rng(0).standard_normal(64 * 64, np.float32).tobytes()
 CODERS = {"q8_0": Q8Blocks, "fp8": lambda data: Fp8Codes(Fp8Matrix(data, BlockGrid(64, 64, 16, 16)))}
-STEP = 300
 
 
 def blob_of(content, tmp_path):
@@ -28,18 +27,20 @@ def blob_of(content, tmp_path):
     return Blob(Location(str(tmp_path / "file")).open(), 0, len(content), zlib.crc32(CONTENT))
 
 
-def read_shuffled(coder, blob, stream, skipped=()):
+def read_shuffled(coder, blob, stream, skipped=(), step=300, seed=0):
     data = CODERS[coder](Piece(blob, 0, FLOAT32, blob.nbytes // 4))
-    starts = [each for each in range(0, data.numel, STEP) if each not in skipped]
-    random.Random(0).shuffle(starts)
-    stream.each(lambda reader, at: reader.read((data, at, min(at + STEP, data.numel))), starts, STEP)
+    starts = [each for each in range(0, data.numel, step) if each not in skipped]
+    random.Random(seed).shuffle(starts)
+    stream.each(lambda reader, at: reader.read((data, at, min(at + step, data.numel))), starts, step)
 
 
 @pytest.mark.parametrize("coder", CODERS)
 @pytest.mark.parametrize("jobs", [1, 3])
-def test_nothing_is_left_to_read_again(coder, jobs, tmp_path):
+@pytest.mark.parametrize("step", [300, 1100])
+@pytest.mark.parametrize("seed", range(4))
+def test_nothing_is_left_to_read_again(coder, jobs, step, seed, tmp_path):
     with Stream(StreamOptions(jobs=jobs)) as stream:
-        read_shuffled(coder, blob_of(CONTENT, tmp_path), stream)
+        read_shuffled(coder, blob_of(CONTENT, tmp_path), stream, step=step, seed=seed)
         assert stream.crc_checker.is_settled
 
 
