@@ -21,7 +21,8 @@ def threads(shop: Workshop) -> None:
     """--jobs 2 against 1, and the GIL's share. It installs py-spy into its own folder."""
     run, tools = llama(shop), shop.folder / "tools"
     subprocess.run([sys.executable, "-m", "pip", "install", "--quiet", "--target", tools, _PY_SPY], check=True)
-    jobs = {output: export_to(output, run, shop.out, "--no-fsync").command[1:] for output in ("bf16", "Q8_0", "FP8")}
+    # Synced outputs go past the page cache, which takes one writer at a time, and at an unsteady pace.
+    jobs = {output: export_to(output, run, shop.out).command[1:] for output in ("bf16", "Q8_0", "FP8")}
     jobs["`inspect --verify`"] = ["inspect", run, "--verify"]
     program, rows = [sys.executable, "-m", __name__], []
     for name, job in jobs.items():
@@ -30,21 +31,21 @@ def threads(shop: Workshop) -> None:
             Contender(f"{name}, --jobs {count}", [*program, log, *job, "--jobs", count], [run], most_rounds=_ROUNDS)
             for count, log in enumerate(logs, 1)
         )
-        shop.race(f"1 B parameters, 8 ranks, stage 3, warm cache, not synced: {name}", one, two)
+        shop.race(f"1 B parameters, 8 ranks, stage 3, from the cache, synced: {name}", one, two)
         slow, fast = (statistics.median(map(float, log.read_text().split())) for log in logs)
         counts = []
-        for which in ("--gil", "--idle"):
+        for which in (["--gil"], []):
             command = [*program, os.devnull, *job, "--jobs", 1, "--readers", 1]
             counts.append(_samples(tools / "bin" / "py-spy", which, command, shop.folder / "stacks"))
             remove(shop.out)
         rows.append(f"| {name} | {one.median / two.median:.2f}x | {slow / fast:.2f}x | {counts[0] / counts[1]:.0%} |")
-    print("Two threads against one (target: at least 1.8x), and how much of one thread's streaming holds the GIL\n")
+    print("Two threads against one (target: at least 1.8x), and how much of one thread's work holds the GIL\n")
     print("| Job | Whole process | While streaming | GIL held |\n|---|--:|--:|--:|", *rows, sep="\n", flush=True)
 
 
-def _samples(py_spy: Path, which: str, command: list[object], stacks: Path) -> int:
-    """How many fell into the engine's threads."""
-    flags = [which, "--rate", _SAMPLES_A_SECOND, "--format", "raw", "--output", stacks]
+def _samples(py_spy: Path, which: list[str], command: list[object], stacks: Path) -> int:
+    """How many fell into the engine's threads. py-spy leaves out those that wait."""
+    flags = [*which, "--rate", _SAMPLES_A_SECOND, "--format", "raw", "--output", stacks]
     stacks.unlink(missing_ok=True)
     # py-spy's exit code says nothing: it may fail to wait for a child that has just ended.
     subprocess.run(list(map(str, [py_spy, "record", *flags, "--", *command])), capture_output=True, check=False)
