@@ -16,7 +16,7 @@ import numpy as np
 from ckpt_cli.core.data.casts import Array, aligned_empty, cast_into
 from ckpt_cli.core.data.computed import cast, requested
 from ckpt_cli.core.data.decoded import BlockGrid
-from ckpt_cli.core.data.float8 import decode_e4m3, encode_e4m3, squared_distance, squared_norm
+from ckpt_cli.core.data.kernels import narrow, widen
 from ckpt_cli.core.data.pieces import Batch, Data
 from ckpt_cli.core.dtypes import FLOAT8_E4M3, FLOAT32
 
@@ -91,11 +91,13 @@ class Fp8Matrix:
         else:
             cast_into(raw, self.source.dtype, _bytes_of(values := widened), FLOAT32)
         np.divide(values, factors, out=work)
-        encode_e4m3(work, codes)
+        narrow(work, codes, FLOAT8_E4M3)
         if is_counted:
-            decode_e4m3(codes, work)
+            widen(codes, FLOAT8_E4M3, work)
             work *= factors
-            error, norm = squared_distance(values, work), squared_norm(values)
+            work -= values
+            # numkong's sums would hold the GIL.
+            error, norm = (float(each.ravel().dot(each.ravel())) for each in (work, values))
             with self._lock:
                 self._squared_error += error
                 self._squared_norm += norm
@@ -139,6 +141,7 @@ class Fp8Codes(Data):
         low, high = first, last
         if bands is not None:
             low, high = min(first, grid.first_row(bands.start)), max(last, grid.first_row(bands.stop))
+        batch.expect_overlap()
         raw, row_nbytes = (
             requested(matrix.source, low * width, high * width, batch),
             width * matrix.source.dtype.itemsize,
