@@ -145,3 +145,14 @@ def test_kernels_that_lose_small_values_are_not_used(monkeypatch):
     assert not any(map(kernels.is_exact, KERNEL_TYPES))
     with np.errstate(all="ignore"):
         assert_every_kernel_is_right()
+
+
+@pytest.mark.parametrize("name", ["out.safetensors", "out.pt"])
+@pytest.mark.parametrize(("value", "dtype", "kind"), [(float("nan"), "fp32", "non-finite"), (1e6, "fp16", "overflow")])
+def test_one_bad_value_among_many_small_tensors_is_named(name, value, dtype, kind, tmp_path):
+    tensors = {f"layer{index}.weight": torch.ones(3, 5) for index in range(200)}
+    tensors["layer199.weight"][2, 4] = value
+    save_file(tensors, tmp_path / "in.safetensors")
+    result = ckpt("convert-zero", tmp_path / "in.safetensors", tmp_path / name, "--dtype", dtype, "--json").expect(2)
+    assert result.kinds("error") == [kind]
+    assert "layer199.weight" in result.json["error"]["problems"][0]["message"]
