@@ -11,6 +11,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from support.cli import ckpt
 from support.flat_names import EXACT, base_of, exported, logit_error, set_flags_in
+from support.hints import AWKWARD, follows, pasted
 from support.trainers import converted, copy_of, refusal, run_of
 
 OTHERS = ["torchtune-llama", "torchtune-mistral", "torchtune-qwen2", "meta-llama", "meta-mistral"]
@@ -157,6 +158,7 @@ def test_params_json_mends_the_config(case, settings, is_copied, tmp_path):
     assert logit_error(case, exported(source, base_of(case, tmp_path, **settings))) < EXACT
 
 
+@follows
 def test_scaling_that_params_json_asks_for_is_not_left_out(tmp_path):
     case = "meta-llama"
     base = base_of(case, tmp_path, rope_scaling=None)
@@ -218,3 +220,14 @@ def test_peft_around_a_trainers_model_is_merged_and_then_mapped(tmp_path):
     assert "--rename" not in said
     ckpt("export", file, tmp_path / "merged.safetensors", *merge).expect(0)
     assert logit_error(case, exported(tmp_path / "merged.safetensors", base)) < EXACT
+
+
+@follows
+def test_load_mismatch_says_that_renames_are_not_enough(tmp_path):
+    case, folder = "torchtitan-llama", tmp_path / AWKWARD
+    run = copy_of(case, folder)
+    model = exported(run / "step-1", base_of(case, folder))
+    report = ckpt("load-mismatch", run, model, "--rename", "^layers=model.layers", "--json").expect(1).json
+    (warning,) = report["warnings"]
+    pasted(warning["hint"], OUT=tmp_path / "out").expect(0)
+    assert logit_error(case, tmp_path / "out") < EXACT
