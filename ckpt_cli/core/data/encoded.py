@@ -22,10 +22,10 @@ from ckpt_cli.core.dtypes import FLOAT8_E4M3, FLOAT32
 
 _LARGEST_CODE = np.float32(448)
 _LEAST_SCALE = np.finfo(np.float32).smallest_normal
-_STEP_NUMEL = 1 << 17  # its float32 copies stay in the processor's cache
+_STEP_NUMEL = 1 << 18  # its float32 copies stay in the cache, and a shorter step hands over the GIL too often
 _READ_NUMEL = 1 << 19
 # A window also reads the rest of the bands that it begins and ends in, so it should be a few bands long.
-_SPREAD, _FAN_IN = 64, 2
+_SPREAD, _FAN_IN = 128, 2
 
 
 class _StepBuffers(threading.local):

@@ -50,6 +50,9 @@ class GgmlNumbers(Data):
         batch.then(decode)
 
 
+_LEAST_SPREAD = 128  # for long windows: the threads hand over the GIL a few dozen times in each
+
+
 class Q8Blocks(Data):
     """The bytes of `source` as Q8_0. A range need not begin or end with a block."""
 
@@ -61,7 +64,7 @@ class Q8Blocks(Data):
 
     @property
     def spread(self) -> int:
-        return self.source.spread
+        return max(_LEAST_SPREAD, self.source.spread)
 
     @property
     def fan_in(self) -> int:

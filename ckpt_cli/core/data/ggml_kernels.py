@@ -11,7 +11,7 @@ from ckpt_cli.core.data.casts import Array
 from ckpt_cli.core.data.kernels import INT8, narrow
 from ckpt_cli.core.dtypes import FLOAT16
 
-_BLOCKS_A_PASS = 1 << 13
+_BLOCKS_A_PASS = 1 << 15
 _Q8_0 = np.dtype([("scale", "<f2"), ("codes", "V32")])
 _BLOCK_STARTS = np.arange(_BLOCKS_A_PASS) * 32
 _LEAST_OVERFLOWING = 65520 * 127  # a larger value's scale is Inf in float16
