@@ -167,10 +167,8 @@ def _with_models_names(
     try:
         mapped = mapped_for(chosen, model) if options.post_process is None and not options.keys.rename else None
     except CkptError as error:
-        mapped, chosen = (
-            None,
-            amended(chosen, notes=[f"It keeps its trainer's names, since {error.path} {error.message}."]),
-        )
+        note = f"It keeps its trainer's names, since {error.path} {error.message}."
+        return amended(chosen, notes=[note], warnings=disordered), disordered
     return (amended(chosen, warnings=disordered), disordered) if mapped is None else (mapped, [])
 
 

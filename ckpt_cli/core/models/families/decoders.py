@@ -59,6 +59,10 @@ class DecoderType:
     inside: str | None = None
     """The type of the model that also sees images, and whose `text_config` is of this type."""
 
+    @property
+    def has_latent_attention(self) -> bool:
+        return "kv_lora_rank" in self.defaults
+
 
 def where(test: LayerTest, weights: Sequence[Weight], otherwise: Sequence[Weight] = ()) -> list[Weight]:
     return [

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Collection, Sequence
-from dataclasses import replace
 from typing import Any
 
 from ckpt_cli.core.containers.metadata import TRAINED_WITH
@@ -17,6 +15,7 @@ from ckpt_cli.core.models.families.doubts import doubt
 from ckpt_cli.core.models.families.family import ConfigVerdict, Family
 from ckpt_cli.core.models.families.flat import FlatDialect
 from ckpt_cli.core.models.families.rotation import LLAMA3, Rotation, is_amount
+from ckpt_cli.core.models.families.run_record import differing_names, record_in, with_record
 from ckpt_cli.core.models.families.torchtitan.rules import LLAMA
 from ckpt_cli.core.table.checkpoint import Checkpoint
 
@@ -50,10 +49,10 @@ class MetaNames(FlatDialect):
             for key, each in saved.items()
             if key not in _HARMLESS and (each or key in _COMPARED)
         }
-        return replace(checkpoint, metadata={**checkpoint.metadata, TRAINED_WITH: json.dumps(record)})
+        return with_record(checkpoint, record)
 
     def confirm(self, checkpoint: Checkpoint, decoder: Decoder) -> ConfigVerdict:
-        record, where = _record(checkpoint), str(checkpoint.location)
+        record, where = record_in(checkpoint), str(checkpoint.location)
         params = {key: each for key, each in record.items() if _is_understood(key, each)}
         sizes = [
             f"it has {ours}={decoder.settings.get(ours)!r:.40}, and {_PARAMS} has {theirs}={params[theirs]}"
@@ -74,7 +73,7 @@ class MetaNames(FlatDialect):
 
     def doubts(self, checkpoint: Checkpoint, decoder: Decoder) -> Sequence[Problem]:
         rotation = Rotation(decoder)
-        if not _record(checkpoint).get("use_scaled_rope") or rotation.kind == "llama3":
+        if not record_in(checkpoint).get("use_scaled_rope") or rotation.kind == "llama3":
             return []
         message = f"lacks the RoPE scaling that {_PARAMS} asks for, without saying by which factor"
         case = "For Llama 3.1's, which is not that of 3.2's small models"
@@ -85,20 +84,13 @@ def differing_params(one: Checkpoint, other: Checkpoint) -> list[str]:
     """Those that change what the weights compute, if both have theirs."""
     if not (META.recognises(one) and META.recognises(other)):
         return []
-    own, theirs = (_record(META.with_settings(each)) for each in (one, other))
-    return [key for key in own | theirs if (own.get(key) or None) != (theirs.get(key) or None)]
+    own, theirs = (record_in(META.with_settings(each)) for each in (one, other))
+    return differing_names(own, theirs)
 
 
 def _params_file(checkpoint: Checkpoint) -> Location:
     location = checkpoint.location
     return (location if location.is_folder() else location.parent) / _PARAMS
-
-
-def _record(checkpoint: Checkpoint) -> dict[str, Any]:
-    try:
-        return dict(json.loads(checkpoint.metadata.get(TRAINED_WITH, "{}")))
-    except (TypeError, ValueError, RecursionError):
-        raise CkptError("bad-settings", f"its {TRAINED_WITH} is no JSON object", checkpoint.location) from None
 
 
 def _is_understood(key: str, value: Any) -> bool:

@@ -19,6 +19,7 @@ from ckpt_cli.core.models.families.megatron.describing import described
 from ckpt_cli.core.models.families.megatron.rules import FAMILIES
 from ckpt_cli.core.models.families.megatron.settings import RunSettings, with_settings
 from ckpt_cli.core.models.families.megatron.translation import Translation
+from ckpt_cli.core.models.families.run_record import differing_names
 from ckpt_cli.core.models.mapping.operations import constant, plus
 from ckpt_cli.core.table import cutting
 from ckpt_cli.core.table.checkpoint import Checkpoint, Role, Tensor, amended
@@ -51,7 +52,7 @@ class MegatronNames(Dialect):
     def confirm(self, checkpoint: Checkpoint, decoder: Decoder) -> ConfigVerdict:
         verdict = Translation(RunSettings(checkpoint), decoder).verdict()
         count, key = prediction.count_in(checkpoint.entries), "num_nextn_predict_layers"
-        if count and "kv_lora_rank" in decoder.type.defaults and decoder.settings.get(key) != count:
+        if count and decoder.type.has_latent_attention and decoder.settings.get(key) != count:
             return replace(verdict, changes={**verdict.changes, key: count})
         return verdict
 
@@ -128,8 +129,7 @@ def differing_run_settings(one: Checkpoint, other: Checkpoint) -> list[str]:
     if not (MEGATRON.recognises(one) and MEGATRON.recognises(other)):
         return []
     own, theirs = (RunSettings(with_settings(each)).values for each in (one, other))
-    names = [name for name in {**own, **theirs} if own and theirs and name not in _OF_NO_EFFECT]
-    return [name for name in names if (own.get(name) or None) != (theirs.get(name) or None)]
+    return [name for name in differing_names(own, theirs) if name not in _OF_NO_EFFECT] if own and theirs else []
 
 
 MEGATRON = MegatronNames("Megatron", FAMILIES)

@@ -27,7 +27,7 @@ def as_decoder_layers(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
 
 def rules_of(decoder: Decoder) -> list[Rule] | None:
     """For what the family's rules lack. None if its releases have no such layers."""
-    if "kv_lora_rank" in decoder.type.defaults:
+    if decoder.type.has_latent_attention:
         names = _AS_LAYERS.items()
         return [rule(f"decoder.layers.{{n}}.{own}.weight", f"model.layers.{{n}}.{new}.weight") for own, new in names]
     if not decoder.type.has_centred_norms:

@@ -18,7 +18,7 @@ class RunRope:
     """The config's parameters, with what the run records in their place."""
 
     def __init__(self, run: RunSettings, decoder: Decoder) -> None:
-        self._run, self._decoder, self._is_latent = run, decoder, "kv_lora_rank" in decoder.type.defaults
+        self._run, self._decoder, self._is_latent = run, decoder, decoder.type.has_latent_attention
         self.unexpressed: list[str] = []
         self.lacks_yarn = False
         """The run had YaRN, and neither its record nor the config gives the numbers."""

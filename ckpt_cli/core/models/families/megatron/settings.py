@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import json
 import math
 from collections.abc import Iterator, Mapping
-from dataclasses import replace
 from typing import Any
 
 from ckpt_cli.core.containers.metadata import TRAINED_WITH
@@ -15,6 +13,7 @@ from ckpt_cli.core.errors import CkptError
 from ckpt_cli.core.io.location import Location
 from ckpt_cli.core.layouts.megatron.records import arguments_in
 from ckpt_cli.core.models.families.megatron.fields import FIXED, RENAMED, class_of, is_on
+from ckpt_cli.core.models.families.run_record import record_in, with_record
 from ckpt_cli.core.table.checkpoint import Checkpoint
 
 _ACTIVATIONS = {"swiglu": "silu", "quick_geglu": "quick_gelu", "squared_relu": "squared_relu", "openai_gelu": "gelu"}
@@ -30,10 +29,7 @@ class RunSettings:
 
     def __init__(self, table: Checkpoint) -> None:
         self.location = table.location
-        try:
-            self.values: Mapping[str, Any] = dict(json.loads(table.metadata.get(TRAINED_WITH, "{}")))
-        except (TypeError, ValueError, RecursionError):
-            raise CkptError("bad-settings", f"its {TRAINED_WITH} is no JSON object", table.location) from None
+        self.values: Mapping[str, Any] = record_in(table)
 
     def __contains__(self, name: str) -> bool:
         return name in self.values
@@ -61,8 +57,7 @@ class RunSettings:
 def with_settings(table: Checkpoint) -> Checkpoint:
     if TRAINED_WITH in table.metadata or not (saved := next(filter(None, _records(table)), None)):
         return table
-    record = json.dumps(dict(sorted(_in_one_spelling(saved).items())))
-    return replace(table, metadata={**table.metadata, TRAINED_WITH: record})
+    return with_record(table, dict(sorted(_in_one_spelling(saved).items())))
 
 
 def _records(table: Checkpoint) -> Iterator[Mapping[Any, Any]]:

@@ -6,7 +6,7 @@ import json
 from typing import Any
 
 from ckpt_cli.core.errors import Problem, some_of
-from ckpt_cli.core.models.families.decoders import EXPERTS, HEADS, KEY_HEADS, LAYERS, Decoder, Window
+from ckpt_cli.core.models.families.decoders import EXPERTS, HEADS, KEY_HEADS, LAYERS, Decoder, DecoderType, Window
 from ckpt_cli.core.models.families.family import ConfigVerdict
 from ckpt_cli.core.models.families.megatron.fields import FIXED, class_of
 from ckpt_cli.core.models.families.megatron.rope import RunRope, is_same
@@ -26,10 +26,10 @@ _LARGEST_LATENT_EPSILON = 1e-5
 """transformers fixes it at 1e-6. Releases with 1e-5, such as Moonlight, are served so too."""
 
 
-def sizes_of(defaults: Any) -> dict[str, str]:
-    """For a type with these defaults: the run's sizes that no shape shows, each with its name in transformers."""
-    sizes = _LATENT_SIZES if "kv_lora_rank" in defaults else _SIZES
-    return sizes | {key: key for key in _LINEAR_SIZES if key in defaults}
+def sizes_of(kind: DecoderType) -> dict[str, str]:
+    """The run's sizes that no shape shows, each with its name in transformers."""
+    sizes = _LATENT_SIZES if kind.has_latent_attention else _SIZES
+    return sizes | {key: key for key in _LINEAR_SIZES if key in kind.defaults}
 
 
 class Translation:
@@ -50,7 +50,7 @@ class Translation:
         changes = {key: each for key, each in self.wanted.items() if not is_same(each, settings.get(key))}
         contradictions = [
             f"the run's {own} is {run.get(own)!r:.40}, where it needs {settings[theirs]!r:.40}"
-            for own, theirs in sizes_of(self._usual).items()
+            for own, theirs in sizes_of(self._decoder.type).items()
             if run.get(own, settings[theirs]) != settings[theirs]
         ]
         unconfirmed = [title for key, title in _ESSENTIAL.items() if key not in run]
@@ -100,7 +100,7 @@ class Translation:
         length, allowed = run.get("seq_length"), decoder.settings.get("max_position_embeddings")
         if type(length) is int and type(allowed) is int and length > allowed:
             self.wanted["max_position_embeddings"] = length
-        is_latent = "kv_lora_rank" in self._usual
+        is_latent = decoder.type.has_latent_attention
         size = decoder.size("qk_nope_head_dim + qk_rope_head_dim" if is_latent else "head_dim")
         self._require("softmax_scale", None, size**-0.5)
         if is_latent:
