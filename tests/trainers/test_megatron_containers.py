@@ -170,3 +170,11 @@ def test_a_base_under_the_same_names_only_fills_what_was_not_saved(tmp_path):
     out = tmp_path / "out.safetensors"
     ckpt("convert-zero", tmp_path / "trained.safetensors", out, "--base", tmp_path / "start.safetensors").expect(0)
     corpus.assert_same_bits(load_file(out), weights | trained)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_bare_weights_whose_norms_are_stored_minus_one_are_refused(dtype, tmp_path):
+    weights = {name: each.to(dtype) for name, each in weights_of("llama3-centred").items()}
+    save_file(weights, file := tmp_path / "bare.safetensors")
+    problem = refused(file, tmp_path, "--base", base_of("llama3-centred", tmp_path))
+    assert (problem["kind"], "minus one" in problem["message"]) == ("setting-unknown", True)

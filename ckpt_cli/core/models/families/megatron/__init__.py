@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from ckpt_cli.core.errors import CkptError, Problem
@@ -26,6 +26,7 @@ from ckpt_cli.core.table.checkpoint import Checkpoint, Role, Tensor, amended
 
 _NORM = re.compile(r".*norm(_embedding|_hidden)?\.weight")
 _OF_NO_EFFECT = ("seq_length", "tensor_model_parallel_size", "moe_router_load_balancing_type")
+_SAMPLED_NORMS = 16
 _TABLES = (EMBEDDING, HEAD)
 
 
@@ -55,6 +56,13 @@ class MegatronNames(Dialect):
         if count and decoder.type.has_latent_attention and decoder.settings.get(key) != count:
             return replace(verdict, changes={**verdict.changes, key: count})
         return verdict
+
+    def doubts(self, checkpoint: Checkpoint, decoder: Decoder) -> Sequence[Problem]:
+        if decoder.type.has_centred_norms or RunSettings(checkpoint).values or not _look_centred(self.own(checkpoint)):
+            return ()
+        message = "has norms that seem to be stored minus one, and none of the run's settings to confirm it"
+        hint = "Export the run's own save, which has them. If the norms are as trained, accept this."
+        return [Problem("setting-unknown", message, str(checkpoint.location), hint)]
 
     def describe(self, checkpoint: Checkpoint) -> Settings | None:
         return described(self.own(checkpoint))
@@ -97,6 +105,13 @@ def _with_norms_of(table: Checkpoint, decoder: Decoder) -> dict[str, Tensor]:
     return {
         name: plus(each, offset) if offset and _NORM.fullmatch(name) else each for name, each in table.tensors.items()
     }
+
+
+def _look_centred(own: Checkpoint) -> bool:
+    """A norm's scales start at one, and training leaves nearly all of them above zero."""
+    names = [name for name in own.tensors if name.endswith(("norm.weight", "layer_norm_weight"))]
+    sampled = [own.read(name) for name in names[:_SAMPLED_NORMS]]
+    return 4 * sum(int((each <= 0).sum()) for each in sampled) > sum(each.size for each in sampled)
 
 
 def _first_rows(tensor: Tensor, count: int) -> Tensor:
